@@ -1,0 +1,1 @@
+"""The worker: one model replica that turns token ids into token ids."""

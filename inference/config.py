@@ -1,0 +1,38 @@
+"""A worker's settings. Only the model, its dtype, the device and the attention backend change bits."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(frozen=True, slots=True)
+class WorkerConfig:
+    model: str
+    """A folder or a hub id."""
+    revision: str | None = None
+    dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
+    quantization: str | None = None
+    """Detected from the checkpoint. If given, it must agree."""
+    load_format: Literal["auto", "safetensors", "dummy"] = "auto"
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    attention_backend: Literal["auto", "triton", "flashinfer"] = "auto"
+    tp_size: int = 1
+    threads: int | None = None
+    """CPU threads for all ranks together. None follows the CPUs that the job was given."""
+
+    max_model_len: int | None = None
+    """None takes the model's own context length."""
+    max_num_seqs: int = 256
+    max_num_batched_tokens: int | None = None
+    """One step's token budget. None picks one for the device."""
+    max_queued_requests: int | None = None
+    """Requests that may wait for a place in the batch. None means no limit."""
+    memory_fraction: float = 0.9
+    """The share of the device's memory that weights, activations and the KV cache may take."""
+    kv_cache_tokens: int | None = None
+    """A fixed KV cache size, in place of one sized from free memory."""
+
+    prefix_cache: bool = True
+    cuda_graphs: bool = True
+    overlap: bool | None = None
+    """Launch a step before reading the previous one. None means on a GPU only."""
+    speculation: bool = True

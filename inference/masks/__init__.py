@@ -1,0 +1,1 @@
+"""Where the step loop gets its token masks: a compiler in this process, or grammar pods."""

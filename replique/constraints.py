@@ -1,0 +1,85 @@
+"""What a request's output must look like, as plain data that any grammar pod can compile.
+
+`field` names where the user wrote a constraint, and prefixes the path in a `GrammarError`.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, slots=True)
+class JsonSchema:
+    """One JSON value that satisfies a schema, with no whitespace around it."""
+
+    source: str
+    """The schema as JSON text, because the order of its properties matters."""
+    field: str = "schema"
+    listed_keys_only: bool = False
+    """Where a schema lists properties and is silent on others, allow only listed and required keys."""
+    plain_integers: bool = False
+    """Write an integer as `1`, never as `1.0`."""
+
+
+@dataclass(frozen=True, slots=True)
+class Regex:
+    """Text that matches the whole pattern."""
+
+    pattern: str
+    field: str = "regex"
+
+
+@dataclass(frozen=True, slots=True)
+class Choice:
+    """Exactly one of these strings. With one option it is a literal."""
+
+    options: tuple[str, ...]
+    field: str = "choice"
+
+
+@dataclass(frozen=True, slots=True)
+class ControlToken:
+    """One token that spells no text, such as Mistral's `[TOOL_CALLS]`."""
+
+    token_id: int
+
+
+@dataclass(frozen=True, slots=True)
+class Concat:
+    """Each part in turn."""
+
+    parts: tuple[Constraint, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Either:
+    """Any one of the options. They may begin alike."""
+
+    options: tuple[Constraint, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Repeat:
+    """The part, any number of times from none."""
+
+    part: Constraint
+
+
+@dataclass(frozen=True, slots=True)
+class FreeText:
+    """Any text, which may end anywhere. Once `trigger` appears, `then` follows and ends the output."""
+
+    trigger: str | ControlToken
+    then: Constraint
+
+
+Constraint = JsonSchema | Regex | Choice | ControlToken | Concat | Either | Repeat | FreeText
+
+
+@dataclass(frozen=True, slots=True)
+class GrammarSpec:
+    """Everything that shapes one request's masks. Nothing else may, least of all a pod's flags."""
+
+    constraint: Constraint
+    finish_within: int | None = None
+    """Steer so that the output, with its end token, is complete within this many tokens."""
