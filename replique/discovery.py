@@ -1,0 +1,88 @@
+"""Addresses: reading them, listening on them, and following the machines behind a DNS name."""
+
+import asyncio
+import logging
+import socket
+from collections.abc import AsyncGenerator, Sequence
+from typing import NamedTuple
+
+from replique.errors import StartupError
+
+POLL_SECONDS = 2.0
+
+logger = logging.getLogger(__name__)
+
+
+class Endpoint(NamedTuple):
+    """One running service."""
+
+    address: str
+    """`IP:PORT`."""
+    host: str
+    """The name that it was found under, which its TLS certificate must bear."""
+
+
+def split_address(address: str) -> tuple[str, int]:
+    """The parts of `HOST:PORT` or `[IPV6]:PORT`."""
+    host, _, port = address.rpartition(":")
+    if not host or "/" in host or not port.isdecimal() or int(port) > 65535:
+        raise StartupError(f"{address!r} is not an address; write HOST:PORT, as in 127.0.0.1:9000.")
+    return host.strip("[]"), int(port)
+
+
+def join_address(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def listen_on(address: str) -> socket.socket:
+    """A listening socket, or a `StartupError` that says what is in the way."""
+    host, port = split_address(address)
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    listener = socket.socket(family)
+    try:
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind((host, port))
+        listener.listen(4096)
+    except (OSError, TypeError) as error:
+        listener.close()
+        reason = str(getattr(error, "strerror", None) or error).lower()
+        raise StartupError(
+            f"Cannot listen on {address} ({reason}); choose another port or host."
+        ) from error
+    return listener
+
+
+async def discover(
+    addresses: Sequence[str], interval: float = POLL_SECONDS
+) -> AsyncGenerator[frozenset[Endpoint], None]:
+    """Yield the endpoints behind `addresses` at once, and again whenever they change.
+
+    A healthy gRPC channel never looks its name up again, so callers keep a channel per endpoint.
+    """
+    by_address: dict[str, frozenset[Endpoint]] = dict.fromkeys(addresses, frozenset())
+    reported: frozenset[Endpoint] | None = None
+    while True:
+        answers = await asyncio.gather(*map(_resolve, by_address))
+        for address, answer in zip(tuple(by_address), answers, strict=True):
+            if answer is not None:
+                by_address[address] = answer
+        # Two names for one service must not count it twice.
+        unique = {found.address: found for group in by_address.values() for found in group}
+        endpoints = frozenset(unique.values())
+        if endpoints != reported:
+            reported = endpoints
+            yield endpoints
+        await asyncio.sleep(interval)
+
+
+async def _resolve(address: str) -> frozenset[Endpoint] | None:
+    """None means that DNS itself failed, which says nothing about the services."""
+    host, port = split_address(address)
+    try:
+        records = await asyncio.to_thread(socket.getaddrinfo, host, port, type=socket.SOCK_STREAM)
+    except (OSError, UnicodeError) as error:
+        logger.debug("name not resolved", extra={"address": address, "reason": str(error)})
+        return frozenset() if getattr(error, "errno", None) == socket.EAI_NONAME else None
+    # A dual-stack service has a record of each family.
+    records = [record for record in records if record[0] == socket.AF_INET] or records
+    return frozenset(Endpoint(join_address(str(record[4][0]), port), host) for record in records)
