@@ -1,0 +1,151 @@
+"""Constraints and vocabularies to and from their protobuf messages."""
+
+from itertools import accumulate, pairwise
+
+from replique.constraints import (
+    Choice,
+    Concat,
+    Constraint,
+    ControlToken,
+    Either,
+    FreeText,
+    GrammarSpec,
+    JsonSchema,
+    Regex,
+    Repeat,
+)
+from replique.errors import GrammarError, RequestError
+from replique.proto import grammar_pb2 as messages
+from replique.vocabulary import Vocabulary
+
+# Protobuf parsers stop at 100 nested messages, and a constraint takes up to two a level.
+MAX_CONSTRAINT_DEPTH = 32
+MAX_VOCABULARY_SIZE = 2**20
+MAX_TOKEN_BYTES = 4096
+
+
+def spec_to_message(spec: GrammarSpec) -> messages.GrammarSpec:
+    """Raise a `GrammarError` for what no message can hold."""
+    message = messages.GrammarSpec()
+    if spec.finish_within is not None:
+        message.finish_within = _unsigned("finish_within", spec.finish_within)
+    _write(spec.constraint, message.constraint, depth=1)
+    return message
+
+
+def spec_from_message(message: messages.GrammarSpec) -> GrammarSpec:
+    """Raise a `GrammarError` if a constraint is missing or nested too deeply."""
+    finish_within = message.finish_within if message.HasField("finish_within") else None
+    return GrammarSpec(_read(message.constraint, depth=1), finish_within)
+
+
+def vocabulary_to_message(vocabulary: Vocabulary) -> messages.Vocabulary:
+    return messages.Vocabulary(
+        spellings=b"".join(vocabulary.tokens),
+        lengths=map(len, vocabulary.tokens),
+        eos_token_ids=vocabulary.eos_token_ids,
+    )
+
+
+def vocabulary_from_message(message: messages.Vocabulary) -> Vocabulary:
+    """Raise a `RequestError` if the message contradicts itself or is past a limit."""
+    spellings, lengths, ends = message.spellings, message.lengths, message.eos_token_ids
+    if not 0 < len(lengths) <= MAX_VOCABULARY_SIZE:
+        raise RequestError("vocabulary.lengths", f"must list 1 to {MAX_VOCABULARY_SIZE} tokens")
+    if max(lengths) > MAX_TOKEN_BYTES:
+        raise RequestError(
+            "vocabulary.lengths", f"a token may have {MAX_TOKEN_BYTES} bytes at most"
+        )
+    if sum(lengths) != len(spellings):
+        raise RequestError("vocabulary.spellings", "must be as long as the lengths add up to")
+    if max(ends, default=0) >= len(lengths):
+        raise RequestError("vocabulary.eos_token_ids", "must be inside the vocabulary")
+    bounds = pairwise(accumulate(lengths, initial=0))
+    return Vocabulary(tuple(spellings[start:end] for start, end in bounds), tuple(ends))
+
+
+def _write(constraint: Constraint, message: messages.Constraint, depth: int) -> None:
+    _check_depth(depth)
+    match constraint:
+        case JsonSchema(source, field, listed_keys_only, plain_integers):
+            message.json_schema.source = _text(field, source)
+            message.json_schema.field = field
+            message.json_schema.listed_keys_only = listed_keys_only
+            message.json_schema.plain_integers = plain_integers
+        case Regex(pattern, field):
+            message.regex.pattern = _text(field, pattern)
+            message.regex.field = field
+        case Choice(options, field):
+            message.choice.options.extend([_text(field, option) for option in options])
+            message.choice.field = field
+        case ControlToken(token_id):
+            message.control_token = _unsigned("control_token", token_id)
+        case Concat(parts) | Either(parts):
+            group = message.concat if isinstance(constraint, Concat) else message.either
+            group.SetInParent()
+            for part in parts:
+                _write(part, group.parts.add(), depth + 1)
+        case Repeat(part):
+            _write(part, message.repeat, depth + 1)
+        case FreeText(trigger, then):
+            if isinstance(trigger, ControlToken):
+                message.free_text.control_token = _unsigned("trigger", trigger.token_id)
+            else:
+                message.free_text.text = _text("trigger", trigger)
+            _write(then, message.free_text.then, depth + 1)
+
+
+def _read(message: messages.Constraint, depth: int) -> Constraint:
+    _check_depth(depth)
+    match message.WhichOneof("kind"):
+        case "json_schema":
+            schema = message.json_schema
+            field = _field(schema, "schema")
+            return JsonSchema(schema.source, field, schema.listed_keys_only, schema.plain_integers)
+        case "regex":
+            return Regex(message.regex.pattern, _field(message.regex, "regex"))
+        case "choice":
+            return Choice(tuple(message.choice.options), _field(message.choice, "choice"))
+        case "control_token":
+            return ControlToken(message.control_token)
+        case "concat":
+            return Concat(tuple(_read(part, depth + 1) for part in message.concat.parts))
+        case "either":
+            return Either(tuple(_read(part, depth + 1) for part in message.either.parts))
+        case "repeat":
+            return Repeat(_read(message.repeat, depth + 1))
+        case "free_text":
+            return FreeText(_trigger(message.free_text), _read(message.free_text.then, depth + 1))
+    raise GrammarError("grammar", "a constraint is missing, or of a kind that this version lacks")
+
+
+def _trigger(message: messages.FreeText) -> str | ControlToken:
+    match message.WhichOneof("trigger"):
+        case "text":
+            return message.text
+        case "control_token":
+            return ControlToken(message.control_token)
+    raise GrammarError("grammar", "free text needs a trigger")
+
+
+def _field(message: messages.JsonSchema | messages.Regex | messages.Choice, default: str) -> str:
+    return message.field if message.HasField("field") else default
+
+
+def _check_depth(depth: int) -> None:
+    if depth > MAX_CONSTRAINT_DEPTH:
+        raise GrammarError("grammar", f"constraints may nest {MAX_CONSTRAINT_DEPTH} deep at most")
+
+
+def _text(field: str, text: str) -> str:
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise GrammarError(field, "holds a lone surrogate, which is not valid Unicode") from None
+    return text
+
+
+def _unsigned(field: str, value: int) -> int:
+    if not 0 <= value < 2**32:
+        raise GrammarError(field, f"must be between 0 and {2**32 - 1}, got {value}")
+    return value

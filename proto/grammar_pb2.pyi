@@ -1,0 +1,214 @@
+from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from collections.abc import Iterable as _Iterable, Mapping as _Mapping
+from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class GrammarSpec(_message.Message):
+    __slots__ = ("constraint", "finish_within")
+    CONSTRAINT_FIELD_NUMBER: _ClassVar[int]
+    FINISH_WITHIN_FIELD_NUMBER: _ClassVar[int]
+    constraint: Constraint
+    finish_within: int
+    def __init__(self, constraint: _Optional[_Union[Constraint, _Mapping]] = ..., finish_within: _Optional[int] = ...) -> None: ...
+
+class Constraint(_message.Message):
+    __slots__ = ("json_schema", "regex", "choice", "control_token", "concat", "either", "repeat", "free_text")
+    JSON_SCHEMA_FIELD_NUMBER: _ClassVar[int]
+    REGEX_FIELD_NUMBER: _ClassVar[int]
+    CHOICE_FIELD_NUMBER: _ClassVar[int]
+    CONTROL_TOKEN_FIELD_NUMBER: _ClassVar[int]
+    CONCAT_FIELD_NUMBER: _ClassVar[int]
+    EITHER_FIELD_NUMBER: _ClassVar[int]
+    REPEAT_FIELD_NUMBER: _ClassVar[int]
+    FREE_TEXT_FIELD_NUMBER: _ClassVar[int]
+    json_schema: JsonSchema
+    regex: Regex
+    choice: Choice
+    control_token: int
+    concat: Constraints
+    either: Constraints
+    repeat: Constraint
+    free_text: FreeText
+    def __init__(self, json_schema: _Optional[_Union[JsonSchema, _Mapping]] = ..., regex: _Optional[_Union[Regex, _Mapping]] = ..., choice: _Optional[_Union[Choice, _Mapping]] = ..., control_token: _Optional[int] = ..., concat: _Optional[_Union[Constraints, _Mapping]] = ..., either: _Optional[_Union[Constraints, _Mapping]] = ..., repeat: _Optional[_Union[Constraint, _Mapping]] = ..., free_text: _Optional[_Union[FreeText, _Mapping]] = ...) -> None: ...
+
+class Constraints(_message.Message):
+    __slots__ = ("parts",)
+    PARTS_FIELD_NUMBER: _ClassVar[int]
+    parts: _containers.RepeatedCompositeFieldContainer[Constraint]
+    def __init__(self, parts: _Optional[_Iterable[_Union[Constraint, _Mapping]]] = ...) -> None: ...
+
+class JsonSchema(_message.Message):
+    __slots__ = ("source", "field", "listed_keys_only", "plain_integers")
+    SOURCE_FIELD_NUMBER: _ClassVar[int]
+    FIELD_FIELD_NUMBER: _ClassVar[int]
+    LISTED_KEYS_ONLY_FIELD_NUMBER: _ClassVar[int]
+    PLAIN_INTEGERS_FIELD_NUMBER: _ClassVar[int]
+    source: str
+    field: str
+    listed_keys_only: bool
+    plain_integers: bool
+    def __init__(self, source: _Optional[str] = ..., field: _Optional[str] = ..., listed_keys_only: _Optional[bool] = ..., plain_integers: _Optional[bool] = ...) -> None: ...
+
+class Regex(_message.Message):
+    __slots__ = ("pattern", "field")
+    PATTERN_FIELD_NUMBER: _ClassVar[int]
+    FIELD_FIELD_NUMBER: _ClassVar[int]
+    pattern: str
+    field: str
+    def __init__(self, pattern: _Optional[str] = ..., field: _Optional[str] = ...) -> None: ...
+
+class Choice(_message.Message):
+    __slots__ = ("options", "field")
+    OPTIONS_FIELD_NUMBER: _ClassVar[int]
+    FIELD_FIELD_NUMBER: _ClassVar[int]
+    options: _containers.RepeatedScalarFieldContainer[str]
+    field: str
+    def __init__(self, options: _Optional[_Iterable[str]] = ..., field: _Optional[str] = ...) -> None: ...
+
+class FreeText(_message.Message):
+    __slots__ = ("text", "control_token", "then")
+    TEXT_FIELD_NUMBER: _ClassVar[int]
+    CONTROL_TOKEN_FIELD_NUMBER: _ClassVar[int]
+    THEN_FIELD_NUMBER: _ClassVar[int]
+    text: str
+    control_token: int
+    then: Constraint
+    def __init__(self, text: _Optional[str] = ..., control_token: _Optional[int] = ..., then: _Optional[_Union[Constraint, _Mapping]] = ...) -> None: ...
+
+class WorkerMessage(_message.Message):
+    __slots__ = ("hello", "vocabulary", "calls")
+    HELLO_FIELD_NUMBER: _ClassVar[int]
+    VOCABULARY_FIELD_NUMBER: _ClassVar[int]
+    CALLS_FIELD_NUMBER: _ClassVar[int]
+    hello: Hello
+    vocabulary: Vocabulary
+    calls: Calls
+    def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., vocabulary: _Optional[_Union[Vocabulary, _Mapping]] = ..., calls: _Optional[_Union[Calls, _Mapping]] = ...) -> None: ...
+
+class PodMessage(_message.Message):
+    __slots__ = ("welcome", "answers", "draining")
+    WELCOME_FIELD_NUMBER: _ClassVar[int]
+    ANSWERS_FIELD_NUMBER: _ClassVar[int]
+    DRAINING_FIELD_NUMBER: _ClassVar[int]
+    welcome: Welcome
+    answers: Answers
+    draining: Draining
+    def __init__(self, welcome: _Optional[_Union[Welcome, _Mapping]] = ..., answers: _Optional[_Union[Answers, _Mapping]] = ..., draining: _Optional[_Union[Draining, _Mapping]] = ...) -> None: ...
+
+class Hello(_message.Message):
+    __slots__ = ("grammar_version", "vocabulary_digest", "slots")
+    GRAMMAR_VERSION_FIELD_NUMBER: _ClassVar[int]
+    VOCABULARY_DIGEST_FIELD_NUMBER: _ClassVar[int]
+    SLOTS_FIELD_NUMBER: _ClassVar[int]
+    grammar_version: str
+    vocabulary_digest: str
+    slots: int
+    def __init__(self, grammar_version: _Optional[str] = ..., vocabulary_digest: _Optional[str] = ..., slots: _Optional[int] = ...) -> None: ...
+
+class Welcome(_message.Message):
+    __slots__ = ("grammar_version", "needs_vocabulary")
+    GRAMMAR_VERSION_FIELD_NUMBER: _ClassVar[int]
+    NEEDS_VOCABULARY_FIELD_NUMBER: _ClassVar[int]
+    grammar_version: str
+    needs_vocabulary: bool
+    def __init__(self, grammar_version: _Optional[str] = ..., needs_vocabulary: _Optional[bool] = ...) -> None: ...
+
+class Draining(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class Vocabulary(_message.Message):
+    __slots__ = ("spellings", "lengths", "eos_token_ids")
+    SPELLINGS_FIELD_NUMBER: _ClassVar[int]
+    LENGTHS_FIELD_NUMBER: _ClassVar[int]
+    EOS_TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
+    spellings: bytes
+    lengths: _containers.RepeatedScalarFieldContainer[int]
+    eos_token_ids: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, spellings: _Optional[bytes] = ..., lengths: _Optional[_Iterable[int]] = ..., eos_token_ids: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class Calls(_message.Message):
+    __slots__ = ("calls", "closed")
+    CALLS_FIELD_NUMBER: _ClassVar[int]
+    CLOSED_FIELD_NUMBER: _ClassVar[int]
+    calls: _containers.RepeatedCompositeFieldContainer[Call]
+    closed: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, calls: _Optional[_Iterable[_Union[Call, _Mapping]]] = ..., closed: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class Call(_message.Message):
+    __slots__ = ("session", "open", "tokens", "draft", "max_forced")
+    SESSION_FIELD_NUMBER: _ClassVar[int]
+    OPEN_FIELD_NUMBER: _ClassVar[int]
+    TOKENS_FIELD_NUMBER: _ClassVar[int]
+    DRAFT_FIELD_NUMBER: _ClassVar[int]
+    MAX_FORCED_FIELD_NUMBER: _ClassVar[int]
+    session: int
+    open: Open
+    tokens: _containers.RepeatedScalarFieldContainer[int]
+    draft: _containers.RepeatedScalarFieldContainer[int]
+    max_forced: int
+    def __init__(self, session: _Optional[int] = ..., open: _Optional[_Union[Open, _Mapping]] = ..., tokens: _Optional[_Iterable[int]] = ..., draft: _Optional[_Iterable[int]] = ..., max_forced: _Optional[int] = ...) -> None: ...
+
+class Open(_message.Message):
+    __slots__ = ("spec", "request_id")
+    SPEC_FIELD_NUMBER: _ClassVar[int]
+    REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+    spec: bytes
+    request_id: str
+    def __init__(self, spec: _Optional[bytes] = ..., request_id: _Optional[str] = ...) -> None: ...
+
+class Answers(_message.Message):
+    __slots__ = ("answers", "failures")
+    ANSWERS_FIELD_NUMBER: _ClassVar[int]
+    FAILURES_FIELD_NUMBER: _ClassVar[int]
+    answers: _containers.RepeatedCompositeFieldContainer[Answer]
+    failures: _containers.RepeatedCompositeFieldContainer[Failure]
+    def __init__(self, answers: _Optional[_Iterable[_Union[Answer, _Mapping]]] = ..., failures: _Optional[_Iterable[_Union[Failure, _Mapping]]] = ...) -> None: ...
+
+class Answer(_message.Message):
+    __slots__ = ("session", "writes", "draft", "slots", "complete", "steered")
+    SESSION_FIELD_NUMBER: _ClassVar[int]
+    WRITES_FIELD_NUMBER: _ClassVar[int]
+    DRAFT_FIELD_NUMBER: _ClassVar[int]
+    SLOTS_FIELD_NUMBER: _ClassVar[int]
+    COMPLETE_FIELD_NUMBER: _ClassVar[int]
+    STEERED_FIELD_NUMBER: _ClassVar[int]
+    session: int
+    writes: _containers.RepeatedCompositeFieldContainer[SlotWrite]
+    draft: _containers.RepeatedScalarFieldContainer[int]
+    slots: _containers.RepeatedScalarFieldContainer[int]
+    complete: _containers.RepeatedScalarFieldContainer[bool]
+    steered: _containers.RepeatedScalarFieldContainer[bool]
+    def __init__(self, session: _Optional[int] = ..., writes: _Optional[_Iterable[_Union[SlotWrite, _Mapping]]] = ..., draft: _Optional[_Iterable[int]] = ..., slots: _Optional[_Iterable[int]] = ..., complete: _Optional[_Iterable[bool]] = ..., steered: _Optional[_Iterable[bool]] = ...) -> None: ...
+
+class SlotWrite(_message.Message):
+    __slots__ = ("slot", "mask")
+    SLOT_FIELD_NUMBER: _ClassVar[int]
+    MASK_FIELD_NUMBER: _ClassVar[int]
+    slot: int
+    mask: bytes
+    def __init__(self, slot: _Optional[int] = ..., mask: _Optional[bytes] = ...) -> None: ...
+
+class Failure(_message.Message):
+    __slots__ = ("session", "kind", "field", "reason")
+    class Kind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        KIND_UNSPECIFIED: _ClassVar[Failure.Kind]
+        KIND_REFUSED: _ClassVar[Failure.Kind]
+        KIND_UNAVAILABLE: _ClassVar[Failure.Kind]
+    KIND_UNSPECIFIED: Failure.Kind
+    KIND_REFUSED: Failure.Kind
+    KIND_UNAVAILABLE: Failure.Kind
+    SESSION_FIELD_NUMBER: _ClassVar[int]
+    KIND_FIELD_NUMBER: _ClassVar[int]
+    FIELD_FIELD_NUMBER: _ClassVar[int]
+    REASON_FIELD_NUMBER: _ClassVar[int]
+    session: int
+    kind: Failure.Kind
+    field: str
+    reason: str
+    def __init__(self, session: _Optional[int] = ..., kind: _Optional[_Union[Failure.Kind, str]] = ..., field: _Optional[str] = ..., reason: _Optional[str] = ...) -> None: ...
