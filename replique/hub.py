@@ -1,22 +1,64 @@
-"""Finding a model's files, in a folder or on the Hugging Face hub."""
+"""Finding a model's files, in a folder or on the Hugging Face hub.
+
+A model that is already downloaded is found by reading the hub's cache alone: no lock, no write and
+no request. So many jobs can share one cache, and a restart never picks up new weights unasked.
+"""
 
 import json
+import os
+import re
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
 from replique.errors import StartupError
 
-_TEXT_FILES = ["*.json", "*.jinja"]
+_HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
+_COMMIT = re.compile(r"[0-9a-f]{40}")
+_WEIGHTS_FILE = "model.safetensors"
+_WEIGHTS_INDEX = "model.safetensors.index.json"
+_TEXT_FILES = (
+    "added_tokens.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    "generation_config.json",
+    "quant_config.json",
+    "quantize_config.json",
+    "special_tokens_map.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+)
+_TEMPLATES_FOLDER = "additional_chat_templates/"
 
 
 def resolve_model(model: str, revision: str | None = None, *, weights: bool = True) -> Path:
     """The folder that holds `model`, downloading it if need be."""
-    if Path(model).is_dir():
-        return Path(model)
-    from huggingface_hub import snapshot_download
+    try:
+        path = Path(os.path.expanduser(model))  # noqa: PTH111 (pathlib's fails without a home)
+        if model and path.is_dir():
+            return path
+        if path.is_file():
+            raise StartupError(f"{model} is a file; give the folder that holds config.json.")
+        if not _HUB_ID.fullmatch(model):
+            raise StartupError(f"{model!r} is neither a folder nor a hub id such as owner/name.")
+        snapshot = _cached_snapshot(model, revision or "main")
+        if snapshot and _is_complete(snapshot, weights):
+            return snapshot
+    except OSError as error:
+        raise StartupError(f"{model} cannot be read ({error}); check its permissions.") from error
+    try:
+        # A partial snapshot is completed at its own commit, so that its files belong together.
+        return _download(model, snapshot.name if snapshot else revision, weights)
+    except StartupError:
+        raise
+    except Exception as error:
+        raise StartupError(_explain(error, model, revision)) from error
 
-    patterns = [*_TEXT_FILES, "model*.safetensors"] if weights else _TEXT_FILES
-    return Path(snapshot_download(model, revision=revision, allow_patterns=patterns))
+
+def weight_files(folder: Path) -> list[Path]:
+    """The safetensors files of a checkpoint. Its index may name some that are gone."""
+    present = [path.name for path in folder.glob("*.safetensors*")]
+    return [folder / name for name in _weight_names(folder, present)]
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -30,3 +72,95 @@ def read_json(path: Path) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise StartupError(f"{path} is not a JSON object; download it again.")
     return content
+
+
+def _weight_names(folder: Path, names: Collection[str]) -> list[str]:
+    """Which of `names` hold the weights. The index, if there is one, must be in `folder`."""
+    if _WEIGHTS_FILE in names:
+        return [_WEIGHTS_FILE]
+    if _WEIGHTS_INDEX in names:
+        shards = read_json(folder / _WEIGHTS_INDEX).get("weight_map")
+        if not isinstance(shards, dict):
+            raise StartupError(f"{folder / _WEIGHTS_INDEX} has no weight_map; download it again.")
+        return sorted(set(map(str, shards.values())))
+    # Quantisers choose their own names, such as gptq_model-4bit-128g.safetensors.
+    found = [name for name in names if re.fullmatch(r"[^/]+\.safetensors", name)]
+    return sorted(name for name in found if not name.startswith(("consolidated", "adapter", ".")))
+
+
+def _text_names(names: Collection[str]) -> list[str]:
+    return [name for name in names if name in _TEXT_FILES or name.startswith(_TEMPLATES_FOLDER)]
+
+
+def _cache_folder() -> Path:
+    from huggingface_hub import constants
+
+    return Path(constants.HF_HUB_CACHE)
+
+
+def _cached_snapshot(model: str, revision: str) -> Path | None:
+    repository = _cache_folder() / f"models--{model.replace('/', '--')}"
+    reference = repository / "refs" / revision
+    commit = reference.read_text().strip() if reference.is_file() else revision
+    snapshot = repository / "snapshots" / commit
+    return snapshot if _COMMIT.fullmatch(commit) and snapshot.is_dir() else None
+
+
+def _is_complete(snapshot: Path, weights: bool) -> bool:
+    # Recent hub clients store the commit's file list. Without it, we ask for the usual files.
+    listed = read_json(snapshot.parents[1] / "trees" / f"{snapshot.name}.json").get("files")
+    text = _text_names(listed) if listed else ["tokenizer.json", "tokenizer_config.json"]
+    needed = [snapshot / name for name in (*text, "config.json")]
+    if weights:
+        shards = weight_files(snapshot)
+        unindexed = not (snapshot / _WEIGHTS_INDEX).exists()
+        if not shards or (unindexed and "-of-" in shards[0].name):
+            return False
+        needed += shards
+    return all(path.exists() for path in needed)
+
+
+def _download(model: str, revision: str | None, weights: bool) -> Path:
+    from huggingface_hub import HfApi, hf_hub_download, snapshot_download
+
+    listing = HfApi().model_info(model, revision=revision)
+    names = [file.rfilename for file in listing.siblings or ()]
+    if "config.json" not in names:
+        raise StartupError(f"{model} has no config.json; choose a model in transformers' format.")
+    # Fetching by the revision's name records its commit in the cache, for later starts.
+    folder = Path(hf_hub_download(model, "config.json", revision=revision)).parent
+    wanted = _text_names(names)
+    if weights:
+        if _WEIGHTS_INDEX in names:
+            hf_hub_download(model, _WEIGHTS_INDEX, revision=folder.name)
+        shards = _weight_names(folder, names)
+        if not shards:
+            raise StartupError(f"{model} has no safetensors weights; choose a copy that has.")
+        wanted += shards
+    snapshot_download(model, revision=folder.name, allow_patterns=wanted)
+    return folder
+
+
+def _explain(error: Exception, model: str, revision: str | None) -> str:
+    from huggingface_hub import errors
+
+    if isinstance(error, errors.GatedRepoError):
+        return f"{model} is gated; accept its terms on the hub and set HF_TOKEN."
+    if isinstance(error, errors.RevisionNotFoundError):
+        return f"{model} has no revision {revision!r}; give a branch, a tag or a commit."
+    if isinstance(error, errors.RepositoryNotFoundError | errors.HFValidationError):
+        return (
+            f"{model} is neither a folder nor a model on the hub; "
+            "check the name, or set HF_TOKEN if it is private."
+        )
+    if isinstance(error, errors.OfflineModeIsEnabled):
+        return f"{model} is not fully downloaded; unset HF_HUB_OFFLINE or give a local folder."
+    if isinstance(error, OSError) and error.errno:
+        return (
+            f"{model} cannot be saved in {_cache_folder()} ({error.strerror}); "
+            "set HF_HOME to a writable folder with enough room."
+        )
+    cause = str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
+    return (
+        f"{model} cannot be downloaded ({cause}); check the name and the network, or give a folder."
+    )
