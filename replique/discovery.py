@@ -52,37 +52,48 @@ def listen_on(address: str) -> socket.socket:
     return listener
 
 
+class Resolver:
+    """Follows the services behind some addresses.
+
+    A healthy gRPC channel never looks its name up again, so callers poll this and keep a channel
+    for each endpoint.
+    """
+
+    def __init__(self, addresses: Sequence[str]) -> None:
+        self._found: dict[tuple[str, int], list[Endpoint]] = {
+            split_address(address): [] for address in addresses
+        }
+
+    def resolve(self) -> frozenset[Endpoint]:
+        """Ask DNS now, which blocks."""
+        for host, port in self._found:
+            try:
+                self._found[host, port] = _look_up(host, port)
+            except (OSError, UnicodeError) as error:
+                logger.debug("name not resolved", extra={"host": host, "reason": str(error)})
+                # A failure of DNS itself says nothing about the services.
+                if getattr(error, "errno", None) == socket.EAI_NONAME:
+                    self._found[host, port] = []
+        # Two names for one service must not count it twice.
+        unique = {found.address: found for group in self._found.values() for found in group}
+        return frozenset(unique.values())
+
+
 async def discover(
     addresses: Sequence[str], interval: float = POLL_SECONDS
 ) -> AsyncGenerator[frozenset[Endpoint], None]:
-    """Yield the endpoints behind `addresses` at once, and again whenever they change.
-
-    A healthy gRPC channel never looks its name up again, so callers keep a channel per endpoint.
-    """
-    by_address: dict[str, frozenset[Endpoint]] = dict.fromkeys(addresses, frozenset())
-    reported: frozenset[Endpoint] | None = None
+    """Yield the endpoints behind `addresses` at once, and again whenever they change."""
+    resolver = Resolver(addresses)
+    reported = None
     while True:
-        answers = await asyncio.gather(*map(_resolve, by_address))
-        for address, answer in zip(tuple(by_address), answers, strict=True):
-            if answer is not None:
-                by_address[address] = answer
-        # Two names for one service must not count it twice.
-        unique = {found.address: found for group in by_address.values() for found in group}
-        endpoints = frozenset(unique.values())
-        if endpoints != reported:
+        if (endpoints := await asyncio.to_thread(resolver.resolve)) != reported:
             reported = endpoints
             yield endpoints
         await asyncio.sleep(interval)
 
 
-async def _resolve(address: str) -> frozenset[Endpoint] | None:
-    """None means that DNS itself failed, which says nothing about the services."""
-    host, port = split_address(address)
-    try:
-        records = await asyncio.to_thread(socket.getaddrinfo, host, port, type=socket.SOCK_STREAM)
-    except (OSError, UnicodeError) as error:
-        logger.debug("name not resolved", extra={"address": address, "reason": str(error)})
-        return frozenset() if getattr(error, "errno", None) == socket.EAI_NONAME else None
+def _look_up(host: str, port: int) -> list[Endpoint]:
+    records = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
     # A dual-stack service has a record of each family.
     records = [record for record in records if record[0] == socket.AF_INET] or records
-    return frozenset(Endpoint(join_address(str(record[4][0]), port), host) for record in records)
+    return [Endpoint(join_address(str(record[4][0]), port), host) for record in records]

@@ -5,6 +5,7 @@ import hmac
 from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass, field
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import grpc
@@ -71,13 +72,12 @@ class Security:
 
 def open_channel(target: Endpoint | str, security: Security) -> grpc.aio.Channel:
     """A channel to one service, bound to the running event loop. It connects on first use."""
-    if isinstance(target, str):
-        target = Endpoint(target, split_address(target)[0])
-    if security.tls_ca is None:
-        return grpc.aio.insecure_channel(target.address, _CHANNEL_OPTIONS)
-    credentials = grpc.ssl_channel_credentials(_read_pem(security.tls_ca))
-    options = (*_CHANNEL_OPTIONS, ("grpc.ssl_target_name_override", target.host))
-    return grpc.aio.secure_channel(target.address, credentials, options)
+    return _open(grpc.aio, target, security)
+
+
+def open_blocking_channel(target: Endpoint | str, security: Security) -> grpc.Channel:
+    """The same for a thread with no event loop."""
+    return _open(grpc, target, security)
 
 
 class RpcServer:
@@ -159,6 +159,16 @@ class _SecretGuard(grpc.aio.ServerInterceptor):  # type: ignore[misc]
 
 async def _refuse(requests: Any, context: grpc.aio.ServicerContext) -> None:
     await context.abort(grpc.StatusCode.UNAUTHENTICATED, "the shared secret is missing or wrong")
+
+
+def _open(api: ModuleType, target: Endpoint | str, security: Security) -> Any:
+    if isinstance(target, str):
+        target = Endpoint(target, split_address(target)[0])
+    if security.tls_ca is None:
+        return api.insecure_channel(target.address, _CHANNEL_OPTIONS)
+    credentials = grpc.ssl_channel_credentials(_read_pem(security.tls_ca))
+    options = (*_CHANNEL_OPTIONS, ("grpc.ssl_target_name_override", target.host))
+    return api.secure_channel(target.address, credentials, options)
 
 
 def _read_pem(path: Path) -> bytes:

@@ -1,0 +1,101 @@
+"""The workers that are listed now, and which of them may take a request."""
+
+import asyncio
+import logging
+from collections import Counter
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
+
+from prometheus_client.core import GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from replique.discovery import Endpoint, discover
+from replique.gateway.workers.link import WorkerLink
+from replique.proto.worker_conversions import info_from_message
+from replique.request import WorkerInfo
+from replique.rpc import Security
+
+logger = logging.getLogger(__name__)
+
+
+class Fleet(Collector):
+    def __init__(self, addresses: Sequence[str], security: Security, worker_timeout: float) -> None:
+        self.info: WorkerInfo | None = None
+        """The model that new requests get, or None if no worker is serving."""
+        self._addresses = addresses
+        self._security = security
+        self._worker_timeout = worker_timeout
+        self._links: dict[Endpoint, WorkerLink] = {}
+        self._serving: list[WorkerLink] = []
+        self._changed = asyncio.Event()
+
+    async def run(self) -> None:
+        """Keep a link to every listed worker, until cancelled."""
+        async with asyncio.TaskGroup() as tasks:
+            async for endpoints in discover(self._addresses):
+                if not endpoints:
+                    names = ",".join(self._addresses)
+                    logger.warning("no worker is listed under these names", extra={"names": names})
+                for endpoint in self._links.keys() - endpoints:
+                    self._links.pop(endpoint).listed = False
+                for endpoint in sorted(endpoints - self._links.keys()):
+                    link = WorkerLink(endpoint, self._security, self._worker_timeout, self._review)
+                    self._links[endpoint] = link
+                    tasks.create_task(link.run())
+                self._review()
+
+    def candidates(
+        self, fingerprint: str, needs_masks: bool, avoid: Collection[WorkerLink]
+    ) -> list[WorkerLink]:
+        """The fittest of the serving workers that have `fingerprint`, or else the current one."""
+        fingerprint = fingerprint or (self.info.fingerprint if self.info else "")
+        links = [link for link in self._serving if link.status.fingerprint == fingerprint]
+        links = [link for link in links if link not in avoid] or links
+        links = [link for link in links if not link.quiet] or links
+        if needs_masks:
+            links = [link for link in links if link.status.masks_available] or links
+        return links
+
+    async def wait_for_change(self, timeout: float | None = None) -> None:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(timeout):
+                await self._changed.wait()
+
+    def collect(self) -> Iterator[Metric]:
+        links = list(self._links.values())
+        states = Counter(link.state for link in links)
+        workers = GaugeMetricFamily("replique_gateway_workers", "Listed workers.", labels=["state"])
+        for state in ("serving", "draining", "stalled", "unreachable"):
+            workers.add_metric([state], states[state])
+        yield workers
+        for name, field, description in (
+            ("running_requests", "running", "Requests in a worker's batch."),
+            ("waiting_requests", "waiting", "Requests in a worker's queue."),
+            ("kv_cache_usage_ratio", "kv_cache_usage", "The share of a worker's pages in use."),
+        ):
+            gauge = GaugeMetricFamily(
+                f"replique_gateway_worker_{name}", description, labels=["worker"]
+            )
+            for link in links:
+                if link.state != "unreachable":
+                    gauge.add_metric([link.address], getattr(link.status, field))
+            yield gauge
+
+    def _review(self) -> None:
+        self._serving = [link for link in self._links.values() if link.state == "serving"]
+        self.info = self._elect()
+        self._changed.set()
+        self._changed = asyncio.Event()
+
+    def _elect(self) -> WorkerInfo | None:
+        """New requests all get one fingerprint, or a reply would depend on where it was routed."""
+        votes = Counter(link.status.fingerprint for link in self._serving)
+        if not votes:
+            return None
+        incumbent = self.info.fingerprint if self.info else ""
+        chosen = max(votes, key=lambda name: (votes[name], name == incumbent, name))
+        if len(votes) > 1:
+            facts = {"using": chosen, "idle_workers": votes.total() - votes[chosen]}
+            logger.warning("workers have different fingerprints", extra=facts)
+        statuses = [link.status for link in self._serving if link.status.fingerprint == chosen]
+        return info_from_message(min(statuses, key=lambda status: status.max_model_len))

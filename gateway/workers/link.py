@@ -1,0 +1,193 @@
+"""The one stream between this gateway and one worker."""
+
+import asyncio
+import itertools
+import logging
+from collections.abc import Callable
+from typing import Any
+
+import grpc
+
+from replique.discovery import Endpoint
+from replique.gateway.workers.attempt import Attempt, Interruption
+from replique.proto import worker_pb2 as messages
+from replique.proto.worker_conversions import encodable, events_from_message, request_to_message
+from replique.proto.worker_pb2_grpc import WorkerStub
+from replique.request import GenerationRequest
+from replique.rpc import Security, open_channel
+
+_TICK_SECONDS = 0.25
+_QUIET_TICKS = 6  # Three missed heartbeats.
+_RECONNECT_SECONDS = 0.25
+_MAX_SUBMISSIONS_PER_MESSAGE = 16
+_MAX_ID_CHARACTERS = 256
+_STATE_NAMES = {
+    messages.WorkerStatus.STATE_SERVING: "serving",
+    messages.WorkerStatus.STATE_DRAINING: "draining",
+    messages.WorkerStatus.STATE_STALLED: "stalled",
+}
+
+logger = logging.getLogger(__name__)
+
+
+class WorkerLink:
+    """Carries every request to one worker, and reconnects for as long as the worker is listed."""
+
+    def __init__(
+        self,
+        endpoint: Endpoint,
+        security: Security,
+        silence_timeout: float,
+        on_change: Callable[[], None],
+    ) -> None:
+        self.address = endpoint.address
+        self.state = "unreachable"
+        """Or "serving", "draining" or "stalled"."""
+        self.status = messages.WorkerStatus()
+        self.listed = True
+        """An unlisted worker gets no new requests, and its link ends with its last."""
+        self._endpoint = endpoint
+        self._security = security
+        self._silence_ticks = silence_timeout / _TICK_SECONDS
+        self._on_change = on_change
+        self._numbers = itertools.count()
+        self._attempts: dict[str, Attempt] = {}
+        self._submissions: dict[str, messages.GenerateRequest] = {}
+        self._aborts: list[str] = []
+        self._has_commands = asyncio.Event()
+        self._foreign_load = 0
+        self._silent_ticks = 0
+        self._last_complaint = ""
+
+    @property
+    def load(self) -> int:
+        """Our requests now, and other gateways' as of the last heartbeat."""
+        return len(self._attempts) + self._foreign_load
+
+    @property
+    def quiet(self) -> bool:
+        """Late with its heartbeats, though not yet given up."""
+        return self._silent_ticks > _QUIET_TICKS
+
+    def submit(self, request: GenerationRequest) -> Attempt:
+        message = request_to_message(request)
+        # The number keeps an aborted attempt's late events from reaching the next.
+        name = encodable(request.request_id)[:_MAX_ID_CHARACTERS]
+        message.request_id = wire_id = f"{name}#{next(self._numbers)}"
+        self._attempts[wire_id] = attempt = Attempt(wire_id)
+        self._submissions[wire_id] = message
+        self._has_commands.set()
+        return attempt
+
+    def abort(self, attempt: Attempt) -> None:
+        """Does nothing to an attempt that is over."""
+        wire_id = attempt.wire_id
+        if self._attempts.pop(wire_id, None) and not self._submissions.pop(wire_id, None):
+            self._aborts.append(wire_id)
+            self._has_commands.set()
+
+    async def run(self) -> None:
+        while self.listed:
+            try:
+                async with open_channel(self._endpoint, self._security) as channel:
+                    reason = await self._converse(channel)
+            finally:
+                self._disconnect()
+            if reason != self._last_complaint and self.listed:
+                self._last_complaint = reason
+                # A worker that is still loading is no news.
+                level = logging.WARNING if self.status.fingerprint else logging.INFO
+                facts = {"worker": self.address, "reason": reason}
+                logger.log(level, "waiting for a worker", extra=facts)
+            await asyncio.sleep(_RECONNECT_SECONDS)
+
+    async def _converse(self, channel: grpc.aio.Channel) -> str:
+        """Use one stream until it ends, and say why it did."""
+        call = WorkerStub(channel).Multiplex(metadata=self._security.metadata)
+        self._silent_ticks = 0
+        jobs = self._read(call), self._write(call), self._watch()
+        tasks = [asyncio.create_task(job) for job in jobs]
+        try:
+            done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+            return done.pop().result()
+        except grpc.aio.AioRpcError as error:
+            return f"{error.code().name}: {error.details()}"
+        except Exception as error:
+            logger.exception("stream failed", extra={"worker": self.address})
+            return type(error).__name__
+        finally:
+            call.cancel()
+            for task in tasks:
+                task.cancel()
+            await asyncio.gather(*tasks, return_exceptions=True)
+
+    async def _read(self, call: Any) -> str:
+        attempts = self._attempts
+        while (message := await call.read()) is not grpc.aio.EOF:
+            self._silent_ticks = 0
+            if message.HasField("status"):
+                self._take_status(message.status)
+            for event in events_from_message(message):
+                if (attempt := attempts.get(event.request_id)) is None:
+                    continue
+                has_room = attempt.push(event)
+                if event.finish_reason or event.error:
+                    del attempts[attempt.wire_id]
+                elif not has_room:
+                    self.abort(attempt)
+                    attempt.interrupt(Interruption.UNREAD)
+        return "it closed the stream"
+
+    async def _write(self, call: Any) -> str:
+        try:
+            while True:
+                await self._has_commands.wait()
+                ids = list(itertools.islice(self._submissions, _MAX_SUBMISSIONS_PER_MESSAGE))
+                submit = [self._submissions.pop(wire_id) for wire_id in ids]
+                commands = messages.Commands(submit=submit, abort=self._aborts)
+                self._aborts.clear()
+                if not self._submissions:
+                    self._has_commands.clear()
+                await call.write(commands)
+        except (grpc.aio.AioRpcError, asyncio.InvalidStateError):
+            await asyncio.sleep(1)  # The reader may have the worker's last events to take.
+            return "the stream broke"
+
+    async def _watch(self) -> str:
+        # Ticks, since a clock would blame the worker for a pause of our own.
+        while self.listed or self._attempts:
+            await asyncio.sleep(_TICK_SECONDS)
+            self._silent_ticks += 1
+            if self._silent_ticks > self._silence_ticks:
+                return "it does not answer"
+        return "it is no longer listed"
+
+    def _take_status(self, status: messages.WorkerStatus) -> None:
+        self.status = messages.WorkerStatus()
+        self.status.CopyFrom(status)  # Or it would keep the whole message alive.
+        self._foreign_load = max(status.running + status.waiting - len(self._attempts), 0)
+        state = _STATE_NAMES.get(status.state, "stalled")
+        if state != self.state:
+            level = logging.WARNING if state == "stalled" else logging.INFO
+            facts = {"worker": self.address, "fingerprint": status.fingerprint}
+            logger.log(level, f"worker {state}", extra=facts)
+            self._last_complaint = ""
+            self._enter(state)
+        if state == "stalled":
+            self._interrupt_all(Interruption.LOST)
+
+    def _disconnect(self) -> None:
+        self._interrupt_all(Interruption.DRAINED if self.state == "draining" else Interruption.LOST)
+        self._aborts.clear()
+        self._has_commands.clear()
+        if self.state != "unreachable":
+            self._enter("unreachable")
+
+    def _enter(self, state: str) -> None:
+        self.state = state
+        self._on_change()
+
+    def _interrupt_all(self, reason: Interruption) -> None:
+        for attempt in list(self._attempts.values()):
+            self.abort(attempt)
+            attempt.interrupt(reason)

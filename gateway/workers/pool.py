@@ -1,0 +1,155 @@
+"""A request's way through the workers: routed, and resumed on another if its own is lost."""
+
+import asyncio
+import logging
+import time
+from collections.abc import AsyncGenerator, Sequence
+from dataclasses import dataclass, field
+from typing import Self
+
+from prometheus_client import CollectorRegistry, Counter
+
+from replique.errors import OverloadedError, RepliqueError, UnavailableError
+from replique.gateway.workers.attempt import Interruption
+from replique.gateway.workers.config import PoolConfig
+from replique.gateway.workers.fleet import Fleet
+from replique.gateway.workers.link import WorkerLink
+from replique.gateway.workers.routing import Router, prefix_keys
+from replique.gateway.workers.transcript import Transcript
+from replique.request import GenerationRequest, TokenEvent, WorkerInfo
+from replique.rpc import Security
+from replique.validation import validate
+
+_MAX_FULL_QUEUES = 3
+"""Full workers that a new request tries before it is refused."""
+_FULL_QUEUE_PAUSE_SECONDS = 0.1
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(slots=True)
+class _Setbacks:
+    """What has gone wrong for one request so far."""
+
+    links: list[WorkerLink] = field(default_factory=list)
+    losses: int = 0
+    full_queues: int = 0
+    deadline: float = 0.0
+    """Until when it waits for a worker. A new request does not wait."""
+
+
+class WorkerPool:
+    """A `TokenStream` over gRPC workers. Use it as an async context manager."""
+
+    def __init__(
+        self,
+        addresses: Sequence[str],
+        security: Security,
+        registry: CollectorRegistry,
+        config: PoolConfig | None = None,
+    ) -> None:
+        self._config = config or PoolConfig()
+        self._fleet = Fleet(addresses, security, self._config.worker_timeout)
+        self._router = Router(self._config.load_factor)
+        registry.register(self._fleet)
+        self._failovers = Counter(
+            "replique_gateway_failovers", "Interrupted attempts.", ["reason"], registry=registry
+        )
+        for reason in Interruption:
+            self._failovers.labels(reason.value)
+
+    async def __aenter__(self) -> Self:
+        self._task = asyncio.create_task(self._fleet.run())
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        self._task.cancel()
+        await asyncio.wait([self._task])
+
+    async def wait_until_serving(self) -> WorkerInfo:
+        while self._fleet.info is None:
+            await self._fleet.wait_for_change()
+        return self._fleet.info
+
+    def info(self) -> WorkerInfo:
+        if self._fleet.info is None:
+            raise UnavailableError("no worker is ready; try again shortly")
+        return self._fleet.info
+
+    async def generate(self, request: GenerationRequest) -> AsyncGenerator[TokenEvent, None]:
+        validate(request, self.info())
+        keys = prefix_keys(request.prompt_ids, request.cache_salt)
+        transcript = Transcript(request)
+        setbacks = _Setbacks()
+        while True:
+            candidates = await self._wait_for_candidates(request, transcript, setbacks)
+            link = self._router.choose(keys, candidates)
+            self._router.remember(keys, link.address)
+            attempt = link.submit(transcript.remainder())
+            try:
+                while isinstance(event := await attempt.take(), TokenEvent) and not event.error:
+                    if transcript.record(event):
+                        yield event
+                    if event.finish_reason:
+                        return
+            finally:
+                link.abort(attempt)
+
+            cause = event if isinstance(event, Interruption) else event.error
+            setbacks.links.append(link)
+            if isinstance(cause, OverloadedError):
+                await self._after_full_queue(cause, len(candidates), setbacks)
+            elif isinstance(cause, Interruption | UnavailableError):
+                self._after_interruption(cause, link, request, transcript, setbacks)
+            else:
+                assert cause is not None
+                raise cause
+
+    async def _wait_for_candidates(
+        self, request: GenerationRequest, transcript: Transcript, setbacks: _Setbacks
+    ) -> list[WorkerLink]:
+        needs_masks = request.grammar is not None
+        while not (
+            links := self._fleet.candidates(transcript.fingerprint, needs_masks, setbacks.links)
+        ):
+            if (patience := setbacks.deadline - time.monotonic()) <= 0:
+                raise UnavailableError(
+                    "the request lost its worker, and no other with the same fingerprint is ready"
+                )
+            await self._fleet.wait_for_change(patience)
+        return links
+
+    async def _after_full_queue(
+        self, error: RepliqueError, candidates: int, setbacks: _Setbacks
+    ) -> None:
+        setbacks.full_queues += 1
+        if candidates > 1 and setbacks.full_queues < _MAX_FULL_QUEUES:
+            return
+        if time.monotonic() >= setbacks.deadline:
+            raise error
+        await asyncio.sleep(_FULL_QUEUE_PAUSE_SECONDS)
+
+    def _after_interruption(
+        self,
+        cause: Interruption | UnavailableError,
+        link: WorkerLink,
+        request: GenerationRequest,
+        transcript: Transcript,
+        setbacks: _Setbacks,
+    ) -> None:
+        if isinstance(cause, Interruption):
+            reason, detail = cause, "its worker was lost"
+        else:
+            reason = Interruption.DRAINED if link.state == "draining" else Interruption.LOST
+            detail = str(cause)
+        self._failovers.labels(reason.value).inc()
+        facts = {
+            "worker": link.address,
+            "reason": reason.value,
+            "tokens": len(transcript.token_ids),
+        }
+        logger.info("request interrupted", extra={"request_id": request.request_id, **facts})
+        setbacks.losses += reason is Interruption.LOST
+        if setbacks.losses > self._config.max_failovers:
+            raise UnavailableError(f"the request failed {setbacks.losses} times; last, {detail}")
+        setbacks.deadline = time.monotonic() + self._config.failover_timeout

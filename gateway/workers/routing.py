@@ -1,0 +1,63 @@
+"""Which worker a prompt goes to: the one likely to have its prefix cached, unless it is too busy."""
+
+import math
+from array import array
+from collections import OrderedDict
+from collections.abc import Sequence
+from typing import Protocol, TypeVar
+
+from xxhash import xxh3_64_intdigest
+
+BLOCK_TOKENS = 64
+REMEMBERED_BLOCKS = 2**16
+
+
+class Candidate(Protocol):
+    address: str
+
+    @property
+    def load(self) -> int: ...
+
+
+Chosen = TypeVar("Chosen", bound=Candidate)
+
+
+def prefix_keys(prompt_ids: Sequence[int], cache_salt: str = "") -> list[int]:
+    """A key for each whole block, which stands for the prompt up to that block's end."""
+    tokens = memoryview(array("I", prompt_ids))
+    key = xxh3_64_intdigest(cache_salt.encode(errors="surrogatepass"))
+    return [
+        key := xxh3_64_intdigest(tokens[end - BLOCK_TOKENS : end], key)
+        for end in range(BLOCK_TOKENS, len(tokens) + 1, BLOCK_TOKENS)
+    ]
+
+
+class Router:
+    """Follows the longest prefix that it has routed before.
+
+    An unknown prompt goes by rendezvous hashing on its first block, on which gateways agree
+    without sharing any state.
+    """
+
+    def __init__(self, load_factor: float) -> None:
+        self._load_factor = load_factor
+        self._homes: OrderedDict[int, str] = OrderedDict()
+
+    def choose(self, keys: Sequence[int], candidates: Sequence[Chosen]) -> Chosen:
+        if not keys or len(candidates) == 1:
+            return min(candidates, key=lambda candidate: candidate.load)
+        mean = (sum(candidate.load for candidate in candidates) + 1) / len(candidates)
+        bound = math.ceil(self._load_factor * mean)
+        with_room = {each.address: each for each in candidates if each.load < bound}
+        for key in reversed(keys):
+            if home := with_room.get(self._homes.get(key, "")):
+                return home
+        return with_room[max(with_room, key=lambda name: xxh3_64_intdigest(name.encode(), keys[0]))]
+
+    def remember(self, keys: Sequence[int], address: str) -> None:
+        """Note where a prompt was sent."""
+        for key in reversed(keys):  # Early blocks are the most shared, so they are kept longest.
+            self._homes[key] = address
+            self._homes.move_to_end(key)
+        while len(self._homes) > REMEMBERED_BLOCKS:
+            self._homes.popitem(last=False)

@@ -1,0 +1,187 @@
+"""The worker's gRPC server."""
+
+import asyncio
+import logging
+import secrets
+import time
+from collections.abc import AsyncIterator, Callable
+from contextlib import closing, suppress
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
+
+import grpc
+from google.protobuf.message import DecodeError, Message
+
+from replique.errors import OverloadedError, RepliqueError, RequestError, UnavailableError
+from replique.inference.connection import Connection
+from replique.proto import worker_pb2 as messages
+from replique.proto.worker_conversions import encodable, event_to_message, events_to_message
+from replique.rpc import RpcServer
+
+if TYPE_CHECKING:
+    from replique.inference.worker import Worker
+
+SERVICE = messages.DESCRIPTOR.services_by_name["Worker"].full_name
+HEARTBEAT_SECONDS = 0.5
+
+_POLL_SECONDS = 0.1
+_MAX_STATUS_CHARACTERS = 600  # A status travels in a header, which clients limit to 8 KiB.
+
+logger = logging.getLogger(__name__)
+Parsed = TypeVar("Parsed", bound=Message)
+
+
+class WorkerServer:
+    """Serves one `Worker` until it is stopped or fails."""
+
+    def __init__(self, worker: "Worker", server: RpcServer, stall_timeout: float) -> None:
+        self._worker = worker
+        self._server = server
+        self._stall_timeout = stall_timeout
+        self._connections: set[Connection] = set()
+        self._draining = False
+
+    async def start(self) -> None:
+        # Requests arrive as bytes, so that a malformed one is the caller's error and not ours.
+        def handler(kind: Callable[..., Any], method: Callable[..., Any]) -> Any:
+            return kind(method, response_serializer=lambda reply: reply.SerializeToString())
+
+        methods = {
+            "GetStatus": handler(grpc.unary_unary_rpc_method_handler, self._get_status),
+            "Generate": handler(grpc.unary_stream_rpc_method_handler, self._generate),
+            "Multiplex": handler(grpc.stream_stream_rpc_method_handler, self._multiplex),
+        }
+        service = grpc.method_handlers_generic_handler(SERVICE, methods)
+        self._server.grpc.add_generic_rpc_handlers([service])
+        await self._server.start(
+            SERVICE, healthy=lambda: self._state() == messages.WorkerStatus.STATE_SERVING
+        )
+
+    async def run_until(self, stop: asyncio.Event, drain_timeout: float) -> None:
+        """Serve until `stop`, and then finish what is running. Raise if the worker fails."""
+        await self._wait_while(lambda: not stop.is_set())
+        self._draining = True
+        deadline = time.monotonic() + drain_timeout
+        if self._worker.failure is None:
+            logger.info("draining", extra={"requests": sum(c.live for c in self._connections)})
+        await self._wait_while(
+            lambda: time.monotonic() < deadline and any(c.live for c in self._connections)
+        )
+        # Gateways resume elsewhere whatever is left.
+        for connection in self._connections:
+            connection.finish()
+        await self._server.stop(grace=1)
+        if (failure := self._worker.failure) is not None:
+            reason = f"{type(failure).__name__}: {failure}"
+            raise UnavailableError(f"The worker failed ({reason}); restart it.") from failure
+
+    async def _wait_while(self, condition: Callable[[], bool]) -> None:
+        while condition() and self._worker.failure is None:
+            await asyncio.sleep(_POLL_SECONDS)
+
+    async def _get_status(self, request: bytes, context: Any) -> messages.WorkerStatus:
+        return self._status()
+
+    async def _generate(self, request: bytes, context: Any) -> None:
+        message = await _parse(messages.GenerateRequest, request, context)
+        if not message.sampling.HasField("seed"):
+            message.sampling.seed = secrets.randbits(53)
+        with closing(self._connect()) as connection:
+            self._submit(connection, message)
+            while (events := await connection.take()) is not None:
+                for event in events:
+                    if event.error:
+                        await _abort(context, event.error)
+                    reply = event_to_message(event)
+                    if event.fingerprint:
+                        reply.seed = message.sampling.seed
+                    await context.write(reply)
+                    if event.finish_reason:
+                        return
+        await _abort(context, UnavailableError(connection.end_reason))
+
+    async def _multiplex(self, requests: AsyncIterator[bytes], context: Any) -> None:
+        with closing(self._connect()) as connection:
+            reader = asyncio.create_task(self._read_commands(requests, connection))
+            try:
+                await self._write_events(connection, context)
+            finally:
+                reader.cancel()
+            with suppress(asyncio.CancelledError):
+                if not await reader:
+                    await _abort(context, RequestError("", "the message is not a valid Commands"))
+
+    async def _read_commands(self, requests: AsyncIterator[bytes], connection: Connection) -> bool:
+        """Return whether every message was well formed."""
+        try:
+            async for request in requests:
+                commands = messages.Commands.FromString(request)
+                for message in commands.submit:
+                    self._submit(connection, message)
+                for request_id in commands.abort:
+                    connection.abort(request_id)
+        except DecodeError:
+            return False
+        finally:
+            connection.finish()
+        return True
+
+    async def _write_events(self, connection: Connection, context: Any) -> None:
+        await context.write(messages.Events(status=self._status()))
+        next_status = time.monotonic() + HEARTBEAT_SECONDS
+        while (events := await connection.take(next_status - time.monotonic())) is not None:
+            message = events_to_message(events)
+            if self._draining or time.monotonic() >= next_status:
+                message.status.CopyFrom(self._status())
+                next_status = time.monotonic() + HEARTBEAT_SECONDS
+            await context.write(message)
+        # The last word tells a gateway whether its requests are handed over or lost.
+        await context.write(messages.Events(status=self._status()))
+
+    def _connect(self) -> Connection:
+        connection = Connection(self._worker, on_close=self._connections.discard)
+        self._connections.add(connection)
+        return connection
+
+    def _submit(self, connection: Connection, message: messages.GenerateRequest) -> None:
+        if self._draining:
+            connection.refuse(message.request_id, UnavailableError("the worker is shutting down"))
+        else:
+            connection.submit(message)
+
+    def _state(self) -> messages.WorkerStatus.State:
+        if self._worker.failure or self._worker.stalled_for() > self._stall_timeout:
+            return messages.WorkerStatus.STATE_STALLED
+        if self._draining:
+            return messages.WorkerStatus.STATE_DRAINING
+        return messages.WorkerStatus.STATE_SERVING
+
+    def _status(self) -> messages.WorkerStatus:
+        info, stats = self._worker.info, self._worker.stats()
+        return messages.WorkerStatus(
+            state=self._state(),
+            fingerprint=info.fingerprint,
+            vocab_size=info.vocab_size,
+            max_model_len=info.max_model_len,
+            eos_token_ids=info.eos_token_ids,
+            masks_available=self._worker.masks_available(),
+            running=stats.running,
+            waiting=stats.waiting,
+            kv_cache_usage=stats.pages_used / stats.pages_total,
+        )
+
+
+async def _parse(kind: type[Parsed], request: bytes | None, context: Any) -> Parsed:
+    try:
+        return kind.FromString(request or b"")
+    except DecodeError:
+        await _abort(context, RequestError("", f"the message is not a valid {kind.__name__}"))
+
+
+async def _abort(context: Any, error: RepliqueError) -> NoReturn:  # type: ignore[misc]
+    if isinstance(error, RequestError):
+        code = grpc.StatusCode.INVALID_ARGUMENT
+    elif isinstance(error, OverloadedError):
+        code = grpc.StatusCode.RESOURCE_EXHAUSTED
+    else:
+        code = grpc.StatusCode.UNAVAILABLE
+    await context.abort(code, encodable(str(error))[:_MAX_STATUS_CHARACTERS])

@@ -1,0 +1,190 @@
+"""Requests and token events to and from their protobuf messages."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import fields
+
+from replique.errors import (
+    GrammarError,
+    OverloadedError,
+    RepliqueError,
+    RequestError,
+    UnavailableError,
+)
+from replique.proto import worker_pb2 as messages
+from replique.proto.grammar_conversions import spec_from_message, spec_to_message
+from replique.request import (
+    FinishReason,
+    GenerationRequest,
+    SamplingParams,
+    TokenEvent,
+    TokenLogprobs,
+    WorkerInfo,
+)
+
+MAX_REQUEST_ID_LENGTH = 512
+
+_DETAILED = -1
+_SAMPLING_FIELDS = tuple(field.name for field in fields(SamplingParams))
+_FINISH_CODES: dict[FinishReason | None, messages.TokenEvent.FinishReason] = {
+    None: messages.TokenEvent.FINISH_REASON_UNSPECIFIED,
+    "stop": messages.TokenEvent.FINISH_REASON_STOP,
+    "length": messages.TokenEvent.FINISH_REASON_LENGTH,
+}
+_FINISH_REASONS = {code: reason for reason, code in _FINISH_CODES.items()}
+
+
+def request_to_message(request: GenerationRequest) -> messages.GenerateRequest:
+    """The request must have passed `validate`, which keeps its numbers within their fields."""
+    message = messages.GenerateRequest(
+        request_id=request.request_id,
+        prompt_ids=request.prompt_ids,
+        sampling={name: getattr(request.sampling, name) for name in _SAMPLING_FIELDS},
+        grammar=spec_to_message(request.grammar) if request.grammar else None,
+        resume_ids=request.resume_ids,
+        draft_ids=request.draft_ids,
+    )
+    try:
+        message.cache_salt = request.cache_salt
+    except ValueError:
+        raise RequestError("cache_salt", "is not valid Unicode") from None
+    return message
+
+
+def request_from_message(message: messages.GenerateRequest) -> GenerationRequest:
+    if len(message.request_id) > MAX_REQUEST_ID_LENGTH:
+        raise RequestError("request_id", f"may have {MAX_REQUEST_ID_LENGTH} characters at most")
+    # Absent fields are not listed, and so take their defaults.
+    sampling = {field.name: value for field, value in message.sampling.ListFields()}
+    sampling["logit_bias"] = dict(sorted(message.sampling.logit_bias.items()))
+    sampling["stop_token_ids"] = tuple(message.sampling.stop_token_ids)
+    return GenerationRequest(
+        request_id=message.request_id,
+        prompt_ids=message.prompt_ids[:],
+        sampling=SamplingParams(**sampling),
+        grammar=spec_from_message(message.grammar) if message.HasField("grammar") else None,
+        resume_ids=message.resume_ids[:],
+        draft_ids=message.draft_ids[:],
+        cache_salt=message.cache_salt,
+    )
+
+
+def event_to_message(event: TokenEvent) -> messages.TokenEvent:
+    message = messages.TokenEvent(
+        token_ids=event.token_ids,
+        finish_reason=_FINISH_CODES[event.finish_reason],
+        error=_error_to_message(event.error) if event.error else None,
+        fingerprint=event.fingerprint,
+        cached_tokens=event.cached_tokens,
+        steered=event.steered,
+    )
+    message.logprobs.extend(map(_logprobs_to_message, event.logprobs))
+    message.prompt_logprobs.extend(map(_logprobs_to_message, event.prompt_logprobs))
+    return message
+
+
+def event_from_message(request_id: str, message: messages.TokenEvent) -> TokenEvent:
+    return TokenEvent(
+        request_id,
+        token_ids=tuple(message.token_ids),
+        logprobs=_logprobs_from_messages(message.logprobs),
+        prompt_logprobs=_logprobs_from_messages(message.prompt_logprobs),
+        finish_reason=_FINISH_REASONS[message.finish_reason],
+        error=_error_from_message(message.error) if message.HasField("error") else None,
+        fingerprint=message.fingerprint,
+        cached_tokens=message.cached_tokens,
+        steered=message.steered,
+    )
+
+
+def events_to_message(events: Sequence[TokenEvent]) -> messages.Events:
+    token_ids, details = [], []
+    for event in events:
+        if len(event.token_ids) != 1 or (
+            event.logprobs
+            or event.finish_reason
+            or event.steered
+            or event.prompt_logprobs
+            or event.error
+            or event.fingerprint
+        ):
+            token_ids.append(_DETAILED)
+            details.append(event_to_message(event))
+        else:
+            token_ids.append(event.token_ids[0])
+    return messages.Events(
+        request_ids=[event.request_id for event in events],
+        token_ids=token_ids,
+        cached_tokens=[event.cached_tokens for event in events],
+        details=details,
+    )
+
+
+def events_from_message(message: messages.Events) -> Iterator[TokenEvent]:
+    details = iter(message.details)
+    columns = message.request_ids[:], message.token_ids[:], message.cached_tokens[:]
+    for request_id, token_id, cached_tokens in zip(*columns, strict=True):
+        if token_id == _DETAILED:
+            yield event_from_message(request_id, next(details))
+        else:
+            yield TokenEvent(request_id, (token_id,), cached_tokens=cached_tokens)
+
+
+def info_from_message(status: messages.WorkerStatus) -> WorkerInfo:
+    return WorkerInfo(
+        status.fingerprint, status.vocab_size, status.max_model_len, tuple(status.eos_token_ids)
+    )
+
+
+def _logprobs_to_message(entry: TokenLogprobs) -> messages.TokenLogprobs:
+    return messages.TokenLogprobs(
+        token_id=entry.token_id,
+        logprob=entry.logprob,
+        top_token_ids=[token_id for token_id, _ in entry.top],
+        top_logprobs=[logprob for _, logprob in entry.top],
+    )
+
+
+def _logprobs_from_messages(entries: Iterable[messages.TokenLogprobs]) -> tuple[TokenLogprobs, ...]:
+    return tuple(
+        TokenLogprobs(
+            entry.token_id,
+            entry.logprob,
+            tuple(zip(entry.top_token_ids, entry.top_logprobs, strict=True)),
+        )
+        for entry in entries
+    )
+
+
+def _error_to_message(error: RepliqueError) -> messages.Error:
+    match error:
+        case GrammarError():
+            kind, field, reason = messages.Error.KIND_INVALID_GRAMMAR, error.field, error.reason
+        case RequestError():
+            kind, field, reason = messages.Error.KIND_INVALID_REQUEST, error.field, error.reason
+        case OverloadedError():
+            kind, field, reason = messages.Error.KIND_OVERLOADED, "", str(error)
+        case _:
+            kind, field, reason = messages.Error.KIND_UNAVAILABLE, "", str(error)
+    return messages.Error(kind=kind, field=encodable(field), reason=encodable(reason))
+
+
+def _error_from_message(message: messages.Error) -> RepliqueError:
+    match message.kind:
+        case messages.Error.KIND_INVALID_GRAMMAR:
+            return GrammarError(message.field, message.reason)
+        case messages.Error.KIND_INVALID_REQUEST:
+            return RequestError(message.field, message.reason)
+        case messages.Error.KIND_OVERLOADED:
+            return OverloadedError(message.reason)
+    return UnavailableError(message.reason)
+
+
+def encodable(text: str) -> str:
+    """Text that a message can hold, where it may quote a lone surrogate."""
+    return text.encode(errors="backslashreplace").decode()
+
+
+def event_weight(event: TokenEvent) -> int:
+    """An event's size in tokens and alternatives, by which buffers are bounded."""
+    alternatives = sum(len(entry.top) for entry in event.logprobs) if event.logprobs else 0
+    return max(len(event.token_ids), 1) + alternatives
