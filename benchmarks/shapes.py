@@ -1,0 +1,111 @@
+"""config.json files with the shapes of well-known models, to serve with `--load-format dummy`.
+
+python benchmarks/shapes.py llama-3.1-8b FOLDER [--layers N] [--int4] [--tokenizer FOLDER]
+"""
+
+import argparse
+import json
+import shutil
+from pathlib import Path
+from typing import Any
+
+GPTQ_INT4 = {"quant_method": "gptq", "bits": 4, "group_size": 128, "sym": True, "desc_act": False}
+
+SHAPES: dict[str, dict[str, Any]] = {
+    "llama-3.1-8b": {
+        "architectures": ["LlamaForCausalLM"],
+        "model_type": "llama",
+        "torch_dtype": "bfloat16",
+        "vocab_size": 128256,
+        "hidden_size": 4096,
+        "intermediate_size": 14336,
+        "num_hidden_layers": 32,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 8,
+        "max_position_embeddings": 131072,
+        "rms_norm_eps": 1e-5,
+        "rope_theta": 500000.0,
+        "rope_scaling": {
+            "rope_type": "llama3",
+            "factor": 8.0,
+            "low_freq_factor": 1.0,
+            "high_freq_factor": 4.0,
+            "original_max_position_embeddings": 8192,
+        },
+    },
+    "mixtral-8x7b": {
+        "architectures": ["MixtralForCausalLM"],
+        "model_type": "mixtral",
+        "torch_dtype": "bfloat16",
+        "vocab_size": 32000,
+        "hidden_size": 4096,
+        "intermediate_size": 14336,
+        "num_hidden_layers": 32,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 8,
+        "num_local_experts": 8,
+        "num_experts_per_tok": 2,
+        "max_position_embeddings": 32768,
+        "rms_norm_eps": 1e-5,
+        "rope_theta": 1000000.0,
+    },
+    "qwen1.5-14b-gptq-int4": {
+        "architectures": ["Qwen2ForCausalLM"],
+        "model_type": "qwen2",
+        "torch_dtype": "float16",
+        "vocab_size": 152064,
+        "hidden_size": 5120,
+        "intermediate_size": 13696,
+        "num_hidden_layers": 40,
+        "num_attention_heads": 40,
+        "num_key_value_heads": 40,
+        "max_position_embeddings": 32768,
+        "rms_norm_eps": 1e-6,
+        "rope_theta": 1000000.0,
+        "quantization_config": GPTQ_INT4,
+    },
+}
+_TOKENIZER_FILES = (
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "generation_config.json",
+)
+
+
+def write_shape(
+    name: str,
+    folder: Path,
+    *,
+    layers: int | None = None,
+    int4: bool = False,
+    tokenizer: Path | None = None,
+    **overrides: Any,
+) -> Path:
+    """Write the config, with `overrides`, and copy a tokenizer no larger than its vocabulary."""
+    config = {**SHAPES[name], **overrides}
+    if layers:
+        config["num_hidden_layers"] = layers
+    if int4:
+        config["quantization_config"] = GPTQ_INT4
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(config, indent=2))
+    for file in _TOKENIZER_FILES:
+        if tokenizer and (tokenizer / file).exists():
+            shutil.copyfile(tokenizer / file, folder / file)
+    return folder
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("name", choices=SHAPES)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--layers", type=int, help="fewer layers than the model has")
+    parser.add_argument("--int4", action="store_true", help="quantise as GPTQ in groups of 128")
+    parser.add_argument("--tokenizer", type=Path, help="a folder to copy the tokenizer from")
+    print(write_shape(**vars(parser.parse_args())))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,168 @@
+"""Building one rank's decoder, a weight at a time."""
+
+import dataclasses
+import hashlib
+import json
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+import torch
+from torch import Tensor
+from tqdm import tqdm
+
+from replique.errors import StartupError
+from replique.inference.models.checkpoint import CheckpointWeights
+from replique.inference.models.config import ExpertConfig, ModelConfig
+from replique.inference.models.decoder import MLP, Attention, Decoder, Experts
+from replique.inference.models.dummy import VERSION as DUMMY_VERSION
+from replique.inference.models.dummy import DummyWeights
+from replique.inference.models.files import TensorFiles
+from replique.inference.models.group import RankGroup, share
+from replique.inference.models.quantized import dequantize
+from replique.kernels.interface import DenseWeight, Kernels, Packed, Weight
+
+logger = logging.getLogger(__name__)
+
+_ALL = slice(None)
+
+
+class WeightSource(Protocol):
+    def norm(self, name: str, width: int) -> Tensor: ...
+
+    def embedding(self, rows: slice, columns: slice) -> DenseWeight: ...
+
+    def linear(self, name: str, shape: tuple[int, int], rows: slice, bias: bool = False) -> Weight:
+        """The outputs `rows` of a layer whose whole shape is (outputs, inputs)."""
+        ...
+
+
+def load_decoder(
+    config: ModelConfig,
+    folder: Path,
+    kernels: Kernels,
+    group: RankGroup,
+    *,
+    max_model_len: int,
+    dummy: bool = False,
+    progress: bool = True,
+) -> Decoder:
+    config.check_tp_size(group.size)
+    device = kernels.device
+    source = DummyWeights(config, device) if dummy else CheckpointWeights(config, folder, device)
+    loader = _Loader(config, source, kernels, group)
+    quiet = not progress or group.rank != 0
+    try:
+        embedding, head = loader.tables()
+        with tqdm(range(config.layers), "Loading weights", unit="layer", disable=quiet) as indices:
+            layers = [(loader.attention(index), loader.feed_forward(index)) for index in indices]
+        norm = source.norm("model.norm", config.hidden_size)
+        rotary = config.rotary.table(max_model_len).to(device)
+    except (torch.OutOfMemoryError, MemoryError) as error:
+        raise StartupError(
+            f"The weights ({config.weight_bytes(group.size) / 2**30:.1f} GiB a rank) do not fit in "
+            f"the free memory of {device}; free some, raise the tensor-parallel size or use a "
+            "quantised model."
+        ) from error
+    if device.type == "cuda":
+        torch.cuda.empty_cache()  # The KV cache is sized from what is free.
+    return Decoder(config, kernels, group, rotary, embedding, layers, norm, head)
+
+
+def weights_digest(config: ModelConfig, folder: Path, dummy: bool) -> str:
+    """Of the weights' content and of every setting that shapes the model's arithmetic."""
+    settings = dataclasses.asdict(config)
+    del settings["max_positions"]
+    content = f"dummy {DUMMY_VERSION}" if dummy else TensorFiles(folder).digest()
+    text = json.dumps([settings, content], sort_keys=True, default=str)
+    return hashlib.sha256(text.encode()).hexdigest()
+
+
+@dataclass(frozen=True, slots=True)
+class _Loader:
+    config: ModelConfig
+    source: WeightSource
+    kernels: Kernels
+    group: RankGroup
+
+    def tables(self) -> tuple[Packed, Packed]:
+        """The embedding, cut along the hidden size, and the LM head, cut along the vocabulary."""
+        config, pack = self.config, self.kernels.pack
+        embedding = pack([self.source.embedding(_ALL, share(self.group, config.hidden_size))])
+        if not config.tied_embedding:
+            return embedding, pack([self._linear("lm_head", config.vocab_size, config.hidden_size)])
+        if self.group.size == 1:
+            return embedding, embedding
+        return embedding, pack([self.source.embedding(share(self.group, config.vocab_size), _ALL)])
+
+    def attention(self, index: int) -> Attention:
+        config, source = self.config, self.source
+        name, hidden = f"model.layers.{index}.self_attn", config.hidden_size
+        query_width = config.query_heads * config.head_dim
+        kv_shape = (config.kv_heads * config.head_dim, hidden)
+        first = self.group.rank * config.kv_heads // self.group.size
+        last = first + config.attention_shape(self.group.size).kv_heads
+        kv_rows = slice(first * config.head_dim, last * config.head_dim)
+        qkv = [
+            self._linear(f"{name}.q_proj", query_width, hidden, config.qkv_bias),
+            source.linear(f"{name}.k_proj", kv_shape, kv_rows, config.qkv_bias),
+            source.linear(f"{name}.v_proj", kv_shape, kv_rows, config.qkv_bias),
+        ]
+        output = self._linear(f"{name}.o_proj", hidden, query_width, config.output_bias)
+        head_norms = None
+        if config.head_norms:
+            query, key = (source.norm(f"{name}.{part}_norm", config.head_dim) for part in "qk")
+            head_norms = (query, key, config.norm_epsilon)
+        return Attention(
+            norm=source.norm(f"model.layers.{index}.input_layernorm", hidden),
+            qkv=self.kernels.pack(_made_alike(name, qkv)),
+            head_norms=head_norms,
+            window=config.windows[index],
+            output=self.kernels.pack([output]),
+        )
+
+    def feed_forward(self, index: int) -> MLP | Experts:
+        config, layer = self.config, f"model.layers.{index}"
+        norm = self.source.norm(f"{layer}.post_attention_layernorm", config.hidden_size)
+        if config.experts and index in config.experts.layers:
+            return self._experts(f"{layer}.mlp", norm, config.experts)
+        name, width = f"{layer}.mlp", config.mlp_width
+        return MLP(norm, self._up(name, width), self._down(name, width))
+
+    def _experts(self, name: str, norm: Tensor, experts: ExpertConfig) -> Experts:
+        shape, stack = (experts.count, self.config.hidden_size), self.kernels.pack_experts
+        router = self.source.linear(f"{name}.gate", shape, slice(0, experts.count))
+        names = [f"{name}.experts.{number}" for number in range(experts.count)]
+        up = stack([self._up(expert, experts.width) for expert in names])
+        down = stack([self._down(expert, experts.width) for expert in names])
+        return Experts(norm, experts, self.kernels.pack([router]), up, down)
+
+    def _up(self, name: str, width: int) -> Packed:
+        hidden, bias = self.config.hidden_size, self.config.mlp_bias
+        parts = [
+            self._linear(f"{name}.{part}_proj", width, hidden, bias) for part in ("gate", "up")
+        ]
+        return self.kernels.pack_gated(*_made_alike(name, parts))
+
+    def _down(self, name: str, width: int) -> Packed:
+        hidden, bias = self.config.hidden_size, self.config.mlp_bias
+        return self.kernels.pack([self._linear(f"{name}.down_proj", hidden, width, bias)])
+
+    def _linear(self, name: str, outputs: int, inputs: int, bias: bool = False) -> Weight:
+        return self.source.linear(name, (outputs, inputs), share(self.group, outputs), bias)
+
+
+def _made_alike(name: str, parts: list[Weight]) -> list[Weight]:
+    """Parts that one kernel call computes must be quantised in the same way, or not at all."""
+    if len({_scheme(part) for part in parts}) == 1:
+        return parts
+    logger.warning("The parts of %s are quantised differently, so they are held unpacked.", name)
+    return [dequantize(part) for part in parts]
+
+
+def _scheme(weight: Weight) -> tuple[int, int, bytes] | None:
+    if isinstance(weight, DenseWeight):
+        return None
+    order = b"" if weight.order is None else weight.order.cpu().numpy().tobytes()
+    return weight.bits, weight.group_size, order
