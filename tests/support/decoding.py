@@ -1,0 +1,137 @@
+"""Running a decoder without the engine, and transformers beside it."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+import numpy as np
+import pytest
+import torch
+
+from replique.inference.models.config import read_model_config
+from replique.inference.models.group import SingleRank
+from replique.inference.models.loading import load_decoder
+from replique.kernels.interface import TokenLayout
+
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+
+
+def make_kernels(device, dtype):
+    if device == "cpu":
+        from replique.kernels.cpu.backend import CpuKernels
+
+        return CpuKernels(dtype, 1)
+    from replique.kernels.cuda.backend import CudaKernels
+
+    return CudaKernels(dtype, torch.device("cuda", 0))
+
+
+def load(folder, dtype="auto", device="cpu", group=None, dummy=False):
+    config = read_model_config(folder, dtype)
+    kernels = make_kernels(device, config.dtype)
+    return load_decoder(
+        config,
+        folder,
+        kernels,
+        group or SingleRank(),
+        max_model_len=512,
+        dummy=dummy,
+        progress=False,
+    )
+
+
+def random_tokens(count=70, vocab_size=512):
+    return np.random.default_rng(0).integers(vocab_size, size=count).tolist()
+
+
+class Conversation:
+    """One sequence and its KV cache."""
+
+    def __init__(self, decoder):
+        kernels, config = decoder.kernels, decoder.config
+        pages = len(decoder.rotary) // kernels.page_size
+        shape = config.attention_shape(decoder.group.size)
+        self.decoder = decoder
+        self.cache = kernels.allocate_kv(config.layers, pages, shape)
+        self.page_table = self._indices([list(range(pages))])
+        self.length = 0
+
+    def feed(self, tokens):
+        """The logits after each of `tokens`."""
+        count, start = len(tokens), self.length
+        self.length += count
+        layout = TokenLayout(
+            slots=self._indices([0] * count),
+            positions=self._indices(range(start, self.length)),
+            page_table=self.page_table,
+            single_rows=int(count == 1),
+            chunks=np.int32([] if count == 1 else [0, count, 0, start]).reshape(-1, 4),
+        )
+        hidden = self.decoder.forward(self._indices(tokens), layout, self.cache)
+        return self.decoder.logits(hidden).cpu()
+
+    def _indices(self, values):
+        return torch.tensor(values, dtype=torch.int32, device=self.decoder.kernels.device)
+
+
+def logits_of(decoder, tokens):
+    """At every position: a prefill, then two steps of decoding."""
+    conversation = Conversation(decoder)
+    return torch.cat(
+        [conversation.feed(part) for part in (tokens[:-2], tokens[-2:-1], tokens[-1:])]
+    )
+
+
+def greedy(decoder, prompt, count):
+    conversation, output = Conversation(decoder), []
+    while len(output) < count:
+        output.append(int(conversation.feed(output[-1:] or prompt)[-1].argmax()))
+    return output
+
+
+def transformers_logits(folder, tokens):
+    from transformers import AutoModelForCausalLM
+
+    model, report = AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32, attn_implementation="eager", output_loading_info=True
+    )
+    assert not any(report.values()), report
+    with torch.inference_mode():
+        return model(torch.tensor([tokens])).logits[0]
+
+
+def errors(logits, expected):
+    """Each position's RMS difference, as a share of the spread of its logits."""
+    return (logits - expected).square().mean(1).sqrt() / expected.std(1)
+
+
+@dataclass
+class _ThreadRank:
+    rank: int
+    size: int
+    parts: list
+    barrier: threading.Barrier
+
+    def gather(self, x):
+        self.parts[self.rank] = x
+        self.barrier.wait()
+        assert {part.shape for part in self.parts} == {x.shape}
+        whole = torch.cat(self.parts, dim=1)
+        self.barrier.wait()
+        return whole
+
+
+def logits_on_ranks(size, folder, tokens, **options):
+    """Each rank's logits, with threads for ranks."""
+    parts, barrier = [None] * size, threading.Barrier(size)
+    groups = [_ThreadRank(rank, size, parts, barrier) for rank in range(size)]
+
+    def run(decoder):
+        try:
+            return logits_of(decoder, tokens)
+        except BaseException:
+            barrier.abort()
+            raise
+
+    with ThreadPoolExecutor(size) as pool:
+        return list(pool.map(run, [load(folder, group=group, **options) for group in groups]))
