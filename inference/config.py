@@ -1,7 +1,9 @@
-"""A worker's settings. Only the model, its dtype, the device and the attention backend change bits."""
+"""A worker's settings. Only the model, dtype, device and attention backend change bits."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, get_args, get_origin, get_type_hints
+
+from replique.errors import StartupError
 
 
 @dataclass(frozen=True, slots=True)
@@ -16,6 +18,8 @@ class WorkerConfig:
     device: Literal["auto", "cpu", "cuda"] = "auto"
     attention_backend: Literal["auto", "triton", "flashinfer"] = "auto"
     tp_size: int = 1
+    share_gpu: bool = False
+    """Put all ranks on one GPU, talking over gloo. It serves to test tensor parallelism."""
     threads: int | None = None
     """CPU threads for all ranks together. None follows the CPUs that the job was given."""
 
@@ -36,3 +40,17 @@ class WorkerConfig:
     overlap: bool | None = None
     """Launch a step before reading the previous one. None means on a GPU only."""
     speculation: bool = True
+
+    def __post_init__(self) -> None:
+        for name, kind in get_type_hints(type(self)).items():
+            value = getattr(self, name)
+            if get_origin(kind) is Literal and value not in get_args(kind):
+                raise StartupError(f"{name} is {value!r}; use one of {', '.join(get_args(kind))}.")
+            least = 0 if name == "max_queued_requests" else 1
+            counts = kind in (int, int | None) and value is not None
+            if counts and not (isinstance(value, int) and value >= least):
+                raise StartupError(f"{name} is {value!r}; use a whole number from {least} up.")
+        if not 0 < self.memory_fraction <= 1:
+            raise StartupError(
+                f"The memory fraction is {self.memory_fraction}; use a number above 0, up to 1."
+            )

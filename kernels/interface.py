@@ -1,8 +1,8 @@
 """The arithmetic of a decoder, as every backend provides it.
 
-The contract: the order of each floating-point sum depends on the weight's full shape and the token's
-absolute position, and on nothing else. So a row's bits do not follow its neighbours, the row count,
-the thread count, or which slice of a weight's outputs a rank holds.
+The contract: the order of each floating-point sum depends on the weight's full shape and the
+token's absolute position, and on nothing else. So a row's bits do not follow its neighbours, the
+row count, the thread count, or which slice of a weight's outputs a rank holds.
 
 Activations are contiguous `[rows, width]` tensors of the model's dtype, indices are int32, and all
 live on `Kernels.device` unless their type is a NumPy array. No method waits for the device.
@@ -122,11 +122,11 @@ class Kernels(Protocol):
     """Tokens in a page of the KV cache."""
 
     def identity(self) -> Mapping[str, str]:
-        """Whatever about this backend may change bits, for the fingerprint. Final after `prepare`."""
+        """Whatever here may change bits, for the fingerprint. Final after `prepare`."""
         ...
 
     def prepare(self, max_rows: int) -> None:
-        """Once weights and KV cache exist: compile for their shapes, and test invariance if need be."""
+        """Once weights and KV cache exist: compile for their shapes, and run any self-test."""
         ...
 
     def pack(self, parts: Sequence[Weight]) -> Packed:
@@ -210,7 +210,7 @@ class Kernels(Protocol):
     def attend(
         self, queries: Tensor, cache: KVLayer, plan: AttentionPlan, scale: float, window: int = 0
     ) -> Tensor:
-        """Causal attention, [rows, query_heads * head_dim], over the last `window` positions or all."""
+        """Causal attention over the last `window` positions, or all: [rows, heads * head_dim]."""
         ...
 
     def sample(

@@ -16,7 +16,7 @@ class JsonSchema:
     """The schema as JSON text, because the order of its properties matters."""
     field: str = "schema"
     listed_keys_only: bool = False
-    """Where a schema lists properties and is silent on others, allow only listed and required keys."""
+    """Where a schema lists properties and is silent on others, allow listed and required keys."""
     plain_integers: bool = False
     """Write an integer as `1`, never as `1.0`."""
 
@@ -67,7 +67,7 @@ class Repeat:
 
 @dataclass(frozen=True, slots=True)
 class FreeText:
-    """Any text, which may end anywhere. Once `trigger` appears, `then` follows and ends the output."""
+    """Any text, free to end anywhere. Once `trigger` appears, `then` follows and ends it."""
 
     trigger: str | ControlToken
     then: Constraint

@@ -42,7 +42,7 @@ class SamplingParams:
 
 @dataclass(frozen=True, slots=True)
 class GenerationRequest:
-    """One sequence to generate. Any worker with the same fingerprint answers it with the same bits."""
+    """One sequence to generate. Workers with one fingerprint all give it the same bits."""
 
     request_id: str
     prompt_ids: Sequence[int]
@@ -51,7 +51,7 @@ class GenerationRequest:
     resume_ids: Sequence[int] = ()
     """Output that another worker already produced. It is not reported again."""
     draft_ids: Sequence[int] = ()
-    """A guess at the whole output, checked in one pass. It changes the speed and never the result."""
+    """A guess at the whole output, checked in one pass. It changes the speed, never the result."""
     cache_salt: str = ""
     """Only requests with the same salt share cached pages."""
 

@@ -35,8 +35,11 @@ def validate(request: GenerationRequest, model: WorkerInfo) -> None:
     _check_token_ids("draft_token_ids", request.draft_ids, model.vocab_size)
     if request.grammar is not None and request.sampling.min_tokens:
         raise RequestError(
-            "min_tokens", "a constraint decides where output ends; put the minimum in the constraint"
+            "min_tokens",
+            "a constraint decides where output ends; put the minimum in the constraint",
         )
+    if request.grammar and request.grammar.finish_within and request.sampling.ignore_eos:
+        raise RequestError("ignore_eos", "cannot be combined with finish_within_limit; drop one")
 
 
 def output_limit(request: GenerationRequest, max_model_len: int) -> int:
@@ -53,7 +56,9 @@ def _check_sampling(sampling: SamplingParams, vocab_size: int) -> None:
     _check_token_ids("logit_bias", sampling.logit_bias, vocab_size)
     for token_id, bias in sampling.logit_bias.items():
         if not -100 <= bias <= 100:
-            raise RequestError(f"logit_bias.{token_id}", f"must be between -100 and 100, got {bias}")
+            raise RequestError(
+                f"logit_bias.{token_id}", f"must be between -100 and 100, got {bias}"
+            )
     if len(sampling.stop_token_ids) > MAX_STOP_TOKEN_IDS:
         raise RequestError("stop_token_ids", f"at most {MAX_STOP_TOKEN_IDS} are allowed")
     _check_token_ids("stop_token_ids", sampling.stop_token_ids, vocab_size)
@@ -85,4 +90,6 @@ def _check_lengths(request: GenerationRequest, max_model_len: int) -> None:
 def _check_token_ids(field: str, token_ids: Collection[int], vocab_size: int) -> None:
     if token_ids and not 0 <= min(token_ids) <= max(token_ids) < vocab_size:
         stray = next(token for token in token_ids if not 0 <= token < vocab_size)
-        raise RequestError(field, f"token id {stray} is outside the vocabulary (0 to {vocab_size - 1})")
+        raise RequestError(
+            field, f"token id {stray} is outside the vocabulary (0 to {vocab_size - 1})"
+        )

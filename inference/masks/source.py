@@ -13,7 +13,7 @@ from replique.vocabulary import Vocabulary
 
 
 class SessionMasks(NamedTuple):
-    """The answer to one `open` or `advance`. Its rows keep their content until the session's next."""
+    """The answer to one `open` or `advance`. Its rows hold until the session's next call."""
 
     session: int
     draft: tuple[int, ...]

@@ -1,0 +1,98 @@
+"""Driving a worker in this process, for the benchmarks that leave HTTP out."""
+
+import argparse
+import queue
+import random
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from benchmarks.shapes import write_shape
+from replique.inference.config import WorkerConfig
+from replique.inference.masks.source import MaskSourceFactory
+from replique.inference.worker import Worker
+from replique.request import GenerationRequest, SamplingParams, TokenEvent
+
+
+@dataclass
+class Run:
+    seconds: float = 0.0
+    outputs: dict[str, list[int]] = field(default_factory=dict)
+    progress: list[tuple[float, int]] = field(default_factory=list)
+    """After each step: the time, and the output tokens so far."""
+    all_started: int = 0
+    """The entry of `progress` at which every request had its first token."""
+
+    @property
+    def decode_rate(self) -> float:
+        """Tokens a second from when the last prompt was done."""
+        (start, before), (end, after) = self.progress[self.all_started], self.progress[-1]
+        return (after - before) / (end - start)
+
+
+def add_model_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--model", help="default: Llama-3.1-8B's shape with random weights")
+    parser.add_argument("--int4", action="store_true", help="that shape as GPTQ int4")
+    parser.add_argument("--tokenizer", type=Path, help="a tokenizer folder for that shape")
+    parser.add_argument("--repeats", type=int, default=3, help="the median of these is reported")
+    parser.add_argument("--json", type=Path, help="write the figures here too")
+
+
+@contextmanager
+def start_worker(
+    arguments: argparse.Namespace, masks: MaskSourceFactory | None = None, **settings: Any
+) -> Iterator[Worker]:
+    with tempfile.TemporaryDirectory() as scratch:
+        if arguments.model:
+            config = WorkerConfig(arguments.model, **settings)
+        else:
+            write_shape(
+                "llama-3.1-8b", Path(scratch), int4=arguments.int4, tokenizer=arguments.tokenizer
+            )
+            config = WorkerConfig(scratch, load_format="dummy", **settings)
+        started = time.perf_counter()
+        with Worker(config, masks, progress=False) as worker:
+            print(f"The worker started in {time.perf_counter() - started:.1f} s", flush=True)
+            yield worker
+
+
+def random_requests(
+    worker: Worker, rng: random.Random, count: int, prompt: int, output: int, **sampling: Any
+) -> list[GenerationRequest]:
+    """Distinct random prompts, so that the prefix cache never helps. Greedy unless told."""
+    sampling = {"temperature": 0, "max_tokens": output, "ignore_eos": True, **sampling}
+    tokens = range(worker.info.vocab_size)
+    return [
+        GenerationRequest(
+            str(index), rng.choices(tokens, k=prompt), SamplingParams(seed=index, **sampling)
+        )
+        for index in range(count)
+    ]
+
+
+def run(worker: Worker, requests: Sequence[GenerationRequest]) -> Run:
+    """Submit all requests at once, and time them until the last token."""
+    steps: queue.SimpleQueue[list[TokenEvent]] = queue.SimpleQueue()
+    result, unfinished, tokens = Run(), len(requests), 0
+    started = time.perf_counter()
+    channel = worker.connect(steps.put)
+    for request in requests:
+        channel.submit(request)
+    while unfinished:
+        events = steps.get()
+        result.all_started += len(result.outputs) < len(requests)
+        for event in events:
+            if event.error:
+                raise event.error
+            if event.token_ids:
+                result.outputs.setdefault(event.request_id, []).extend(event.token_ids)
+            tokens += len(event.token_ids)
+            unfinished -= event.finish_reason is not None
+        result.progress.append((time.perf_counter() - started, tokens))
+    result.seconds = time.perf_counter() - started
+    result.all_started -= 1
+    return result

@@ -1,0 +1,1 @@
+"""Carrying out plans on the device."""

@@ -1,0 +1,82 @@
+"""Choosing a device, and moving data to and from it without waiting."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from replique.caches import available_cpus
+from replique.errors import StartupError
+from replique.inference.config import WorkerConfig
+from replique.kernels.interface import Kernels
+
+
+def choose_device(config: WorkerConfig, rank: int = 0) -> torch.device:
+    gpus = torch.cuda.device_count() if config.device != "cpu" and torch.cuda.is_available() else 0
+    if not gpus:
+        if config.device == "cuda":
+            raise StartupError("No CUDA device is visible; check the driver, or use --device cpu.")
+        if config.attention_backend != "auto":
+            raise StartupError(
+                f"The {config.attention_backend} attention backend needs a GPU; leave it unset."
+            )
+        return torch.device("cpu")
+    if config.tp_size > gpus and not config.share_gpu:
+        raise StartupError(
+            f"A tensor-parallel size of {config.tp_size} needs as many GPUs and only {gpus} "
+            f"can be seen; use a size of at most {gpus}."
+        )
+    return torch.device("cuda", 0 if config.share_gpu else rank)
+
+
+def load_kernels(config: WorkerConfig, device: torch.device, dtype: torch.dtype) -> Kernels:
+    if device.type == "cuda":
+        from replique.kernels.cuda.backend import CudaKernels
+
+        return CudaKernels(device, dtype, config.attention_backend)
+    from replique.kernels.cpu.backend import CpuKernels
+
+    return CpuKernels(dtype, max(1, (config.threads or available_cpus()) // config.tp_size))
+
+
+def make_current(device: torch.device) -> None:
+    """Each thread has a current CUDA device of its own, and Triton launches there."""
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+
+
+def upload(device: torch.device, *arrays: NDArray[np.int32]) -> tuple[Tensor, ...]:
+    """Copy flat arrays in one transfer. Each starts on a 16-byte boundary, as kernels prefer."""
+    if device.type == "cpu":
+        return tuple(torch.from_numpy(array) for array in arrays)
+    starts = np.cumsum([0, *(-(-len(array) // 4) * 4 for array in arrays)]).tolist()
+    spans = [slice(start, start + len(array)) for start, array in zip(starts, arrays, strict=False)]
+    # torch keeps pinned memory from reuse until the copies that read it are done.
+    staging = torch.empty(starts[-1], dtype=torch.int32, pin_memory=True)
+    host = staging.numpy()
+    for span, array in zip(spans, arrays, strict=True):
+        host[span] = array
+    copy = staging.to(device, non_blocking=True)
+    return tuple(copy[span] for span in spans)
+
+
+def download(tensor: Tensor) -> Tensor:
+    """Start a copy to the host. It may be read once a later `Marker` is reached."""
+    return tensor.to("cpu", non_blocking=True)
+
+
+class Marker:
+    """A point in the device's queue of work. A CPU has always reached it."""
+
+    reached: Callable[[], bool]
+    wait: Callable[[], None]
+
+    def __init__(self, device: torch.device) -> None:
+        if device.type == "cuda":
+            event = torch.cuda.Event()
+            event.record()
+            self.reached, self.wait = event.query, event.synchronize
+        else:
+            self.reached, self.wait = lambda: True, lambda: None

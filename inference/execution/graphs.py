@@ -1,0 +1,69 @@
+"""CUDA graphs of the forward pass, for steps in which every row attends by itself."""
+
+from bisect import bisect_left
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from replique.inference.execution.batch import Batch
+
+MAX_GRAPH_ROWS = 512
+
+
+def graph_sizes(most: int) -> list[int]:
+    sizes = [1, 2, 4, *range(8, 64, 8), *range(64, 256, 16), *range(256, MAX_GRAPH_ROWS + 1, 32)]
+    return sizes[: bisect_left(sizes, most) + 1]
+
+
+class Graphs:
+    """A step is padded to the next captured size. Rows are independent, so no bit changes."""
+
+    def __init__(
+        self,
+        run: Callable[[Tensor, Tensor], Tensor],
+        device: torch.device,
+        most_rows: int,
+        spare_slot: int,
+    ) -> None:
+        """`run` maps slots and positions to hidden states."""
+        self._sizes = graph_sizes(most_rows)
+        self._spare_slot = spare_slot
+        self._slots = torch.full((self._sizes[-1],), spare_slot, dtype=torch.int32, device=device)
+        self._positions = torch.zeros_like(self._slots)
+        self._captured: dict[int, tuple[torch.cuda.CUDAGraph, Tensor]] = {}
+
+        pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream(device)
+        stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(stream):
+            for size in reversed(self._sizes):  # The smaller ones reuse the largest one's memory.
+                slots, positions = self._slots[:size], self._positions[:size]
+                run(slots, positions)
+                stream.synchronize()
+                graph = torch.cuda.CUDAGraph()
+                graph.capture_begin(pool, capture_error_mode="thread_local")
+                hidden = run(slots, positions)
+                graph.capture_end()
+                self._captured[size] = graph, hidden
+        stream.synchronize()
+
+    def pad(self, batch: Batch) -> Batch | None:
+        """The batch at a captured size, or None if no graph can run it."""
+        rows = len(batch.slots)
+        if len(batch.chunks) or rows > self._sizes[-1]:
+            return None
+        padding = np.zeros(self._sizes[bisect_left(self._sizes, rows)] - rows, np.int32)
+        return batch._replace(
+            slots=np.concatenate([batch.slots, padding + np.int32(self._spare_slot)]),
+            positions=np.concatenate([batch.positions, padding]),
+        )
+
+    def replay(self, slots: Tensor, positions: Tensor) -> Tensor:
+        """The hidden states, valid until the next replay."""
+        size = len(slots)
+        graph, hidden = self._captured[size]
+        self._slots[:size].copy_(slots)
+        self._positions[:size].copy_(positions)
+        graph.replay()
+        return hidden

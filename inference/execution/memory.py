@@ -1,0 +1,105 @@
+"""How much fits: the step's token budget, and the KV cache in what memory is left."""
+
+from pathlib import Path
+
+import psutil
+import torch
+
+from replique.errors import StartupError
+from replique.inference.config import WorkerConfig
+from replique.inference.models.config import ModelConfig
+
+GIB = 2**30
+STEP_DRAFTS = 512
+"""The most drafted tokens in a step."""
+_CUDA_OVERHEAD = GIB
+"""The context, compiled kernels and graphs, which torch's allocator does not count."""
+_CPU_CACHE_BYTES = 4 * GIB
+"""Host memory is everyone's, so the cache takes no more unless one context needs it."""
+
+
+class MemoryBudget:
+    """One rank's share of a device. Create it before any rank loads weights."""
+
+    def __init__(
+        self, config: WorkerConfig, model: ModelConfig, device: torch.device, max_model_len: int
+    ) -> None:
+        self._config, self._model, self._device = config, model, device
+        self._max_model_len = max_model_len
+        if device.type == "cuda":
+            torch.cuda.empty_cache()
+            free, total = torch.cuda.mem_get_info(device)
+            sharers = config.tp_size if config.share_gpu else 1
+            allowed = int(min(free, config.memory_fraction * total)) // sharers - _CUDA_OVERHEAD
+            self._reserved_before = torch.cuda.memory_reserved(device)
+            default_step = 8192 if allowed >= 32 * GIB else 2048
+        else:
+            allowed = int(config.memory_fraction * _free_host_bytes()) // config.tp_size
+            default_step = 512
+        self.step_tokens = config.max_num_batched_tokens or default_step
+        self._allowed = allowed
+
+    def check_weights(self) -> None:
+        weights = self._model.weight_bytes(self._config.tp_size)
+        if weights + self._working_bytes() > self._allowed:
+            raise StartupError(
+                f"The model needs {_gib(weights + self._working_bytes())} on each rank's "
+                f"{self._device.type} device and {_gib(self._allowed)} may be used; free memory, "
+                "raise --gpu-memory-utilization or --tp-size, or use a quantised checkpoint."
+            )
+
+    def cache_tokens(self) -> int:
+        """The size of the KV cache, once the weights are loaded."""
+        config, shape = self._config, self._model.attention_shape(self._config.tp_size)
+        token_bytes = 2 * self._model.layers * shape.kv_heads * shape.head_dim
+        token_bytes *= self._model.dtype.itemsize
+        room = max(0, self._allowed - self._weight_bytes() - self._working_bytes()) // token_bytes
+
+        wanted = config.kv_cache_tokens
+        if wanted is not None and wanted < self._max_model_len:
+            raise StartupError(
+                f"--kv-cache-tokens {wanted} cannot hold one context of {self._max_model_len} "
+                "tokens; raise it or lower --max-model-len."
+            )
+        if room < (wanted or self._max_model_len):
+            flag = "--kv-cache-tokens" if wanted else "--max-model-len"
+            raise StartupError(
+                f"Memory is left for a KV cache of {room} tokens, not "
+                f"{wanted or self._max_model_len}; lower {flag} to that, free memory or raise "
+                "--gpu-memory-utilization."
+            )
+        if wanted:
+            return wanted
+        if self._device.type == "cpu":
+            room = min(room, max(self._max_model_len, _CPU_CACHE_BYTES // token_bytes))
+        return min(room, 4 * config.max_num_seqs * self._max_model_len)
+
+    def _weight_bytes(self) -> int:
+        if self._device.type == "cpu":
+            return self._model.weight_bytes(self._config.tp_size)
+        torch.cuda.empty_cache()
+        return torch.cuda.memory_reserved(self._device) - self._reserved_before
+
+    def _working_bytes(self) -> int:
+        """A bound on a step's activations, its logits with the sampler's copy, and the history."""
+        model, slots = self._model, self._config.max_num_seqs
+        activations = 8 * model.hidden_size + 2 * model.intermediate_size
+        logit_rows = min(self.step_tokens, slots + STEP_DRAFTS)
+        return (
+            self.step_tokens * activations * model.dtype.itemsize
+            + 2 * logit_rows * model.vocab_size * 4
+            + slots * self._max_model_len * 4
+        )
+
+
+def _free_host_bytes() -> int:
+    """A container's limit counts too, since the kernel reports the whole host's memory."""
+    free: int = psutil.virtual_memory().available
+    try:
+        return min(free, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    except (OSError, ValueError):
+        return free
+
+
+def _gib(size: int) -> str:
+    return f"{max(size, 0) / GIB:.1f} GiB"

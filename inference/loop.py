@@ -1,0 +1,144 @@
+"""The step loop: plan, forward, mask, sample, commit."""
+
+from collections.abc import Callable
+from typing import Any, Protocol
+
+from replique.inference.grammars import Grammars
+from replique.inference.scheduling.drafter import Drafter
+from replique.inference.scheduling.plan import Plan, Sampled
+from replique.inference.scheduling.scheduler import Scheduler
+from replique.inference.scheduling.sequence import News, Sequence
+from replique.request import TokenEvent
+
+
+class StepRunner(Protocol):
+    """The device. Work is launched in order, and only the result of `sample` waits for it."""
+
+    def forward(self, plan: Plan) -> Any: ...
+
+    def sample(self, plan: Plan, outputs: Any) -> Callable[[], Sampled]: ...
+
+    def busy(self) -> bool:
+        """Whether the last forward pass is still running."""
+        ...
+
+
+class StepLoop:
+    """Belongs to one thread. With `overlap`, the host's work hides behind the next forward pass."""
+
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        runner: StepRunner,
+        grammars: Grammars | None,
+        drafter: Drafter,
+        report: Callable[[News], None],
+        fingerprint: str,
+        overlap: bool,
+    ) -> None:
+        self.scheduler = scheduler
+        self._runner = runner
+        self._grammars = grammars
+        self._drafter = drafter
+        self._report = report
+        self._fingerprint = fingerprint
+        self._overlap = overlap
+        self._in_flight: tuple[Plan, Callable[[], Sampled]] | None = None
+        self._allowance = 0
+
+    def step(self) -> bool:
+        """Run one step. False means that nothing can happen until a request or a mask arrives."""
+        self._read_grammars()
+        plan = self.scheduler.plan()
+        if not plan.pieces:
+            return self._collect()
+        outputs = self._runner.forward(plan)
+        self._collect()  # The step before: its tokens decide this one's masks.
+        self._await_masks(plan)
+        self._in_flight = plan, self._runner.sample(plan, outputs)
+        if not self._overlap or self._speculating(plan):
+            self._collect()
+        return True
+
+    def add(self, sequence: Sequence) -> None:
+        sequence.draft = self._drafter.propose(sequence, allowance=0)
+        if self._grammars and sequence.request.grammar:
+            self._grammars.open(sequence)
+        else:
+            self._accept([sequence])
+
+    def remove(self, sequence: Sequence) -> None:
+        if not sequence.finished:
+            self.scheduler.remove(sequence)
+        self._drafter.forget(sequence)
+        if self._grammars:
+            self._grammars.close(sequence)
+
+    @property
+    def waiting(self) -> int:
+        return len(self.scheduler.waiting) + (self._grammars.unstarted if self._grammars else 0)
+
+    def _accept(self, sequences: list[Sequence]) -> None:
+        news = []
+        for sequence in sequences:
+            self.scheduler.add(sequence)
+            event = TokenEvent(sequence.request.request_id, fingerprint=self._fingerprint)
+            news.append((sequence, event))
+        self._report(news)
+
+    def _read_grammars(self) -> None:
+        """Queue the sequences whose grammars have compiled, and end those whose grammars failed."""
+        if not self._grammars:
+            return
+        self._grammars.flush()
+        if self._allowance and not self._in_flight:
+            # Drafts come back with the masks, and the plan needs them.
+            expected = [sequence for sequence in self.scheduler.running if not sequence.late]
+            self._grammars.wait_for(expected, self._runner.busy)
+        arrivals = self._grammars.arrivals()
+        if arrivals.compiled:
+            self._accept([sequence for sequence in arrivals.compiled if not sequence.finished])
+        for sequence, error in arrivals.failed:
+            if not sequence.finished:
+                self.remove(sequence)
+                self._report([(sequence, TokenEvent(sequence.request.request_id, error=error))])
+
+    def _await_masks(self, plan: Plan) -> None:
+        """A row whose mask is late sits the step out. It is never sampled unmasked."""
+        if not self._grammars:
+            return
+        pieces = [
+            piece for piece in plan.pieces if piece.samples and piece.sequence.request.grammar
+        ]
+        self._grammars.wait_for([piece.sequence for piece in pieces], self._runner.busy)
+        for piece in pieces:
+            if piece.sequence.masks is None:
+                self.scheduler.sit_out(piece)
+
+    def _speculating(self, plan: Plan) -> bool:
+        """Drafts build on confirmed tokens, so while there are any, each step is read at once."""
+        return bool(plan.drafted) or any(
+            piece.samples and piece.sequence.draft for piece in plan.pieces
+        )
+
+    def _collect(self) -> bool:
+        """Wait for the step in flight, if there is one, and act on its tokens."""
+        if self._in_flight is None:
+            return False
+        (plan, read), self._in_flight = self._in_flight, None
+        news = self.scheduler.commit(plan, read())
+        drafted = {piece.sequence: len(piece.draft) for piece in plan.pieces if piece.draft}
+        self._allowance = self._drafter.allowance(len(self.scheduler.running) + self.waiting)
+        for sequence, event in news:
+            if sequence.finished:
+                self.remove(sequence)
+                continue
+            if sequence in drafted:
+                self._drafter.learn(sequence, drafted[sequence], len(event.token_ids) - 1)
+            sequence.draft = self._drafter.propose(sequence, self._allowance)
+            if self._grammars and sequence.request.grammar:
+                self._grammars.advance(sequence, event.token_ids, self._allowance)
+        if self._grammars:
+            self._grammars.flush()
+        self._report(news)
+        return True

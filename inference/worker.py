@@ -1,0 +1,248 @@
+"""A replica with its step loop on a thread, and the channels through which callers reach it."""
+
+import gc
+import itertools
+import logging
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+
+import torch
+
+from replique.caches import use_build_caches
+from replique.errors import OverloadedError, RequestError, UnavailableError
+from replique.inference.config import WorkerConfig
+from replique.inference.execution.device import make_current
+from replique.inference.execution.sampler import MASK_TABLE_ROWS
+from replique.inference.grammars import Grammars
+from replique.inference.loop import StepLoop
+from replique.inference.masks.source import MaskSource, MaskSourceFactory
+from replique.inference.replica import Replica
+from replique.inference.scheduling.drafter import Drafter
+from replique.inference.scheduling.scheduler import Scheduler
+from replique.inference.scheduling.sequence import News, Sequence
+from replique.request import GenerationRequest, TokenEvent
+from replique.validation import validate
+
+logger = logging.getLogger(__name__)
+
+Sink = Callable[[list[TokenEvent]], None]
+
+_FREE_ROWS = {"cuda": 32, "cpu": 12}
+"""Up to about this many rows, a step's time goes into reading the weights."""
+_IDLE_SECONDS = 0.25
+
+
+@dataclass(frozen=True, slots=True)
+class WorkerStats:
+    running: int
+    waiting: int
+    pages_used: int
+    pages_total: int
+    prompt_tokens: int
+    cached_tokens: int
+    output_tokens: int
+    preemptions: int
+    drafted_tokens: int
+    accepted_tokens: int
+    steps: int
+
+
+class Channel:
+    """One caller's requests. Its methods are safe from any thread."""
+
+    def __init__(self, worker: "Worker", sink: Sink) -> None:
+        self._worker = worker
+        self.sink = sink
+        self.live: dict[str, Sequence] = {}
+
+    def submit(self, *requests: GenerationRequest) -> None:
+        """Queue all of the requests, or raise and queue none."""
+        self._worker.submit(self, requests)
+
+    def abort(self, request_id: str) -> None:
+        self._worker.abort(self, request_id)
+
+    def close(self) -> None:
+        for request_id in list(self.live):
+            self.abort(request_id)
+
+
+class Worker:
+    def __init__(
+        self, config: WorkerConfig, masks: MaskSourceFactory | None = None, progress: bool = True
+    ) -> None:
+        use_build_caches()
+        self._config = config
+        self._replica = replica = Replica(config, progress)
+        self.info, self.folder = replica.info, replica.folder
+        self.failure: BaseException | None = None
+
+        self._lock = threading.Lock()
+        self._channels: dict[Sequence, Channel] = {}
+        self._commands: deque[tuple[Callable[[Sequence], None], Sequence]] = deque()
+        self._numbers = itertools.count()
+        self._wake = threading.Event()
+        self._stopped = False
+        self._step_began: float | None = None
+
+        self._masks: MaskSource | None = None
+        try:
+            if masks and replica.vocabulary:
+                self._masks = masks(replica.vocabulary, MASK_TABLE_ROWS, self._wake.set)
+        except BaseException:
+            replica.close()
+            raise
+        self._scheduler = Scheduler(replica.capacity, config.prefix_cache)
+        self._loop = self._build_loop()
+        if replica.followers:
+            replica.followers.on_failure = self._fail
+        gc.freeze()  # A full collection over torch and transformers would stall a step by 100 ms.
+        self._thread = threading.Thread(target=self._run, name="replique-loop", daemon=True)
+        self._thread.start()
+
+    def connect(self, sink: Sink) -> Channel:
+        """`sink` gets a step's events at once, on the loop's thread, and must not block."""
+        return Channel(self, sink)
+
+    def submit(self, channel: Channel, requests: tuple[GenerationRequest, ...]) -> None:
+        for request in requests:
+            validate(request, self.info)
+            if request.grammar and not self._masks:
+                raise RequestError(
+                    "response_format", "this worker has no tokenizer or no grammar service"
+                )
+        sequences = {
+            request.request_id: Sequence.start(next(self._numbers), request, self.info)
+            for request in requests
+        }
+        with self._lock:
+            self.check_serving()
+            if len(sequences) < len(requests) or not channel.live.keys().isdisjoint(sequences):
+                raise RequestError("request_id", "is already in use")
+            queue = self._config.max_queued_requests
+            places = self._config.max_num_seqs + (queue or 0)
+            if queue is not None and len(self._channels) + len(requests) > places:
+                raise OverloadedError(f"The queue of {queue} requests is full; try again shortly.")
+            channel.live.update(sequences)
+            self._channels.update(dict.fromkeys(sequences.values(), channel))
+            self._commands += [(self._loop.add, sequence) for sequence in sequences.values()]
+        self._wake.set()
+
+    def abort(self, channel: Channel, request_id: str) -> None:
+        with self._lock:
+            if sequence := channel.live.pop(request_id, None):
+                del self._channels[sequence]
+                self._commands.append((self._loop.remove, sequence))
+        self._wake.set()
+
+    def check_serving(self) -> None:
+        if self._stopped:
+            raise UnavailableError(f"The worker has stopped: {self.failure or 'it was shut down'}")
+
+    def stats(self) -> WorkerStats:
+        pool, running = self._scheduler.pool, len(self._scheduler.running)
+        return WorkerStats(
+            running=running,
+            waiting=max(0, len(self._channels) - running),
+            pages_used=pool.capacity - pool.available,
+            pages_total=pool.capacity,
+            **asdict(self._scheduler.counters),
+        )
+
+    def stalled_for(self) -> float:
+        """Seconds that the current step has taken, or 0 when idle."""
+        began = self._step_began
+        return 0.0 if began is None else time.monotonic() - began
+
+    def masks_available(self) -> bool:
+        return self._masks is not None and self._masks.available()
+
+    def close(self) -> None:
+        """Fail what is still running, end the other ranks and free the device's memory."""
+        self._stop()
+        if not hasattr(self, "_loop"):
+            return
+        self._thread.join()
+        if self._masks:
+            self._masks.shutdown()
+        self._commands.clear()
+        del self._loop
+        self._replica.close()
+        gc.unfreeze()
+        if self._replica.device.type == "cuda":
+            gc.collect()
+            torch.cuda.empty_cache()
+
+    def __enter__(self) -> "Worker":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _build_loop(self) -> StepLoop:
+        config, runner, device = self._config, self._replica.runner, self._replica.device.type
+        grammars = None
+        if self._masks:
+            write, ends = runner.sampler.write_masks, self.info.eos_token_ids
+            grammars = Grammars(self._masks, write, ends, max_sessions=MASK_TABLE_ROWS // 2)
+        return StepLoop(
+            self._scheduler,
+            runner,
+            grammars,
+            Drafter(_FREE_ROWS[device] if config.speculation else 0),
+            self._report,
+            self.info.fingerprint,
+            overlap=device == "cuda" if config.overlap is None else config.overlap,
+        )
+
+    def _run(self) -> None:
+        try:
+            make_current(self._replica.device)
+            while not self._stopped:
+                self._wake.clear()
+                self._step_began = time.monotonic()
+                with self._lock:
+                    commands, self._commands = self._commands, deque()
+                for command, sequence in commands:
+                    command(sequence)
+                worked = self._loop.step()
+                self._step_began = None
+                if not worked:
+                    self._wake.wait(_IDLE_SECONDS)
+        except BaseException as error:
+            followers = self._replica.followers
+            if not self._stopped and not (followers and followers.explain()):
+                logger.exception("The step loop failed")
+            self._fail(error)
+
+    def _report(self, news: News) -> None:
+        outboxes: dict[Channel, list[TokenEvent]] = {}
+        with self._lock:
+            for sequence, event in news:
+                if channel := self._channels.get(sequence):  # Otherwise it was just aborted.
+                    outboxes.setdefault(channel, []).append(event)
+                    if event.finish_reason or event.error:
+                        del self._channels[sequence], channel.live[event.request_id]
+        for channel, events in outboxes.items():
+            try:
+                channel.sink(events)
+            except Exception:  # Its event loop has closed, say. That is no reason to harm others.
+                logger.exception("A caller cannot take its tokens, so its requests are aborted")
+                channel.close()
+
+    def _fail(self, error: BaseException) -> None:
+        if not self._stopped:
+            self.failure = error
+            self._stop()
+            self._replica.group.abort()
+
+    def _stop(self) -> None:
+        with self._lock:
+            self._stopped = True
+            live = list(self._channels)
+        self._wake.set()
+        error = UnavailableError(f"The worker has stopped: {self.failure or 'it was shut down'}")
+        self._report([(each, TokenEvent(each.request.request_id, error=error)) for each in live])

@@ -1,0 +1,47 @@
+from replique.inference.scheduling.plan import Sampled
+from replique.inference.scheduling.scheduler import Capacity, Scheduler
+from replique.inference.scheduling.sequence import Sequence
+from replique.request import GenerationRequest, WorkerInfo
+
+MODEL = WorkerInfo("fake", vocab_size=100, max_model_len=64, eos_token_ids=())
+
+
+def scheduler_with(*prompts, salts=("", "", ""), pages=64, step_tokens=100):
+    scheduler = Scheduler(Capacity(pages, 4, sequences=8, step_tokens=step_tokens, step_drafts=8))
+    for number, (prompt, salt) in enumerate(zip(prompts, salts, strict=False)):
+        request = GenerationRequest(str(number), prompt, cache_salt=salt)
+        scheduler.add(Sequence.start(number, request, MODEL))
+    return scheduler
+
+
+def step(scheduler):
+    plan = scheduler.plan()
+    scheduler.commit(plan, Sampled({piece.sequence.number: [7] for piece in plan.pieces}))
+    return [(piece.sequence.number, piece.start, piece.count) for piece in plan.pieces]
+
+
+def test_decode_rides_with_the_chunks_of_a_long_prompt():
+    scheduler = scheduler_with([1, 2], range(10, 30), step_tokens=10)
+    assert step(scheduler) == [(0, 0, 2), (1, 0, 8)]
+    assert step(scheduler) == [(0, 2, 1), (1, 8, 9)]
+
+
+def test_equal_prompts_share_pages_within_one_step():
+    assert step(scheduler_with(range(10), range(10))) == [(0, 0, 10), (1, 8, 2)]
+
+
+def test_a_fully_cached_prompt_still_computes_its_last_page():
+    assert step(scheduler_with(range(8), range(8))) == [(0, 0, 8), (1, 4, 4)]
+
+
+def test_pages_are_shared_only_under_one_salt():
+    scheduler = scheduler_with(range(10), range(10), range(10), salts=("a", "b", "b"))
+    assert step(scheduler) == [(0, 0, 10), (1, 0, 10), (2, 8, 2)]
+
+
+def test_the_newest_sequence_is_preempted_and_waits_first_in_line():
+    scheduler = scheduler_with(range(4), range(10, 14), range(20, 40), pages=5)
+    while not scheduler.counters.preemptions:
+        step(scheduler)
+    assert [sequence.number for sequence in scheduler.running] == [0]
+    assert [sequence.number for sequence in scheduler.waiting] == [1, 2]
