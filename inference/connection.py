@@ -71,7 +71,7 @@ class Connection:
             logger.debug("request aborted", extra={"request_id": request_id})
 
     async def take(self, timeout: float | None = None) -> list[TokenEvent] | None:
-        """The events so far, which are none after a `timeout`; or None when there will be no more."""
+        """The events so far, which may be none after `timeout`; or None if no more will come."""
         if not self._steps and not self._finished:
             self._news.clear()
             with suppress(TimeoutError):

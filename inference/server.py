@@ -56,15 +56,18 @@ class WorkerServer:
             SERVICE, healthy=lambda: self._state() == messages.WorkerStatus.STATE_SERVING
         )
 
-    async def run_until(self, stop: asyncio.Event, drain_timeout: float) -> None:
-        """Serve until `stop`, and then finish what is running. Raise if the worker fails."""
+    async def wait_for(self, stop: asyncio.Event) -> None:
+        """Return once `stop` is set or the worker has failed."""
         await self._wait_while(lambda: not stop.is_set())
+
+    async def drain(self, timeout: float, hurry: asyncio.Event) -> None:
+        """Finish what is running, until `timeout` or `hurry`. Raise if the worker failed."""
         self._draining = True
-        deadline = time.monotonic() + drain_timeout
-        if self._worker.failure is None:
-            logger.info("draining", extra={"requests": sum(c.live for c in self._connections)})
+        deadline = time.monotonic() + timeout
+        if self._live_requests() and self._worker.failure is None:
+            logger.info("draining", extra={"requests": self._live_requests()})
         await self._wait_while(
-            lambda: time.monotonic() < deadline and any(c.live for c in self._connections)
+            lambda: self._live_requests() > 0 and time.monotonic() < deadline and not hurry.is_set()
         )
         # Gateways resume elsewhere whatever is left.
         for connection in self._connections:
@@ -77,6 +80,9 @@ class WorkerServer:
     async def _wait_while(self, condition: Callable[[], bool]) -> None:
         while condition() and self._worker.failure is None:
             await asyncio.sleep(_POLL_SECONDS)
+
+    def _live_requests(self) -> int:
+        return sum(connection.live for connection in self._connections)
 
     async def _get_status(self, request: bytes, context: Any) -> messages.WorkerStatus:
         return self._status()

@@ -28,6 +28,7 @@ LATENCY_BUCKETS = (
 """Seconds: from one mask to one long request."""
 
 _RECORD_FIELDS = {*vars(logging.makeLogRecord({})), "message", "asctime", "color_message"}
+_ATTEMPT_NUMBER = re.compile(r"#\d+$")  # A gateway adds it; logs keep one id across services.
 _URL_PASSWORD = re.compile(r"(\w://[^/\s:@]*:)[^/\s]*@")
 
 
@@ -68,6 +69,8 @@ class LogFormatter(logging.Formatter):
             for name, value in vars(record).items()
             if name not in _RECORD_FIELDS
         }
+        if "request_id" in facts:
+            facts["request_id"] = _ATTEMPT_NUMBER.sub("", str(facts["request_id"]))
         trace = self._redact(self._traceback(record))
         if self._json:
             head = {"time": time, "level": level, "service": self._service, "message": message}

@@ -83,7 +83,10 @@ def open_blocking_channel(target: Endpoint | str, security: Security) -> grpc.Ch
 class RpcServer:
     """A server with standard health and reflection. Build it inside the loop that will run it."""
 
-    def __init__(self, listen: str, security: Security) -> None:
+    def __init__(
+        self, listen: str, security: Security, on_start: Callable[[], None] = lambda: None
+    ) -> None:
+        self._on_start = on_start
         # gRPC would report a busy port in several lines of its own.
         listen_on(listen).close()
         guards = [_SecretGuard(security.secret)] if security.secret else []
@@ -104,6 +107,7 @@ class RpcServer:
         names = (service, _HEALTH_SERVICE, reflection.SERVICE_NAME)
         reflection.enable_server_reflection(names, self.grpc)
         await self.grpc.start()
+        self._on_start()
 
     async def stop(self, grace: float = 0) -> None:
         """Refuse new calls, and cancel those still open after `grace` seconds."""

@@ -56,7 +56,7 @@ class Fleet(Collector):
             links = [link for link in links if link.status.masks_available] or links
         return links
 
-    async def wait_for_change(self, timeout: float | None = None) -> None:
+    async def wait_for_change(self, timeout: float) -> None:
         with suppress(TimeoutError):
             async with asyncio.timeout(timeout):
                 await self._changed.wait()

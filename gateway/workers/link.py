@@ -57,7 +57,7 @@ class WorkerLink:
         self._has_commands = asyncio.Event()
         self._foreign_load = 0
         self._silent_ticks = 0
-        self._last_complaint = ""
+        self._failures = 0
 
     @property
     def load(self) -> int:
@@ -93,12 +93,14 @@ class WorkerLink:
                     reason = await self._converse(channel)
             finally:
                 self._disconnect()
-            if reason != self._last_complaint and self.listed:
-                self._last_complaint = reason
-                # A worker that is still loading is no news.
-                level = logging.WARNING if self.status.fingerprint else logging.INFO
-                facts = {"worker": self.address, "reason": reason}
-                logger.log(level, "waiting for a worker", extra=facts)
+            self._failures += 1
+            # A worker that is only starting deserves a few tries in silence.
+            if self.listed and self._failures == (1 if self.status.fingerprint else 4):
+                left = self.status.state == messages.WorkerStatus.STATE_DRAINING
+                level = logging.INFO if left else logging.WARNING
+                logger.log(
+                    level, "worker unreachable", extra={"worker": self.address, "why": reason}
+                )
             await asyncio.sleep(_RECONNECT_SECONDS)
 
     async def _converse(self, channel: grpc.aio.Channel) -> str:
@@ -171,7 +173,7 @@ class WorkerLink:
             level = logging.WARNING if state == "stalled" else logging.INFO
             facts = {"worker": self.address, "fingerprint": status.fingerprint}
             logger.log(level, f"worker {state}", extra=facts)
-            self._last_complaint = ""
+            self._failures = 0
             self._enter(state)
         if state == "stalled":
             self._interrupt_all(Interruption.LOST)

@@ -66,15 +66,14 @@ class WorkerPool:
         self._task.cancel()
         await asyncio.wait([self._task])
 
-    async def wait_until_serving(self) -> WorkerInfo:
-        while self._fleet.info is None:
-            await self._fleet.wait_for_change()
-        return self._fleet.info
+    def masks_available(self) -> bool:
+        """Whether a constrained request could be served now."""
+        return any(link.status.masks_available for link in self._fleet.candidates("", True, ()))
 
     def info(self) -> WorkerInfo:
-        if self._fleet.info is None:
+        if (info := self._fleet.info) is None:
             raise UnavailableError("no worker is ready; try again shortly")
-        return self._fleet.info
+        return info
 
     async def generate(self, request: GenerationRequest) -> AsyncGenerator[TokenEvent, None]:
         validate(request, self.info())
@@ -99,8 +98,12 @@ class WorkerPool:
             setbacks.links.append(link)
             if isinstance(cause, OverloadedError):
                 await self._after_full_queue(cause, len(candidates), setbacks)
-            elif isinstance(cause, Interruption | UnavailableError):
-                self._after_interruption(cause, link, request, transcript, setbacks)
+            elif isinstance(cause, Interruption):
+                self._after_interruption(cause, request, transcript, setbacks)
+            elif isinstance(cause, UnavailableError) and link.state == "draining":
+                self._after_interruption(Interruption.DRAINED, request, transcript, setbacks)
+            elif isinstance(cause, UnavailableError) and self._has_untried(transcript, setbacks):
+                self._after_interruption(Interruption.LOST, request, transcript, setbacks)
             else:
                 assert cause is not None
                 raise cause
@@ -129,27 +132,26 @@ class WorkerPool:
             raise error
         await asyncio.sleep(_FULL_QUEUE_PAUSE_SECONDS)
 
+    def _has_untried(self, transcript: Transcript, setbacks: _Setbacks) -> bool:
+        links = self._fleet.candidates(transcript.fingerprint, False, setbacks.links)
+        return any(link not in setbacks.links for link in links)
+
     def _after_interruption(
         self,
-        cause: Interruption | UnavailableError,
-        link: WorkerLink,
+        reason: Interruption,
         request: GenerationRequest,
         transcript: Transcript,
         setbacks: _Setbacks,
     ) -> None:
-        if isinstance(cause, Interruption):
-            reason, detail = cause, "its worker was lost"
-        else:
-            reason = Interruption.DRAINED if link.state == "draining" else Interruption.LOST
-            detail = str(cause)
         self._failovers.labels(reason.value).inc()
-        facts = {
-            "worker": link.address,
-            "reason": reason.value,
-            "tokens": len(transcript.token_ids),
-        }
-        logger.info("request interrupted", extra={"request_id": request.request_id, **facts})
+        facts = {"worker": setbacks.links[-1].address, "tokens": len(transcript.token_ids)}
+        logger.info(
+            "request interrupted",
+            extra={"request_id": request.request_id, "reason": reason.value, **facts},
+        )
         setbacks.losses += reason is Interruption.LOST
         if setbacks.losses > self._config.max_failovers:
-            raise UnavailableError(f"the request failed {setbacks.losses} times; last, {detail}")
+            raise UnavailableError(
+                f"the request lost its worker {setbacks.losses} times, and is not tried again"
+            )
         setbacks.deadline = time.monotonic() + self._config.failover_timeout

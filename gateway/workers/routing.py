@@ -1,4 +1,4 @@
-"""Which worker a prompt goes to: the one likely to have its prefix cached, unless it is too busy."""
+"""Which worker a prompt goes to: the one likely to have its prefix, unless it is too busy."""
 
 import math
 from array import array

@@ -1,0 +1,5 @@
+import sys
+
+from replique.cli import main
+
+sys.exit(main())

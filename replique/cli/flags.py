@@ -1,0 +1,130 @@
+"""Flags as data, so that `serve` can both read them and hand them on to the services it starts."""
+
+import dataclasses
+import math
+import re
+from argparse import ArgumentTypeError, Namespace
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from replique.errors import StartupError
+
+Config = TypeVar("Config")
+
+_SIZE = re.compile(r"(\d+(?:\.\d+)?)([kmgKMG])")
+
+
+@dataclass(frozen=True, slots=True)
+class Flag:
+    spellings: str
+    """Ours first, then other servers', with spaces between."""
+    help: str
+    parse: Callable[[str], Any] | None = str
+    """None makes it a switch, which sets `value`."""
+    default: Any = None
+    value: Any = True
+    setting: str = ""
+    """The attribute that it sets, where that is not named after it."""
+    variable: str = ""
+    """The environment variable that may hold it, for a secret."""
+    many: bool = False
+
+    @property
+    def name(self) -> str:
+        return self.spellings.split()[0]
+
+    @property
+    def dest(self) -> str:
+        return self.setting or self.name.removeprefix("--").replace("-", "_")
+
+
+def command_line(flags: Iterable[Flag], arguments: Namespace) -> list[str]:
+    """The words that would set `flags` as they are in `arguments`. Secrets are left out."""
+    words = []
+    for flag in flags:
+        value = getattr(arguments, flag.dest)
+        if flag.variable or value == flag.default:
+            continue
+        if flag.parse is None:
+            words += [flag.name] if value == flag.value else []
+        else:
+            words += [f"{flag.name}={item}" for item in (value if flag.many else [value])]
+    return words
+
+
+def secret_variables(flags: Iterable[Flag], arguments: Namespace) -> dict[str, str]:
+    """The secrets among `flags`, as environment variables, where `ps` does not show them."""
+    values = {flag.variable: getattr(arguments, flag.dest) for flag in flags if flag.variable}
+    return {name: value for name, value in values.items() if value}
+
+
+def build(config: type[Config], arguments: Namespace, prefix: str = "", **given: Any) -> Config:
+    """A dataclass whose fields are the arguments of the same names, but for those `given`."""
+    names = (field.name for field in dataclasses.fields(config))  # type: ignore[arg-type]
+    prefix = prefix.replace("-", "_")
+    taken = {name: getattr(arguments, prefix + name) for name in names if name not in given}
+    return config(**taken, **given)
+
+
+def whole_number(text: str) -> int:
+    """As in vLLM, 8k is 8,000 and 8K is 8,192."""
+    if size := _SIZE.fullmatch(text):
+        base = 1000 if size[2].islower() else 1024
+        return int(float(size[1]) * base ** ("kmg".index(size[2].lower()) + 1))
+    if not text.isdecimal():
+        raise ArgumentTypeError(f"must be a whole number, got {text!r}")
+    return int(text)
+
+
+def count(text: str) -> int:
+    if (number := whole_number(text)) < 1:
+        raise ArgumentTypeError(f"must be at least 1, got {text}")
+    return number
+
+
+def count_or_auto(text: str) -> int | None:
+    return None if text in ("auto", "-1") else count(text)
+
+
+def port(text: str) -> int:
+    if not text.isdecimal() or int(text) > 65535:
+        raise ArgumentTypeError(f"must be a port from 0 to 65535, got {text!r}")
+    return int(text)
+
+
+def number_between(low: float, high: float = math.inf) -> Callable[[str], float]:
+    def number(text: str) -> float:
+        if not low <= float(text) <= high or math.isinf(float(text)):
+            bounds = f"at least {low}" if math.isinf(high) else f"between {low} and {high}"
+            raise ArgumentTypeError(f"must be {bounds}, got {text}")
+        return float(text)
+
+    return number
+
+
+seconds = number_between(0)
+
+
+def one_of(*choices: str, aliases: Mapping[str, str] | None = None) -> Callable[[str], str]:
+    def choice(text: str) -> str:
+        chosen = (aliases or {}).get(text.lower(), text.lower())
+        if chosen not in choices:
+            raise ArgumentTypeError(f"must be one of {', '.join(choices)}; got {text!r}")
+        return chosen
+
+    return choice
+
+
+def address(text: str) -> str:
+    from replique.discovery import split_address
+
+    try:
+        split_address(text)
+    except StartupError as error:
+        raise ArgumentTypeError(str(error)) from error
+    return text
+
+
+def addresses(text: str) -> list[str]:
+    return [address(part.strip()) for part in text.split(",")]

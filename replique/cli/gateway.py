@@ -1,0 +1,212 @@
+"""`replique gateway MODEL --workers ADDRESS,... --host HOST --port PORT`"""
+
+import asyncio
+import gc
+import json
+import resource
+from argparse import Namespace
+from collections.abc import Sequence
+from contextlib import nullcontext, suppress
+from datetime import date
+from pathlib import Path
+from typing import Any
+
+from replique.cli import service as shared
+from replique.cli.flags import (
+    Flag,
+    addresses,
+    build,
+    count,
+    number_between,
+    one_of,
+    port,
+    seconds,
+    whole_number,
+)
+from replique.cli.foreign import FOREIGN_FLAGS
+from replique.cli.model_flags import REVISION
+from replique.cli.parser import Parser
+from replique.discovery import join_address
+from replique.gateway.config import GatewayConfig
+from replique.gateway.workers.config import PoolConfig
+
+_GATEWAY_DEFAULTS = GatewayConfig(model_names=())
+_POOL_DEFAULTS = PoolConfig()
+_KEEP_ALIVE_SECONDS = 75  # Longer than clients and load balancers keep theirs, so they close first.
+
+API_KEY = Flag("--api-key", "Require this key on all but /health.", variable="REPLIQUE_API_KEY")
+HTTP_FLAGS = (
+    Flag("--host", "The address to serve HTTP on.", default="127.0.0.1"),
+    Flag("--port", "Its port; 0 takes any that is free.", port, 8000),
+    API_KEY,
+    Flag("--allowed-origins", "Origins that browsers may call from, or *.", many=True),
+    Flag("--max-body-bytes", "The largest request body.", count, _GATEWAY_DEFAULTS.max_body_bytes),
+    Flag(
+        "--max-concurrent-requests",
+        "Requests that one gateway holds at once; the rest get 429.",
+        count,
+        _GATEWAY_DEFAULTS.max_concurrent_requests,
+    ),
+    Flag(
+        "--client-timeout",
+        "Seconds that a stalled upload or reader is kept.",
+        number_between(0.1),
+        _GATEWAY_DEFAULTS.client_timeout,
+    ),
+)
+API_FLAGS = (
+    Flag("--served-model-name", "The names that requests use. Default: MODEL.", many=True),
+    Flag("--chat-template", "A Jinja file or text, in place of the model's template."),
+    Flag("--tool-call-parser", "The tool call format. Default: chosen from the template."),
+    Flag(
+        "--template-date",
+        "The YYYY-MM-DD that templates print as today. Default: a fixed one.",
+        date.fromisoformat,
+    ),
+    Flag(
+        "--sampling-defaults --generation-config",
+        "model takes defaults from generation_config.json; openai does not.",
+        one_of("model", "openai", aliases={"auto": "model", "vllm": "openai"}),
+        "model",
+    ),
+    Flag(
+        "--enable-prompt-tokens-details --enable-cache-report",
+        "Report prefix cache hits in usage. They vary from one request to the next.",
+        parse=None,
+        default=False,
+        setting="report_cached_tokens",
+    ),
+)
+POOL_FLAGS = (
+    Flag(
+        "--max-failovers",
+        "Times that one request may move after losing its worker.",
+        whole_number,
+        _POOL_DEFAULTS.max_failovers,
+    ),
+    Flag(
+        "--failover-timeout",
+        "Seconds that an interrupted request waits for a worker with its fingerprint.",
+        seconds,
+        _POOL_DEFAULTS.failover_timeout,
+    ),
+    Flag(
+        "--worker-timeout",
+        "Seconds of silence after which a worker's requests move to another.",
+        number_between(1),
+        _POOL_DEFAULTS.worker_timeout,
+    ),
+    Flag(
+        "--load-factor",
+        "How far above the mean load a worker may go for the sake of its prefix cache.",
+        number_between(1),
+        _POOL_DEFAULTS.load_factor,
+    ),
+)
+_WORKERS = Flag(
+    "--workers",
+    "Workers, as HOST:PORT,... A name may stand for many.",
+    addresses,
+    "127.0.0.1:50051",
+)
+
+
+def add_arguments(parser: Parser) -> None:
+    parser.add_model()
+    parser.add_flags("HTTP API", (*HTTP_FLAGS, *API_FLAGS, REVISION))
+    parser.add_flags("workers", (_WORKERS, *POOL_FLAGS))
+    parser.add_flags("process", (*shared.PROCESS_FLAGS, *shared.RPC_CLIENT_FLAGS))
+    parser.add_foreign_flags(FOREIGN_FLAGS)
+
+
+def run(arguments: Namespace) -> int:
+    listen = join_address(arguments.host, arguments.port)
+    with shared.service("gateway", arguments, listen) as service:
+        from replique.hub import resolve_model
+
+        service.warn_if_exposed(arguments.api_key, API_KEY)
+        _allow_many_connections()
+        folder = resolve_model(arguments.model, arguments.revision, weights=False)
+        service.run(_serve(service, folder, arguments))
+    return 0
+
+
+def served_names(arguments: Namespace) -> tuple[str, ...]:
+    return tuple(arguments.served_model_name or [arguments.model])
+
+
+async def _serve(service: shared.Service, folder: Path, arguments: Namespace) -> None:
+    from replique.frontend import Frontend, FrontendConfig
+    from replique.gateway.app import create_app
+    from replique.gateway.workers.pool import WorkerPool
+
+    pool_config = build(PoolConfig, arguments)
+    pool = WorkerPool(arguments.workers, service.security, service.registry, pool_config)
+    uses_model_defaults = arguments.sampling_defaults == "model"
+    frontend = Frontend(
+        folder, pool, build(FrontendConfig, arguments, sampling_defaults=uses_model_defaults)
+    )
+    config = build(
+        GatewayConfig,
+        arguments,
+        model_names=served_names(arguments),
+        allowed_origins=_origins(arguments.allowed_origins or ()),
+    )
+    # `serve` is ready only as a whole. A gateway of its own serves plain requests without pods.
+    ready = pool.masks_available if service.supervised else lambda: True
+    app = create_app(frontend, config, ready=ready, registry=service.registry)
+
+    async def announce() -> None:
+        while not ready():
+            await asyncio.sleep(0.05)
+        service.announce_ready()
+
+    gc.freeze()  # Full collections then skip everything that was imported.
+    async with pool, asyncio.TaskGroup() as tasks:
+        announcing = tasks.create_task(announce())
+        await _serve_http(app, service, arguments.drain_timeout)
+        announcing.cancel()
+
+
+async def _serve_http(app: Any, service: shared.Service, drain_timeout: float) -> None:
+    import uvicorn
+
+    config = uvicorn.Config(
+        app,
+        http="httptools",
+        ws="none",
+        log_config=None,
+        access_log=False,
+        server_header=False,
+        backlog=4096,
+        timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+    )
+    server = uvicorn.Server(config)
+    server.capture_signals = nullcontext  # type: ignore[method-assign,assignment]
+
+    async def stop_when_told() -> None:
+        await service.stopping.wait()
+        server.should_exit = True
+        with suppress(TimeoutError):
+            await asyncio.wait_for(service.hurried.wait(), drain_timeout)
+        for connection in list(server.server_state.connections):
+            connection.transport.abort()  # Its request then ends as if the client had left.
+
+    stopper = asyncio.create_task(stop_when_told())
+    await server.serve([service.listener])
+    stopper.cancel()
+
+
+def _origins(words: Sequence[str]) -> tuple[str, ...]:
+    """vLLM takes them as one JSON list."""
+    with suppress(ValueError):
+        if len(words) == 1 and isinstance(listed := json.loads(words[0]), list):
+            return tuple(map(str, listed))
+    return tuple(words)
+
+
+def _allow_many_connections() -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = 2**20 if hard == resource.RLIM_INFINITY else hard
+    with suppress(OSError, ValueError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))

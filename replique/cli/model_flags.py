@@ -1,0 +1,122 @@
+"""The flags that make a `WorkerConfig`, in our spelling, vLLM's and SGLang's."""
+
+from replique.cli.flags import Flag, count, count_or_auto, number_between, one_of, whole_number
+from replique.inference.config import WorkerConfig
+
+_DEFAULTS = WorkerConfig(model="")
+_DTYPE_ALIASES = {
+    "half": "float16",
+    "fp16": "float16",
+    "bf16": "bfloat16",
+    "float": "float32",
+    "fp32": "float32",
+}
+
+REVISION = Flag("--revision", "The hub's branch, tag or commit.")
+
+MODEL_FLAGS = (
+    REVISION,
+    Flag(
+        "--dtype",
+        "bfloat16, float16 or float32; auto follows the checkpoint.",
+        one_of("auto", "bfloat16", "float16", "float32", aliases=_DTYPE_ALIASES),
+        _DEFAULTS.dtype,
+    ),
+    Flag("--quantization -q", "Detected from the checkpoint. If given, it must agree."),
+    Flag(
+        "--load-format",
+        "safetensors, or dummy for seeded random weights.",
+        one_of("auto", "safetensors", "dummy"),
+        _DEFAULTS.load_format,
+    ),
+    Flag("--device", "cpu or cuda.", one_of("auto", "cpu", "cuda"), _DEFAULTS.device),
+    Flag(
+        "--attention-backend",
+        "triton or flashinfer. Each has its own fingerprint.",
+        one_of("auto", "triton", "flashinfer"),
+        _DEFAULTS.attention_backend,
+    ),
+    Flag(
+        "--tp-size --tensor-parallel-size --tp -tp",
+        "Devices that one replica is split over.",
+        count,
+        _DEFAULTS.tp_size,
+    ),
+    Flag(
+        "--share-gpu",
+        "Put all ranks on one GPU, to test tensor parallelism.",
+        parse=None,
+        default=_DEFAULTS.share_gpu,
+    ),
+    Flag("--threads", "CPU threads for all ranks together. Default: the job's CPUs.", count),
+    Flag(
+        "--max-model-len --context-length",
+        "The most tokens in a prompt and its output. Default: the model's context.",
+        count_or_auto,
+    ),
+    Flag(
+        "--disable-disk-cache",
+        "Build kernels in a private folder, which is removed at exit.",
+        parse=None,
+        default=False,
+    ),
+)
+
+ENGINE_FLAGS = (
+    Flag(
+        "--max-num-seqs --max-running-requests",
+        "The most requests in a batch.",
+        count,
+        _DEFAULTS.max_num_seqs,
+    ),
+    Flag(
+        "--max-num-batched-tokens --chunked-prefill-size",
+        "One step's token budget. Default: chosen for the device.",
+        count_or_auto,
+    ),
+    Flag(
+        "--max-queued-requests",
+        "Requests that may wait for a place in the batch; the rest get 429.",
+        whole_number,
+        4096,
+    ),
+    Flag(
+        "--gpu-memory-utilization --mem-fraction-static",
+        "The share of the device's memory for weights, activations and the KV cache.",
+        number_between(0.01, 1),
+        _DEFAULTS.memory_fraction,
+        setting="memory_fraction",
+    ),
+    Flag(
+        "--kv-cache-tokens --max-total-tokens",
+        "A fixed KV cache size. Default: sized from free memory.",
+        count,
+    ),
+    *(
+        Flag(spellings, text, None, getattr(_DEFAULTS, setting), value, setting)
+        for setting, value, spellings, text in (
+            (
+                "prefix_cache",
+                False,
+                "--no-enable-prefix-caching --disable-radix-cache",
+                "Never reuse a prompt's pages.",
+            ),
+            ("prefix_cache", True, "--enable-prefix-caching", "Reuse them, as by default."),
+            ("cuda_graphs", False, "--enforce-eager --disable-cuda-graph", "Use no CUDA graphs."),
+            ("cuda_graphs", True, "--no-enforce-eager", "Use them, as by default."),
+            (
+                "overlap",
+                False,
+                "--disable-overlap-schedule --no-async-scheduling",
+                "Read each step before launching the next.",
+            ),
+            (
+                "overlap",
+                True,
+                "--enable-overlap-schedule --async-scheduling",
+                "Launch a step before reading the last, as by default on a GPU.",
+            ),
+            ("speculation", False, "--disable-speculation", "Never guess tokens ahead."),
+        )
+    ),
+)

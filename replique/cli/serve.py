@@ -1,0 +1,82 @@
+"""`replique serve MODEL`: the three services as processes of one machine."""
+
+import json
+import secrets
+import shlex
+import socket
+from argparse import Namespace
+
+from replique.caches import use_build_caches
+from replique.cli.flags import Flag, address, command_line, secret_variables
+from replique.cli.foreign import FOREIGN_FLAGS
+from replique.cli.gateway import API_FLAGS, HTTP_FLAGS, POOL_FLAGS, served_names
+from replique.cli.grammar import POD_FLAGS
+from replique.cli.model_flags import ENGINE_FLAGS, MODEL_FLAGS, REVISION
+from replique.cli.parser import Parser
+from replique.cli.service import DRAIN_TIMEOUT, LOG_FLAGS, RPC_SECRET
+from replique.cli.supervisor import Supervisor
+from replique.cli.worker import STALL_TIMEOUT
+from replique.discovery import join_address, listen_on
+
+_PROCESS_FLAGS = (*LOG_FLAGS, DRAIN_TIMEOUT, RPC_SECRET)
+_METRICS_FLAGS = (
+    Flag("--worker-metrics-listen", "Serve the worker's own metrics on this HOST:PORT.", address),
+    Flag("--grammar-metrics-listen", "Serve the grammar pod's metrics on this HOST:PORT.", address),
+)
+_FLAGS_BY_SERVICE = {
+    "grammar": POD_FLAGS,
+    "worker": (*MODEL_FLAGS, *ENGINE_FLAGS, STALL_TIMEOUT),
+    "gateway": (*HTTP_FLAGS, *API_FLAGS, *POOL_FLAGS, REVISION),
+}
+
+
+def add_arguments(parser: Parser) -> None:
+    parser.add_model()
+    parser.add_flags("HTTP API", (*HTTP_FLAGS, *API_FLAGS))
+    parser.add_flags("model", MODEL_FLAGS)
+    parser.add_flags("engine", (*ENGINE_FLAGS, STALL_TIMEOUT))
+    parser.add_flags("grammar", POD_FLAGS)
+    parser.add_flags("processes", (*_PROCESS_FLAGS, *_METRICS_FLAGS, *POOL_FLAGS))
+    parser.add_foreign_flags(FOREIGN_FLAGS)
+
+
+def run(arguments: Namespace) -> int:
+    public = listen_on(join_address(arguments.host, arguments.port))
+    arguments.port = public.getsockname()[1]
+    # Loopback is open to every user of the machine.
+    arguments.rpc_secret = arguments.rpc_secret or secrets.token_urlsafe()
+    use_build_caches(private=arguments.disable_disk_cache)
+    arguments.disable_disk_cache = False  # The children inherit our folder, and we remove it.
+
+    grammar, worker = listen_on("127.0.0.1:0"), listen_on("127.0.0.1:0")
+    grammar_address, worker_address = (
+        join_address(*end.getsockname()) for end in (grammar, worker)
+    )
+    model = f"--model={arguments.model}"
+    with Supervisor(arguments.drain_timeout) as supervisor:
+
+        def start(name: str, listener: socket.socket, *words: str) -> None:
+            flags = (*_FLAGS_BY_SERVICE[name], *_PROCESS_FLAGS)
+            metrics = vars(arguments).get(f"{name}_metrics_listen")
+            extra = [f"--metrics-listen={metrics}"] if metrics else []
+            line = [*words, *extra, *command_line(flags, arguments)]
+            supervisor.start(name, line, listener, secret_variables(flags, arguments))
+
+        start("grammar", grammar, f"--listen={grammar_address}")
+        start("worker", worker, model, f"--listen={worker_address}", f"--grammar={grammar_address}")
+        start("gateway", public, model, f"--workers={worker_address}")
+        supervisor.watch(on_ready=lambda: print(_banner(arguments), flush=True))
+    return 0
+
+
+def _banner(arguments: Namespace) -> str:
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(arguments.host, arguments.host)
+    url = f"http://{join_address(host, arguments.port)}"
+    message = {"role": "user", "content": "Why is the sky blue?"}
+    body = {"model": served_names(arguments)[0], "messages": [message], "max_tokens": 64}
+    key = '-H "Authorization: Bearer $REPLIQUE_API_KEY" ' if arguments.api_key else ""
+    return (
+        f"\nServing {body['model']} at {url}\n\nTry it:\n"
+        f"  curl {url}/v1/chat/completions {key}-H 'Content-Type: application/json' \\\n"
+        f"    -d {shlex.quote(json.dumps(body))}\n"
+    )

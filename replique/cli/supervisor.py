@@ -1,0 +1,121 @@
+"""Runs services as child processes, which stand and fall together."""
+
+import os
+import selectors
+import signal
+import socket
+import subprocess
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Self
+
+from replique.cli.service import READY
+from replique.errors import RepliqueError
+
+_TICK_SECONDS = 0.1
+_EXIT_SECONDS = 8.0
+
+
+@dataclass(slots=True)
+class _Child:
+    name: str
+    process: subprocess.Popen[bytes]
+    control: socket.socket
+    """The child reports on it, and kills itself when it closes."""
+    said: bytes = b""
+
+    @property
+    def ready(self) -> bool:
+        return self.said.startswith(f"{READY}\n".encode())
+
+    @property
+    def complaint(self) -> str:
+        text = self.said.decode(errors="replace").removeprefix(f"{READY}\n")
+        return text.strip() if text.endswith("\n") else ""
+
+
+class Supervisor:
+    def __init__(self, drain_timeout: float) -> None:
+        self._drain_timeout = drain_timeout
+        self._children: list[_Child] = []
+        self._selector = selectors.DefaultSelector()
+        self._signals: list[int] = []
+
+    def __enter__(self) -> Self:
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
+                signal.signal(number, lambda number, _: self._signals.append(number))
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        """Stop the children, last started first, so that each finishes while it has the others."""
+        serving = all(child.ready and child.process.poll() is None for child in self._children)
+        drain = serving and self._signals == [signal.SIGTERM]
+        for child in reversed(self._children):
+            if child.ready:
+                child.process.send_signal(signal.SIGTERM if drain else signal.SIGINT)
+                self._wait(child, _EXIT_SECONDS + (self._drain_timeout if drain else 0))
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(child.process.pid, signal.SIGKILL)
+            child.process.wait()
+            child.control.close()
+
+    def start(
+        self, name: str, words: Sequence[str], listener: socket.socket, variables: Mapping[str, str]
+    ) -> None:
+        """Start `replique NAME`, and hand `listener` over to it."""
+        ours, theirs = socket.socketpair()
+        descriptors = listener.fileno(), theirs.fileno()
+        supervision = [f"--listen-fd={descriptors[0]}", f"--control-fd={descriptors[1]}"]
+        with listener, theirs:
+            process = subprocess.Popen(
+                # The child imports what we do, whatever lies in the working folder.
+                [sys.executable, "-P", "-m", "replique", name, *words, *supervision],
+                env={**os.environ, **variables, "PYTHONPATH": os.pathsep.join(sys.path)},
+                stdin=subprocess.DEVNULL,
+                pass_fds=descriptors,
+                start_new_session=True,  # Ctrl-C then reaches us alone, and we keep the order.
+            )
+        child = _Child(name, process, ours)
+        self._children.append(child)
+        self._selector.register(ours, selectors.EVENT_READ, child)
+
+    def watch(self, on_ready: Callable[[], None]) -> None:
+        """Return on a signal, or raise if a child fails."""
+        announced = False
+        while not self._signals:
+            for key, _ in self._selector.select(_TICK_SECONDS):
+                self._listen_to(key.data)
+            if not announced and all(child.ready for child in self._children):
+                announced = True
+                on_ready()
+
+    def _listen_to(self, child: _Child) -> None:
+        words = child.control.recv(65536)
+        child.said += words
+        if child.complaint:
+            raise RepliqueError(child.complaint)
+        # A job scheduler signals every process at once, and a child may be the first to obey.
+        if not words and child.process.wait() != 0 and not self._signals:
+            raise RepliqueError(f"The {child.name} process {_fate(child.process.returncode)}.")
+        if not words:
+            self._selector.unregister(child.control)
+            self._signals += [] if self._signals else [signal.SIGTERM]
+
+    def _wait(self, child: _Child, timeout: float) -> None:
+        for _ in range(int(timeout / _TICK_SECONDS)):
+            if len(self._signals) > 1:  # The user has asked twice.
+                return
+            with suppress(subprocess.TimeoutExpired):
+                child.process.wait(_TICK_SECONDS)
+                return
+
+
+def _fate(status: int) -> str:
+    if status == -signal.SIGKILL:
+        return "was killed, perhaps for lack of memory"
+    if status < 0:
+        return f"died of {signal.Signals(-status).name}"
+    return f"exited with status {status}; its log is above"

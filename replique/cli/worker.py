@@ -1,0 +1,94 @@
+"""`replique worker MODEL --listen HOST:PORT --grammar ADDRESS,...`"""
+
+import functools
+import logging
+import threading
+import time
+from argparse import Namespace
+from typing import TYPE_CHECKING
+
+from replique.caches import use_build_caches
+from replique.cli import service as shared
+from replique.cli.flags import Flag, address, addresses, build, number_between
+from replique.cli.foreign import FOREIGN_FLAGS
+from replique.cli.model_flags import ENGINE_FLAGS, MODEL_FLAGS
+from replique.cli.parser import Parser
+from replique.inference.config import WorkerConfig
+
+if TYPE_CHECKING:
+    from replique.inference.worker import Worker
+
+STALL_TIMEOUT = Flag(
+    "--stall-timeout --watchdog-timeout",
+    "Seconds that one step may take before the worker counts as hung.",
+    number_between(0.1),
+    60.0,
+)
+_ADDRESS_FLAGS = (
+    Flag("--listen", "The HOST:PORT to serve gRPC on.", address, "127.0.0.1:50051"),
+    Flag(
+        "--grammar",
+        "Grammar pods, as HOST:PORT,... A name may stand for many. Without any, constrained "
+        "requests are refused.",
+        addresses,
+    ),
+)
+_CLOSE_SECONDS = 5
+
+logger = logging.getLogger(__name__)
+
+
+def add_arguments(parser: Parser) -> None:
+    parser.add_model()
+    parser.add_flags("addresses", _ADDRESS_FLAGS)
+    parser.add_flags("model", MODEL_FLAGS)
+    parser.add_flags("engine", (*ENGINE_FLAGS, STALL_TIMEOUT))
+    parser.add_flags(
+        "process", (*shared.PROCESS_FLAGS, *shared.RPC_SERVER_FLAGS, *shared.RPC_CLIENT_FLAGS)
+    )
+    parser.add_foreign_flags(FOREIGN_FLAGS)
+
+
+def run(arguments: Namespace) -> int:
+    use_build_caches(private=arguments.disable_disk_cache)
+    with shared.service("worker", arguments, arguments.listen) as service:
+        service.warn_if_exposed(arguments.rpc_secret, shared.RPC_SECRET)
+        worker = _load(arguments, service)
+        try:
+            service.run(_serve(worker, service, arguments))
+        finally:
+            # Closing waits for the step loop, and a hung one must not keep the process alive.
+            closing = threading.Thread(target=worker.close, daemon=True)
+            closing.start()
+            closing.join(_CLOSE_SECONDS)
+    return 0
+
+
+def _load(arguments: Namespace, service: shared.Service) -> "Worker":
+    began = time.monotonic()
+    logger.info("loading", extra={"model": arguments.model})
+    from replique.inference.masks.remote import RemoteMasks
+    from replique.inference.worker import Worker
+
+    masks = None
+    if arguments.grammar:
+        masks = functools.partial(
+            RemoteMasks, addresses=arguments.grammar, security=service.security
+        )
+    worker = Worker(build(WorkerConfig, arguments), masks, progress=arguments.log_format == "text")
+    facts = {"seconds": round(time.monotonic() - began, 1), "context": worker.info.max_model_len}
+    logger.info("loaded", extra=facts)
+    return worker
+
+
+async def _serve(worker: "Worker", service: shared.Service, arguments: Namespace) -> None:
+    from replique.inference.metrics import WorkerMetrics
+    from replique.inference.server import WorkerServer
+    from replique.rpc import RpcServer
+
+    service.registry.register(WorkerMetrics(worker))
+    rpc = RpcServer(service.release_port(), service.security, service.announce_ready)
+    server = WorkerServer(worker, rpc, arguments.stall_timeout)
+    await server.start()
+    await server.wait_for(service.stopping)
+    await server.drain(arguments.drain_timeout, service.hurried)

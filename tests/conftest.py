@@ -1,0 +1,47 @@
+"""The meshes that end-to-end tests share, and the rules for the `gpu` and `slow` markers."""
+
+import pytest
+
+from replique.caches import use_build_caches
+from tests.support.checkpoints import write_checkpoint
+from tests.support.mesh import SMOL_MODEL, serve
+
+use_build_caches()
+
+# Several servers run at once, so none may size its cache from all the free memory.
+_SMALL_CACHE = ("--device", "cpu", "--kv-cache-tokens", "32768")
+
+
+def pytest_collection_modifyitems(config, items):
+    if "slow" not in config.getoption("markexpr"):
+        slow = [item for item in items if item.get_closest_marker("slow")]
+        config.hook.pytest_deselected(items=slow)
+        items[:] = [item for item in items if not item.get_closest_marker("slow")]
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(scope="session")
+def mesh():
+    """`replique serve` on SmolLM2."""
+    with serve(SMOL_MODEL, *_SMALL_CACHE) as service:
+        yield service
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    """A folder with a two-layer Llama of random weights. Do not change it."""
+    return write_checkpoint(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="session")
+def tiny_mesh(tiny_model):
+    """`replique serve` on the tiny model."""
+    with serve(tiny_model, *_SMALL_CACHE, "--threads", "1") as service:
+        yield service

@@ -1,0 +1,225 @@
+"""Real services as processes on free loopback ports. Each is ended by its own id."""
+
+import contextlib
+import os
+import random
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import httpx
+import psutil
+from prometheus_client.parser import text_string_to_metric_families
+
+REPO = Path(__file__).resolve().parents[2]
+SMOL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+REPLIQUE = (sys.executable, "-P", "-m", "replique")
+START_SECONDS = 400
+
+_ports = random.SystemRandom()
+_taken_ports = set()
+
+
+def free_port():
+    """Below the range of outgoing connections, so that a restarted service finds it still free."""
+    while True:
+        port = _ports.randrange(15_000, 32_000)
+        with socket.socket() as probe, contextlib.suppress(OSError):
+            probe.bind(("127.0.0.1", port))
+            if port not in _taken_ports:
+                _taken_ports.add(port)
+                return port
+
+
+def environment(**variables):
+    """Ours, without the user's secrets, and able to import this checkout."""
+    inherited = {name: value for name, value in os.environ.items() if "REPLIQUE_" not in name}
+    paths = filter(None, [str(REPO), os.environ.get("PYTHONPATH")])
+    return {**inherited, "PYTHONPATH": os.pathsep.join(paths), **variables}
+
+
+def wait_until(condition, timeout=60, interval=0.05):
+    """Return the first true value of `condition()`."""
+    deadline = time.monotonic() + timeout
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"still waiting after {timeout} s"
+        time.sleep(interval)
+    return value
+
+
+class Service:
+    """A process that is up once its output holds `ready_text`."""
+
+    def __init__(self, command, port, ready_text, *, model=None, metrics_port=None, variables=None):
+        self.command = [str(word) for word in command]
+        self.port = port
+        self.address = f"127.0.0.1:{port}"
+        self.url = f"http://{self.address}"
+        self.model = None if model is None else str(model)
+        self.metrics_url = f"http://127.0.0.1:{metrics_port or port}/metrics"
+        self._ready_text = ready_text
+        self._environment = environment(**(variables or {}))
+        self._output = tempfile.TemporaryFile("a+b")  # noqa: SIM115 - closed with the service
+        self._starts = 0
+        self.launch()
+
+    @property
+    def pid(self):
+        return self.process.pid
+
+    def launch(self):
+        """Start the process, without waiting for it."""
+        self._starts = self.log().count(self._ready_text)
+        self.process = subprocess.Popen(
+            self.command,
+            env=self._environment,
+            stdin=subprocess.DEVNULL,
+            stdout=self._output,
+            stderr=subprocess.STDOUT,
+        )
+
+    def is_ready(self):
+        assert self.process.poll() is None, f"{self.command} ended:\n{self.log()}"
+        return self.log().count(self._ready_text) > self._starts
+
+    def wait_ready(self):
+        try:
+            wait_until(self.is_ready, START_SECONDS, interval=0.1)
+        except BaseException:
+            self.kill()
+            raise
+        return self
+
+    def log(self):
+        """Everything that it has printed, over all of its starts."""
+        descriptor = self._output.fileno()
+        return os.pread(descriptor, os.fstat(descriptor).st_size, 0).decode(errors="replace")
+
+    def metric(self, name, headers=None, **labels):
+        """The sum of a metric's samples that have these labels."""
+        text = httpx.get(self.metrics_url, headers=headers, timeout=60).raise_for_status().text
+        values = [
+            sample.value
+            for family in text_string_to_metric_families(text)
+            for sample in family.samples
+            if sample.name == name and labels.items() <= sample.labels.items()
+        ]
+        assert values, f"no metric {name} with {labels}"
+        return sum(values)
+
+    def descendants(self):
+        return psutil.Process(self.pid).children(recursive=True)
+
+    def pause(self):
+        self.process.send_signal(signal.SIGSTOP)
+
+    def resume(self):
+        self.process.send_signal(signal.SIGCONT)
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+
+    def terminate(self, timeout=60):
+        """Send SIGTERM, and return the exit status."""
+        self.process.terminate()
+        return self.process.wait(timeout)
+
+    def restart(self):
+        """Start it again on the same port, killing it first if it still runs."""
+        self.kill()
+        self.launch()
+        return self.wait_ready()
+
+    def close(self):
+        self.kill()
+        self._output.close()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, kind, *_):
+        if kind is not None:
+            print(f"--- {' '.join(self.command)}\n{self.log()[-6000:]}", file=sys.stderr)
+        self.close()
+
+
+def serve(model, *flags, wait=True, **options):
+    """`replique serve`. Its children end with it."""
+    port = free_port()
+    command = [*REPLIQUE, "serve", model, "--port", port, *flags]
+    return _started(Service(command, port, "Try it:", model=model, **options), wait)
+
+
+def start_grammar(*flags, wait=True, **options):
+    return _start_rpc(["grammar", *flags], wait, options)
+
+
+def start_worker(model, grammar=(), *flags, wait=True, **options):
+    """`grammar` is services or addresses: one, several or none."""
+    pods = ["--grammar", _addresses(grammar)] if grammar else []
+    return _start_rpc(["worker", model, *pods, *flags], wait, options | {"model": model})
+
+
+def start_gateway(model, workers, *flags, wait=True, **options):
+    """Waits until it listens. `wait_until_healthy` waits for a worker as well."""
+    port = free_port()
+    command = [
+        *REPLIQUE,
+        "gateway",
+        model,
+        "--workers",
+        _addresses(workers),
+        "--port",
+        port,
+        *flags,
+    ]
+    return _started(Service(command, port, _ready_text(flags), model=model, **options), wait)
+
+
+def start_redis(*flags):
+    """Its URL is f"redis://{service.address}"."""
+    import pytest
+
+    if not shutil.which("redis-server"):
+        pytest.skip("redis-server is not installed")
+    port = free_port()
+    command = ["redis-server", "--bind", "127.0.0.1", "--port", port, "--save", "", *flags]
+    return Service(command, port, "Ready to accept connections").wait_ready()
+
+
+def is_healthy(gateway):
+    with contextlib.suppress(httpx.TransportError):
+        return httpx.get(f"{gateway.url}/health", timeout=30).status_code == 200
+    return False
+
+
+def wait_until_healthy(gateway):
+    wait_until(lambda: is_healthy(gateway), START_SECONDS, interval=0.2)
+    return gateway
+
+
+def _start_rpc(words, wait, options):
+    port, metrics_port = free_port(), free_port()
+    listen = ["--listen", f"127.0.0.1:{port}", "--metrics-listen", f"127.0.0.1:{metrics_port}"]
+    command = [*REPLIQUE, *words, *listen]
+    service = Service(command, port, _ready_text(words), metrics_port=metrics_port, **options)
+    return _started(service, wait)
+
+
+def _ready_text(flags):
+    return '"message": "ready"' if "json" in flags else " ready address="
+
+
+def _started(service, wait):
+    return service.wait_ready() if wait else service
+
+
+def _addresses(services):
+    services = [services] if isinstance(services, str | Service) else services
+    return ",".join(getattr(service, "address", service) for service in services)
