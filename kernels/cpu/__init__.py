@@ -1,0 +1,1 @@
+"""The kernels on CPUs, in numba."""

@@ -1,0 +1,90 @@
+"""The KV cache, and where a step's rows lie in it."""
+
+import mmap
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from replique.kernels.cpu.attention import PAGE
+from replique.kernels.cpu.native import rows_of
+from replique.kernels.cpu.panels import PANEL
+from replique.kernels.interface import AttentionShape, TokenLayout
+
+_SPAN_ROWS = 16
+
+
+@dataclass(frozen=True, slots=True)
+class LayerCache:
+    keys: Tensor
+    """[pages, kv_heads, head_dim, 16]: a vector holds one dimension of a page's keys."""
+    values: Tensor
+    """[pages, kv_heads, 16, head_dim]."""
+    pages: int
+    shape: AttentionShape
+
+
+def allocate(
+    layers: int, pages: int, shape: AttentionShape, dtype: torch.dtype
+) -> list[LayerCache]:
+    """An anonymous mapping, which takes memory only where it is written."""
+    elements = 2 * layers * pages * shape.kv_heads * PAGE * shape.head_dim
+    # Values are read 32 at a time, which may run past the last head.
+    mapping = mmap.mmap(-1, (elements + PANEL) * dtype.itemsize, flags=mmap.MAP_PRIVATE)
+    memory = torch.frombuffer(mapping, dtype=dtype)[:elements]
+    return [
+        LayerCache(keys.view(pages, shape.kv_heads, shape.head_dim, PAGE), values, pages, shape)
+        for keys, values in memory.view(layers, 2, pages, shape.kv_heads, PAGE, shape.head_dim)
+    ]
+
+
+@dataclass(frozen=True, slots=True)
+class StepPlan:
+    shape: AttentionShape
+    rows: int
+    positions: Tensor
+    pages: Tensor
+    """[rows]: the page that holds each row's position."""
+    spans: Tensor
+    """[spans, 4]: short runs of consecutive positions, in the form of `TokenLayout.chunks`."""
+    span_count: int
+    page_table: Tensor
+    page_stride: int
+    context: int
+    """One more than the highest position."""
+    pages_needed: int
+    """One more than the highest page."""
+
+
+def plan(layout: TokenLayout, shape: AttentionShape) -> StepPlan:
+    _, page_stride = rows_of(layout.page_table, torch.int32)
+    table = layout.page_table.numpy()
+    slots, positions = layout.slots.numpy(), layout.positions.numpy().astype(np.int32)
+    spans = _spans(layout, slots, positions)
+    context = int(positions.max(initial=0)) + 1
+    return StepPlan(
+        shape=shape,
+        rows=len(positions),
+        positions=torch.from_numpy(positions),
+        pages=torch.from_numpy(table[slots, positions // PAGE]),
+        spans=torch.from_numpy(spans),
+        span_count=len(spans),
+        page_table=layout.page_table,
+        page_stride=page_stride,
+        context=context,
+        pages_needed=int(table[spans[:, 2], : -(-context // PAGE)].max(initial=0)) + 1,
+    )
+
+
+def _spans(
+    layout: TokenLayout, slots: NDArray[np.int32], positions: NDArray[np.int32]
+) -> NDArray[np.int32]:
+    singles = zip(slots[: layout.single_rows].tolist(), positions.tolist(), strict=False)
+    spans = [(row, 1, slot, position) for row, (slot, position) in enumerate(singles)]
+    for row, count, slot, position in layout.chunks.tolist():
+        # The longest contexts go first, so that threads end together.
+        for first in reversed(range(0, count, _SPAN_ROWS)):
+            spans.append((row + first, min(_SPAN_ROWS, count - first), slot, position + first))
+    return np.array(spans, np.int32).reshape(-1, 4)

@@ -1,0 +1,125 @@
+"""Kernels that treat one row at a time: embedding, RMS norm, and rotary with the KV write."""
+
+import math
+from typing import Any, NamedTuple
+
+from replique.kernels.cpu.attention import PAGE
+from replique.kernels.cpu.functions import copy_element, widen
+from replique.kernels.cpu.native import helper, ints, task
+from replique.kernels.cpu.panels import PANEL
+from replique.kernels.cpu.vectors import (
+    BFLOAT16,
+    FLOAT32,
+    LANES,
+    fma,
+    lane_sum,
+    load,
+    load_as,
+    splat,
+    store,
+    store_as,
+)
+from replique.kernels.cpu.weights import panels_at
+
+
+class Embedding(NamedTuple):
+    token_ids: int
+    table: int
+    width: int
+    scale: float
+    out: int
+
+
+@task(Embedding)
+def embed(jobs: Any, row: int, scratch: int) -> None:
+    job = jobs[0]
+    weight = panels_at(job.table)[0]
+    token = ints(job.token_ids)[row]
+    panel, lane = weight.values + token // PANEL * weight.panel_bytes, token % PANEL
+    if weight.kind == BFLOAT16:
+        lane = lane % LANES * 2 + lane // LANES
+    for column in range(job.width):
+        copy_element(weight.kind, panel, column * PANEL + lane, scratch, column)
+    for column in range(0, job.width, LANES):
+        values = load_as(weight.kind, scratch, column, LANES) * job.scale
+        store_as(weight.kind, job.out, row * job.width + column, job.width - column, values)
+
+
+@helper
+def _normalize(values: int, width: int, kind: int, weight: int, epsilon: float) -> None:
+    """In widened scratch. Lane i sums the squares of columns i, i + 16, ...; `lane_sum` ends it."""
+    squares = splat(0.0)
+    for column in range(0, width, LANES):
+        squares = fma(load(values, column), load(values, column), squares)
+    factor = 1.0 / math.sqrt(lane_sum(squares) / width + epsilon)
+    for column in range(0, width, LANES):
+        gain = load_as(kind, weight, column, width - column)
+        store(values, column, load(values, column) * factor * gain)
+
+
+class Norm(NamedTuple):
+    x: int
+    kind: int
+    width: int
+    weight: int
+    epsilon: float
+    out: int
+
+
+@task(Norm)
+def normalize(jobs: Any, row: int, scratch: int) -> None:
+    job = jobs[0]
+    widen(job.kind, job.x, row * job.width, job.width, scratch)
+    _normalize(scratch, job.width, job.kind, job.weight, job.epsilon)
+    for column in range(0, job.width, LANES):
+        place = row * job.width + column
+        store_as(job.kind, job.out, place, job.width - column, load(scratch, column))
+
+
+class Rotation(NamedTuple):
+    qkv: int
+    kind: int
+    query_heads: int
+    kv_heads: int
+    head_dim: int
+    rotary: int
+    positions: int
+    pages: int
+    """int32 [rows]: the page that holds each row's position."""
+    keys: int
+    values: int
+    query_norm: int = 0
+    key_norm: int = 0
+    epsilon: float = 0.0
+
+
+@task(Rotation)
+def rotate_and_store(jobs: Any, row: int, scratch: int) -> None:
+    """Rotate one row's queries and keys in place, then copy its keys and values to their page."""
+    job = jobs[0]
+    kind, size, half = job.kind, job.head_dim, job.head_dim // 2
+    position = ints(job.positions)[row]
+    queries = row * (job.query_heads + 2 * job.kv_heads) * size
+    for head in range(job.query_heads + job.kv_heads):
+        start = queries + head * size
+        widen(kind, job.qkv, start, size, scratch)
+        if job.query_norm:
+            weight = job.query_norm if head < job.query_heads else job.key_norm
+            _normalize(scratch, size, kind, weight, job.epsilon)
+        for column in range(0, half, LANES):
+            left = half - column
+            cosine = load_as(FLOAT32, job.rotary, position * size + column, left)
+            sine = load_as(FLOAT32, job.rotary, position * size + half + column, left)
+            low = load_as(FLOAT32, scratch, column, left)
+            high = load_as(FLOAT32, scratch, half + column, left)
+            store_as(kind, job.qkv, start + column, left, low * cosine - high * sine)
+            store_as(kind, job.qkv, start + half + column, left, high * cosine + low * sine)
+
+    offset = position % PAGE
+    for head in range(job.kv_heads):
+        key = queries + (job.query_heads + head) * size
+        value = key + job.kv_heads * size
+        page = (ints(job.pages)[row] * job.kv_heads + head) * PAGE * size
+        for column in range(size):
+            copy_element(kind, job.qkv, key + column, job.keys, page + column * PAGE + offset)
+            copy_element(kind, job.qkv, value + column, job.values, page + offset * size + column)

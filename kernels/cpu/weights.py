@@ -1,0 +1,207 @@
+"""Packing weights into panels of 32 outputs, which a product reads front to back.
+
+A panel holds 32 weights for each input in turn. In bf16 and int4, outputs i and i + 16 share a word
+or a byte, so that a shift and a mask give two vectors. A quantised panel has, for each group, 32
+slopes and 32 offsets in fp32: `weight = code * slope + offset`.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from replique.kernels.cpu.native import pointer_to, struct_type
+from replique.kernels.cpu.panels import PANEL, STEP_BYTES, STRIP
+from replique.kernels.cpu.vectors import BFLOAT16, INT4, INT8, KINDS, LANES
+from replique.kernels.interface import DenseWeight, QuantizedWeight, Weight
+
+
+class Panels(NamedTuple):
+    """A packed matrix, as compiled code sees it. An absent part has address 0."""
+
+    kind: int
+    values: int
+    panel_bytes: int
+    scales: int
+    panel_scale_bytes: int
+    group_strips: int
+    order: int
+    bias: int
+
+
+panels_at = pointer_to(struct_type(Panels))
+
+
+@dataclass(frozen=True, slots=True)
+class Segment:
+    """Outputs that one job computes."""
+
+    table: Tensor
+    """int64 [experts, matrices, fields of `Panels`]. A gated weight has two matrices."""
+    outputs: int
+    memory: tuple[Tensor, ...]
+    """What the table points to."""
+
+
+@dataclass(frozen=True, slots=True)
+class PackedWeight:
+    segments: tuple[Segment, ...]
+    """Side by side. There are several only if the parts differ in format or input order."""
+    inputs: int
+    outputs: int
+    gated: bool = False
+
+
+def pack(parts: Sequence[Weight], dtype: torch.dtype) -> PackedWeight:
+    runs = [[parts[0]]]
+    for part in parts[1:]:
+        if _same_format(runs[-1][0], part) and _same_order(runs[-1][0], part):
+            runs[-1].append(part)
+        else:
+            runs.append([part])
+    segments = []
+    for run in runs:
+        memory: list[Tensor] = []
+        table = torch.tensor([[_pack_panels(run, dtype, memory)]])
+        segments.append(Segment(table, sum(len(_matrix(part)) for part in run), tuple(memory)))
+    outputs = sum(segment.outputs for segment in segments)
+    return PackedWeight(tuple(segments), _shared_inputs(parts), outputs)
+
+
+def pack_gated(gate: Weight, up: Weight, dtype: torch.dtype) -> PackedWeight:
+    outputs = len(_matrix(gate))
+    if len(_matrix(up)) != outputs:
+        raise ValueError(f"the gate has {outputs} outputs, but up has {len(_matrix(up))}")
+    memory: list[Tensor] = []
+    first, second = (_pack_panels([part], dtype, memory) for part in (gate, up))
+    if _same_order(gate, up):
+        second = second._replace(order=first.order)  # Lets them share their tiles.
+    segment = Segment(torch.tensor([[first, second]]), outputs, tuple(memory))
+    return PackedWeight((segment,), _shared_inputs([gate, up]), outputs, gated=True)
+
+
+def pack_experts(experts: Sequence[PackedWeight]) -> PackedWeight:
+    """Join the experts' tables. Their panels stay where they are."""
+    first = experts[0]
+    shapes = {(len(each.segments), each.inputs, each.outputs, each.gated) for each in experts}
+    if shapes != {(1, first.inputs, first.outputs, first.gated)}:
+        raise ValueError("experts must have one shape, and each a single format")
+    segments = [expert.segments[0] for expert in experts]
+    table = torch.cat([segment.table for segment in segments])
+    memory = tuple(tensor for segment in segments for tensor in segment.memory)
+    stacked = Segment(table, first.outputs, memory)
+    return PackedWeight((stacked,), first.inputs, first.outputs, first.gated)
+
+
+def _matrix(weight: Weight) -> Tensor:
+    return weight.values if isinstance(weight, DenseWeight) else weight.codes
+
+
+def _shared_inputs(parts: Sequence[Weight]) -> int:
+    widths = {_matrix(part).shape[1] for part in parts}
+    if len(widths) != 1:
+        raise ValueError(f"the parts of a weight differ in their inputs: {sorted(widths)}")
+    return widths.pop()
+
+
+def _same_format(left: Weight, right: Weight) -> bool:
+    if isinstance(left, QuantizedWeight) and isinstance(right, QuantizedWeight):
+        return (left.bits, left.group_size) == (right.bits, right.group_size)
+    return type(left) is type(right)
+
+
+def _same_order(left: Weight, right: Weight) -> bool:
+    first, second = (getattr(weight, "order", None) for weight in (left, right))
+    if first is None or second is None:
+        return first is second
+    return torch.equal(first, second)
+
+
+def _pack_panels(parts: Sequence[Weight], dtype: torch.dtype, memory: list[Tensor]) -> Panels:
+    """Pack parts of one format, and add what must stay alive to `memory`."""
+
+    def keep(tensor: Tensor) -> int:
+        memory.append(tensor)
+        return tensor.data_ptr()
+
+    inputs = _shared_inputs(parts)
+    bias = 0
+    if any(part.bias is not None for part in parts):
+        biases = [torch.zeros(len(_matrix(p))) if p.bias is None else p.bias.float() for p in parts]
+        bias = keep(_to_panels([values[:, None] for values in biases]))
+    quantized = [part for part in parts if isinstance(part, QuantizedWeight)]
+    if not quantized:
+        kind = KINDS[dtype]
+        values = _to_panels([_matrix(part).to(dtype) for part in parts], paired=kind == BFLOAT16)
+        return Panels(kind, keep(values), inputs * STEP_BYTES[kind], 0, 0, 1, 0, bias)
+
+    first = quantized[0]
+    _check_quantized(first)
+    codes = _to_panels([part.codes for part in quantized])
+    kind = INT4 if first.bits == 4 else INT8
+    if kind == INT4:
+        pairs = codes.numpy()
+        codes = _allocate((len(codes), inputs, LANES), torch.uint8)
+        np.bitwise_or(pairs[..., :LANES], pairs[..., LANES:] << 4, out=codes.numpy())
+    scales = _to_panels([_slopes_and_offsets(part) for part in quantized])
+    return Panels(
+        kind=kind,
+        values=keep(codes),
+        panel_bytes=inputs * STEP_BYTES[kind],
+        scales=keep(scales),
+        panel_scale_bytes=scales[0].nbytes,
+        group_strips=-(-first.group_size // STRIP),
+        order=0 if first.order is None else keep(first.order.to(torch.int32).clone()),
+        bias=bias,
+    )
+
+
+def _check_quantized(weight: QuantizedWeight) -> None:
+    inputs, size = weight.codes.shape[1], weight.group_size
+    if weight.bits not in (4, 8):
+        raise ValueError(f"weights of {weight.bits} bits are not supported; 4 and 8 are")
+    if (size % STRIP and size != inputs) or weight.scales.shape[1] != -(-inputs // size):
+        raise ValueError(f"{weight.scales.shape[1]} groups of {size} do not fit {inputs} inputs")
+    order = weight.order
+    if order is not None and not np.array_equal(np.sort(order.numpy()), np.arange(inputs)):
+        raise ValueError(f"the input order is not a permutation of {inputs} inputs")
+
+
+def _slopes_and_offsets(weight: QuantizedWeight) -> Tensor:
+    """[N, 2 * groups]. With 16-bit scales, the fused multiply-add of these is exact."""
+    slopes = weight.scales.float()
+    return torch.stack([slopes, -slopes * weight.zeros], dim=2).flatten(1)
+
+
+def _allocate(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    return torch.empty(shape, dtype=dtype)
+
+
+def _as_integers(tensor: Tensor) -> NDArray[np.integer]:
+    same_size = {1: torch.uint8, 2: torch.int16, 4: torch.int32}[tensor.element_size()]
+    return tensor.detach().view(same_size).numpy()
+
+
+def _to_panels(parts: Sequence[Tensor], paired: bool = False) -> Tensor:
+    """[N, K] parts as [panels, K, 32], padded with zeros.
+
+    NumPy does the copying, because torch's threads would spin between the many small calls.
+    """
+    matrix = _as_integers(parts[0])
+    if len(parts) > 1:
+        matrix = np.concatenate([_as_integers(part) for part in parts])
+    outputs, inputs = matrix.shape
+    whole = outputs // PANEL
+    result = _allocate((-(-outputs // PANEL), inputs, PANEL), parts[0].dtype)
+    panels = _as_integers(result)
+    rest = np.pad(matrix[whole * PANEL :], ((0, -outputs % PANEL), (0, 0)))
+    for source, target in ((matrix[: whole * PANEL], panels[:whole]), (rest, panels[whole:])):
+        halves = source.reshape(len(target), 2, LANES, inputs)
+        for half in range(2):
+            columns = slice(half, None, 2) if paired else slice(half * LANES, (half + 1) * LANES)
+            target[..., columns] = halves[:, half].transpose(0, 2, 1)
+    return result
