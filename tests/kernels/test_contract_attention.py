@@ -1,0 +1,126 @@
+"""Rotary, the paged cache and attention on every backend."""
+
+import random
+
+import pytest
+import torch
+
+from replique.kernels.interface import AttentionShape
+from tests.support.kernels import Inputs, assert_close, assert_same_bits, token_layout
+
+LENGTHS = (1100, 70, 1)  # The first is long enough for a backend to cut into segments.
+CASES = {
+    "grouped": (AttentionShape(6, 2, 64), 0, False),
+    "windowed-with-norms": (AttentionShape(2, 2, 32), 37, True),
+    "one-kv-head-odd-size": (AttentionShape(5, 1, 80), 600, False),
+}
+
+
+class Sequences:
+    def __init__(self, kernels, shape, window, has_norms):
+        self.kernels, self.shape, self.window = kernels, shape, window
+        inputs, size = Inputs(kernels), shape.head_dim
+        heads = shape.query_heads + 2 * shape.kv_heads
+        self.qkv = [inputs.values(length, heads, size) for length in LENGTHS]
+        angles = inputs.values(max(LENGTHS), size // 2, scale=2, dtype=torch.float64)
+        self.rotary = torch.cat([angles.cos(), angles.sin()], dim=1).float()
+        self.norms = (inputs.values(size), inputs.values(size), 1e-6) if has_norms else None
+        self.scale = size**-0.5
+        self.pages_each = -(-max(LENGTHS) // kernels.page_size)
+
+    def run(self, steps, seed=0, stale=None):
+        """Each sequence's outputs, from steps of (singles, chunks) on a fresh, shuffled cache."""
+        pages = len(LENGTHS) * self.pages_each
+        cache = self.kernels.allocate_kv(2, pages, self.shape)[1]
+        table = Inputs(self.kernels, seed).permutation(pages).view(len(LENGTHS), -1)
+        if stale is not None:
+            junk = [torch.full_like(self.qkv[0], stale)] * len(LENGTHS)
+            chunks = [(slot, 0, max(LENGTHS)) for slot in range(len(LENGTHS))]
+            self._step(junk, cache, token_layout(table, (), chunks))
+        outputs = {}
+        for singles, chunks in steps:
+            outputs |= self._step(self.qkv, cache, token_layout(table, singles, chunks))
+        return [
+            torch.stack([outputs[slot, position] for position in range(length)])
+            for slot, length in enumerate(LENGTHS)
+        ]
+
+    def _step(self, qkv, cache, layout):
+        kernels = self.kernels
+        places = list(zip(layout.slots.tolist(), layout.positions.tolist(), strict=True))
+        rows = torch.stack([qkv[slot][position] for slot, position in places]).flatten(1)
+        plan = kernels.plan_attention(layout, self.shape)
+        queries = kernels.rotate_and_store(rows, self.rotary, cache, plan, self.norms)
+        result = kernels.attend(queries, cache, plan, self.scale, self.window)
+        return dict(zip(places, result, strict=True))
+
+    def exact(self, slot):
+        shape, length = self.shape, LENGTHS[slot]
+        counts = [shape.query_heads, shape.kv_heads, shape.kv_heads]
+        *turned, values = self.qkv[slot].double().split(counts, dim=1)
+        cosine, sine = self.rotary[:length, None].double().chunk(2, dim=2)
+        for number, heads in enumerate(turned):
+            if self.norms:
+                gains, epsilon = self.norms[number].double(), self.norms[2]
+                heads = torch.nn.functional.rms_norm(heads, [shape.head_dim], gains, epsilon)
+            low, high = heads.chunk(2, dim=2)
+            turned[number] = torch.cat([low * cosine - high * sine, high * cosine + low * sine], 2)
+        positions = torch.arange(length, device=values.device)
+        distance = positions[:, None] - positions
+        result = torch.nn.functional.scaled_dot_product_attention(
+            *(heads.transpose(0, 1) for heads in (*turned, values)),
+            attn_mask=(distance >= 0) & (distance < (self.window or length)),
+            scale=self.scale,
+            enable_gqa=True,
+        )
+        return result.transpose(0, 1).flatten(1)
+
+
+WHOLE = [((), [(slot, 0, length) for slot, length in enumerate(LENGTHS)])]
+
+
+def random_steps(seed):
+    """Chunks of any size, beside single rows of which several may share a sequence."""
+    generator, done, steps = random.Random(seed), [0] * len(LENGTHS), []
+    while done != list(LENGTHS):
+        singles, chunks = [], []
+        for slot in generator.sample(range(len(LENGTHS)), len(LENGTHS)):
+            start, count = done[slot], generator.choice([1, 1, 2, 5, 16, 33, 150])
+            done[slot] = min(start + count, LENGTHS[slot])
+            if generator.random() < 0.5:
+                singles += [(slot, position) for position in range(start, done[slot])]
+            elif done[slot] > start:
+                chunks.append((slot, start, done[slot]))
+        steps.append((singles, chunks))
+    return steps
+
+
+@pytest.fixture(params=CASES)
+def sequences(request, kernels):
+    return Sequences(kernels, *CASES[request.param])
+
+
+def test_attention_agrees_with_float64(sequences):
+    for slot, result in enumerate(sequences.run(WHOLE)):
+        assert_close(result, sequences.exact(slot))
+
+
+def test_bits_do_not_follow_chunks_neighbours_or_pages(sequences):
+    expected = torch.cat(sequences.run(WHOLE))
+    singles = [(slot, place) for slot, length in enumerate(LENGTHS) for place in range(length)]
+    for seed, steps in enumerate([[(singles, ())], random_steps(1), random_steps(2)], start=1):
+        assert_same_bits(torch.cat(sequences.run(steps, seed)), expected)
+
+
+def test_what_an_earlier_request_left_in_a_page_is_not_seen(sequences):
+    stale = sequences.run(random_steps(3), stale=torch.nan)
+    assert_same_bits(torch.cat(stale), torch.cat(sequences.run(WHOLE)))
+
+
+def test_head_bits_do_not_follow_the_ranks_share(kernels):
+    whole = Sequences(kernels, *CASES["grouped"])
+    # A rank of a wide group holds one query head, and a copy of the second KV head.
+    part = Sequences(kernels, AttentionShape(1, 1, 64), 0, False)
+    part.qkv, part.rotary = [heads[:, [4, 7, 9]] for heads in whole.qkv], whole.rotary
+    expected = torch.cat(whole.run(WHOLE))[:, 4 * 64 : 5 * 64]
+    assert_same_bits(torch.cat(part.run(random_steps(4))), expected)

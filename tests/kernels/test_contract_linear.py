@@ -1,0 +1,126 @@
+"""Products, norms and embeddings on every backend: close to float64, and the same bits anywhere."""
+
+import itertools
+
+import pytest
+import torch
+
+from tests.support.kernels import (
+    Inputs,
+    assert_close,
+    assert_same_bits,
+    exact_gated,
+    exact_linear,
+    slice_outputs,
+)
+
+# Few shapes, as each costs a GPU some compiles. None is a whole number of tiles.
+ROWS, OUTPUTS = 301, 203
+FORMATS = {
+    "dense": {"inputs": 1152},
+    "dense-odd-with-bias": {"inputs": 171, "bias": True},
+    "int4": {"inputs": 1152, "bits": 4, "group_size": 128},
+    "int4-reordered-with-bias": {"inputs": 160, "bits": 4, "group_size": 32, "bias": True},
+    "int8-one-group": {"inputs": 160, "bits": 8},
+}
+ROW_RANGES = [(0, 1), (300, 301), (5, 7), (7, 10), (10, 17), (3, 16), (50, 83), (100, 229)]
+
+
+class Case:
+    def __init__(self, kernels, name):
+        inputs, options = Inputs(kernels), FORMATS[name]
+        order = inputs.permutation(options["inputs"]) if "reordered" in name else None
+        self.weight = inputs.weight(OUTPUTS, order=order, **options)
+        self.other = inputs.weight(OUTPUTS, order=order, **options)
+        self.x = inputs.values(ROWS, options["inputs"])
+        self.residual = inputs.values(ROWS, OUTPUTS)
+
+
+@pytest.fixture(params=FORMATS)
+def case(request, kernels):
+    return Case(kernels, request.param)
+
+
+def all_products(kernels, x, weight, other, residual):
+    packed = kernels.pack([weight])
+    return [
+        kernels.linear(x, packed),
+        kernels.linear(x, packed, residual, 0.22),
+        kernels.logits(x, packed, 0.125),
+        kernels.gated_linear(x, kernels.pack_gated(weight, other)),
+    ]
+
+
+def test_products_agree_with_float64(kernels, case):
+    plain, added, logits, gated = all_products(
+        kernels, case.x, case.weight, case.other, case.residual
+    )
+    exact = exact_linear(case.x, case.weight)
+    assert (plain.dtype, logits.dtype) == (kernels.dtype, torch.float32)
+    assert_close(plain, exact)
+    assert_close(added, case.residual.double() + 0.22 * exact)
+    # A backend may round dequantised weights to the model's dtype.
+    assert_close(logits, 0.125 * exact, kernels.dtype if hasattr(case.weight, "codes") else None)
+    assert_close(gated, exact_gated(case.x, case.weight, case.other))
+
+
+def test_row_bits_do_not_follow_the_batch(kernels, case):
+    whole = all_products(kernels, case.x, case.weight, case.other, case.residual)
+    for start, stop in ROW_RANGES:
+        x, residual = case.x[start:stop].clone(), case.residual[start:stop].clone()
+        parts = all_products(kernels, x, case.weight, case.other, residual)
+        for part, full in zip(parts, whole, strict=True):
+            assert_same_bits(part, full[start:stop])
+
+
+def test_output_bits_do_not_follow_the_slice(kernels, case):
+    whole = all_products(kernels, case.x, case.weight, case.other, case.residual)
+    for start, stop in itertools.pairwise([0, 51, OUTPUTS]):
+        weight, other = (slice_outputs(each, start, stop) for each in (case.weight, case.other))
+        parts = all_products(kernels, case.x, weight, other, case.residual[:, start:stop])
+        for part, full in zip(parts, whole, strict=True):
+            assert_same_bits(part, full[:, start:stop])
+
+
+def test_packed_parts_lie_side_by_side(kernels, case):
+    parts = [slice_outputs(case.weight, *ends) for ends in itertools.pairwise([0, 70, 75, OUTPUTS])]
+    assert_same_bits(
+        kernels.linear(case.x, kernels.pack(parts)),
+        kernels.linear(case.x, kernels.pack([case.weight])),
+    )
+
+
+def test_a_broken_row_leaves_its_neighbours_alone(kernels, case):
+    packed = kernels.pack([case.weight])
+    broken = case.x.clone()
+    broken[1::2] = torch.nan
+    result = kernels.linear(broken, packed)
+    assert result[1::2].isnan().all()
+    assert_same_bits(result[::2], kernels.linear(case.x, packed)[::2])
+
+
+def test_extreme_gates_stay_finite(kernels):
+    case = Case(kernels, "dense-odd-with-bias")
+    case.weight.bias[:4] = torch.tensor([-3000.0, -100, 100, 1000])
+    result = kernels.gated_linear(case.x, kernels.pack_gated(case.weight, case.other))
+    assert_close(result, exact_gated(case.x, case.weight, case.other))
+
+
+def test_embedding_returns_rows_of_the_packed_weight(kernels):
+    inputs = Inputs(kernels)
+    weight, token_ids = inputs.weight(OUTPUTS, 171), inputs.permutation(OUTPUTS)
+    table, expected = kernels.pack([weight]), weight.values[token_ids.long()]
+    assert_same_bits(kernels.embed(token_ids, table), expected)
+    assert_same_bits(kernels.embed(token_ids, table, 12.0), expected * 12)
+
+
+@pytest.mark.parametrize("width", [171, 1152])
+def test_norm_agrees_with_float64_in_any_batch(kernels, width):
+    inputs = Inputs(kernels)
+    x, gains = inputs.values(ROWS, width, scale=300), inputs.values(width)
+    x[1] = inputs.values(width, scale=1e-3)  # Small enough for epsilon to matter.
+    x[2] = 0
+    result = kernels.rms_norm(x, gains, 1e-5)
+    assert_close(result, torch.nn.functional.rms_norm(x.double(), [width], gains.double(), 1e-5))
+    for start, stop in ROW_RANGES:
+        assert_same_bits(kernels.rms_norm(x[start:stop].clone(), gains, 1e-5), result[start:stop])

@@ -1,0 +1,137 @@
+"""Seeded inputs for the kernels, and comparisons of their results."""
+
+import dataclasses
+
+import numpy as np
+import torch
+
+from replique.kernels.interface import (
+    LOGIT_BIAS,
+    SAMPLING_ROW,
+    DenseWeight,
+    QuantizedWeight,
+    TokenLayout,
+)
+
+# Of the largest expected value: a few roundings to the dtype, or a long fp32 sum.
+TOLERANCES = {torch.bfloat16: 2**-6, torch.float16: 2**-9, torch.float32: 2**-17}
+
+
+def assert_close(actual, expected, dtype=None):
+    assert actual.shape == expected.shape
+    error = (actual.cpu().double() - expected.cpu()).abs().max()
+    assert error <= TOLERANCES[dtype or actual.dtype] * expected.abs().max().cpu()
+
+
+def to_bytes(tensor):
+    return tensor.cpu().flatten().contiguous().view(torch.uint8).numpy().tobytes()
+
+
+def assert_same_bits(actual, expected):
+    assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
+    same = to_bytes(actual) == to_bytes(expected)
+    assert same, f"{(actual != expected).sum()} of {actual.numel()} values differ"
+
+
+class Inputs:
+    """Tensors for one backend. They come from raw random bits, so they are the same everywhere."""
+
+    def __init__(self, kernels, seed=0):
+        self.kernels = kernels
+        self._bits = np.random.PCG64(seed)
+
+    def integers(self, stop, *shape, dtype=torch.int32):
+        values = (self._bits.random_raw(shape) % np.uint64(stop)).astype(np.int64)
+        return torch.from_numpy(values).to(self.kernels.device, dtype)
+
+    def values(self, *shape, scale=1.0, dtype=None):
+        """Uniform between -2 and 2, times `scale`."""
+        steps = self.integers(2**24, *shape, dtype=torch.float64)
+        return ((steps / 2**22 - 2) * scale).float().to(dtype or self.kernels.dtype)
+
+    def permutation(self, count):
+        return self.integers(2**30, count).argsort(stable=True).int()
+
+    def weight(self, outputs, inputs, bits=None, group_size=None, order=None, bias=False):
+        biases = self.values(outputs) if bias else None
+        if bits is None:
+            return DenseWeight(self.values(outputs, inputs, scale=1 / 16), biases)
+        group_size = group_size or inputs
+        groups = inputs // group_size
+        return QuantizedWeight(
+            codes=self.integers(2**bits, outputs, inputs, dtype=torch.uint8),
+            scales=self.values(outputs, groups, scale=2.0 ** -(bits + 2)),
+            zeros=self.integers(2**bits, outputs, groups, dtype=torch.int16),
+            bits=bits,
+            group_size=group_size,
+            order=order,
+            bias=biases,
+        )
+
+
+def slice_outputs(weight, start, stop):
+    """One rank's share of a weight."""
+    names = ("values", "codes", "scales", "zeros", "bias")
+    tensors = {name: getattr(weight, name, None) for name in names}
+    parts = {name: each[start:stop].clone() for name, each in tensors.items() if each is not None}
+    return dataclasses.replace(weight, **parts)
+
+
+def exact_linear(x, weight):
+    """`x @ weight.T + bias` in float64, from the definition."""
+    x = x.double()
+    if isinstance(weight, DenseWeight):
+        matrix = weight.values.double()
+    else:
+        zeros, scales = (
+            each.double().repeat_interleave(weight.group_size, dim=1)
+            for each in (weight.zeros, weight.scales)
+        )
+        matrix = (weight.codes.double() - zeros) * scales
+        x = x if weight.order is None else x[:, weight.order.long()]
+    return x @ matrix.T + (0 if weight.bias is None else weight.bias.double())
+
+
+def exact_gated(x, gate, up):
+    return torch.nn.functional.silu(exact_linear(x, gate)) * exact_linear(x, up)
+
+
+def token_layout(page_table, singles=(), chunks=()):
+    """From (slot, position) for single rows, and (slot, start, stop) for chunks."""
+    places, records = list(singles), []
+    for slot, start, stop in chunks:
+        records.append((len(places), stop - start, slot, start))
+        places += [(slot, position) for position in range(start, stop)]
+    slots, positions = torch.tensor(places, dtype=torch.int32, device=page_table.device).T
+    records = np.array(records, np.int32).reshape(-1, 4)
+    return TokenLayout(
+        slots.contiguous(), positions.contiguous(), page_table, len(singles), records
+    )
+
+
+def sampling_rows(count, **fields):
+    """Records that sample freely at temperature 1, each in its own slot, but for `fields`."""
+    rows = np.zeros(count, SAMPLING_ROW)
+    defaults = {"mask_row": -1, "temperature": 1, "top_p": 1, "repetition_penalty": 1}
+    places = {"seed": np.arange(count), "slot": np.arange(count), "position": 1, "prompt_length": 1}
+    for name, value in (defaults | places | fields).items():
+        rows[name] = value
+    return rows
+
+
+def sample(kernels, logits, rows, biases=(), history=None, allowed=None):
+    """Tokens as a NumPy array. `allowed` is the mask table as booleans."""
+    device = kernels.device
+    if history is None:
+        shape = (rows["slot"].max() + 1, rows["position"].max() + 1)
+        history = torch.zeros(shape, dtype=torch.int32, device=device)
+    if allowed is None:
+        allowed = np.zeros((1, logits.shape[1]), bool)
+    padded = np.pad(allowed, ((0, 0), (0, -allowed.shape[1] % 32)))
+    masks = torch.from_numpy(np.packbits(padded, axis=1, bitorder="little").view(np.int32))
+    logits = logits.to(device, copy=True).contiguous()
+    tokens = kernels.sample(
+        logits, rows, np.array(list(biases), LOGIT_BIAS), history, masks.to(device)
+    )
+    assert tokens.dtype == torch.int32
+    return tokens.cpu().numpy()
