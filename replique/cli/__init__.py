@@ -10,8 +10,9 @@ from collections.abc import Sequence
 from importlib import import_module
 
 from replique import __version__
-from replique.cli.parser import Parser, suggest
+from replique.cli.parser import Parser
 from replique.errors import RepliqueError
+from replique.settings.flags import suggest
 
 COMMANDS = {
     "serve": "Serve a model: a gateway, a worker and a grammar service on this machine.",

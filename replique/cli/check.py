@@ -4,8 +4,8 @@ import sys
 from argparse import Namespace
 from contextlib import closing
 
-from replique.cli.flags import Flag, count, seconds
 from replique.cli.parser import Parser
+from replique.settings.flags import Flag, count, seconds
 
 FLAGS = (
     Flag("--model", "The model to ask for. Default: the first that the server lists."),

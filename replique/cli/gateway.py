@@ -7,28 +7,26 @@ import resource
 from argparse import Namespace
 from collections.abc import Sequence
 from contextlib import nullcontext, suppress
-from datetime import date
 from pathlib import Path
 from typing import Any
 
 from replique.cli import service as shared
-from replique.cli.flags import (
+from replique.cli.parser import Parser
+from replique.discovery import join_address
+from replique.gateway.config import GatewayConfig
+from replique.gateway.workers.config import PoolConfig
+from replique.settings.flags import (
     Flag,
     addresses,
     build,
     count,
     number_between,
-    one_of,
     port,
     seconds,
     whole_number,
 )
-from replique.cli.foreign import FOREIGN_FLAGS
-from replique.cli.model_flags import REVISION
-from replique.cli.parser import Parser
-from replique.discovery import join_address
-from replique.gateway.config import GatewayConfig
-from replique.gateway.workers.config import PoolConfig
+from replique.settings.foreign import FOREIGN_FLAGS
+from replique.settings.model import REVISION, TEXT_FLAGS, frontend_config
 
 _GATEWAY_DEFAULTS = GatewayConfig(model_names=())
 _POOL_DEFAULTS = PoolConfig()
@@ -56,19 +54,7 @@ HTTP_FLAGS = (
 )
 API_FLAGS = (
     Flag("--served-model-name", "The names that requests use. Default: MODEL.", many=True),
-    Flag("--chat-template", "A Jinja file or text, in place of the model's template."),
-    Flag("--tool-call-parser", "The tool call format. Default: chosen from the template."),
-    Flag(
-        "--template-date",
-        "The YYYY-MM-DD that templates print as today. Default: a fixed one.",
-        date.fromisoformat,
-    ),
-    Flag(
-        "--sampling-defaults --generation-config",
-        "model takes defaults from generation_config.json; openai does not.",
-        one_of("model", "openai", aliases={"auto": "model", "vllm": "openai"}),
-        "model",
-    ),
+    *TEXT_FLAGS,
     Flag(
         "--enable-prompt-tokens-details --enable-cache-report",
         "Report prefix cache hits in usage. They vary from one request to the next.",
@@ -136,16 +122,13 @@ def served_names(arguments: Namespace) -> tuple[str, ...]:
 
 
 async def _serve(service: shared.Service, folder: Path, arguments: Namespace) -> None:
-    from replique.frontend import Frontend, FrontendConfig
+    from replique.frontend import Frontend
     from replique.gateway.app import create_app
     from replique.gateway.workers.pool import WorkerPool
 
     pool_config = build(PoolConfig, arguments)
     pool = WorkerPool(arguments.workers, service.security, service.registry, pool_config)
-    uses_model_defaults = arguments.sampling_defaults == "model"
-    frontend = Frontend(
-        folder, pool, build(FrontendConfig, arguments, sampling_defaults=uses_model_defaults)
-    )
+    frontend = Frontend(folder, pool, frontend_config(arguments))
     config = build(
         GatewayConfig,
         arguments,

@@ -1,17 +1,15 @@
 """`replique grammar --listen HOST:PORT [--redis-url URL]`"""
 
-import dataclasses
 from argparse import Namespace
 
 from replique.caches import use_build_caches
 from replique.cli import service as shared
-from replique.cli.flags import Flag, address, build, count, number_between
 from replique.cli.parser import Parser
-from replique.grammar_service.compiler.limits import Limits
 from replique.grammar_service.config import GrammarServiceConfig
+from replique.settings.flags import Flag, address, build, count, number_between
+from replique.settings.model import LIMIT_FLAGS, limits
 
 _DEFAULTS = GrammarServiceConfig()
-_LIMIT_PREFIX = "grammar-"
 
 POD_FLAGS = (
     Flag(
@@ -37,15 +35,7 @@ POD_FLAGS = (
         _DEFAULTS.max_vocabularies,
         setting="max_vocabularies",
     ),
-    *(
-        Flag(
-            f"--{_LIMIT_PREFIX}{limit.name.replace('_', '-')}",
-            limit.metadata["help"],
-            count,
-            limit.default,
-        )
-        for limit in dataclasses.fields(Limits)
-    ),
+    *LIMIT_FLAGS,
 )
 _LISTEN = Flag("--listen", "The HOST:PORT to serve gRPC on.", address, "127.0.0.1:50052")
 
@@ -59,8 +49,8 @@ def run(arguments: Namespace) -> int:
     use_build_caches()
     with shared.service("grammar", arguments, arguments.listen) as service:
         service.warn_if_exposed(arguments.rpc_secret, shared.RPC_SECRET)
-        limits = build(Limits, arguments, _LIMIT_PREFIX)
-        service.run(_serve(service, build(GrammarServiceConfig, arguments, limits=limits)))
+        config = build(GrammarServiceConfig, arguments, limits=limits(arguments))
+        service.run(_serve(service, config))
     return 0
 
 

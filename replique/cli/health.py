@@ -5,9 +5,9 @@ from argparse import Namespace
 from http.client import HTTPException
 from pathlib import Path
 
-from replique.cli.flags import Flag, seconds
 from replique.cli.parser import Parser
 from replique.errors import UnavailableError
+from replique.settings.flags import Flag, seconds
 
 FLAGS = (
     Flag("--timeout", "Seconds to wait for the answer.", seconds, 5.0),

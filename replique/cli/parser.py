@@ -1,14 +1,13 @@
 """argparse, taught dashes or underscores, suggestions, and other servers' flags."""
 
 import argparse
-import difflib
 import os
 import sys
 from collections.abc import Iterable, Sequence
 from typing import Any, NoReturn
 
-from replique.cli.flags import Flag
-from replique.cli.foreign import ForeignFlag
+from replique.settings.flags import Flag, suggest
+from replique.settings.foreign import ForeignFlag
 
 
 class Parser(argparse.ArgumentParser):
@@ -80,12 +79,6 @@ class Parser(argparse.ArgumentParser):
             if name.startswith("--") and name not in known:
                 hint = suggest(name, known) or f"see `{self.prog} --help`."
                 self.error(f"{name} is not a flag of this command; {hint}")
-
-
-def suggest(word: str, known: Iterable[str]) -> str:
-    """A question that offers the nearest known word, or nothing if none is near."""
-    nearest = difflib.get_close_matches(word, list(known), n=1, cutoff=0.7)
-    return f"did you mean {nearest[0]}?" if nearest else ""
 
 
 def _with_dashes(word: str) -> str:

@@ -12,9 +12,9 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from replique.cli.flags import Flag, address, one_of, seconds
 from replique.discovery import join_address, listen_on, split_address
 from replique.errors import RepliqueError
+from replique.settings.flags import Flag, address, one_of, seconds
 
 READY = "ready"
 """What a service tells `serve` once it is up. Anything else that it says is why it failed."""

@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING
 
 from replique.caches import use_build_caches
 from replique.cli import service as shared
-from replique.cli.flags import Flag, address, addresses, build, number_between
-from replique.cli.foreign import FOREIGN_FLAGS
-from replique.cli.model_flags import ENGINE_FLAGS, MODEL_FLAGS
 from replique.cli.parser import Parser
 from replique.inference.config import WorkerConfig
+from replique.settings.flags import Flag, address, addresses, build, number_between
+from replique.settings.foreign import FOREIGN_FLAGS
+from replique.settings.model import ENGINE_FLAGS, MODEL_FLAGS
 
 if TYPE_CHECKING:
     from replique.inference.worker import Worker

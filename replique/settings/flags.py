@@ -1,6 +1,7 @@
 """Flags as data, so that `serve` can both read them and hand them on to the services it starts."""
 
 import dataclasses
+import difflib
 import math
 import re
 from argparse import ArgumentTypeError, Namespace
@@ -65,6 +66,12 @@ def build(config: type[Config], arguments: Namespace, prefix: str = "", **given:
     prefix = prefix.replace("-", "_")
     taken = {name: getattr(arguments, prefix + name) for name in names if name not in given}
     return config(**taken, **given)
+
+
+def suggest(word: str, known: Iterable[str]) -> str:
+    """A question that offers the nearest known word, or nothing if none is near."""
+    nearest = difflib.get_close_matches(word, list(known), n=1, cutoff=0.7)
+    return f"did you mean {nearest[0]}?" if nearest else ""
 
 
 def whole_number(text: str) -> int:

@@ -1,8 +1,26 @@
-"""The flags that make a `WorkerConfig`, in our spelling, vLLM's and SGLang's."""
+"""The flags of a model and its engine, in our spelling, vLLM's and SGLang's."""
 
-from replique.cli.flags import Flag, count, count_or_auto, number_between, one_of, whole_number
+import dataclasses
+from argparse import Namespace
+from datetime import date
+from typing import TYPE_CHECKING
+
+from replique.grammar_service.compiler.limits import Limits
 from replique.inference.config import WorkerConfig
+from replique.settings.flags import (
+    Flag,
+    build,
+    count,
+    count_or_auto,
+    number_between,
+    one_of,
+    whole_number,
+)
 
+if TYPE_CHECKING:
+    from replique.frontend.config import FrontendConfig
+
+_LIMIT_PREFIX = "grammar-"
 _DEFAULTS = WorkerConfig(model="")
 _DTYPE_ALIASES = {
     "half": "float16",
@@ -55,7 +73,7 @@ MODEL_FLAGS = (
         count_or_auto,
     ),
     Flag(
-        "--disable-disk-cache",
+        "--disable-disk-cache --disable-outlines-disk-cache",
         "Build kernels in a private folder, which is removed at exit.",
         parse=None,
         default=False,
@@ -120,3 +138,41 @@ ENGINE_FLAGS = (
         )
     ),
 )
+
+TEXT_FLAGS = (
+    Flag("--chat-template", "A Jinja file or text, in place of the model's template."),
+    Flag("--tool-call-parser", "The tool call format. Default: chosen from the template."),
+    Flag(
+        "--template-date",
+        "The YYYY-MM-DD that templates print as today. Default: a fixed one.",
+        date.fromisoformat,
+    ),
+    Flag(
+        "--sampling-defaults --generation-config",
+        "model takes defaults from generation_config.json; openai does not.",
+        one_of("model", "openai", aliases={"auto": "model", "vllm": "openai"}),
+        "model",
+    ),
+)
+
+LIMIT_FLAGS = tuple(
+    Flag(
+        f"--{_LIMIT_PREFIX}{each.name}".replace("_", "-"),
+        each.metadata["help"],
+        count,
+        each.default,
+    )
+    for each in dataclasses.fields(Limits)
+)
+
+
+def frontend_config(arguments: Namespace) -> "FrontendConfig":
+    from replique.frontend.config import FrontendConfig  # Its package is too heavy for --help.
+
+    return build(
+        FrontendConfig, arguments, sampling_defaults=arguments.sampling_defaults == "model"
+    )
+
+
+def limits(arguments: Namespace) -> Limits:
+    return build(Limits, arguments, _LIMIT_PREFIX)
