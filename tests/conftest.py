@@ -45,3 +45,9 @@ def tiny_mesh(tiny_model):
     """`replique serve` on the tiny model."""
     with serve(tiny_model, *_SMALL_CACHE, "--threads", "1") as service:
         yield service
+
+
+@pytest.fixture
+def anyio_backend():
+    """Async tests take `pytest.mark.anyio`."""
+    return "asyncio"

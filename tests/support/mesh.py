@@ -182,6 +182,13 @@ def start_gateway(model, workers, *flags, wait=True, **options):
     return _started(Service(command, port, _ready_text(flags), model=model, **options), wait)
 
 
+def start_scripted_worker(*flags):
+    """See `tests.support.scripted_worker`."""
+    port = free_port()
+    module = (sys.executable, "-P", "-m", "tests.support.scripted_worker")
+    return Service([*module, "--listen", f"127.0.0.1:{port}", *flags], port, "serving").wait_ready()
+
+
 def start_redis(*flags):
     """Its URL is f"redis://{service.address}"."""
     import pytest
@@ -191,6 +198,16 @@ def start_redis(*flags):
     port = free_port()
     command = ["redis-server", "--bind", "127.0.0.1", "--port", port, "--save", "", *flags]
     return Service(command, port, "Ready to accept connections").wait_ready()
+
+
+def write_certificate(folder, name):
+    """A self-signed certificate and its key, for a name such as DNS:pods or IP:127.0.0.1."""
+    folder.mkdir(exist_ok=True)
+    cert, key = folder / "cert.pem", folder / "key.pem"
+    command = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=test"
+    files = ["-addext", f"subjectAltName={name}", "-out", cert, "-keyout", key]
+    subprocess.run([*command.split(), *files], check=True, capture_output=True)
+    return cert, key
 
 
 def is_healthy(gateway):

@@ -1,0 +1,96 @@
+import random
+import struct
+from dataclasses import fields
+
+import numpy as np
+import pytest
+
+from replique.constraints import GrammarSpec, Regex
+from replique.errors import GrammarError, OverloadedError, RequestError, UnavailableError
+from replique.proto import worker_conversions as conversions
+from replique.proto import worker_pb2
+from replique.request import GenerationRequest, SamplingParams, TokenEvent, TokenLogprobs
+
+
+def over_the_wire(message):
+    return type(message).FromString(message.SerializeToString())
+
+
+def carried(events):
+    return list(
+        conversions.events_from_message(over_the_wire(conversions.events_to_message(events)))
+    )
+
+
+UNUSUAL = SamplingParams(
+    temperature=0.0,
+    top_k=7,
+    top_p=0.1,
+    min_p=0.3,
+    seed=-(2**63),
+    choice=3,
+    repetition_penalty=1.1,
+    frequency_penalty=-0.7,
+    presence_penalty=1e-300,
+    logit_bias={0: 0.0, 9: -100 / 3},
+    max_tokens=0,
+    min_tokens=2,
+    ignore_eos=True,
+    stop_token_ids=(4, 0),
+    logprobs=0,
+    prompt_logprobs=0,
+    prompt_logprobs_start=5,
+)
+
+
+def test_the_unusual_request_sets_every_sampling_field():
+    for field in fields(SamplingParams):
+        assert getattr(UNUSUAL, field.name) != getattr(SamplingParams(), field.name)
+
+
+@pytest.mark.parametrize("sampling", [SamplingParams(), UNUSUAL])
+@pytest.mark.parametrize("grammar", [None, GrammarSpec(Regex("a+"), finish_within=9)])
+def test_requests_arrive_as_they_were_sent(sampling, grammar):
+    request = GenerationRequest("é", [0, 2**31], sampling, grammar, [3], [4, 5], "salt")
+    message = over_the_wire(conversions.request_to_message(request))
+    assert conversions.request_from_message(message) == request
+
+
+def test_absent_fields_take_their_defaults():
+    message = worker_pb2.GenerateRequest(prompt_ids=[1])
+    assert conversions.request_from_message(message).sampling == SamplingParams()
+
+
+def test_logprobs_cross_bit_for_bit():
+    patterns = np.random.default_rng(0).integers(0, 2**32, 2000, dtype=np.uint32).view(np.float32)
+    values = [*patterns[~np.isnan(patterns)].tolist(), 0.0, -0.0, -np.inf, -1e-45, -1 / 3]
+    entries = [TokenLogprobs(1, value, ((2, value),)) for value in values]
+    (event,) = carried([TokenEvent("a", [1] * len(entries), entries, entries)])
+    expected = [struct.pack("dd", value, value) for value in values]
+    for received in (event.logprobs, event.prompt_logprobs):
+        assert [struct.pack("dd", entry.logprob, entry.top[0][1]) for entry in received] == expected
+
+
+def test_bare_and_detailed_events_keep_their_order():
+    rng = random.Random(0)
+    kinds = [
+        {"token_ids": (0,)},
+        {"token_ids": (7,), "cached_tokens": 32},
+        {"token_ids": (7, 8), "cached_tokens": 16},
+        {"token_ids": (7,), "steered": True},
+        {"token_ids": (7,), "prompt_logprobs": (TokenLogprobs(1, -0.5),)},
+        {"token_ids": (2,), "finish_reason": "stop"},
+        {"finish_reason": "length"},
+        {"fingerprint": "abc"},
+    ]
+    events = [TokenEvent(rng.choice("abc"), **rng.choice(kinds)) for _ in range(200)]
+    assert carried(events) == events
+
+
+@pytest.mark.parametrize(
+    "error",
+    [RequestError("a", "b"), GrammarError("c", "d"), OverloadedError("e"), UnavailableError("f")],
+)
+def test_errors_keep_their_kind_and_words(error):
+    (event,) = carried([TokenEvent("a", error=error)])
+    assert (type(event.error), event.error.args) == (type(error), error.args)

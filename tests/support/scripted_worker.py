@@ -1,0 +1,149 @@
+"""A worker with no model, behind the real gRPC server.
+
+Tests use it to stall or fail a worker at an exact token, and benchmarks to load a gateway with
+more tokens than a CPU could compute. As a process: `python -m tests.support.scripted_worker`.
+"""
+
+import argparse
+import asyncio
+import threading
+import time
+from contextlib import asynccontextmanager
+from types import SimpleNamespace
+
+from replique.errors import OverloadedError, UnavailableError
+from replique.inference.server import WorkerServer
+from replique.request import TokenEvent, TokenLogprobs, WorkerInfo
+from replique.rpc import RpcServer, Security
+from replique.validation import output_limit, validate
+
+
+def scripted_token(request, position, vocab_size=512):
+    """Depends on the request alone, like a real worker's, and is never a control token."""
+    return 32 + (request.prompt_ids[0] + position * 7919 + position**2) % (vocab_size - 32)
+
+
+def scripted_output(request):
+    return [scripted_token(request, position) for position in range(request.sampling.max_tokens)]
+
+
+class ScriptedWorker:
+    def __init__(self, fingerprint="scripted", vocab_size=512, places=10_000, step_seconds=0.001):
+        self.info = WorkerInfo(fingerprint, vocab_size, max_model_len=2**20, eos_token_ids=(2,))
+        self.failure = None
+        self.places = places
+        self.stall = 0.0
+        self.has_masks = True
+        self.hold_at = None
+        """Requests stop at this many output tokens, until it is raised."""
+        self.on_submit = lambda request: None
+        self.live = {}
+        self._step_seconds = step_seconds
+        self._lock = threading.Lock()
+        self._closed = False
+        threading.Thread(target=self._run, daemon=True).start()
+
+    def connect(self, sink):
+        def submit(request):
+            validate(request, self.info)
+            if len(self.live) >= self.places:
+                raise OverloadedError("the queue is full")
+            self.on_submit(request)
+            with self._lock:
+                self.live[sink, request.request_id] = self._events(request)
+
+        def abort(request_id):
+            with self._lock:
+                self.live.pop((sink, request_id), None)
+
+        def close():
+            with self._lock:
+                self.live = {key: events for key, events in self.live.items() if key[0] != sink}
+
+        return SimpleNamespace(submit=submit, abort=abort, close=close)
+
+    def fail(self, error):
+        self.failure = error
+        with self._lock:
+            for sink, request_id in self.live:
+                sink([TokenEvent(request_id, error=UnavailableError("the worker has stopped"))])
+            self.live = {}
+
+    def stats(self):
+        return SimpleNamespace(running=len(self.live), waiting=0, pages_used=0, pages_total=1)
+
+    def stalled_for(self):
+        return self.stall
+
+    def masks_available(self):
+        return self.has_masks
+
+    def close(self):
+        self._closed = True
+
+    def _run(self):
+        while not self._closed:
+            began = time.monotonic()
+            outboxes = {}
+            with self._lock:
+                for key, events in list(self.live.items()):
+                    if event := next(events):
+                        outboxes.setdefault(key[0], []).append(event)
+                        if event.finish_reason:
+                            del self.live[key]
+            for sink, events in outboxes.items():
+                sink(events)
+            time.sleep(max(began + self._step_seconds - time.monotonic(), 0.0002))
+
+    def _events(self, request):
+        yield TokenEvent(request.request_id, fingerprint=self.info.fingerprint)
+        sampling, start = request.sampling, len(request.resume_ids)
+        limit = output_limit(request, self.info.max_model_len)
+        for position in range(start, limit):
+            while self.hold_at is not None and position >= self.hold_at:
+                yield None
+            token = scripted_token(request, position, self.info.vocab_size)
+            event = TokenEvent(request.request_id, (token,), cached_tokens=start)
+            if sampling.logprobs is not None:
+                top = tuple((other, -1 / (other + 3)) for other in range(sampling.logprobs))
+                event.logprobs = [TokenLogprobs(token, -1 / token, top)]
+            if sampling.prompt_logprobs is not None and position == start:
+                event.prompt_logprobs = [TokenLogprobs(t, -0.5) for t in request.prompt_ids[1:]]
+            event.finish_reason = "length" if position == limit - 1 else None
+            yield event
+
+
+@asynccontextmanager
+async def serving(listen="127.0.0.1:0", security=None, **options):
+    """A `ScriptedWorker` that also has `.address`, `.server` and `.rpc`."""
+    worker = ScriptedWorker(**options)
+    worker.rpc = RpcServer(listen, security or Security())
+    worker.address = worker.rpc.address
+    worker.server = WorkerServer(worker, worker.rpc, stall_timeout=10)
+    await worker.server.start()
+    try:
+        yield worker
+    finally:
+        worker.close()
+        await worker.rpc.stop()
+
+
+async def until(condition, timeout=20):
+    async with asyncio.timeout(timeout):
+        while not condition():
+            await asyncio.sleep(0.005)
+
+
+async def _main():
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--listen", required=True)
+    parser.add_argument("--vocab-size", type=int, default=512)
+    parser.add_argument("--places", type=int, default=10_000)
+    parser.add_argument("--step-seconds", type=float, default=0.001)
+    async with serving(**vars(parser.parse_args())):
+        print("serving", flush=True)
+        await asyncio.Event().wait()
+
+
+if __name__ == "__main__":
+    asyncio.run(_main())
