@@ -1,0 +1,75 @@
+"""The routes as plain calls, for the HTTP app and for commands that have no server."""
+
+import asyncio
+import secrets
+from collections.abc import Callable
+from typing import Any
+
+from replique.errors import RequestError, UnavailableError
+from replique.frontend import Frontend
+from replique.gateway.config import GatewayConfig
+from replique.gateway.encoding import Json
+from replique.gateway.errors import StatusError
+from replique.gateway.routes.chat import ChatExchange
+from replique.gateway.routes.completions import CompletionsExchange
+from replique.gateway.routes.exchange import Context, Exchange
+from replique.gateway.routes.generate import GenerateExchange
+from replique.gateway.routes.responses import ResponsesExchange
+from replique.gateway.routes.tokens import detokenize, tokenize
+
+ROUTES: dict[str, Callable[[Context, Json], Exchange | Json]] = {
+    "/v1/chat/completions": ChatExchange,
+    "/v1/completions": CompletionsExchange,
+    "/v1/responses": ResponsesExchange,
+    "/generate": GenerateExchange,
+    "/tokenize": tokenize,
+    "/detokenize": detokenize,
+    "/v1/tokenize": tokenize,
+    "/v1/detokenize": detokenize,
+}
+
+
+class Api:
+    def __init__(self, frontend: Frontend, config: GatewayConfig | None = None) -> None:
+        self.frontend = frontend
+        self.config = config or GatewayConfig()
+
+    async def call(self, route: str, body: Json) -> Any:
+        """The whole reply to a request, whatever its `stream` says. Raises `RepliqueError`."""
+        exchange = await asyncio.to_thread(self.prepare, route, body)
+        if not isinstance(exchange, Exchange):
+            return exchange
+        async with self.frontend.generate(exchange.completions) as generation:
+            await generation.finish()
+        return exchange.whole()
+
+    def prepare(self, route: str, body: Json) -> Exchange | Json:
+        """Check and tokenise a request, which blocks. If nothing is to be generated, answer it."""
+        if route not in ROUTES:
+            raise StatusError(404, "not_found", f"There is no route {route!r:.100}.")
+        if not isinstance(body, dict):
+            raise RequestError("", "The body must be a JSON object.")
+        model = self.model_name(body.get("model"))
+        context = Context(
+            self.frontend, model, secrets.token_hex(12), self.config.report_cached_tokens
+        )
+        return ROUTES[route](context, body)
+
+    def model_name(self, asked: Any) -> str:
+        """The name that the reply gives the model."""
+        names = self.config.model_names
+        if asked is not None and not isinstance(asked, str):
+            raise RequestError("model", "must be a string")
+        if asked and names and asked not in names:
+            message = f"model: {asked!r:.200} does not exist; this server has {', '.join(names)}"
+            raise StatusError(404, "model_not_found", message, "model")
+        return asked or (names[0] if names else "")
+
+    def model_card(self, name: str) -> Json:
+        card: Json = {"id": name, "object": "model", "created": 0, "owned_by": "replique"}
+        try:
+            model = self.frontend.stream.info()
+        except UnavailableError:
+            return card | {"max_model_len": None, "system_fingerprint": None}
+        fingerprint = self.frontend.fingerprint(model.fingerprint)
+        return card | {"max_model_len": model.max_model_len, "system_fingerprint": fingerprint}

@@ -1,0 +1,102 @@
+"""The gateway as an ASGI application."""
+
+from collections.abc import Callable
+
+from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_latest
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.middleware import Middleware
+from starlette.middleware.cors import CORSMiddleware
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+from starlette.types import Lifespan
+
+from replique import __version__
+from replique.errors import RepliqueError, RequestError, UnavailableError
+from replique.frontend import Frontend
+from replique.gateway.api import ROUTES, Api
+from replique.gateway.config import GatewayConfig
+from replique.gateway.connection import error_response, json_response
+from replique.gateway.endpoint import Endpoint
+from replique.gateway.errors import StatusError
+from replique.gateway.metrics import GatewayMetrics
+from replique.gateway.middleware import ApiKey, RequestIds
+from replique.gateway.routes.responses_request import NOT_STORED
+from replique.observability import new_registry
+
+_HEALTH_PATHS = ("/health", "/health_generate", "/ping")
+
+
+def create_app(
+    frontend: Frontend,
+    config: GatewayConfig,
+    *,
+    ready: Callable[[], bool] | None = None,
+    lifespan: Lifespan[Starlette] | None = None,
+    registry: CollectorRegistry | None = None,
+) -> Starlette:
+    """/health answers 200 only while the frontend's stream has a worker and `ready` agrees."""
+    api = Api(frontend, config)
+    collected = registry or new_registry()
+    endpoint = Endpoint(api, GatewayMetrics(collected))
+
+    async def health(_: Request) -> Response:
+        frontend.stream.info()
+        if ready is not None and not ready():
+            raise UnavailableError("The gateway is not ready for requests.")
+        return json_response({"status": "ok"})
+
+    async def models(_: Request) -> Response:
+        cards = [api.model_card(name) for name in config.model_names]
+        return json_response({"object": "list", "data": cards})
+
+    async def model(request: Request) -> Response:
+        return json_response(api.model_card(api.model_name(request.path_params["name"])))
+
+    async def version(_: Request) -> Response:
+        return json_response({"version": __version__})
+
+    async def metrics(_: Request) -> Response:
+        return Response(generate_latest(collected), media_type=CONTENT_TYPE_LATEST)
+
+    async def stored_response(_: Request) -> Response:
+        raise RequestError("response_id", NOT_STORED)
+
+    routes = [
+        *(Route(path, endpoint, methods=["POST"]) for path in ROUTES),
+        *(Route(path, health) for path in _HEALTH_PATHS),
+        Route("/v1/models", models),
+        Route("/v1/models/{name:path}", model),
+        Route("/v1/responses/{rest:path}", stored_response, methods=["GET", "POST", "DELETE"]),
+        Route("/version", version),
+        Route("/metrics", metrics),
+    ]
+    return Starlette(
+        routes=routes,
+        middleware=_middleware(config),
+        exception_handlers={HTTPException: _no_such_route, RepliqueError: _refusal},
+        lifespan=lifespan,
+    )
+
+
+def _middleware(config: GatewayConfig) -> list[Middleware]:
+    layers = [Middleware(RequestIds)]
+    if origins := config.allowed_origins:
+        anything = ["*"]
+        layers.append(Middleware(CORSMiddleware, origins, anything, anything))
+    if config.api_key:
+        layers.append(Middleware(ApiKey, config.api_key, _HEALTH_PATHS))
+    return layers
+
+
+async def _refusal(_: Request, error: Exception) -> Response:
+    return error_response(error)
+
+
+async def _no_such_route(request: Request, error: Exception) -> Response:
+    status = error.status_code if isinstance(error, HTTPException) else 404
+    message = f"There is no route {request.method} {request.scope['path'][:200]}."
+    if request.scope["path"].startswith(("/chat/", "/completions", "/responses", "/models")):
+        message += " The base URL must end in /v1."
+    return error_response(StatusError(status, "not_found", message))

@@ -1,0 +1,105 @@
+"""One HTTP request's body, reply and lifetime, straight on ASGI so that a token costs one write."""
+
+import asyncio
+import time
+from collections.abc import Callable, Coroutine
+from typing import Any
+
+from starlette.datastructures import Headers
+from starlette.requests import ClientDisconnect
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from replique.gateway.config import GatewayConfig
+from replique.gateway.encoding import encode
+from replique.gateway.errors import StatusError, describe
+
+_STREAM_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),  # Or nginx holds events back.
+]
+_ERROR_HEADERS = {
+    401: {"www-authenticate": "Bearer"},
+    408: {"connection": "close"},
+    429: {"retry-after": "1"},
+    503: {"retry-after": "1"},
+}
+
+
+def json_response(content: Any) -> Response:
+    return Response(encode(content), media_type="application/json")
+
+
+def error_response(error: Exception) -> Response:
+    status, body = describe(error)
+    return Response(encode(body), status, _ERROR_HEADERS.get(status), "application/json")
+
+
+class Connection:
+    def __init__(self, scope: Scope, receive: Receive, send: Send, config: GatewayConfig) -> None:
+        self._scope = scope
+        self._receive = receive
+        self._send = send
+        self._config = config
+        self._writing_since: float | None = None
+        self.streaming = False
+
+    async def read_body(self, hold: Callable[[int], None]) -> bytes:
+        """`hold` hears the size of each piece, and may refuse it."""
+        declared = Headers(scope=self._scope).get("content-length", "")
+        self._check_size(int(declared) if declared.isdecimal() else 0)
+        body = bytearray()
+        while True:
+            try:
+                async with asyncio.timeout(self._config.client_timeout):
+                    message = await self._receive()
+            except TimeoutError:
+                raise StatusError(408, "timeout", "The body stopped arriving.") from None
+            if message["type"] == "http.disconnect":
+                raise ClientDisconnect
+            body += message.get("body", b"")
+            self._check_size(len(body))
+            hold(len(message.get("body", b"")))
+            if not message.get("more_body"):
+                return bytes(body)
+
+    async def while_connected(self, work: Coroutine[Any, Any, None]) -> None:
+        """Run `work`, or cancel it and raise ClientDisconnect if the client leaves or stalls."""
+        working = asyncio.create_task(work)
+        # With the body read, the only message left is the one that says the client has gone.
+        leaving = asyncio.ensure_future(self._receive())
+        tasks: list[asyncio.Future[Any]] = [working, leaving]
+        try:
+            while not (working.done() or leaving.done() or self._is_stalled()):
+                period = self._config.client_timeout / 4
+                await asyncio.wait(tasks, timeout=period, return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            for task in tasks:
+                task.cancel()
+            await asyncio.wait(tasks)
+        if working.cancelled():
+            raise ClientDisconnect
+        working.result()
+
+    async def respond(self, response: Response) -> None:
+        await response(self._scope, self._receive, self._send)
+
+    async def start_stream(self) -> None:
+        self.streaming = True
+        await self._send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+
+    async def write(self, data: bytes, *, last: bool = False) -> None:
+        self._writing_since = time.monotonic()
+        await self._send({"type": "http.response.body", "body": data, "more_body": not last})
+        self._writing_since = None
+
+    def _is_stalled(self) -> bool:
+        since = self._writing_since
+        return since is not None and time.monotonic() - since > self._config.client_timeout
+
+    def _check_size(self, size: int) -> None:
+        if size > (limit := self._config.max_body_bytes):
+            raise StatusError(
+                413, "body_too_large", f"The body is over the limit of {limit} bytes."
+            )

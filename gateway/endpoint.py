@@ -1,0 +1,124 @@
+"""Serves the POST routes: read, prepare off the event loop, generate, reply."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+from starlette.requests import ClientDisconnect
+from starlette.types import Receive, Scope, Send
+
+from replique.gateway.admission import Admission
+from replique.gateway.api import Api
+from replique.gateway.connection import Connection, error_response, json_response
+from replique.gateway.encoding import decode
+from replique.gateway.errors import describe
+from replique.gateway.metrics import GatewayMetrics
+from replique.gateway.routes.exchange import Exchange
+
+logger = logging.getLogger(__name__)
+
+_LARGE_BODY_BYTES = 128 * 2**10
+_LARGE_REPLY_SCORES = 2048
+_CLIENT_LEFT = 499  # As nginx logs it.
+
+_Result = TypeVar("_Result")
+
+
+@dataclass(slots=True)
+class _Call:
+    route: str
+    request_id: str
+    connection: Connection
+    arrival: float = field(default_factory=time.monotonic)
+    exchange: Exchange | None = None
+
+
+class Endpoint:
+    def __init__(self, api: Api, metrics: GatewayMetrics) -> None:
+        self._api = api
+        self._metrics = metrics
+        self._admission = Admission(api.config)
+        metrics.open_requests.set_function(lambda: self._admission.requests)
+        # Few threads, since each competes with the streams for the interpreter. Large requests
+        # queue apart, so that they delay only each other.
+        self._small_jobs = ThreadPoolExecutor(2, "replique-small")
+        self._large_jobs = ThreadPoolExecutor(1, "replique-large")
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        connection = Connection(scope, receive, send, self._api.config)
+        call = _Call(scope["route"].path, scope["request_id"], connection)
+        status = _CLIENT_LEFT
+        try:
+            with self._admission.admit() as hold:
+                body = await connection.read_body(hold)
+                await connection.while_connected(self._answer(call, body))
+            status = 200
+        except ClientDisconnect:
+            pass
+        except Exception as error:
+            status = await self._fail(call, error)
+        finally:
+            self._record(call, status)
+
+    async def _answer(self, call: _Call, body: bytes) -> None:
+        exchange = await self._off_loop(
+            lambda: self._api.prepare(call.route, decode(body)), len(body) > _LARGE_BODY_BYTES
+        )
+        if not isinstance(exchange, Exchange):
+            await call.connection.respond(json_response(exchange))
+            return
+        call.exchange, completions, connection = exchange, exchange.completions, call.connection
+
+        timer = self._metrics.token_timer(call.arrival)
+        async with self._api.frontend.generate(completions, call.request_id, timer) as generation:
+            self._metrics.prompt_tokens.inc(sum(len(each.prompt_ids) for each in completions))
+            if exchange.streams:
+                await connection.start_stream()
+                await connection.write(exchange.opening())
+                async for deltas in generation:
+                    await connection.write(exchange.events(deltas))
+            else:
+                await generation.finish()
+
+        scores = sum(len(each.logprobs) + len(each.prompt_logprobs) for each in completions)
+        if exchange.streams:
+            await connection.write(exchange.closing(), last=True)
+        elif scores > _LARGE_REPLY_SCORES:
+            await connection.respond(
+                await self._off_loop(lambda: json_response(exchange.whole()), True)
+            )
+        else:
+            await connection.respond(json_response(exchange.whole()))
+
+    async def _off_loop(self, job: Callable[[], _Result], large: bool) -> _Result:
+        jobs = self._large_jobs if large else self._small_jobs
+        return await asyncio.get_running_loop().run_in_executor(jobs, job)
+
+    async def _fail(self, call: _Call, error: Exception) -> int:
+        status, _ = describe(error)
+        if status == 500:
+            logger.error("request failed", exc_info=error, extra={"request_id": call.request_id})
+        if call.exchange and call.connection.streaming:
+            await call.connection.write(call.exchange.failure(error), last=True)
+        else:
+            await call.connection.respond(error_response(error))
+        return status
+
+    def _record(self, call: _Call, status: int) -> None:
+        seconds = time.monotonic() - call.arrival
+        self._metrics.requests.labels(call.route, status).inc()
+        self._metrics.duration.labels(call.route).observe(seconds)
+        completions = call.exchange.completions if call.exchange else []
+        facts = {
+            "request_id": call.request_id,
+            "route": call.route,
+            "status": status,
+            "prompt_tokens": sum(len(each.prompt_ids) for each in completions),
+            "output_tokens": sum(len(each.token_ids) for each in completions),
+            "seconds": round(seconds, 3),
+        }
+        logger.info("request ended", extra=facts)

@@ -1,0 +1,121 @@
+"""From a conversation to a prompt and the constraint on its reply."""
+
+from collections.abc import Mapping
+from datetime import date
+from typing import Annotated, Any
+
+from pydantic import Field
+
+from replique.constraints import Regex
+from replique.errors import RequestError
+from replique.frontend.fields import Fields, Flag, Text
+from replique.frontend.messages import ChatMessage
+from replique.frontend.structured import Answer
+from replique.frontend.tools import MAX_TOOLS, Toolbox
+from replique.text.conversation import ConversationAdapter
+from replique.text.template import ChatTemplate, TemplateRefusal
+from replique.text.tokenizer import Tokenizer
+from replique.text.tools.formats import ToolFormat
+from replique.text.tools.grammar import CallGrammar, CallPlan
+
+_RESERVED_VARIABLES = ("messages", "tools", "add_generation_prompt", "strftime_now")
+_END_OF_PREFILL = "^40962217~"
+
+
+class ChatSettings(Fields):
+    """Everything beside the messages that shapes a chat's prompt."""
+
+    tools: list[dict[str, Any]] = Field(default_factory=list, max_length=MAX_TOOLS)
+    tool_choice: Any = "auto"
+    parallel_tool_calls: Flag = True
+    add_generation_prompt: Flag | None = None
+    continue_final_message: Flag = False
+    chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
+    documents: Annotated[list[dict[str, Any]], Field(fail_fast=True)] | None = None
+    reasoning_effort: Text | None = None
+
+
+class Chat(ChatSettings):
+    messages: list[ChatMessage] = Field(min_length=1, fail_fast=True)
+
+
+class ChatRenderer:
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        template: ChatTemplate,
+        tool_format: ToolFormat,
+        today: date | None,
+    ) -> None:
+        self._escape = tokenizer.escape
+        self._template = template
+        self._adapter = ConversationAdapter(template, tool_format)
+        self._grammar = CallGrammar(tool_format, tokenizer.control_tokens)
+        self._format = tool_format
+        self._today = today
+
+    def render(self, chat: Chat, answer: Answer | None, field: str) -> tuple[str, CallPlan | None]:
+        """The escaped prompt, and the plan for calls if any may be made."""
+        toolbox = Toolbox.read(chat.tools, chat.tool_choice)
+        plan = self._plan(toolbox, answer, chat.parallel_tool_calls)
+        # Escaping comes first, since the adapter's own text may hold real control tokens.
+        messages, tools = self._adapter.adapt(
+            self._escape([message.for_template() for message in chat.messages]),
+            self._escape(toolbox.shown),
+        )
+        if chat.continue_final_message:
+            if chat.add_generation_prompt:
+                raise RequestError(
+                    "continue_final_message", "cannot be combined with add_generation_prompt"
+                )
+            messages[-1]["content"] += _END_OF_PREFILL
+        opens_reply = not chat.continue_final_message and chat.add_generation_prompt is not False
+        try:
+            prompt = self._template.render(
+                messages,
+                tools,
+                add_generation_prompt=opens_reply,
+                today=_date(chat.chat_template_kwargs) or self._today,
+                variables=self._escape(_variables(chat)),
+            )
+        except TemplateRefusal as error:
+            raise RequestError(field, f"the model's chat template refuses them: {error}") from None
+        if chat.continue_final_message:
+            prompt, found, _ = prompt.rpartition(_END_OF_PREFILL)
+            if not found:
+                raise RequestError("continue_final_message", "the template drops the last message")
+        if plan and plan.opening:
+            marker = self._format.opening
+            prompt += marker + self._escape(plan.opening.removeprefix(marker))
+        return prompt, plan
+
+    def _plan(self, toolbox: Toolbox, answer: Answer | None, parallel: bool) -> CallPlan | None:
+        if not toolbox.callable:
+            return None
+        if toolbox.forced:
+            return self._grammar.forced(toolbox.callable, parallel=parallel and not toolbox.named)
+        if answer is None:
+            return self._grammar.calls_or_text(toolbox.callable, parallel=parallel)
+        if isinstance(answer, Regex):
+            raise RequestError(
+                answer.field, 'a match could be taken for a tool call; set tool_choice to "none"'
+            )
+        return self._grammar.calls_or_answer(toolbox.callable, answer, parallel=parallel)
+
+
+def _variables(chat: Chat) -> dict[str, Any]:
+    for name in _RESERVED_VARIABLES:
+        if name in chat.chat_template_kwargs:
+            raise RequestError(f"chat_template_kwargs.{name}", "is set by the server")
+    given = {"documents": chat.documents, "reasoning_effort": chat.reasoning_effort}
+    return {name: value for name, value in given.items() if value} | chat.chat_template_kwargs
+
+
+def _date(variables: Mapping[str, Any]) -> date | None:
+    given = variables.get("template_date")
+    try:
+        return None if given is None else date.fromisoformat(given)
+    except (TypeError, ValueError):
+        raise RequestError(
+            "chat_template_kwargs.template_date", "must be a date such as 2025-01-31"
+        ) from None

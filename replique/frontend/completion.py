@@ -1,0 +1,144 @@
+"""One choice of one prompt: what to ask a worker for, and what has come back so far."""
+
+import hashlib
+from array import array
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Literal, NamedTuple
+
+from replique.errors import RequestError
+from replique.frontend.options import Options
+from replique.frontend.reader import OutputReader
+from replique.request import GenerationRequest, TokenEvent, TokenLogprobs
+from replique.text.tools.parser import CallDelta
+
+Finish = Literal["stop", "length", "tool_calls"]
+
+
+class Delta(NamedTuple):
+    """What one event added to a completion."""
+
+    choice: int
+    """The completion's place among those generated together."""
+    text: str
+    calls: Sequence[CallDelta]
+    token_ids: Sequence[int]
+    logprobs: Sequence[TokenLogprobs]
+    finish_reason: Finish | None
+
+
+@dataclass(slots=True)
+class ToolCall:
+    id: str
+    name: str
+    arguments: str = ""
+
+    def as_json(self) -> dict[str, object]:
+        function = {"name": self.name, "arguments": self.arguments}
+        return {"id": self.id, "type": "function", "function": function}
+
+
+class Completion:
+    def __init__(
+        self,
+        stages: Sequence[GenerationRequest],
+        reader: OutputReader,
+        options: Options,
+        seed: int | None,
+        prompt_field: str,
+    ) -> None:
+        """`stages` are run in turn, each resuming where the last one reached its limit."""
+        self._stages = list(stages)
+        self._reader = reader
+        self._prompt_field = prompt_field
+        self._text: list[str] = []
+        self.options = options
+        self.sampling = stages[-1].sampling
+        self.prompt_ids = stages[-1].prompt_ids
+        self.seed = seed
+        """None if none was given and none is needed."""
+
+        self.request_id = ""
+        self.fingerprint = ""
+        self.token_ids: list[int] = []
+        """Up to the token that ended the output, which is included."""
+        self.logprobs: list[TokenLogprobs] = []
+        self.prompt_logprobs: Sequence[TokenLogprobs] = ()
+        self.calls: list[ToolCall] = []
+        self.finish_reason: Finish | None = None
+        self.stop: str | int | None = None
+        """The stop string or the token that ended the output."""
+        self.cached_tokens = 0
+        self.steered = False
+
+    @property
+    def text(self) -> str:
+        self._text[:] = ["".join(self._text)]
+        return self._text[0]
+
+    def next_request(self, request_id: str) -> GenerationRequest | None:
+        """What to ask a worker for now, or None if there is nothing more to ask."""
+        if self.finish_reason or not self._stages:
+            return None
+        self.request_id = request_id
+        return replace(self._stages.pop(0), request_id=request_id, resume_ids=tuple(self.token_ids))
+
+    def feed(self, event: TokenEvent, choice: int) -> Delta:
+        reader, token_ids, logprobs = self._reader, event.token_ids, event.logprobs
+        finish: Finish | None = event.finish_reason
+        if not self.token_ids:
+            self.cached_tokens = event.cached_tokens
+            self.prompt_logprobs = event.prompt_logprobs or self.prompt_logprobs
+
+        ended = finish == "stop"  # By its last token, which is not part of the text.
+        text = ""
+        for count, token_id in enumerate(token_ids[:-1] if ended else token_ids, 1):
+            text += reader.feed(token_id)
+            if reader.stop is not None:
+                token_ids, logprobs, finish = token_ids[:count], logprobs[:count], "stop"
+                break
+        else:
+            if ended:
+                text += reader.feed_end_token(token_ids[-1])
+                self.stop = token_ids[-1]
+            elif finish == "length" and self._stages:
+                finish = None
+
+        calls = reader.take_calls()
+        for call in calls:
+            self._record(call)
+        if finish:
+            text += reader.flush()
+            if reader.stop is not None:
+                self.stop, finish = reader.stop, "stop"
+            self.finish_reason = finish = (
+                "tool_calls" if finish == "stop" and self.calls else finish
+            )
+            self.steered = event.steered
+        self._text.append(text)
+        self.token_ids += token_ids
+        self.logprobs += logprobs
+        return Delta(choice, text, calls, token_ids, logprobs, finish)
+
+    def respelt(self, error: RequestError) -> RequestError:
+        """A worker's refusal, naming the field as the caller wrote it."""
+        return respelt(error, self.options, self._prompt_field)
+
+    def part_id(self, prefix: str, position: int = 0) -> str:
+        """An id for a part of the reply: the same for equal requests, and new in each turn."""
+        key = array("q", [self.sampling.seed, self.sampling.choice, position, *self.prompt_ids])
+        return f"{prefix}_{hashlib.sha256(key).hexdigest()[:24]}"
+
+    def _record(self, call: CallDelta) -> None:
+        if call.name is not None:
+            self.calls.append(ToolCall(self.part_id("call", call.position), call.name))
+        self.calls[call.position].arguments += call.arguments
+
+
+def respelt(error: RequestError, options: Options, prompt_field: str) -> RequestError:
+    name, dot, rest = error.field.partition(".")
+    if name == "prompt":
+        return type(error)(prompt_field, error.reason)
+    if name == "finish_within":
+        name = "max_tokens"
+    return type(error)(options.spelling(name) + dot + rest, error.reason)

@@ -1,0 +1,16 @@
+"""The frontend's settings. Each can change a reply, so each is part of the fingerprint."""
+
+from dataclasses import dataclass
+from datetime import date
+
+
+@dataclass(frozen=True, slots=True)
+class FrontendConfig:
+    chat_template: str | None = None
+    """A file or Jinja text, in place of the model's template."""
+    tool_call_parser: str | None = None
+    """The tool call format. None chooses it from the template."""
+    template_date: date | None = None
+    """The date that templates print as today's. None is a fixed default."""
+    sampling_defaults: bool = True
+    """Whether options that a request leaves out come from generation_config.json."""

@@ -1,0 +1,101 @@
+"""Reading callers' JSON into typed models, with errors that name the field as they spelt it."""
+
+from collections.abc import Mapping
+from numbers import Integral, Real
+from typing import Annotated, Any, Self
+
+from pydantic import BaseModel, BeforeValidator, PlainValidator, Strict, ValidationError
+from pydantic import model_validator as validator
+
+from replique.errors import RequestError
+
+
+class Fields(BaseModel):
+    """A JSON object in which null means "not given", as it does to clients."""
+
+    @classmethod
+    def parse(cls, value: Any, path: str = "") -> Self:
+        """Read `value`, which stands at `path` in the request, or raise `RequestError`."""
+        try:
+            return cls.model_validate(value)
+        except ValidationError as errors:
+            error = errors.errors(include_url=False, include_input=False)[0]
+            field = join_path(path, *error["loc"])
+            cause = error.get("ctx", {}).get("error")
+            if isinstance(cause, RequestError):  # A validator's own, relative to its place.
+                raise RequestError(join_path(field, cause.field), cause.reason) from None
+            reason = _REASONS.get(error["type"]) or str(cause or error["msg"])
+            raise RequestError(field, reason.replace("Input should", "must")) from None
+
+    @validator(mode="before")
+    @classmethod
+    def _drop_nulls(cls, value: Any) -> Any:
+        if isinstance(value, Mapping):
+            return {key: item for key, item in value.items() if item is not None}
+        return value
+
+
+_REASONS = {
+    "missing": "is required",
+    "model_type": "must be an object",
+    "dict_type": "must be an object",
+    "list_type": "must be an array",
+    "extra_forbidden": "is not a known option",
+}
+
+
+def join_path(path: str, *steps: str | int) -> str:
+    for step in steps:
+        if isinstance(step, int):
+            path += f"[{step}]"
+        elif step and step != "[key]":
+            path += step if not path or step.startswith("[") else f".{step}"
+    return path
+
+
+def listed(value: Any) -> Any:
+    """Wraps a lone string, for fields that take one or several."""
+    return [value] if isinstance(value, str) else value
+
+
+def plain(value: Any) -> Any:
+    """Tuples, NumPy arrays and tensors, which `Engine`'s callers pass, as lists."""
+    if isinstance(value, tuple | range):
+        return list(value)
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+def token_ids(value: Any) -> list[int]:
+    value = plain(value)
+    if not isinstance(value, list):
+        raise ValueError("must be an array of token ids")
+    if set(map(type, value)) <= {int}:
+        return value
+    if all(isinstance(item, Integral) and not isinstance(item, bool) for item in value):
+        return [int(item) for item in value]
+    raise ValueError("must be an array of token ids, which are integers")
+
+
+def token_id_lists(value: Any) -> list[list[int]]:
+    """One array of token ids, or an array of them."""
+    value = plain(value)
+    nested = isinstance(value, list) and value and isinstance(plain(value[0]), list)
+    return [token_ids(item) for item in value] if nested else [token_ids(value)]
+
+
+def _whole_number(value: Any) -> Any:
+    # Some languages' JSON writers have only floats.
+    if isinstance(value, float) and value.is_integer():
+        return int(value)
+    return int(value) if isinstance(value, Integral) and not isinstance(value, bool) else value
+
+
+def _number(value: Any) -> Any:
+    return value if isinstance(value, int) or not isinstance(value, Real) else float(value)
+
+
+Integer = Annotated[int, Strict(), BeforeValidator(_whole_number)]
+Number = Annotated[float, Strict(), BeforeValidator(_number)]
+Flag = Annotated[bool, Strict()]
+Text = Annotated[str, Strict()]
+TokenIds = Annotated[list[int], PlainValidator(token_ids)]

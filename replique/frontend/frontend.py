@@ -1,0 +1,143 @@
+"""Prompts or a chat in, completions out, over any token stream."""
+
+import hashlib
+import json
+import secrets
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import tokenizers
+
+from replique.errors import RequestError
+from replique.frontend.chat import Chat, ChatRenderer
+from replique.frontend.completion import Completion, Delta
+from replique.frontend.config import FrontendConfig
+from replique.frontend.generation import Generation
+from replique.frontend.options import Options, Scoring
+from replique.frontend.order import Order
+from replique.frontend.sampling import model_defaults
+from replique.frontend.structured import Answer
+from replique.request import TokenStream
+from replique.text.template import ChatTemplate
+from replique.text.tokenizer import Tokenizer
+from replique.text.tools.formats import choose_format
+from replique.text.tools.grammar import CallPlan
+
+TEXT_VERSION = 1
+"""Raised whenever this package or `replique.text` gives some request another prompt or grammar."""
+
+Prompt = str | Sequence[int]
+
+_NO_SCORING = Scoring()
+
+
+class Frontend:
+    """`prepare` and `prepare_chat` block while they tokenise, and may run on any thread."""
+
+    def __init__(
+        self, folder: Path, stream: TokenStream, config: FrontendConfig | None = None
+    ) -> None:
+        config = config or FrontendConfig()
+        self.stream = stream
+        self.tokenizer = Tokenizer(folder)
+        self._defaults = model_defaults(folder) if config.sampling_defaults else {}
+        template = ChatTemplate.from_folder(folder, config.chat_template)
+        sources = template.sources if template else {}
+        tool_format = choose_format(config.tool_call_parser, "".join(sources.values()))
+        self._renderer = None
+        if template is not None:
+            self._renderer = ChatRenderer(
+                self.tokenizer, template, tool_format, config.template_date
+            )
+        self._digest = _digest(
+            TEXT_VERSION,
+            tokenizers.__version__,
+            self.tokenizer.digest,
+            sources,
+            template and template.special_tokens,
+            str(config.template_date),
+            tool_format.name,
+            self._defaults,
+        )
+
+    def fingerprint(self, worker_fingerprint: str | None = None) -> str:
+        """The `system_fingerprint` of replies from that worker, or from the current ones."""
+        if worker_fingerprint is None:
+            worker_fingerprint = self.stream.info().fingerprint
+        return "fp_" + _digest(self._digest, worker_fingerprint)[:20]
+
+    def prepare(
+        self,
+        prompts: Sequence[Prompt],
+        options: Options,
+        scoring: Scoring = _NO_SCORING,
+        field: str = "prompt",
+    ) -> list[Completion]:
+        """`options.n` completions of each prompt in turn. `field` names the prompts in errors."""
+        encoded = {}
+        for index, prompt in enumerate(prompts):
+            name = f"{field}[{index}]" if len(prompts) > 1 else field
+            if isinstance(prompt, str):
+                self._check_text(prompt, options, name)
+                add_special_tokens = options.add_special_tokens is not False
+                prompt = self.tokenizer.encode(prompt, add_special_tokens=add_special_tokens)
+            encoded[name] = prompt
+        return self._order(options, scoring, options.answer(options.path), None).fill(encoded)
+
+    def prepare_chat(
+        self, chat: Chat, options: Options, scoring: Scoring = _NO_SCORING, field: str = "messages"
+    ) -> list[Completion]:
+        """`options.n` replies to a conversation."""
+        answer = options.answer(options.path)
+        prompt, calls = self.render_chat(chat, answer, field)
+        self._check_text(prompt, options, field)
+        add_special_tokens = bool(options.add_special_tokens)
+        token_ids = self.tokenizer.encode_escaped(prompt, add_special_tokens=add_special_tokens)
+        return self._order(options, scoring, answer, calls).fill({field: token_ids})
+
+    def render_chat(
+        self, chat: Chat, answer: Answer | None = None, field: str = "messages"
+    ) -> tuple[str, CallPlan | None]:
+        """The prompt for `Tokenizer.encode_escaped`, and the plan for calls if any may be made."""
+        if self._renderer is None:
+            raise RequestError(
+                field, "this model has no chat template; send a prompt, or set --chat-template"
+            )
+        return self._renderer.render(chat, answer, field)
+
+    def generate(
+        self,
+        completions: Sequence[Completion],
+        request_id: str | None = None,
+        observe: Callable[[Delta], None] | None = None,
+    ) -> Generation:
+        """Run the completions within `async with`. `observe` sees each delta as it arrives."""
+        request_id = request_id or secrets.token_hex(12)
+        return Generation(self.stream, completions, request_id, self.fingerprint, observe)
+
+    def _check_text(self, text: str, options: Options, field: str) -> None:
+        try:
+            text.encode()
+        except UnicodeEncodeError:
+            raise RequestError(field, "is not valid Unicode: it has a lone surrogate") from None
+        # Megabytes take seconds to tokenise, and their start is enough to refuse them.
+        context = self.stream.info().max_model_len
+        sample = 16 * context
+        while sample < len(text) and not options.truncate_prompt_tokens:
+            if len(self.tokenizer.encode_escaped(text[:sample])) > 2 * context:
+                raise RequestError(
+                    field,
+                    f"has {len(text)} characters, but this model's maximum context length is "
+                    f"{context} tokens; shorten it",
+                )
+            sample *= 4
+
+    def _order(
+        self, options: Options, scoring: Scoring, answer: Answer | None, calls: CallPlan | None
+    ) -> Order:
+        model = self.stream.info()
+        return Order(self.tokenizer, model, self._defaults, options, scoring, answer, calls)
+
+
+def _digest(*parts: object) -> str:
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()

@@ -1,0 +1,98 @@
+"""Chat messages as clients send them, and the plain form that templates expect."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import AliasChoices, Field, PlainValidator
+from pydantic_core import from_json
+
+from replique.errors import RequestError
+from replique.frontend.fields import Fields, Text
+from replique.text.template import Message
+
+_TEXT_KEYS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
+_ROLES = {"developer": "system", "function": "tool", "ipython": "tool"}
+
+
+def _content_text(content: Any) -> str:
+    if isinstance(content, str):
+        return content
+    if not isinstance(content, list):
+        raise ValueError("must be a string or an array of content parts")
+    return "\n".join(_part_text(part, f"[{index}]") for index, part in enumerate(content))
+
+
+def _part_text(part: Any, path: str) -> str:
+    if isinstance(part, str):
+        return part
+    if not isinstance(part, dict):
+        raise RequestError(path, "must be an object")
+    kind = part.get("type", "text")
+    key = _TEXT_KEYS.get(kind) if isinstance(kind, str) else None
+    if key is None:
+        raise RequestError(
+            f"{path}.type", f"{kind!r:.40} is not supported: no images, audio or files, only text"
+        )
+    if not isinstance(part.get(key), str):
+        raise RequestError(f"{path}.{key}", "must be a string")
+    return part[key]
+
+
+def _arguments(arguments: Any) -> Any:
+    """Templates expect an object. Text that is not one, such as a call cut short, stays text."""
+    if isinstance(arguments, dict):
+        return arguments
+    if not isinstance(arguments, str):
+        raise ValueError("must be a string of JSON")
+    try:
+        parsed = from_json(arguments.strip() or "{}")
+    except ValueError:
+        return arguments
+    return parsed if isinstance(parsed, dict) else arguments
+
+
+Content = Annotated[str, PlainValidator(_content_text)]
+
+
+class CalledFunction(Fields):
+    name: Text
+    arguments: Annotated[Any, PlainValidator(_arguments)] = Field(default_factory=dict)
+
+
+class EarlierCall(Fields):
+    id: Text | None = None
+    function: CalledFunction
+
+
+class ChatMessage(Fields):
+    """Fields that are not listed here, which clients copy from earlier replies, are dropped."""
+
+    role: Literal["system", "developer", "user", "assistant", "tool", "function", "ipython"]
+    content: Content = ""
+    name: Text | None = None
+    refusal: Text | None = None
+    reasoning_content: Any = Field(
+        default=None, validation_alias=AliasChoices("reasoning_content", "reasoning")
+    )
+    tool_calls: list[EarlierCall] = Field(default_factory=list, fail_fast=True)
+    function_call: CalledFunction | None = None
+    tool_call_id: Text | None = None
+
+    def for_template(self) -> Message:
+        role = _ROLES.get(self.role, self.role)
+        message: Message = {"role": role, "content": self.content or self.refusal or ""}
+        if self.name:
+            message["name"] = self.name
+        if role == "tool":
+            message["tool_call_id"] = self.tool_call_id
+        if role == "assistant":
+            if isinstance(self.reasoning_content, str):
+                message["reasoning_content"] = self.reasoning_content
+            calls = [(call.id, call.function) for call in self.tool_calls]
+            if self.function_call and not calls:
+                calls = [(None, self.function_call)]
+            if calls:  # Templates test for the key, not for an empty list.
+                message["tool_calls"] = [
+                    {"id": call_id, "type": "function", "function": dict(function)}
+                    for call_id, function in calls
+                ]
+        return message

@@ -1,0 +1,151 @@
+"""The options that every route and `Engine` accept, in any of their spellings."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from difflib import get_close_matches
+from functools import cache
+from itertools import islice
+from typing import Annotated, Any, ClassVar, Self
+
+from pydantic import AliasChoices, BeforeValidator, Field, PlainValidator, PrivateAttr
+
+from replique.errors import RequestError
+from replique.frontend.fields import (
+    Flag,
+    Integer,
+    Number,
+    Text,
+    TokenIds,
+    join_path,
+    listed,
+    token_id_lists,
+)
+from replique.frontend.structured import NO_GRAMMARS, NO_TAGS, NO_WHITESPACE, ConstraintFields
+from replique.validation import MAX_LOGPROBS
+
+MAX_CHOICES = 1024
+MAX_STOP_STRINGS = 128
+MAX_STOP_LENGTH = 1024
+
+TopCount = Annotated[Integer, Field(ge=0, le=MAX_LOGPROBS)]
+_StopString = Annotated[Text, Field(min_length=1, max_length=MAX_STOP_LENGTH)]
+
+
+@dataclass(frozen=True, slots=True)
+class Scoring:
+    """Which logprobs to report. The fields are those of `SamplingParams`."""
+
+    logprobs: int | None = None
+    prompt_logprobs: int | None = None
+    prompt_logprobs_start: int = 1
+
+
+def _spelt(*names: str) -> Any:
+    return Field(None, validation_alias=AliasChoices(*names))
+
+
+class Options(ConstraintFields):
+    """How to sample and when to stop. What is None comes from the model's defaults."""
+
+    temperature: Number | None = None
+    top_k: Annotated[Integer, Field(ge=-1)] | None = None
+    top_p: Number | None = None
+    min_p: Number | None = None
+    repetition_penalty: Number | None = None
+    frequency_penalty: Number = 0.0
+    presence_penalty: Number = 0.0
+    logit_bias: dict[int, Number] = Field(default_factory=dict)
+    seed: Integer | None = _spelt("seed", "sampling_seed")
+    n: Annotated[Integer, Field(ge=1, le=MAX_CHOICES)] = 1
+
+    max_tokens: Integer | None = _spelt(
+        "max_completion_tokens", "max_output_tokens", "max_tokens", "max_new_tokens"
+    )
+    min_tokens: Integer | None = _spelt("min_tokens", "min_new_tokens")
+    ignore_eos: Flag = False
+    stop: Annotated[
+        list[_StopString], Field(max_length=MAX_STOP_STRINGS), BeforeValidator(listed)
+    ] = Field(default_factory=list)
+    stop_token_ids: TokenIds = Field(default_factory=list)
+    include_stop_str_in_output: Flag | None = _spelt("include_stop_str_in_output", "no_stop_trim")
+    skip_special_tokens: Flag = True
+    finish_within_limit: Flag = False
+
+    add_special_tokens: Flag | None = None
+    truncate_prompt_tokens: Annotated[Integer, Field(ge=-1)] | None = None
+    draft_token_ids: Annotated[list[list[int]], PlainValidator(token_id_lists)] | None = None
+    cache_salt: Annotated[Text, Field(max_length=1024)] = ""
+
+    unsupported: ClassVar[Mapping[str, str]] = {
+        "ebnf": NO_GRAMMARS,
+        "grammar": NO_GRAMMARS,
+        "guided_grammar": NO_GRAMMARS,
+        "structural_tag": NO_TAGS,
+        "guided_whitespace_pattern": NO_WHITESPACE,
+        "use_beam_search": "beam search is not supported; sample with n",
+        "lora_path": "LoRA adapters are not supported; serve the merged model",
+        "lora_request": "LoRA adapters are not supported; serve the merged model",
+        "prompt_embeds": "embeddings as input are not supported; send text or token ids",
+        "allowed_token_ids": "is not supported; use a choice, a regex or logit_bias",
+        "bad_words": "is not supported; use logit_bias",
+        "stop_regex": "is not supported; use stop strings",
+        "logits_processors": "custom logits processors are not supported",
+        "custom_logit_processor": "custom logits processors are not supported",
+        "return_hidden_states": "hidden states are not returned",
+    }
+    """Options of other servers that would change the answer, with the reason for refusing each."""
+
+    _path: str = PrivateAttr("")
+    _given: frozenset[str] = PrivateAttr(frozenset())
+    _default_max_tokens: int | None = PrivateAttr(None)
+
+    @classmethod
+    def parse(cls, value: Any, path: str = "") -> Self:
+        if isinstance(value, Mapping):
+            cls._check_names(value, path)
+        options = super().parse(value, path)
+        options._path = path
+        options._given = frozenset(name for name, item in value.items() if item is not None)
+        return options
+
+    @property
+    def path(self) -> str:
+        """Where these options stand in the request."""
+        return self._path
+
+    @property
+    def default_max_tokens(self) -> int | None:
+        """The limit of a request that does not mention one, if the context has room for it."""
+        return self._default_max_tokens
+
+    def spelling(self, name: str) -> str:
+        """The path of an option, under the name that the caller used for it."""
+        names = _spellings(type(self)).get(name)
+        if names is None:
+            return name
+        return join_path(self._path, next((each for each in names if each in self._given), name))
+
+    @classmethod
+    def _check_names(cls, value: Mapping[str, Any], path: str) -> None:
+        for name, reason in cls.unsupported.items():
+            if value.get(name):
+                raise RequestError(join_path(path, name), reason)
+        # Clients add fields of their own, which are harmless. A near miss is a lost option.
+        known = {each for names in _spellings(cls).values() for each in names}
+        unknown = (name for name in value if name not in known and name not in cls.unsupported)
+        for name in islice(unknown, 64):
+            close = get_close_matches(str(name)[:64], known, n=1, cutoff=0.87)
+            if close and value[name] is not None:
+                raise RequestError(
+                    join_path(path, name), f"is not a known option; did you mean {close[0]}?"
+                )
+
+
+@cache
+def _spellings(model: type[Options]) -> dict[str, list[str]]:
+    return {
+        name: [str(choice) for choice in field.validation_alias.choices]
+        if isinstance(field.validation_alias, AliasChoices)
+        else [name]
+        for name, field in model.model_fields.items()
+    }

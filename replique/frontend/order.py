@@ -1,0 +1,95 @@
+"""Turns tokenised prompts and one set of options into completions that are ready to run."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from replique.constraints import GrammarSpec
+from replique.errors import RequestError
+from replique.frontend.completion import Completion, respelt
+from replique.frontend.options import Options, Scoring
+from replique.frontend.reader import OutputReader
+from replique.frontend.sampling import sampling_params, stages_with_optional_calls
+from replique.frontend.structured import Answer
+from replique.request import GenerationRequest, WorkerInfo
+from replique.text.tokenizer import Tokenizer
+from replique.text.tools.grammar import CallPlan
+from replique.validation import output_limit, validate
+
+
+class Order:
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        model: WorkerInfo,
+        defaults: Mapping[str, Any],
+        options: Options,
+        scoring: Scoring,
+        answer: Answer | None,
+        calls: CallPlan | None,
+    ) -> None:
+        self._tokenizer = tokenizer
+        self._model = model
+        self._options = options
+        self._calls = calls
+        self._sampling, self._seed = sampling_params(options, scoring, defaults)
+        self._constraint = calls.constraint if calls else answer
+        self._free_text = calls.allows_free_text if calls else answer is None
+        if options.finish_within_limit and self._free_text:
+            raise RequestError(
+                options.spelling("finish_within_limit"), "needs a JSON Schema or a forced tool call"
+            )
+
+    def fill(self, prompts: Mapping[str, Sequence[int]]) -> list[Completion]:
+        """`n` completions of each prompt in turn. A prompt's key names it in errors."""
+        n = self._options.n
+        drafts = iter(self._drafts(len(prompts) * n))
+        # Equal prompts in one batch go on counting choices, or they would get equal samples.
+        choices: Counter[tuple[int, ...]] = Counter()
+        completions = []
+        for field, prompt_ids in prompts.items():
+            request = self._request(prompt_ids, field)
+            key = tuple(request.prompt_ids)
+            for choice in range(choices[key], choices[key] + n):
+                sampling = replace(request.sampling, choice=choice)
+                chosen = replace(request, sampling=sampling, draft_ids=next(drafts))
+                completions.append(self._completion(chosen, field))
+            choices[key] += n
+        return completions
+
+    def _request(self, prompt_ids: Sequence[int], field: str) -> GenerationRequest:
+        options, sampling, context = self._options, self._sampling, self._model.max_model_len
+        if keep := options.truncate_prompt_tokens:
+            room = max(1, context - (options.max_tokens or 1))
+            prompt_ids = prompt_ids[-(room if keep == -1 else keep) :]
+        default = options.default_max_tokens
+        if sampling.max_tokens is None and default and len(prompt_ids) + default <= context:
+            sampling = replace(sampling, max_tokens=default)
+
+        request = bare = GenerationRequest("", prompt_ids, sampling, cache_salt=options.cache_salt)
+        if self._constraint is not None:
+            limit = output_limit(request, context) if options.finish_within_limit else None
+            request = replace(request, grammar=GrammarSpec(self._constraint, limit))
+        try:
+            # Where calls are optional, stages honour what a worker refuses beside a grammar.
+            validate(bare if self._free_text else request, self._model)
+        except RequestError as error:
+            raise respelt(error, options, field) from None
+        return request
+
+    def _completion(self, request: GenerationRequest, field: str) -> Completion:
+        stages = [request]
+        if self._calls and self._free_text:
+            stages = stages_with_optional_calls(request, self._model)
+        reader = OutputReader(self._tokenizer, self._options, self._calls, self._free_text)
+        return Completion(stages, reader, self._options, self._seed, field)
+
+    def _drafts(self, completions: int) -> Sequence[Sequence[int]]:
+        drafts = self._options.draft_token_ids or [[]]
+        if len(drafts) not in (1, completions):
+            raise RequestError(
+                self._options.spelling("draft_token_ids"),
+                f"has {len(drafts)} lists for {completions} choices; give one, or one for each",
+            )
+        return drafts * completions if len(drafts) == 1 else drafts

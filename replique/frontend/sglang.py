@@ -1,0 +1,184 @@
+"""SGLang's request and result shapes, which /generate and `Engine` share."""
+
+from collections.abc import Sequence
+from typing import Annotated, Any, Self
+
+from pydantic import BeforeValidator, ConfigDict, Field, PlainValidator, PrivateAttr
+
+from replique.errors import RequestError
+from replique.frontend.completion import Completion
+from replique.frontend.fields import Fields, Flag, Integer, Text, listed, plain, token_id_lists
+from replique.frontend.frontend import Frontend, Prompt
+from replique.frontend.options import Options, Scoring, TopCount
+from replique.request import TokenLogprobs
+
+DEFAULT_MAX_NEW_TOKENS = 128
+
+_UNSUPPORTED = {
+    "image_data": "images are not supported",
+    "audio_data": "audio is not supported",
+    "video_data": "video is not supported",
+    "input_embeds": Options.unsupported["prompt_embeds"],
+    "token_ids_logprob": "is not supported; use top_logprobs_num",
+    "session_params": "sessions are not supported; send the whole prompt, whose prefix is cached",
+    **Options.unsupported,
+}
+
+
+class SamplingOptions(Options):
+    """A `sampling_params` dict. An unknown name is an error, as it is in SGLang."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    spaces_between_special_tokens: Flag = True
+    stream_interval: Integer | None = None
+
+    @classmethod
+    def parse(cls, value: Any, path: str = "") -> Self:
+        options = super().parse(value, path)
+        # An explicit None asks for the rest of the context.
+        options._default_max_tokens = None if "max_new_tokens" in value else DEFAULT_MAX_NEW_TOKENS
+        return options
+
+
+def _one_or_more(value: Any) -> Any:
+    return value if isinstance(value, list | tuple) else [value]
+
+
+_Each = BeforeValidator(_one_or_more)
+
+
+class GenerateRequest(Fields):
+    """One prompt or a batch. A setting is one value for all, or a list with one for each prompt."""
+
+    text: Annotated[list[Text], Field(fail_fast=True), BeforeValidator(listed)] | None = None
+    input_ids: Annotated[list[list[int]], PlainValidator(token_id_lists)] | None = None
+    sampling_params: Annotated[list[Any], _Each] = Field(default_factory=lambda: [{}])
+    return_logprob: Annotated[list[Flag], _Each] = Field(default_factory=lambda: [False])
+    logprob_start_len: Annotated[list[Integer], _Each] = Field(default_factory=lambda: [-1])
+    top_logprobs_num: Annotated[list[TopCount], _Each] = Field(default_factory=lambda: [0])
+    rid: Annotated[list[Text], _Each] = Field(default_factory=lambda: [""])
+    return_text_in_logprobs: Flag = False
+    stream: Flag = False
+
+    _is_batch: bool = PrivateAttr(False)
+    _label: Any = PrivateAttr(None)
+    _rids: dict[Completion, str] = PrivateAttr(default_factory=dict)
+
+    @classmethod
+    def parse(cls, value: Any, path: str = "") -> Self:
+        request = super().parse(value, path)
+        for name, reason in _UNSUPPORTED.items():
+            if value.get(name):
+                raise RequestError(name, reason)
+        for name in Options.model_fields.keys() | {"max_new_tokens"}:
+            if value.get(name) is not None:
+                raise RequestError(name, "belongs in sampling_params")
+        if (request.text is None) == (request.input_ids is None):
+            raise RequestError("text", "give either text or input_ids")
+        if request.input_ids is None:
+            request._is_batch = not isinstance(value["text"], str)
+        else:
+            given = plain(value["input_ids"])
+            request._is_batch = bool(given) and isinstance(plain(given[0]), list)
+        return request
+
+    @property
+    def prompts(self) -> Sequence[Prompt]:
+        return self.text or self.input_ids or []
+
+    @property
+    def is_batch(self) -> bool:
+        """Whether the answer is a list of results. Known once `prepare` has run."""
+        return self._is_batch
+
+    def options(self) -> list[SamplingOptions]:
+        """Each prompt's sampling options."""
+        several = len(self.sampling_params) > 1
+        parsed = [
+            SamplingOptions.parse(each or {}, "sampling_params" + (f"[{index}]" if several else ""))
+            for index, each in enumerate(self.sampling_params)
+        ]
+        return self._for_each_prompt("sampling_params", parsed)
+
+    def prepare(self, frontend: Frontend) -> list[Completion]:
+        """The choices of each prompt in turn. A prompt without a seed gets its own."""
+        name = "input_ids" if self.text is None else "text"
+        per_prompt = ("return_logprob", "logprob_start_len", "top_logprobs_num", "rid")
+        settings = [self._for_each_prompt(each, getattr(self, each)) for each in per_prompt]
+        completions = []
+        for index, (prompt, options, scored, start, top, rid) in enumerate(
+            zip(self.prompts, self.options(), *settings, strict=True)
+        ):
+            scoring = Scoring()
+            if scored:
+                scoring = Scoring(top, top, start + 1) if start >= 0 else Scoring(top)
+            field = f"{name}[{index}]" if self._is_batch else name
+            choices = frontend.prepare([prompt], options, scoring, field)
+            self._rids.update(dict.fromkeys(choices, rid) if rid else {})
+            completions += choices
+        self._is_batch |= len(completions) > 1
+        self._label = frontend.tokenizer.label if self.return_text_in_logprobs else None
+        return completions
+
+    def result(self, completion: Completion) -> dict[str, Any]:
+        """What a completion has so far, in SGLang's shape."""
+        shaped = result(completion, self._label)
+        shaped["meta_info"]["id"] = self._rids.get(completion, completion.request_id)
+        return shaped
+
+    def _for_each_prompt(self, name: str, values: list[Any]) -> list[Any]:
+        if len(values) not in (1, len(self.prompts)):
+            raise RequestError(name, f"has {len(values)} entries for {len(self.prompts)} prompts")
+        return values * len(self.prompts) if len(values) == 1 else values
+
+
+def result(completion: Completion, label: Any = None) -> dict[str, Any]:
+    """A completion in SGLang's shape. `label` gives a token's text for its logprob entry."""
+    meta_info = {
+        "id": completion.request_id,
+        "finish_reason": _finish_reason(completion),
+        "prompt_tokens": len(completion.prompt_ids),
+        "completion_tokens": len(completion.token_ids),
+        "cached_tokens": completion.cached_tokens,
+        "seed": completion.seed,
+        "system_fingerprint": completion.fingerprint,
+    }
+    if completion.options.finish_within_limit:
+        meta_info["steered"] = completion.steered
+    if completion.sampling.logprobs is not None:
+        meta_info |= _logprobs(completion, label or (lambda _: None))
+    shaped = {
+        "text": completion.text,
+        "output_ids": completion.token_ids[:],
+        "meta_info": meta_info,
+    }
+    if completion.calls:
+        shaped["tool_calls"] = [call.as_json() for call in completion.calls]
+    return shaped
+
+
+def _finish_reason(completion: Completion) -> dict[str, Any] | None:
+    if completion.finish_reason == "length":
+        return {"type": "length", "length": len(completion.token_ids)}
+    return {"type": "stop", "matched": completion.stop} if completion.finish_reason else None
+
+
+def _logprobs(completion: Completion, label: Any) -> dict[str, Any]:
+    def chosen(entries: Sequence[TokenLogprobs]) -> list[Any]:
+        return [(entry.logprob, entry.token_id, label(entry.token_id)) for entry in entries]
+
+    def tops(entries: Sequence[TokenLogprobs]) -> list[Any]:
+        return [[(value, token, label(token)) for token, value in entry.top] for entry in entries]
+
+    # SGLang lists the token at logprob_start_len (by default the last) without a value.
+    scored = completion.prompt_logprobs
+    first = completion.prompt_ids[-len(scored) - 1]
+    shaped = {
+        "input_token_logprobs": [(None, first, label(first)), *chosen(scored)],
+        "output_token_logprobs": chosen(completion.logprobs),
+    }
+    if completion.sampling.logprobs:
+        shaped["input_top_logprobs"] = [None, *tops(scored)]
+        shaped["output_top_logprobs"] = tops(completion.logprobs)
+    return shaped

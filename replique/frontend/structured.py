@@ -1,0 +1,130 @@
+"""Output constraints in OpenAI's, vLLM's and SGLang's spellings."""
+
+import json
+from collections.abc import Iterator
+from typing import Annotated, Any, Literal
+
+from pydantic import ConfigDict, Field
+
+from replique.constraints import Choice, JsonSchema, Regex
+from replique.errors import RequestError
+from replique.frontend.fields import Fields, Flag, Text, join_path
+
+Answer = JsonSchema | Regex | Choice
+
+NO_GRAMMARS = "EBNF grammars are not supported; use a JSON Schema, a regex or a choice"
+NO_TAGS = "structural tags are not supported; use tools"
+NO_WHITESPACE = "is not supported; whitespace in JSON is always bounded, so drop it"
+
+_Strings = Annotated[list[Text], Field(fail_fast=True)]
+
+
+def json_schema(schema: Any, field: str) -> JsonSchema:
+    """The server's reading of a schema, given as a value or as JSON text."""
+    try:
+        parsed = json.loads(schema) if isinstance(schema, str) else schema
+        source = json.dumps(parsed, ensure_ascii=False, allow_nan=False, separators=(",", ":"))
+        source.encode()
+    except (TypeError, ValueError, RecursionError) as error:
+        raise RequestError(field, f"is not valid JSON ({error})") from None
+    if not isinstance(parsed, dict | bool):
+        raise RequestError(field, "must be a JSON Schema, which is an object")
+    return JsonSchema(source, field, listed_keys_only=True, plain_integers=True)
+
+
+class _NamedSchema(Fields):
+    body: Any = Field(None, alias="schema")
+
+
+class ResponseFormat(_NamedSchema):
+    """Chat's `response_format`, or the Responses API's flatter `text.format`."""
+
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: _NamedSchema | None = None
+
+    def answers(self, path: str) -> Iterator[Answer]:
+        if self.type == "text":
+            return
+        if self.json_schema is not None and self.json_schema.body is not None:
+            yield json_schema(self.json_schema.body, f"{path}.json_schema.schema")
+        elif self.body is not None:
+            yield json_schema(self.body, f"{path}.schema")
+        elif self.type == "json_object":
+            yield json_schema({"type": "object"}, path)
+        else:
+            inner = "schema" if path.endswith(".format") else "json_schema.schema"
+            raise RequestError(f"{path}.{inner}", "is required")
+
+
+class StructuredOutputs(Fields):
+    """vLLM's `structured_outputs`."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    body: Any = Field(None, alias="json")
+    regex: Text | None = None
+    choice: _Strings | None = None
+    json_object: Flag = False
+    grammar: Any = None
+    structural_tag: Any = None
+    whitespace_pattern: Any = None
+    disable_any_whitespace: Flag = False
+    # These two ask for what is done anyway.
+    disable_additional_properties: Flag = False
+    disable_fallback: Flag = False
+
+    def answers(self, path: str) -> Iterator[Answer]:
+        for name, reason in (
+            ("grammar", NO_GRAMMARS),
+            ("structural_tag", NO_TAGS),
+            ("whitespace_pattern", NO_WHITESPACE),
+            ("disable_any_whitespace", NO_WHITESPACE),
+        ):
+            if getattr(self, name) not in (None, False):
+                raise RequestError(f"{path}.{name}", reason)
+        if self.body is not None:
+            yield json_schema(self.body, f"{path}.json")
+        if self.regex is not None:
+            yield Regex(self.regex, f"{path}.regex")
+        if self.choice is not None:
+            yield _choice(self.choice, f"{path}.choice")
+        if self.json_object:
+            yield json_schema({"type": "object"}, f"{path}.json_object")
+
+
+class ConstraintFields(Fields):
+    response_format: ResponseFormat | None = None
+    structured_outputs: StructuredOutputs | None = None
+    guided_json: Any = None
+    guided_regex: Text | None = None
+    guided_choice: _Strings | None = None
+    json_schema: Any = None
+    regex: Text | None = None
+
+    def answer(self, path: str = "") -> Answer | None:
+        """The one constraint that these fields ask for, if any."""
+        answers = list(self._answers(path))
+        if len(answers) > 1:
+            raise RequestError(
+                answers[1].field, f"cannot be combined with {answers[0].field}; give one constraint"
+            )
+        return answers[0] if answers else None
+
+    def _answers(self, path: str) -> Iterator[Answer]:
+        for name in ("response_format", "structured_outputs"):
+            if (nested := getattr(self, name)) is not None:
+                yield from nested.answers(join_path(path, name))
+        for name in ("guided_json", "json_schema"):
+            if (schema := getattr(self, name)) is not None:
+                yield json_schema(schema, join_path(path, name))
+        for name in ("guided_regex", "regex"):
+            if (pattern := getattr(self, name)) is not None:
+                yield Regex(pattern, join_path(path, name))
+        if self.guided_choice is not None:
+            yield _choice(self.guided_choice, join_path(path, "guided_choice"))
+
+
+def _choice(options: list[str], field: str) -> Choice:
+    if not options:
+        raise RequestError(field, "must list at least one string")
+    return Choice(tuple(options), field)

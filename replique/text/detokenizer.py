@@ -1,0 +1,24 @@
+"""Token ids to text, one token at a time."""
+
+from codecs import utf_8_decode
+from collections.abc import Callable
+
+
+class Detokenizer:
+    """Joins tokens' bytes and releases whole characters.
+
+    A character that the output cuts short is never released, so a shorter reply's text is always
+    a prefix of a longer one's.
+    """
+
+    __slots__ = ("_pending", "_spell")
+
+    def __init__(self, spell: Callable[[int], bytes]) -> None:
+        self._spell = spell
+        self._pending = b""
+
+    def feed(self, token_id: int) -> str:
+        data = self._pending + self._spell(token_id)
+        text, used = utf_8_decode(data, "replace", False)
+        self._pending = data[used:]
+        return text

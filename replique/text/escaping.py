@@ -1,0 +1,51 @@
+"""Keeps a user's text from spelling a control token once a template has pasted it into a prompt.
+
+`Escaper` puts `MARK` after the first character of each such spelling. The tokenizer looks for
+control tokens first and deletes the marks second, so it then reads the spelling as ordinary text.
+"""
+
+from collections.abc import Iterable
+from typing import Any
+
+import regex
+
+# ASCII without letters, so that it survives a template's `tojson`, `upper` and `trim`.
+MARK = "^73051984~"
+
+_Trie = dict[str, "_Trie"]
+
+
+class Escaper:
+    def __init__(self, control_tokens: Iterable[str]) -> None:
+        trie: _Trie = {}
+        for spelling in (*control_tokens, MARK):
+            node = trie
+            for character in spelling:
+                node = node.setdefault(character, {})
+            node[""] = {}
+        self._starts = regex.compile(
+            "|".join(f"{regex.escape(first)}(?={_rest(node)})" for first, node in trie.items())
+        )
+
+    def escape(self, value: Any) -> Any:
+        """A copy of a JSON value with every string escaped, keys included."""
+        if isinstance(value, str):
+            return self._starts.sub(rf"\g<0>{MARK}", value, concurrent=True)
+        if isinstance(value, dict):
+            return {self.escape(key): self.escape(item) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [self.escape(item) for item in value]
+        return value
+
+
+def keep_marks(text: str) -> str:
+    """Protect text that is not escaped, and happens to contain the mark, from losing it."""
+    return text.replace(MARK, MARK[0] + MARK + MARK[1:])
+
+
+def _rest(node: _Trie) -> str:
+    if "" in node:
+        return ""
+    branches = (regex.escape(character) + _rest(child) for character, child in node.items())
+    # A spelling cut short by the end of the string counts: the next field could complete it.
+    return rf"(?:{'|'.join(branches)}|\s*+\Z)"
