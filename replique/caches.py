@@ -7,6 +7,7 @@ cluster is shared by every job, often read-only, and on a file system whose lock
 import atexit
 import contextlib
 import fcntl
+import logging
 import math
 import os
 import shutil
@@ -18,11 +19,14 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
+logger = logging.getLogger(__name__)
+
 _CACHE_FOLDERS = {
     "TRITON_CACHE_DIR": "triton",
     "NUMBA_CACHE_DIR": "numba",
     "FLASHINFER_WORKSPACE_BASE": "flashinfer",
     "CUDA_CACHE_PATH": "cuda",
+    "TORCHINDUCTOR_CACHE_DIR": "inductor",  # Unused, but importing transformers creates it.
 }
 _SCRATCH_FOLDERS = ("/tmp", "/var/tmp", "/dev/shm")
 _NETWORK_FILE_SYSTEMS = ("nfs", "lustre", "gpfs", "beegfs", "ceph", "cifs", "smb", "panfs", "weka")
@@ -37,11 +41,11 @@ def use_build_caches(private: bool = False) -> None:
     """Send build caches to a node-local folder, for this process and those that it starts.
 
     The folder is shared by the user's processes, and a cache that the environment already places
-    stays where it is. With `private`, every cache goes to a folder that is removed at exit.
+    stays there if it can be written. With `private`, all go to a folder that is removed at exit.
     """
     global _private_folder
     with _lock:
-        unplaced = [name for name in _CACHE_FOLDERS if private or not os.environ.get(name)]
+        unplaced = [name for name in _CACHE_FOLDERS if private or not _is_placed(name)]
         if not unplaced:
             return
         folder = None if private else _shared_folder()
@@ -53,6 +57,25 @@ def use_build_caches(private: bool = False) -> None:
             os.environ[name] = str(folder / _CACHE_FOLDERS[name])
         if numba_config := sys.modules.get("numba.core.config"):
             numba_config.reload_config()
+
+
+def _is_placed(variable: str) -> bool:
+    if not os.environ.get(variable):
+        return False
+    folder = Path(os.environ[variable]).absolute()
+    if folder.parent.name.startswith(f"replique-{os.getuid()}"):
+        return True
+    with contextlib.suppress(OSError):
+        nearest = next(path for path in (folder, *folder.parents) if path.exists())
+        if nearest.is_dir() and os.access(nearest, os.W_OK) and _has_room(nearest):
+            return True
+    logger.warning("%s=%s is read-only or full, so it is not used.", variable, folder)
+    return False
+
+
+def _has_room(folder: Path) -> bool:
+    disk = os.statvfs(folder)
+    return disk.f_bavail * disk.f_frsize >= _ROOM_BYTES
 
 
 def _shared_folder() -> Path | None:
@@ -71,7 +94,7 @@ def _is_ours_alone(folder: Path) -> bool:
     return (
         stat.S_ISDIR(status.st_mode)
         and status.st_uid == os.getuid()
-        and status.st_mode & 0o777 == 0o700
+        and status.st_mode & 0o722 == 0o700
     )
 
 
@@ -113,11 +136,10 @@ def _scratch_folders() -> list[Path]:
     for name in filter(None, (os.environ.get("TMPDIR"), *_SCRATCH_FOLDERS)):
         with contextlib.suppress(OSError):
             folder = Path(name).resolve()
-            disk = os.statvfs(folder)
             drawbacks[folder] = (
-                disk.f_bavail * disk.f_frsize < _ROOM_BYTES,
+                not _has_room(folder),
                 _file_system(folder).startswith(_NETWORK_FILE_SYSTEMS),
-                bool(disk.f_flag & getattr(os, "ST_NOEXEC", 0)),
+                bool(os.statvfs(folder).f_flag & getattr(os, "ST_NOEXEC", 0)),
             )
     return sorted(drawbacks, key=drawbacks.__getitem__)
 

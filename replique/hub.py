@@ -5,6 +5,7 @@ no request. So many jobs can share one cache, and a restart never picks up new w
 """
 
 import json
+import logging
 import os
 import re
 from collections.abc import Collection
@@ -13,12 +14,13 @@ from typing import Any
 
 from replique.errors import StartupError
 
+logger = logging.getLogger(__name__)
+
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 _COMMIT = re.compile(r"[0-9a-f]{40}")
 _WEIGHTS_FILE = "model.safetensors"
 _WEIGHTS_INDEX = "model.safetensors.index.json"
 _TEXT_FILES = (
-    "added_tokens.json",
     "chat_template.jinja",
     "chat_template.json",
     "generation_config.json",
@@ -28,6 +30,7 @@ _TEXT_FILES = (
     "tokenizer.json",
     "tokenizer_config.json",
 )
+_ESSENTIAL_FILES = ("config.json", "tokenizer.json", "tokenizer_config.json")
 _TEMPLATES_FOLDER = "additional_chat_templates/"
 
 
@@ -42,7 +45,7 @@ def resolve_model(model: str, revision: str | None = None, *, weights: bool = Tr
         if not _HUB_ID.fullmatch(model):
             raise StartupError(f"{model!r} is neither a folder nor a hub id such as owner/name.")
         snapshot = _cached_snapshot(model, revision or "main")
-        if snapshot and _is_complete(snapshot, weights):
+        if snapshot and _holds(snapshot, _expected_text(snapshot), weights):
             return snapshot
     except OSError as error:
         raise StartupError(f"{model} cannot be read ({error}); check its permissions.") from error
@@ -52,7 +55,13 @@ def resolve_model(model: str, revision: str | None = None, *, weights: bool = Tr
     except StartupError:
         raise
     except Exception as error:
-        raise StartupError(_explain(error, model, revision)) from error
+        problem = _explain(error, model, revision)
+        # Other programs fetch only the files that they read, which may be enough for us too.
+        if snapshot and _holds(snapshot, _ESSENTIAL_FILES, weights):
+            missing = [name for name in _expected_text(snapshot) if not (snapshot / name).exists()]
+            logger.warning("Going on without %s, since %s", ", ".join(missing), problem)
+            return snapshot
+        raise StartupError(problem) from error
 
 
 def weight_files(folder: Path) -> list[Path]:
@@ -106,11 +115,16 @@ def _cached_snapshot(model: str, revision: str) -> Path | None:
     return snapshot if _COMMIT.fullmatch(commit) and snapshot.is_dir() else None
 
 
-def _is_complete(snapshot: Path, weights: bool) -> bool:
-    # Recent hub clients store the commit's file list. Without it, we ask for the usual files.
-    listed = read_json(snapshot.parents[1] / "trees" / f"{snapshot.name}.json").get("files")
-    text = _text_names(listed) if listed else ["tokenizer.json", "tokenizer_config.json"]
-    needed = [snapshot / name for name in (*text, "config.json")]
+def _expected_text(snapshot: Path) -> list[str]:
+    """From the commit's file list, which recent hub clients store, or else the usual files."""
+    if listed := read_json(snapshot.parents[1] / "trees" / f"{snapshot.name}.json").get("files"):
+        return ["config.json", *_text_names(listed)]
+    # A program that fetched the weights also fetched the generation config, if there is one.
+    return [*_ESSENTIAL_FILES, *([] if weight_files(snapshot) else ["generation_config.json"])]
+
+
+def _holds(snapshot: Path, names: Collection[str], weights: bool) -> bool:
+    needed = [snapshot / name for name in names]
     if weights:
         shards = weight_files(snapshot)
         unindexed = not (snapshot / _WEIGHTS_INDEX).exists()
@@ -121,9 +135,9 @@ def _is_complete(snapshot: Path, weights: bool) -> bool:
 
 
 def _download(model: str, revision: str | None, weights: bool) -> Path:
-    from huggingface_hub import HfApi, hf_hub_download, snapshot_download
+    from huggingface_hub import HfApi, constants, hf_hub_download, snapshot_download
 
-    listing = HfApi().model_info(model, revision=revision)
+    listing = HfApi().model_info(model, revision=revision, timeout=constants.HF_HUB_ETAG_TIMEOUT)
     names = [file.rfilename for file in listing.siblings or ()]
     if "config.json" not in names:
         raise StartupError(f"{model} has no config.json; choose a model in transformers' format.")

@@ -15,6 +15,7 @@ from replique.kernels.interface import DenseWeight, Weight
 
 logger = logging.getLogger(__name__)
 
+_EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 _EXPERT = re.compile(r"(.+)\.mlp\.experts\.(\d+)\.(gate|up|down)_proj")
 _MIXTRAL_NAMES = {"gate": "w1", "up": "w3", "down": "w2"}
 _ROUTER_NAMES = (
@@ -36,14 +37,23 @@ class CheckpointWeights:
         self._device = device
         self._files = TensorFiles(folder)
         self._warned_of_bias = False
+        if f"model.layers.{config.layers}.input_layernorm.weight" in self._files:
+            logger.warning("The weights have more layers than config.json, which is followed.")
 
     def norm(self, name: str, width: int) -> Tensor:
         return self._read(f"{name}.weight", (width,))
 
+    def is_tied(self) -> bool:
+        """As in transformers, a head that differs from the embedding overrules the config."""
+        files = self._files
+        if not self._config.tied_embedding or "lm_head.qweight" in files:
+            return False
+        return _HEAD not in files or _EMBEDDING not in files or files.are_equal(_HEAD, _EMBEDDING)
+
     def embedding(self, rows: slice, columns: slice) -> DenseWeight:
-        name = "model.embed_tokens.weight"
+        name = _EMBEDDING
         if self._config.tied_embedding and name not in self._files:
-            name = "lm_head.weight"  # Either of two tied tensors may be the one that was saved.
+            name = _HEAD  # Either of two tied tensors may be the one that was saved.
         shape = (self._config.vocab_size, self._config.hidden_size)
         return DenseWeight(self._read(name, shape, (rows, columns)))
 
@@ -72,9 +82,7 @@ class CheckpointWeights:
         others = []
         if expert := _EXPERT.fullmatch(name):
             layer, number, part = expert.groups()
-            if self._has_linear(f"{layer}.block_sparse_moe.gate"):
-                mixtral = f"{layer}.block_sparse_moe.experts.{number}.{_MIXTRAL_NAMES[part]}"
-                return name if self._has_linear(name) else mixtral
+            others = [f"{layer}.block_sparse_moe.experts.{number}.{_MIXTRAL_NAMES[part]}"]
         elif name.endswith(".mlp.gate"):
             others = [name.removesuffix("mlp.gate") + router for router in _ROUTER_NAMES]
         return next(filter(self._has_linear, others), name)

@@ -149,9 +149,9 @@ def read_model_config(
 
 def _check_architecture(stored: dict[str, Any]) -> None:
     kind, named = stored.get("model_type"), stored.get("architectures")
-    expected = ARCHITECTURES.get(str(kind))
-    # Early checkpoints write LLaMAForCausalLM.
-    if expected is None or (named and expected.lower() not in str(named).lower()):
+    # Early checkpoints write LLaMAForCausalLM, and merged ones may name a relative of their type.
+    known = not named or any(name.lower() in str(named).lower() for name in ARCHITECTURES.values())
+    if str(kind) not in ARCHITECTURES or not known:
         name = named[0] if named and isinstance(named, list) else "This architecture"
         raise StartupError(
             f"{name} (model_type {kind!r}) is not supported; "

@@ -37,6 +37,9 @@ class DummyWeights:
         weight = 1 + self._uniform(name, (width,), 0.1)
         return weight * self._query_gain() if name.endswith("q_norm") else weight
 
+    def is_tied(self) -> bool:
+        return self._config.tied_embedding
+
     def embedding(self, rows: slice, columns: slice) -> DenseWeight:
         return self._table("model.embed_tokens", rows, columns)
 

@@ -51,7 +51,7 @@ class TensorFiles:
         for path in paths:
             entries = _read_header(path)
             for name in entries.keys() & self._entries.keys():
-                if self._hash(entries[name]) != self._hash(self._entries[name]):
+                if _hash(entries[name]) != _hash(self._entries[name]):
                     raise StartupError(
                         f"{self._entries[name].path} and {path.name} hold different weights "
                         "under one name; keep one model's files in the folder."
@@ -63,6 +63,10 @@ class TensorFiles:
 
     def shape(self, name: str) -> tuple[int, ...]:
         return self._entry(name).shape
+
+    def length(self, name: str) -> int:
+        """Along the first axis."""
+        return next(iter(self.shape(name)), 0)
 
     def dtype(self, name: str) -> torch.dtype | None:
         return _DTYPES.get(self._entry(name).dtype)
@@ -95,11 +99,14 @@ class TensorFiles:
         part = torch.frombuffer(mapped, dtype=stored).view(shape)[index]
         return part.to(device, dtype, copy=True, memory_format=torch.contiguous_format)
 
+    def are_equal(self, first: str, second: str) -> bool:
+        return _hash(self._entry(first)) == _hash(self._entry(second))
+
     def digest(self) -> str:
         """Of every tensor's name, type, shape and bytes, however they are spread over files."""
         names = sorted(self._entries)
         with ThreadPoolExecutor(min(_HASH_THREADS, available_cpus())) as pool:
-            hashes = list(pool.map(self._hash, map(self._entry, names)))
+            hashes = list(pool.map(_hash, map(self._entry, names)))
         return xxhash.xxh3_128_hexdigest(json.dumps([names, hashes]).encode())
 
     def _entry(self, name: str) -> _Entry:
@@ -110,18 +117,18 @@ class TensorFiles:
             )
         return self._entries[name]
 
-    @staticmethod
-    def _hash(entry: _Entry) -> str:
-        state = xxhash.xxh3_128(f"{entry.dtype}{entry.shape}".encode())
-        block = memoryview(bytearray(min(entry.size, _HASH_BLOCK_BYTES)))
-        try:
-            with entry.path.open("rb") as file:
-                file.seek(entry.start)
-                for left in range(entry.size, 0, -_HASH_BLOCK_BYTES):
-                    state.update(block[: file.readinto(block[:left])])
-        except OSError as error:
-            raise _unreadable(entry.path, error) from error
-        return state.hexdigest()
+
+def _hash(entry: _Entry) -> str:
+    state = xxhash.xxh3_128(f"{entry.dtype}{entry.shape}".encode())
+    block = memoryview(bytearray(min(entry.size, _HASH_BLOCK_BYTES)))
+    try:
+        with entry.path.open("rb") as file:
+            file.seek(entry.start)
+            for left in range(entry.size, 0, -_HASH_BLOCK_BYTES):
+                state.update(block[: file.readinto(block[:left])])
+    except OSError as error:
+        raise _unreadable(entry.path, error) from error
+    return state.hexdigest()
 
 
 def _read_header(path: Path) -> dict[str, _Entry]:

@@ -4,6 +4,7 @@ import dataclasses
 import hashlib
 import json
 import logging
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
@@ -30,6 +31,10 @@ _ALL = slice(None)
 
 class WeightSource(Protocol):
     def norm(self, name: str, width: int) -> Tensor: ...
+
+    def is_tied(self) -> bool:
+        """Whether the embedding is also the LM head."""
+        ...
 
     def embedding(self, rows: slice, columns: slice) -> DenseWeight: ...
 
@@ -90,7 +95,7 @@ class _Loader:
         """The embedding, cut along the hidden size, and the LM head, cut along the vocabulary."""
         config, pack = self.config, self.kernels.pack
         embedding = pack([self.source.embedding(_ALL, share(self.group, config.hidden_size))])
-        if not config.tied_embedding:
+        if not self.source.is_tied():
             return embedding, pack([self._linear("lm_head", config.vocab_size, config.hidden_size)])
         if self.group.size == 1:
             return embedding, embedding
@@ -127,27 +132,46 @@ class _Loader:
         norm = self.source.norm(f"{layer}.post_attention_layernorm", config.hidden_size)
         if config.experts and index in config.experts.layers:
             return self._experts(f"{layer}.mlp", norm, config.experts)
-        name, width = f"{layer}.mlp", config.mlp_width
-        return MLP(norm, self._up(name, width), self._down(name, width))
+        gate_and_up = self._gate_and_up(f"{layer}.mlp", config.mlp_width)
+        down = self._down(f"{layer}.mlp", config.mlp_width)
+        return MLP(norm, self._pack_gated(gate_and_up), self.kernels.pack(down))
 
     def _experts(self, name: str, norm: Tensor, experts: ExpertConfig) -> Experts:
-        shape, stack = (experts.count, self.config.hidden_size), self.kernels.pack_experts
+        shape = (experts.count, self.config.hidden_size)
         router = self.source.linear(f"{name}.gate", shape, slice(0, experts.count))
-        names = [f"{name}.experts.{number}" for number in range(experts.count)]
-        up = stack([self._up(expert, experts.width) for expert in names])
-        down = stack([self._down(expert, experts.width) for expert in names])
+        up = self._stack(name, experts, self._gate_and_up, self._pack_gated)
+        down = self._stack(name, experts, self._down, self.kernels.pack)
         return Experts(norm, experts, self.kernels.pack([router]), up, down)
 
-    def _up(self, name: str, width: int) -> Packed:
-        hidden, bias = self.config.hidden_size, self.config.mlp_bias
-        parts = [
-            self._linear(f"{name}.{part}_proj", width, hidden, bias) for part in ("gate", "up")
-        ]
-        return self.kernels.pack_gated(*_made_alike(name, parts))
+    def _stack(
+        self,
+        name: str,
+        experts: ExpertConfig,
+        read: Callable[[str, int], list[Weight]],
+        pack: Callable[[list[Weight]], Packed],
+    ) -> Packed:
+        names = [f"{name}.experts.{number}" for number in range(experts.count)]
+        packed, formats = [], set()
+        for expert in names:
+            parts = read(expert, experts.width)
+            formats.add(_format(parts[0]))
+            packed.append(pack(parts))
+        if len(formats) > 1:
+            _report_unlike(name)
+            packed = [pack(list(map(dequantize, read(expert, experts.width)))) for expert in names]
+        return self.kernels.pack_experts(packed)
 
-    def _down(self, name: str, width: int) -> Packed:
+    def _gate_and_up(self, name: str, width: int) -> list[Weight]:
         hidden, bias = self.config.hidden_size, self.config.mlp_bias
-        return self.kernels.pack([self._linear(f"{name}.down_proj", hidden, width, bias)])
+        gate = self._linear(f"{name}.gate_proj", width, hidden, bias)
+        return _made_alike(name, [gate, self._linear(f"{name}.up_proj", width, hidden, bias)])
+
+    def _down(self, name: str, width: int) -> list[Weight]:
+        hidden, bias = self.config.hidden_size, self.config.mlp_bias
+        return [self._linear(f"{name}.down_proj", hidden, width, bias)]
+
+    def _pack_gated(self, parts: list[Weight]) -> Packed:
+        return self.kernels.pack_gated(*parts)
 
     def _linear(self, name: str, outputs: int, inputs: int, bias: bool = False) -> Weight:
         return self.source.linear(name, (outputs, inputs), share(self.group, outputs), bias)
@@ -155,14 +179,22 @@ class _Loader:
 
 def _made_alike(name: str, parts: list[Weight]) -> list[Weight]:
     """Parts that one kernel call computes must be quantised in the same way, or not at all."""
-    if len({_scheme(part) for part in parts}) == 1:
+    schemes = {(_format(part), _input_order(part)) for part in parts}
+    if len(schemes) == 1:
         return parts
-    logger.warning("The parts of %s are quantised differently, so they are held unpacked.", name)
-    return [dequantize(part) for part in parts]
+    _report_unlike(name)
+    return list(map(dequantize, parts))
 
 
-def _scheme(weight: Weight) -> tuple[int, int, bytes] | None:
-    if isinstance(weight, DenseWeight):
+def _format(weight: Weight) -> tuple[int, int] | None:
+    return None if isinstance(weight, DenseWeight) else (weight.bits, weight.group_size)
+
+
+def _input_order(weight: Weight) -> bytes | None:
+    if isinstance(weight, DenseWeight) or weight.order is None:
         return None
-    order = b"" if weight.order is None else weight.order.cpu().numpy().tobytes()
-    return weight.bits, weight.group_size, order
+    return weight.order.cpu().numpy().tobytes()
+
+
+def _report_unlike(name: str) -> None:
+    logger.warning("The parts of %s are quantised differently, so they are held unpacked.", name)

@@ -68,13 +68,13 @@ class QuantizedReader:
         """GPTQModel may give each layer its own settings. The tensors' shapes show them."""
         if self.quantization.method == "awq":
             return self.quantization.bits
-        bits = 32 * self.files.shape(f"{name}.qweight")[0] / inputs
+        bits = 32 * self.files.length(f"{name}.qweight") / inputs
         if bits in (2, 3, 5, 6, 7):
             raise StartupError(f"{name} has {bits:.0f} bits, which is not supported; {SUPPORTED}.")
         return int(bits) if bits in (4, 8) else self.quantization.bits
 
     def _group_size(self, name: str, inputs: int) -> int:
-        groups, declared = self.files.shape(f"{name}.scales")[0], self.quantization.group_size
+        groups, declared = self.files.length(f"{name}.scales"), self.quantization.group_size
         if groups <= 1:
             return inputs
         powers_of_two = (1 << shift for shift in range(inputs.bit_length()))

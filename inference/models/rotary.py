@@ -50,7 +50,7 @@ def _cosine_and_sine(angles: NDArray[np.float64]) -> tuple[NDArray[Any], NDArray
 def read_rotary(rope: Mapping[str, Any], head_dim: int, max_positions: int) -> tuple[Rotary, int]:
     """From transformers' `rope_parameters`: the rotation, and the context length it allows."""
     kind, factor, amplitude = rope["rope_type"], rope.get("factor") or 1.0, 1.0
-    if rope.get("partial_rotary_factor", 1) != 1:
+    if rope.get("partial_rotary_factor") not in (None, 1):
         raise StartupError("partial_rotary_factor is not supported; only whole heads are rotated.")
     if factor < 1 or rope["rope_theta"] <= 1:
         raise ValueError("rope_theta must be above 1, and a rope scaling factor at least 1")

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import pytest
+import safetensors.torch
 import torch
 
 from replique.inference.models.config import read_model_config
@@ -14,6 +15,8 @@ from replique.inference.models.loading import load_decoder
 from replique.kernels.interface import TokenLayout
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+TOLERANCES = {"float32": 1e-4, "float16": 5e-3, "bfloat16": 5e-2}
+"""On `errors`, against transformers in fp32."""
 
 
 def make_kernels(device, dtype):
@@ -23,7 +26,7 @@ def make_kernels(device, dtype):
         return CpuKernels(dtype, 1)
     from replique.kernels.cuda.backend import CudaKernels
 
-    return CudaKernels(dtype, torch.device("cuda", 0))
+    return CudaKernels(torch.device("cuda", 0), dtype)
 
 
 def load(folder, dtype="auto", device="cpu", group=None, dummy=False):
@@ -103,6 +106,30 @@ def transformers_logits(folder, tokens):
 def errors(logits, expected):
     """Each position's RMS difference, as a share of the spread of its logits."""
     return (logits - expected).square().mean(1).sqrt() / expected.std(1)
+
+
+def assert_close(logits, expected, dtype):
+    """In 16 bits, rounding may swap two nearly tied experts, so a few positions may stray.
+
+    There the tolerance holds at the median position, and three times it at nine in ten.
+    transformers' own bf16 reaches 0.03 and 0.10 on these tests.
+    """
+    error, tolerance = errors(logits, expected), TOLERANCES[dtype]
+    assert logits.isfinite().all()
+    if dtype == "float32":
+        assert error.max() < tolerance, error.max()
+    else:
+        assert error.median() < tolerance, error.median()
+        assert error.quantile(0.9) < 3 * tolerance, error.quantile(0.9)
+
+
+def edit_tensors(folder, name, change):
+    """Replace a tensor of a single-file checkpoint by `change(tensor)`, or drop it for None."""
+    path = folder / "model.safetensors"
+    tensors = safetensors.torch.load(path.read_bytes())
+    if (changed := change(tensors.pop(name))) is not None:
+        tensors[name] = changed.contiguous()
+    safetensors.torch.save_file(tensors, path)
 
 
 @dataclass
