@@ -1,0 +1,97 @@
+"""How long a step's masks take, from the worker's first call to the pod's last answer.
+
+python benchmarks/mask_latency.py TOKENIZER [--cases FILE]
+
+64 sessions under 64 schemas take random tokens in step. `cold` is a new pod; `warm` is the same
+walk again; `beside_compiles` is that, while another worker has the pod compile without a pause.
+"""
+
+import argparse
+import itertools
+import multiprocessing
+import random
+import statistics
+import sys
+import time
+from multiprocessing.synchronize import Event
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).parents[1]))  # So that it runs from a bare checkout.
+
+from benchmarks import pod_load
+from replique.constraints import GrammarSpec
+from replique.inference.masks.source import SessionMasks
+from replique.vocabulary import Vocabulary
+
+SESSIONS = 64
+STEPS = 256
+
+
+def all_answers(client: pod_load.Client, count: int) -> list[SessionMasks]:
+    answers: list[SessionMasks] = []
+    while count:
+        ready, refused = client.exchange()
+        answers += ready
+        count -= len(ready) + len(refused)
+    return answers
+
+
+def measure(client: pod_load.Client, specs: list[GrammarSpec]) -> dict[str, float]:
+    upcoming, rng, times = itertools.cycle(specs), random.Random(0), []
+    answers: list[SessionMasks] = []
+    while len(times) < STEPS:
+        tokens = {}
+        for masks in sorted(answers):
+            if (token := client.pick(masks, rng)) is None:
+                client.source.close(masks.session)
+            else:
+                tokens[masks.session] = token
+        # New sessions join between steps, as they do when their prompts are being read.
+        joining = [client.open(next(upcoming)) for _ in range(SESSIONS - len(tokens))]
+        answers = all_answers(client, len(joining))
+        began = time.perf_counter()
+        for session, token in tokens.items():
+            client.source.advance(session, (token,))
+        answers += all_answers(client, len(tokens))
+        if tokens:
+            times.append(1000 * (time.perf_counter() - began))
+    for masks in answers:
+        client.source.close(masks.session)
+    cuts = statistics.quantiles(times, n=100)
+    return {f"p{share}_ms": round(cuts[share - 1], 2) for share in (50, 90, 99)}
+
+
+def keep_compiling(tokenizer: Path, pods: list[pod_load.Pod], started: Event) -> None:
+    client = pod_load.Client(Vocabulary.from_folder(tokenizer), pods)
+    for serial in itertools.count(step=4):
+        schemas = [
+            {"properties": {f"{serial + each} {key}": {"maximum": key} for key in range(2000)}}
+            for each in range(4)
+        ]
+        client.walk([pod_load.as_served(schema) for schema in schemas], length=0)
+        started.set()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    pod_load.add_input_arguments(parser)
+    arguments = parser.parse_args()
+    specs = [pod_load.as_served(each) for each in pod_load.load_schemas(arguments.cases)[:SESSIONS]]
+    context = multiprocessing.get_context("spawn")
+    with pod_load.start_pods(1) as pods:
+        client = pod_load.Client(Vocabulary.from_folder(arguments.tokenizer), pods)
+        figures = {"cold": measure(client, specs), "warm": measure(client, specs)}
+        started = context.Event()
+        task = (arguments.tokenizer, pods, started)
+        rival = context.Process(target=keep_compiling, args=task, daemon=True)
+        rival.start()
+        if not started.wait(300):
+            raise SystemExit("The second worker did not start.")
+        figures["beside_compiles"] = measure(client, specs)
+        rival.kill()
+        client.source.shutdown()
+    pod_load.report(figures, arguments.json)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,80 @@
+"""A pod's resident memory while thousands of distinct schemas pass through it.
+
+python benchmarks/pod_memory.py TOKENIZER [--cases FILE]
+
+It exits 1 if the pod ever holds more than 1.5 times its cache budget above idle.
+"""
+
+import argparse
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+sys.path.insert(0, str(Path(__file__).parents[1]))  # So that it runs from a bare checkout.
+
+from benchmarks import pod_load
+from replique.vocabulary import Vocabulary
+
+MEGABYTE = 2**20
+SESSIONS_AT_ONCE = 25
+
+
+def variant(schema: Any, number: int) -> Any:
+    """Give every object a key of its own, so that no two variants share their structure."""
+    if isinstance(schema, list):
+        return [variant(each, number) for each in schema]
+    if not isinstance(schema, dict):
+        return schema
+    varied = {keyword: variant(value, number) for keyword, value in schema.items()}
+    if isinstance(varied.get("properties"), dict) and "type" in varied:
+        varied["properties"] = {f"key {number}": {"const": f"v{number}"}} | varied["properties"]
+    return varied
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    pod_load.add_input_arguments(parser)
+    parser.add_argument("--variants", type=int, default=5000)
+    parser.add_argument("--tokens", type=int, default=50)
+    parser.add_argument("--budget", type=int, default=128, help="the cache's, in MB")
+    parser.add_argument("--redis-url")
+    arguments = parser.parse_args()
+    schemas = [each for each in pod_load.load_schemas(arguments.cases) if isinstance(each, dict)]
+    flags = [f"--grammar-cache-bytes={arguments.budget * MEGABYTE}"]
+    flags += [f"--redis-url={arguments.redis_url}"] if arguments.redis_url else []
+
+    with pod_load.start_pods(1, *flags) as pods:
+        client = pod_load.Client(Vocabulary.from_folder(arguments.tokenizer), pods)
+        process = psutil.Process(pods[0].pid)
+        idle, began, tokens, above_idle = process.memory_info().rss, time.monotonic(), 0, []
+        for first in range(0, arguments.variants, SESSIONS_AT_ONCE):
+            specs = [
+                pod_load.as_served(
+                    variant(schemas[number % len(schemas)], number) | {"title": str(number)}
+                )
+                for number in range(first, min(first + SESSIONS_AT_ONCE, arguments.variants))
+            ]
+            tokens += sum(map(len, client.walk(specs, arguments.tokens, seed=first)))
+            above_idle.append(round((process.memory_info().rss - idle) / MEGABYTE))
+        client.source.shutdown()
+
+    tenths = [above_idle[max(0, len(above_idle) * tenth // 10 - 1)] for tenth in range(1, 11)]
+    figures = {
+        "variants": arguments.variants,
+        "refused": client.refusals,
+        "tokens": tokens,
+        "seconds": round(time.monotonic() - began),
+        "idle_mb": round(idle / MEGABYTE),
+        "mb_above_idle_after_each_tenth": " ".join(map(str, tenths)),
+        "most_mb_above_idle": max(above_idle),
+        "allowed_mb_above_idle": 1.5 * arguments.budget,
+    }
+    pod_load.report(figures, arguments.json)
+    return int(max(above_idle) > 1.5 * arguments.budget)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

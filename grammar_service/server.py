@@ -1,0 +1,155 @@
+"""A grammar pod's gRPC service, from warm-up to drain."""
+
+import asyncio
+import contextlib
+import gc
+import logging
+import re
+import sys
+from functools import partial
+
+import grpc
+from google.protobuf.message import DecodeError
+from prometheus_client import CollectorRegistry
+
+from replique.errors import RequestError, UnavailableError
+from replique.grammar_service.compiler.version import GRAMMAR_VERSION
+from replique.grammar_service.config import GrammarServiceConfig
+from replique.grammar_service.connection import Connection
+from replique.grammar_service.lane import SlowLane
+from replique.grammar_service.library import Library
+from replique.grammar_service.metrics import PodCollector
+from replique.grammar_service.stats import Stats
+from replique.grammar_service.warmup import warm_up
+from replique.proto import grammar_pb2 as messages
+from replique.proto.grammar_conversions import vocabulary_from_message
+from replique.proto.grammar_pb2_grpc import add_GrammarServicer_to_server
+from replique.rpc import RpcServer
+from replique.vocabulary import Vocabulary
+
+SERVICE = messages.DESCRIPTOR.services_by_name["Grammar"].full_name
+MAX_SLOTS = 2**16
+
+_HANDSHAKE_SECONDS = 30.0
+_SWITCH_SECONDS = 0.0005
+
+logger = logging.getLogger(__name__)
+
+
+async def serve_grammar(
+    server: RpcServer,
+    config: GrammarServiceConfig,
+    registry: CollectorRegistry,
+    stop: asyncio.Event,
+) -> None:
+    """Serve masks until `stop` is set, then drain. It expects to have the process to itself."""
+    stats, lane = Stats(), SlowLane()
+    library = Library(config, stats)
+    registry.register(PodCollector(stats, library, config.limits.cache_bytes))
+    await asyncio.to_thread(warm_up)
+    logger.info("compiler warmed up", extra={"grammar_version": GRAMMAR_VERSION})
+    # What exists now lasts, so collections need not stop every session to walk it.
+    gc.freeze()
+    # Redis calls and new vocabularies have no checkpoints at which to give way.
+    sys.setswitchinterval(_SWITCH_SECONDS)
+
+    servicer = GrammarServicer(library, lane, stats, config.max_sessions)
+    add_GrammarServicer_to_server(servicer, server.grpc)
+    await server.start(SERVICE, healthy=lambda: not stop.is_set())
+    publishing = asyncio.create_task(library.keep_publishing())
+    try:
+        await stop.wait()
+        logger.info("draining", extra={"sessions": stats.sessions})
+        await servicer.drain(config.drain_timeout)
+    finally:
+        publishing.cancel()
+        await server.stop()
+        await asyncio.to_thread(lane.close)
+        await asyncio.to_thread(library.close)
+
+
+class GrammarServicer:
+    def __init__(self, library: Library, lane: SlowLane, stats: Stats, max_sessions: int) -> None:
+        self._library = library
+        self._lane = lane
+        self._stats = stats
+        self._max_sessions = max_sessions
+        self._connections: set[Connection] = set()
+        self._draining = False
+        self._drained = asyncio.Event()
+
+    async def Masks(self, _: object, context: grpc.aio.ServicerContext) -> None:
+        try:
+            await self._serve(context)
+        except RequestError as error:
+            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
+        except DecodeError:
+            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "message: is not a WorkerMessage")
+        except UnavailableError as error:
+            await context.abort(grpc.StatusCode.UNAVAILABLE, str(error))
+
+    async def drain(self, timeout: float) -> None:
+        """Tell the workers to leave, and go on answering until they have."""
+        self._draining = True
+        for connection in self._connections:
+            connection.drain()
+        if self._connections:
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._drained.wait(), timeout)
+
+    async def _serve(self, context: grpc.aio.ServicerContext) -> None:
+        hello = (await _expect(context, "hello")).hello
+        if hello.grammar_version != GRAMMAR_VERSION:
+            await _welcome(context, needs_vocabulary=False)  # So that the worker sees our version.
+            raise RequestError("hello.grammar_version", f"this pod has {GRAMMAR_VERSION}")
+        if not re.fullmatch("[0-9a-f]{32}", hello.vocabulary_digest):
+            raise RequestError("hello.vocabulary_digest", "must be 32 hexadecimal digits")
+        if not 1 <= hello.slots <= MAX_SLOTS:
+            raise RequestError("hello.slots", f"must be between 1 and {MAX_SLOTS}")
+
+        ask_worker = partial(_ask_for_vocabulary, context)
+        async with self._library.compiler(hello.vocabulary_digest, ask_worker) as compiler:
+            if self._draining:
+                raise UnavailableError("the pod is stopping")
+            prefetch = partial(self._library.prefetch, compiler)
+            connection = Connection(
+                context,
+                hello.slots,
+                compiler,
+                self._lane,
+                self._stats,
+                prefetch,
+                self._max_sessions,
+            )
+            self._connections.add(connection)
+            self._stats.streams += 1
+            try:
+                await _welcome(context, needs_vocabulary=False)
+                await connection.serve()
+            finally:
+                self._stats.streams -= 1
+                self._connections.remove(connection)
+                if self._draining and not self._connections:
+                    self._drained.set()
+
+
+async def _expect(context: grpc.aio.ServicerContext, kind: str) -> messages.WorkerMessage:
+    try:
+        async with asyncio.timeout(_HANDSHAKE_SECONDS):
+            message = await context.read()
+    except TimeoutError:
+        raise RequestError(kind, f"did not come within {_HANDSHAKE_SECONDS:g} s") from None
+    if message is grpc.aio.EOF or not message.HasField(kind):
+        raise RequestError(kind, "must come next")
+    return message
+
+
+async def _welcome(context: grpc.aio.ServicerContext, needs_vocabulary: bool) -> None:
+    welcome = messages.Welcome(grammar_version=GRAMMAR_VERSION, needs_vocabulary=needs_vocabulary)
+    await context.write(messages.PodMessage(welcome=welcome))
+
+
+async def _ask_for_vocabulary(context: grpc.aio.ServicerContext) -> Vocabulary:
+    await _welcome(context, needs_vocabulary=True)
+    message = await _expect(context, "vocabulary")
+    return await asyncio.to_thread(vocabulary_from_message, message.vocabulary)

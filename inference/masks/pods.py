@@ -1,0 +1,137 @@
+"""Keeps one live stream to every grammar pod behind a list of addresses."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable, Sequence
+
+from replique.discovery import POLL_SECONDS, Endpoint, Resolver
+from replique.grammar_service.calls import Outcome
+from replique.inference.masks.stream import PodStream, StreamEnded
+from replique.rpc import Security
+from replique.vocabulary import Vocabulary
+
+_WATCH_SECONDS = 0.25
+_FIRST_RETRY_SECONDS = 0.05
+_LAST_RETRY_SECONDS = 1.0
+_HANDSHAKE_SECONDS = 30.0
+"""Long enough for a busy pod to index a new vocabulary."""
+
+logger = logging.getLogger(__name__)
+
+
+class PodPool:
+    """Reads each pod on a thread of its own, while two more follow DNS and drop silent pods.
+
+    Those threads call `deliver` with a stream's outcomes, and `review` whenever a stream begins,
+    starts to leave or ends, and a few times a second besides.
+    """
+
+    def __init__(
+        self,
+        addresses: Sequence[str],
+        security: Security,
+        vocabulary: Vocabulary,
+        silence: float,
+        deliver: Callable[[PodStream, list[Outcome]], None],
+        review: Callable[[], None],
+    ) -> None:
+        self.trouble = f"none was found at {', '.join(addresses)}"
+        """Why the latest pod was lost or could not be had."""
+        self._resolver = Resolver(addresses)
+        self._security = security
+        self._vocabulary = vocabulary
+        self._silence = silence
+        self._deliver = deliver
+        self._review = review
+        self._listed: frozenset[Endpoint] = frozenset()
+        self._readers: dict[Endpoint, threading.Thread] = {}
+        self._streams: dict[Endpoint, PodStream] = {}
+        self._closing = threading.Event()
+        self._watcher = _start("grammar-pods", self._watch)
+        # Apart, because a look-up may hang.
+        _start("grammar-names", self._follow_names)
+
+    def usable(self) -> list[PodStream]:
+        """The streams that take new sessions."""
+        streams = self._streams.copy().values()
+        return [stream for stream in streams if stream.ready and not stream.leaving]
+
+    def close(self) -> None:
+        self._closing.set()
+        self._watcher.join()
+
+    def _follow_names(self) -> None:
+        while not self._closing.is_set():
+            self._listed = self._resolver.resolve()
+            self._closing.wait(POLL_SECONDS)
+
+    def _watch(self) -> None:
+        while not self._closing.wait(_WATCH_SECONDS):
+            self._start_readers()
+            self._drop_streams()
+            self._review()
+        for stream in self._streams.copy().values():
+            stream.cancel("the worker is stopping")
+        for reader in self._readers.values():
+            reader.join()
+
+    def _start_readers(self) -> None:
+        self._readers = {pod: reader for pod, reader in self._readers.items() if reader.is_alive()}
+        for endpoint in self._listed - self._readers.keys():
+            self._readers[endpoint] = _start("grammar-pod", self._keep_stream, endpoint)
+
+    def _drop_streams(self) -> None:
+        # If DNS forgets every pod, the pods themselves are the better witnesses.
+        replaceable = any(stream.endpoint in self._listed for stream in self.usable())
+        for stream in self._streams.copy().values():
+            limit = self._silence if stream.ready else _HANDSHAKE_SECONDS
+            if time.monotonic() - stream.heard_at > limit:
+                stream.cancel(f"it was silent for {limit:g} s")
+            elif stream.leaving and not stream.sessions:
+                stream.cancel("it left")
+            elif replaceable and stream.endpoint not in self._listed:
+                stream.leaving = True
+
+    def _keep_stream(self, endpoint: Endpoint) -> None:
+        pause, last_reason = _FIRST_RETRY_SECONDS, ""
+        while endpoint in self._listed and not self._closing.is_set():
+            stream = PodStream(endpoint, self._security, self._vocabulary)
+            self._streams[endpoint] = stream
+            try:
+                if self._closing.is_set():
+                    return
+                stream.shake_hands()
+                pause, last_reason = _FIRST_RETRY_SECONDS, ""
+                self._read(stream)
+            except StreamEnded as end:
+                if str(end) != last_reason and not self._closing.is_set():
+                    last_reason = str(end)
+                    self._report(stream, last_reason)
+            finally:
+                stream.close()
+                del self._streams[endpoint]
+                self._review()
+            self._closing.wait(pause)
+            pause = min(2 * pause, _LAST_RETRY_SECONDS)
+
+    def _read(self, stream: PodStream) -> None:
+        logger.info("grammar pod ready", extra={"pod": stream.endpoint.address})
+        self._review()
+        for outcomes in stream.outcomes():
+            if outcomes:
+                self._deliver(stream, outcomes)
+            else:
+                self._review()
+
+    def _report(self, stream: PodStream, reason: str) -> None:
+        address = stream.endpoint.address
+        self.trouble = f"{address}: {reason}"
+        level = logging.INFO if stream.leaving else logging.WARNING
+        logger.log(level, "grammar pod unavailable", extra={"pod": address, "reason": reason})
+
+
+def _start(name: str, target: Callable[..., None], *arguments: object) -> threading.Thread:
+    thread = threading.Thread(target=target, args=arguments, name=name, daemon=True)
+    thread.start()
+    return thread

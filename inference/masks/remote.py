@@ -1,0 +1,260 @@
+"""Masks from grammar pods, which may come and go.
+
+A session's masks depend on its spec and its tokens alone. Both stay here, so a session reopens on
+any pod without changing a token.
+"""
+
+import logging
+import queue
+import time
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from replique.constraints import GrammarSpec
+from replique.errors import GrammarError, RepliqueError, UnavailableError
+from replique.grammar_service.calls import Answer, Outcome
+from replique.inference.masks.pods import PodPool
+from replique.inference.masks.rows import RowTable
+from replique.inference.masks.source import MaskUpdate
+from replique.inference.masks.stream import PodStream
+from replique.proto import grammar_pb2 as messages
+from replique.proto.grammar_conversions import spec_to_message
+from replique.rpc import MAX_MESSAGE_BYTES, Security
+from replique.vocabulary import Vocabulary
+
+MAX_LOST_PODS = 5
+"""A call that this many pods have left unanswered may be what brings them down."""
+
+_MAX_SPEC_BYTES = MAX_MESSAGE_BYTES // 4
+_FULL_POD_SECONDS = 1.0
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(slots=True)
+class _Session:
+    spec: bytes
+    request_id: str
+    tokens: list[int]
+    stream: PodStream | None = None
+    sent_tokens: int = 0
+    draft: Sequence[int] = ()
+    max_forced: int = 0
+    asked_at: float | None = None
+    """When the unanswered call was made, if there is one."""
+    lost_pods: int = 0
+
+
+class RemoteMasks:
+    """A `MaskSource`. Sessions belong to the step loop's thread; the pool's threads only post news.
+
+    A pod that says nothing for `silence` seconds is dropped. A session fails after `patience`
+    seconds without a pod, or four times that without an answer.
+    """
+
+    def __init__(
+        self,
+        vocabulary: Vocabulary,
+        table_rows: int,
+        wake: Callable[[], None],
+        *,
+        addresses: Sequence[str],
+        security: Security | None = None,
+        silence: float = 3.0,
+        patience: float = 30.0,
+    ) -> None:
+        self._wake = wake
+        self._patience = patience
+        self._rows = RowTable(table_rows)
+        self._sessions: dict[int, _Session] = {}
+        self._unsent: dict[int, _Session] = {}
+        self._closed: defaultdict[PodStream, list[int]] = defaultdict(list)
+        self._news: queue.SimpleQueue[tuple[PodStream, list[Outcome]] | None] = queue.SimpleQueue()
+        self._review_due = False
+        self.pods = PodPool(
+            addresses, security or Security(), vocabulary, silence, self._post, self._ask_for_review
+        )
+
+    def open(
+        self,
+        session: int,
+        spec: GrammarSpec,
+        tokens: Sequence[int],
+        draft: Sequence[int] = (),
+        max_forced: int = 0,
+        request_id: str = "",
+    ) -> None:
+        try:
+            serialised = _serialise(spec)
+        except GrammarError as error:
+            self._fail(session, error)
+            self._wake()
+            return
+        self._sessions[session] = _Session(serialised, request_id, [])
+        self.advance(session, tokens, draft, max_forced)
+
+    def advance(
+        self, session: int, tokens: Sequence[int], draft: Sequence[int] = (), max_forced: int = 0
+    ) -> None:
+        state = self._sessions.get(session)
+        if state is not None:  # Or it has failed, and the next poll says so.
+            state.tokens += tokens
+            state.draft, state.max_forced = tuple(draft), max_forced
+            state.asked_at = time.monotonic()
+            self._unsent[session] = state
+
+    def close(self, session: int) -> None:
+        self._drop(session)
+        self._rows.forget(session)
+        if self._rows.has_news():
+            self._wake()
+
+    def flush(self) -> None:
+        batches: defaultdict[PodStream, _Batch] = defaultdict(_Batch)
+        for session, state in list(self._unsent.items()):
+            opening = state.stream is None
+            stream = state.stream or self._place(session, state)
+            if stream is not None:
+                del self._unsent[session]
+                batches[stream].add(session, state, opening)
+                if batches[stream].spec_bytes > _MAX_SPEC_BYTES:
+                    stream.send(batches.pop(stream).message)
+        for stream, closed in self._closed.items():
+            batches[stream].calls.closed.extend(closed)
+        self._closed.clear()
+        for stream, batch in batches.items():
+            stream.send(batch.message)
+
+    def poll(self, timeout: float) -> MaskUpdate:
+        deadline = time.monotonic() + timeout
+        while True:
+            wait = 0 if self._rows.has_news() else max(0, deadline - time.monotonic())
+            try:
+                news = self._news.get(timeout=wait)
+            except queue.Empty:
+                return self._rows.take()
+            if news is None:
+                self._review()
+            else:
+                self._accept(*news)
+
+    def available(self) -> bool:
+        return bool(self.pods.usable())
+
+    def shutdown(self) -> None:
+        self.pods.close()
+
+    def _post(self, stream: PodStream, outcomes: list[Outcome]) -> None:
+        self._news.put((stream, outcomes))
+        self._wake()
+
+    def _ask_for_review(self) -> None:
+        if (self._sessions or self._closed) and not self._review_due:
+            self._review_due = True
+            self._news.put(None)
+            self._wake()
+
+    def _accept(self, stream: PodStream, outcomes: list[Outcome]) -> None:
+        for outcome in outcomes:
+            session = outcome.session
+            state = self._sessions.get(session)
+            if state is None or state.stream is not stream or state.asked_at is None:
+                continue
+            if isinstance(outcome, Answer):
+                state.asked_at, state.lost_pods = None, 0
+                self._rows.answer(outcome)
+            elif isinstance(outcome.error, UnavailableError):
+                stream.full_until = time.monotonic() + _FULL_POD_SECONDS
+                self.pods.trouble = f"{stream.endpoint.address}: {outcome.error}"
+                self._detach(session, state)
+            else:
+                self._fail(session, outcome.error)
+
+    def _review(self) -> None:
+        """Move sessions off the pods that are gone or leaving, and fail the hopeless."""
+        self._review_due = False
+        now = time.monotonic()
+        can_move = self.available()
+        for session, state in list(self._sessions.items()):
+            stream = state.stream
+            if stream is not None and (not stream.ready or (stream.leaving and can_move)):
+                if state.asked_at is not None and not stream.leaving:
+                    state.lost_pods += 1
+                facts = {"request_id": state.request_id, "pod": stream.endpoint.address}
+                logger.info("grammar session leaves its pod", extra=facts)
+                self._detach(session, state)
+            if reason := self._reason_to_give_up(state, now):
+                self._fail(session, UnavailableError(reason))
+        self.flush()
+
+    def _reason_to_give_up(self, state: _Session, now: float) -> str | None:
+        waited = 0 if state.asked_at is None else now - state.asked_at
+        if state.lost_pods >= MAX_LOST_PODS:
+            return f"{MAX_LOST_PODS} grammar pods in a row were lost while serving this request."
+        if waited > self._patience and state.stream is None and not self._candidates(now):
+            return f"No grammar pod could be had for {self._patience:g} s ({self.pods.trouble})."
+        if waited > 4 * self._patience:
+            return f"No grammar pod answered for {4 * self._patience:g} s."
+        return None
+
+    def _candidates(self, now: float) -> list[PodStream]:
+        return [stream for stream in self.pods.usable() if stream.full_until <= now]
+
+    def _place(self, session: int, state: _Session) -> PodStream | None:
+        """Choose the pod with the fewest sessions; among equals, the one chosen longest ago."""
+        now = time.monotonic()
+        candidates = self._candidates(now)
+        if not candidates:
+            return None
+        stream = min(candidates, key=lambda stream: (len(stream.sessions), stream.chosen_at))
+        stream.chosen_at = now
+        stream.sessions.add(session)
+        state.stream, state.sent_tokens = stream, 0
+        return stream
+
+    def _detach(self, session: int, state: _Session) -> None:
+        """Leave the session without a pod. Its next call, or its unanswered one, reopens it."""
+        if state.stream is not None:
+            state.stream.sessions.discard(session)
+            state.stream = None
+        if state.asked_at is not None:
+            self._unsent[session] = state
+
+    def _drop(self, session: int) -> None:
+        self._unsent.pop(session, None)
+        state = self._sessions.pop(session, None)
+        if state is not None and state.stream is not None:
+            state.stream.sessions.discard(session)
+            self._closed[state.stream].append(session)
+
+    def _fail(self, session: int, error: RepliqueError) -> None:
+        self._drop(session)
+        self._rows.fail(session, error)
+
+
+class _Batch:
+    """One message to one pod, as it is filled."""
+
+    def __init__(self) -> None:
+        self.message = messages.WorkerMessage()
+        self.calls = self.message.calls
+        self.spec_bytes = 0
+
+    def add(self, session: int, state: _Session, opening: bool) -> None:
+        call = self.calls.calls.add(session=session, tokens=state.tokens[state.sent_tokens :])
+        state.sent_tokens = len(state.tokens)
+        if state.draft or state.max_forced:
+            call.draft.extend(state.draft)
+            call.max_forced = state.max_forced
+        if opening:
+            call.open.spec = state.spec
+            call.open.request_id = state.request_id.encode(errors="replace").decode()
+            self.spec_bytes += len(state.spec)
+
+
+def _serialise(spec: GrammarSpec) -> bytes:
+    serialised = spec_to_message(spec).SerializeToString()
+    if len(serialised) > _MAX_SPEC_BYTES:
+        raise GrammarError("grammar", f"is larger than {_MAX_SPEC_BYTES} bytes; shorten it")
+    return serialised

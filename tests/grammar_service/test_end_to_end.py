@@ -1,0 +1,73 @@
+"""Through a gateway and a worker, with pods that die or are kept busy."""
+
+import json
+from concurrent.futures import ThreadPoolExecutor
+
+import httpx
+import pytest
+
+from tests.support.masks import people, slow_spec
+from tests.support.mesh import (
+    start_gateway,
+    start_grammar,
+    start_worker,
+    wait_until,
+    wait_until_healthy,
+)
+
+SESSIONS = "replique_grammar_sessions"
+
+
+@pytest.fixture(scope="module")
+def services(tiny_model):
+    small = ("--device=cpu", "--kv-cache-tokens=8192", "--threads=1")
+    with (
+        start_grammar(wait=False) as first,
+        start_grammar(wait=False) as second,
+        start_worker(tiny_model, [first, second], *small, wait=False) as worker,
+        start_gateway(tiny_model, worker) as gateway,
+    ):
+        wait_until_healthy(gateway)
+        for pod in (first, second):
+            pod.wait_ready()
+            wait_until(lambda pod=pod: pod.metric("replique_grammar_streams"))
+        yield gateway, (first, second)
+
+
+def tokens(gateway, spec=None, max_tokens=400):
+    """Stream a sampled reply's tokens, each with its logprob."""
+    body = {"model": gateway.model, "prompt": "Go", "max_tokens": max_tokens, "seed": 1}
+    body |= {"stream": True, "logprobs": 0, "ignore_eos": spec is None}
+    body |= {"guided_json": json.loads(spec.constraint.source)} if spec else {}
+    with httpx.stream("POST", f"{gateway.url}/v1/completions", json=body, timeout=300) as response:
+        for line in response.raise_for_status().iter_lines():
+            if line.startswith("data: {"):
+                logprobs = json.loads(line.removeprefix("data: "))["choices"][0]["logprobs"]
+                if logprobs:
+                    yield from zip(logprobs["tokens"], logprobs["token_logprobs"], strict=True)
+
+
+def test_slow_grammar_does_not_stall_an_unconstrained_stream(services):
+    gateway, pods = services
+    list(tokens(gateway, max_tokens=8))
+    with ThreadPoolExecutor(8) as threads:
+        slow = [threads.submit(list, tokens(gateway, slow_spec(index), 1)) for index in range(8)]
+        wait_until(lambda: all(pod.metric(SESSIONS) for pod in pods), interval=0.01)
+        assert len(list(tokens(gateway, max_tokens=32))) == 32
+        assert not all(request.done() for request in slow)
+    assert all(len(request.result()) == 1 for request in slow)
+
+
+def test_killing_a_pod_in_the_middle_of_a_request_changes_no_token(services):
+    gateway, pods = services
+    undisturbed = list(tokens(gateway, people()))
+    wait_until(lambda: not any(pod.metric(SESSIONS) for pod in pods))
+    masks_before = [pod.metric("replique_grammar_masks_total") for pod in pods]
+    stream = tokens(gateway, people())
+    first_token = next(stream)
+    serving = int(pods[1].metric(SESSIONS))
+    pods[serving].kill()
+    assert [first_token, *stream] == undisturbed
+    assert len(undisturbed) == 400
+    assert pods[1 - serving].metric("replique_grammar_masks_total") > masks_before[1 - serving]
+    assert "replique_gateway_failovers_total{" not in httpx.get(gateway.metrics_url).text

@@ -1,0 +1,88 @@
+"""Real pods sharing a real Redis, in health and otherwise."""
+
+import pytest
+import redis
+
+from tests.support.masks import connected, people
+from tests.support.mesh import start_grammar, start_redis, wait_until
+
+REUSED = "replique_grammar_redis_reused_masks_total"
+LOOKUPS = "replique_grammar_redis_lookups_total"
+ERRORS = "replique_grammar_redis_errors_total"
+
+
+@pytest.fixture(scope="module")
+def server():
+    with start_redis() as service:
+        yield service
+
+
+@pytest.fixture
+def client(server):
+    with redis.Redis("127.0.0.1", server.port) as connection:
+        yield connection
+
+
+@pytest.fixture(scope="module")
+def pods(server):
+    flag = f"--redis-url=redis://{server.address}"
+    with start_grammar(flag, wait=False) as first, start_grammar(flag, wait=False) as second:
+        yield first.wait_ready(), second.wait_ready()
+
+
+def serve(pod, name, client=None):
+    """Check every mask of a session under a grammar that `name` makes new.
+
+    With `client`, wait until the pod has published, and return the grammar's key.
+    """
+    known = set(client.keys("*grammar*")) if client else set()
+    with connected(pod) as decoder:
+        decoder.start(people(name), length=60)
+        decoder.finish()
+    return client and wait_until(lambda: set(client.keys("*grammar*")) - known).pop()
+
+
+def test_second_pod_reuses_the_first_ones_vocabulary_and_masks(pods, client):
+    first, second = pods
+    serve(first, "shared", client)
+    serve(second, "shared")
+    assert first.metric(REUSED) == 0
+    assert second.metric(REUSED) > 0
+    assert second.metric(LOOKUPS, kind="vocabulary", result="hit") == 1
+    computed = [pod.metric("replique_grammar_computed_masks_total") for pod in pods]
+    assert computed[1] < computed[0]
+
+
+def test_restarted_pod_reuses_what_it_published_as_it_stopped(pods):
+    serve(pods[0], "restarted")
+    assert pods[0].terminate() == 0
+    serve(pods[0].restart(), "restarted")
+    assert pods[0].metric(REUSED) > 0
+
+
+def test_entries_swapped_between_states_change_no_mask(pods, client):
+    key = serve(pods[0], "swapped", client)
+    states, masks = zip(*client.hgetall(key).items(), strict=True)
+    client.hset(key, mapping=dict(zip(states, masks[1:] + masks[:1], strict=True)))
+    serve(pods[1], "swapped")
+    assert pods[1].metric("replique_grammar_redis_corrupt_entries_total") >= len(states) > 1
+
+
+def test_flushed_slow_and_dead_redis_change_no_mask(pods, server, client):
+    pod = pods[0]
+    with connected(pod) as decoder:
+        for index, fault in enumerate([client.flushall, server.pause, server.kill]):
+            decoder.start(people(f"before fault {index}"), length=60)
+            decoder.run_to(20)
+            errors = pod.metric(ERRORS)
+            fault()
+            decoder.start(people(f"after fault {index}"), length=60)
+            decoder.finish()
+            if fault == server.pause:
+                wait_until(lambda errors=errors: pod.metric(ERRORS) > errors)
+    serve(pods[1].restart(), "without Redis")
+
+    server.restart()
+    attempts = iter(range(1000))
+    wait_until(lambda: serve(pod, f"recovered {next(attempts)}") or client.keys())
+    assert "Traceback" not in pod.log()

@@ -1,0 +1,198 @@
+"""A real pod, spoken to message by message."""
+
+import contextlib
+import queue
+import random
+
+import grpc
+import pytest
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+
+from replique.grammar_service.compiler.version import GRAMMAR_VERSION
+from replique.proto.grammar_conversions import spec_to_message, vocabulary_to_message
+from replique.proto.grammar_pb2 import Failure, PodMessage, WorkerMessage
+from replique.rpc import Security, open_blocking_channel
+from replique.vocabulary import Vocabulary
+from tests.support.masks import SPECS, VOCABULARY, connected, people, reference, schema, slow_spec
+from tests.support.mesh import start_grammar, wait_until
+
+
+@pytest.fixture(scope="module")
+def pod():
+    with start_grammar("--grammar-max-vocabularies=2") as service:
+        yield service
+
+
+class Stream:
+    def __init__(self, channel):
+        self._outbox = queue.SimpleQueue()
+        method = channel.stream_stream(
+            "/replique.grammar.v1.Grammar/Masks", response_deserializer=PodMessage.FromString
+        )
+        self.call = method(iter(self._outbox.get, None), timeout=120)
+
+    def send(self, raw=None, **fields):
+        self._outbox.put(WorkerMessage(**fields).SerializeToString() if raw is None else raw)
+
+    def shake_hands(self, vocabulary=VOCABULARY, **fields):
+        """Return whether the pod had to ask for the vocabulary."""
+        self.send(hello=hello(vocabulary) | fields)
+        asked = next(self.call).welcome.needs_vocabulary
+        if asked:
+            self.send(vocabulary=vocabulary_to_message(vocabulary))
+            assert not next(self.call).welcome.needs_vocabulary
+        return asked
+
+    def ask(self, *calls):
+        """The next message that is more than a sign of life."""
+        self.send(calls={"calls": calls})
+        return next(message.answers for message in self.call if message.answers.ByteSize())
+
+    def refusal(self):
+        with pytest.raises(grpc.RpcError) as ending:
+            list(self.call)
+        return ending.value.code().name, ending.value.details()
+
+    def close(self):
+        self.call.cancel()
+        self._outbox.put(None)
+
+
+@pytest.fixture
+def new_stream(pod):
+    with open_blocking_channel(pod.address, Security()) as channel, contextlib.ExitStack() as stack:
+        yield lambda: stack.enter_context(contextlib.closing(Stream(channel)))
+    wait_until(lambda: pod.metric("replique_grammar_streams") == 0)
+    assert pod.metric("replique_grammar_sessions") == 0
+    assert "Traceback" not in pod.log()
+
+
+def hello(vocabulary=VOCABULARY):
+    return {"grammar_version": GRAMMAR_VERSION, "vocabulary_digest": vocabulary.digest, "slots": 64}
+
+
+def opening(session, spec, **fields):
+    serialised = spec if isinstance(spec, bytes) else spec_to_message(spec).SerializeToString()
+    return {"session": session, "open": {"spec": serialised, "request_id": "ticket-7"}, **fields}
+
+
+def test_one_message_answers_a_step_and_a_mask_travels_once(pod, new_stream):
+    stream = new_stream()
+    stream.shake_hands()
+    [first] = stream.ask(opening(0, people())).answers
+    assert [write.slot for write in first.writes] == list(first.slots)
+    others = stream.ask(*(opening(session, people()) for session in range(1, 4))).answers
+    assert [(each.slots, list(each.writes)) for each in others] == [(first.slots, [])] * 3
+    assert "request_id=ticket-7" in pod.log()
+
+
+def test_vocabularies_are_learnt_once_and_unused_ones_make_room(pod, new_stream):
+    first, second, third = (Vocabulary((letter, b""), (1,)) for letter in (b"a", b"b", b"c"))
+    streams = [new_stream() for _ in range(3)]
+    asked = [s.shake_hands(v) for s, v in zip(streams, (first, first, second), strict=True)]
+    assert asked == [True, False, True]
+    with pytest.raises(grpc.RpcError, match="--grammar-max-vocabularies"):
+        new_stream().shake_hands(third)
+    streams[2].close()
+    wait_until(lambda: pod.metric("replique_grammar_streams") == 2)
+    assert new_stream().shake_hands(third)
+    assert pod.metric("replique_grammar_vocabularies") == 2
+
+
+@pytest.mark.parametrize(
+    ("messages", "field"),
+    [
+        ([{"calls": {}}], "hello"),
+        ([{"raw": b"\xff\xff"}], "message"),
+        ([{"hello": hello() | {"grammar_version": "0"}}], "hello.grammar_version"),
+        ([{"hello": hello() | {"slots": 0}}], "hello.slots"),
+        ([{"hello": hello() | {"slots": 2**31}}], "hello.slots"),
+        ([{"hello": hello() | {"vocabulary_digest": "*"}}], "hello.vocabulary_digest"),
+        ([{"hello": hello() | {"vocabulary_digest": "0" * 32}}, {"calls": {}}], "vocabulary"),
+        (
+            [
+                {"hello": hello() | {"vocabulary_digest": "0" * 32}},
+                {"vocabulary": vocabulary_to_message(VOCABULARY)},
+            ],
+            "vocabulary",
+        ),
+    ],
+)
+def test_bad_handshake_is_refused_by_name(new_stream, messages, field):
+    stream = new_stream()
+    for message in messages:
+        stream.send(**message)
+    code, details = stream.refusal()
+    assert (code, details.partition(":")[0]) == ("INVALID_ARGUMENT", field)
+
+
+@pytest.mark.parametrize(
+    ("calls", "field"),
+    [
+        ([{"session": 1}], "session"),
+        ([opening(1, b"\xff")], "spec"),
+        ([opening(1, b"")], "grammar"),
+        ([opening(1, people(), tokens=[2**32 - 1])], "tokens"),
+        ([opening(1, slow_spec(0)), {"session": 1}], "session"),
+    ],
+)
+def test_bad_call_ends_its_session_and_not_the_stream(new_stream, calls, field):
+    stream = new_stream()
+    stream.shake_hands()
+    [failure] = stream.ask(*calls).failures
+    assert (failure.session, failure.kind, failure.field) == (1, Failure.KIND_REFUSED, field)
+    assert stream.ask(opening(2, people())).answers[0].session == 2
+
+
+def test_draft_is_cut_to_the_streams_slots(new_stream):
+    stream = new_stream()
+    stream.shake_hands(slots=3)
+    draft = [step[0] for step in reference(people(), 0, 40)]
+    [answer] = stream.ask(opening(0, people(), draft=draft, max_forced=2**32 - 1)).answers
+    assert list(answer.draft) == draft[:2]
+
+
+def test_random_calls_harm_no_other_worker(pod, new_stream):
+    rng, stream = random.Random(0), new_stream()
+    stream.shake_hands()
+    specs = [spec_to_message(spec).SerializeToString() for spec in SPECS]
+
+    def spoilt(spec):
+        at = rng.randrange(len(spec))
+        return spec[:at] + rng.randbytes(rng.randrange(2)) + spec[at + rng.randrange(2) :]
+
+    def numbers():
+        return [rng.choice([rng.randrange(400), 2**32 - 1]) for _ in range(rng.choice([0, 0, 3]))]
+
+    with connected(pod) as decoder:
+        for spec in SPECS:
+            decoder.start(spec)
+        for session in range(1000):
+            call = (
+                opening(session, spoilt(rng.choice(specs))) if session % 4 else {"session": 2**60}
+            )
+            call |= {"tokens": numbers(), "draft": numbers(), "max_forced": rng.choice([0, 2**31])}
+            outcome = stream.ask(call)
+            assert [each.session for each in (*outcome.answers, *outcome.failures)] == [
+                call["session"]
+            ]
+            decoder.step(timeout=0)
+        decoder.finish()
+
+
+def test_health_metrics_and_logs_tell_what_happened(pod):
+    names = ("masks_total", "compile_seconds_count", "mask_seconds_count", "refusals_total")
+    before = [pod.metric(f"replique_grammar_{name}") for name in names]
+    with connected(pod) as decoder:
+        health = health_pb2_grpc.HealthStub(open_blocking_channel(pod.address, Security()))
+        status = health.Check(health_pb2.HealthCheckRequest(), timeout=30).status
+        assert status == health_pb2.HealthCheckResponse.SERVING
+        for _ in range(3):
+            decoder.start(people("a private name"), length=10)
+        decoder.start(schema({"properties": {"a private name": {"type": 7}}}), valid=False)
+        decoder.run_until(lambda: not decoder.live)
+    after = [pod.metric(f"replique_grammar_{name}") for name in names]
+    assert [now - then for then, now in zip(before, after, strict=True)] == [30, 2, 30, 1]
+    assert pod.metric("replique_grammar_cache_bytes") > 0
+    assert "grammar refused request_id=request-3" in pod.log()
+    assert "private" not in pod.log()

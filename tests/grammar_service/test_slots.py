@@ -1,0 +1,80 @@
+import numpy as np
+import pytest
+
+from replique.errors import GrammarError, UnavailableError
+from replique.grammar_service.calls import Answer, Failure
+from replique.grammar_service.slots import Mask, pack_mask, unpack_mask
+from replique.grammar_service.wire import AnswerReader, AnswerWriter
+from replique.proto import grammar_pb2
+
+
+def random_words(rng, width, filled):
+    words = np.zeros(width, np.int32)
+    words[rng.permutation(width)[:filled]] = rng.integers(-(2**31), 0, filled)
+    return words
+
+
+def answer(session, masks):
+    flags = (False,) * len(masks)
+    return Answer(session, (0,) * (len(masks) - 1), masks, flags, flags)
+
+
+@pytest.mark.parametrize("width", [1, 2, 7, 8])
+def test_mask_of_any_density_survives_packing(width):
+    rng = np.random.default_rng(width)
+    for filled in range(width + 1):
+        words = random_words(rng, width, filled)
+        packed = pack_mask(words)
+        assert len(packed) == min(4 * width, 8 * filled)
+        assert unpack_mask(packed, width).tolist() == words.tolist()
+
+
+@pytest.mark.parametrize("values", [[0], [8, 1], [-1, 1], [0] * 10])
+def test_malformed_mask_is_rejected(values):
+    with pytest.raises(ValueError, match="mask"):
+        unpack_mask(np.array(values, np.int32).tobytes(), 8)
+
+
+@pytest.mark.parametrize("slots", [4, 5, 64])
+def test_reader_sees_the_writers_masks_however_few_the_slots(slots):
+    rng = np.random.default_rng(slots)
+    masks = [Mask.of(random_words(rng, 8, rng.integers(1, 9))) for _ in range(20)]
+    writer, reader = AnswerWriter(slots), AnswerReader(slots, vocabulary_size=256)
+    travelled = 0
+    for _ in range(100):
+        sent = [
+            answer(session, [masks[index] for index in rng.integers(20, size=rng.integers(1, 5))])
+            for session in range(8)
+        ]
+        message = grammar_pb2.Answers()
+        travelled += sum(len(writer.write(each, message)) for each in sent)
+        for before, after in zip(sent, reader.read(message), strict=True):
+            assert [mask.words.tolist() for mask in after.masks] == [
+                mask.words.tolist() for mask in before.masks
+            ]
+    assert travelled == 20 if slots >= 20 else travelled > 20
+
+
+def test_failures_keep_their_kind_and_field():
+    message, writer = grammar_pb2.Answers(), AnswerWriter(1)
+    writer.write(Failure(1, GrammarError("schema.\ud800", "is odd")), message)
+    writer.write(Failure(2, UnavailableError("full")), message)
+    refused, unavailable = (failure.error for failure in AnswerReader(1, 32).read(message))
+    assert (type(refused), refused.field) == (GrammarError, r"schema.\ud800")
+    assert (type(unavailable), str(unavailable)) == (UnavailableError, "full")
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"slots": [1]},
+        {"slots": [0, 0]},
+        {"writes": [{"slot": 4}]},
+        {"draft": [32], "slots": [0, 0], "complete": [0, 0], "steered": [0, 0]},
+    ],
+)
+def test_contradictory_answer_is_rejected(fields):
+    sound = {"writes": [{"slot": 0}], "slots": [0], "complete": [False], "steered": [False]}
+    assert AnswerReader(4, 32).read(grammar_pb2.Answers(answers=[sound]))
+    with pytest.raises(ValueError, match=r"slot|draft"):
+        AnswerReader(4, 32).read(grammar_pb2.Answers(answers=[sound | fields]))
