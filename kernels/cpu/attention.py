@@ -13,12 +13,13 @@ from replique.kernels.cpu.native import floats, helper, ints, task
 from replique.kernels.cpu.tiles import (
     Tile,
     accumulate,
-    accumulate_unless_negative,
+    accumulate_seen,
     store_tile,
     zero_tile,
 )
 from replique.kernels.cpu.vectors import (
     LANES,
+    Vector,
     has_wide_registers,
     lane_max,
     lane_sum,
@@ -115,23 +116,28 @@ def _soften(scores: int, count: int, start: int, stop: int, scale: float) -> flo
 
 
 @helper
+def _load_pair(job: Attention, index: int) -> tuple[Vector, Vector]:
+    left = load_as(job.kind, job.values, index, LANES)
+    return left, load_as(job.kind, job.values, index + LANES, LANES)
+
+
+@helper
 def _weigh(job: Attention, reach: _Reach, zeros: Tile) -> None:
     """Weights times values, 32 dimensions at a time. The sums replace the queries."""
     for column in range(0, job.head_dim, _PAIR):
         tile = zeros
         for page in range(reach.start, reach.stop, PAGE):
             start = _page_start(job, reach, page) + column
-            for position in range(page, min(page + PAGE, reach.stop)):
-                place = start + (position - page) * job.head_dim
-                left = load_as(job.kind, job.values, place, LANES)
-                right = load_as(job.kind, job.values, place + LANES, LANES)
-                weights = reach.scores + 4 * (position - reach.start)
-                if reach.shared_start <= position < reach.shared_stop:
-                    tile = accumulate(tile, weights, reach.score_stride, left, right)
-                else:
-                    tile = accumulate_unless_negative(
-                        tile, weights, reach.score_stride, left, right
-                    )
+            weights, stride = reach.scores + 4 * (page - reach.start), reach.score_stride
+            count = min(PAGE, reach.stop - page)
+            if reach.shared_start <= page and page + count <= reach.shared_stop:
+                for offset in range(count):
+                    left, right = _load_pair(job, start + offset * job.head_dim)
+                    tile = accumulate(tile, weights + 4 * offset, stride, left, right)
+            else:
+                for offset in range(count):
+                    left, right = _load_pair(job, start + offset * job.head_dim)
+                    tile = accumulate_seen(tile, weights + 4 * offset, stride, left, right)
         store_tile(tile, reach.heads + 4 * column, reach.head_stride)
 
 

@@ -2,19 +2,19 @@
 
 from collections.abc import Mapping, Sequence
 
+import numba
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
 from replique.caches import use_build_caches
-from replique.kernels.cpu import attention, matmul, ranking, rows, sampling, weights
+from replique.kernels.cpu import attention, ranking, rows, sampling, weights
 from replique.kernels.cpu import cache as caches
 from replique.kernels.cpu.cache import LayerCache, StepPlan
-from replique.kernels.cpu.experts import Mixture, group_by_expert, mix
-from replique.kernels.cpu.native import TASKS, address_of, rows_of
-from replique.kernels.cpu.panels import PANEL
+from replique.kernels.cpu.native import TASKS, address_of, count_rows, rows_of
 from replique.kernels.cpu.pool import Pool
+from replique.kernels.cpu.products import Products
 from replique.kernels.cpu.vectors import KINDS, LANES
 from replique.kernels.cpu.weights import PackedWeight
 from replique.kernels.interface import (
@@ -42,11 +42,13 @@ class CpuKernels:
         self.device = torch.device("cpu")
         self.dtype = dtype
         self._kind = KINDS[dtype]
-        self._run = Pool(threads).run
+        pool = Pool(threads)
+        self._run = pool.run
+        self._products = Products(pool, dtype)
 
     def identity(self) -> Mapping[str, str]:
-        """Neither the processor nor numba's version is here: IEEE 754 fixes every operation."""
-        return {"backend": "cpu", "numerics": NUMERICS_VERSION}
+        """The processor is not here: IEEE 754 fixes every operation, on any vector width."""
+        return {"backend": "cpu", "numerics": NUMERICS_VERSION, "numba": numba.__version__}
 
     def prepare(self, max_rows: int) -> None:
         for task in TASKS:
@@ -71,7 +73,7 @@ class CpuKernels:
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         width = weight.numel()
-        count = _count_rows(x, width)
+        count = count_rows(x, width)
         out = torch.empty_like(x)
         source, gains = address_of(x, self.dtype), address_of(weight, self.dtype)
         job = rows.Norm(source, self._kind, width, gains, eps, out.data_ptr())
@@ -81,58 +83,20 @@ class CpuKernels:
     def linear(
         self, x: Tensor, weight: PackedWeight, residual: Tensor | None = None, scale: float = 1.0
     ) -> Tensor:
-        return self._multiply(x, weight, self.dtype, residual, scale)
+        return self._products.multiply(x, weight, self.dtype, residual, scale)
 
     def gated_linear(self, x: Tensor, weight: PackedWeight) -> Tensor:
-        return self._multiply(x, weight, self.dtype, None, 1.0)
+        return self._products.multiply(x, weight, self.dtype)
 
     def logits(self, x: Tensor, weight: PackedWeight, scale: float = 1.0) -> Tensor:
-        return self._multiply(x, weight, torch.float32, None, scale)
-
-    def _multiply(
-        self,
-        x: Tensor,
-        weight: PackedWeight,
-        dtype: torch.dtype,
-        residual: Tensor | None,
-        scale: float,
-    ) -> Tensor:
-        count = _count_rows(x, weight.inputs)
-        out = torch.empty(count, weight.outputs, dtype=dtype)
-        added, stride = (0, 0) if residual is None else self._residual(residual, out)
-        column = 0
-        for segment in weight.segments:
-            job = matmul.Product(
-                address_of(x, self.dtype),
-                self._kind,
-                count,
-                weight.inputs,
-                segment.table.data_ptr(),
-                1 + weight.gated,
-                segment.outputs,
-                out.data_ptr() + column * dtype.itemsize,
-                KINDS[dtype],
-                weight.outputs,
-                scale,
-                added and added + column * dtype.itemsize,
-                stride,
-            )
-            parts = -(-count // matmul.BLOCK) * -(-segment.outputs // PANEL)
-            self._run(matmul.multiply, job, parts, matmul.scratch_bytes(job))
-            column += segment.outputs
-        return out
-
-    def _residual(self, residual: Tensor, out: Tensor) -> tuple[int, int]:
-        if residual.shape != out.shape:
-            raise ValueError(f"expected a residual of {out.shape}, got {residual.shape}")
-        return rows_of(residual, self.dtype)
+        return self._products.multiply(x, weight, torch.float32, scale=scale)
 
     def route(self, logits: Tensor, top_k: int, renormalize: bool) -> tuple[Tensor, Tensor]:
         mode = ranking.RENORMALIZED_SHARES if renormalize else ranking.SHARES
         return self._rank(logits, mode, top_k)
 
     def expert_up(self, x: Tensor, experts: Tensor, weight: PackedWeight) -> Tensor:
-        return self._multiply_experts(x, experts, weight, self.dtype, experts.shape[1])
+        return self._products.multiply_experts(x, experts, weight, self.dtype, experts.shape[1])
 
     def expert_down(
         self,
@@ -143,50 +107,8 @@ class CpuKernels:
         residual: Tensor,
         scale: float = 1.0,
     ) -> Tensor:
-        count, top_k = experts.shape
-        if shares.shape != experts.shape:
-            raise ValueError(f"expected shares of {experts.shape}, got {shares.shape}")
-        products = self._multiply_experts(x, experts, weight, torch.float32, 1)
-        out = torch.empty(count, weight.outputs, dtype=self.dtype)
-        job = Mixture(
-            products.data_ptr(),
-            address_of(shares, torch.float32),
-            top_k,
-            weight.outputs,
-            scale,
-            self._kind,
-            *self._residual(residual, out),
-            out.data_ptr(),
-        )
-        self._run(mix, job, count)
-        return out
-
-    def _multiply_experts(
-        self, x: Tensor, experts: Tensor, weight: PackedWeight, dtype: torch.dtype, per_row: int
-    ) -> Tensor:
-        (segment,) = weight.segments
-        blocks, picks = group_by_expert(experts.numpy(), segment.table.shape[0])
-        if _count_rows(x, weight.inputs) * per_row != len(picks):
-            raise ValueError(f"{len(x)} rows do not fit experts of {experts.shape}")
-        out = torch.empty(len(picks), weight.outputs, dtype=dtype)
-        job = matmul.Product(
-            x=address_of(x, self.dtype),
-            kind=self._kind,
-            rows=len(picks),
-            inputs=weight.inputs,
-            table=segment.table.data_ptr(),
-            matrices=1 + weight.gated,
-            outputs=weight.outputs,
-            out=out.data_ptr(),
-            out_kind=KINDS[dtype],
-            out_stride=weight.outputs,
-            blocks=blocks.ctypes.data,
-            picks=picks.ctypes.data,
-            picks_per_row=per_row,
-        )
-        parts = len(blocks) * -(-weight.outputs // PANEL)
-        self._run(matmul.multiply, job, parts, matmul.scratch_bytes(job))
-        return out
+        products = self._products.multiply_experts(x, experts, weight, torch.float32, 1)
+        return self._products.mix(products, shares, residual, scale)
 
     def allocate_kv(self, layers: int, pages: int, shape: AttentionShape) -> list[LayerCache]:
         return caches.allocate(layers, pages, shape, self.dtype)
@@ -203,7 +125,7 @@ class CpuKernels:
         head_norms: tuple[Tensor, Tensor, float] | None = None,
     ) -> Tensor:
         size = plan.shape.head_dim
-        if _count_rows(rotary, size) < plan.context:
+        if count_rows(rotary, size) < plan.context:
             raise IndexError(f"position {plan.context - 1} is past the rotary table")
         query_norm, key_norm, epsilon = 0, 0, 0.0
         if head_norms is not None:
@@ -310,13 +232,6 @@ class CpuKernels:
         )
         self._run(ranking.rank, job, count)
         return ids, values
-
-
-def _count_rows(x: Tensor, width: int) -> int:
-    count, actual = x.shape
-    if actual != width:
-        raise ValueError(f"expected rows of {width} values, got {actual}")
-    return count
 
 
 def _token_address(token_ids: Tensor, vocabulary_size: int) -> int:

@@ -64,6 +64,7 @@ def plan(layout: TokenLayout, shape: AttentionShape) -> StepPlan:
     slots, positions = layout.slots.numpy(), layout.positions.numpy().astype(np.int32)
     spans = _spans(layout, slots, positions)
     context = int(positions.max(initial=0)) + 1
+    visited = table[spans[:, 2], : -(-context // PAGE)].view(np.uint32)
     return StepPlan(
         shape=shape,
         rows=len(positions),
@@ -74,7 +75,7 @@ def plan(layout: TokenLayout, shape: AttentionShape) -> StepPlan:
         page_table=layout.page_table,
         page_stride=page_stride,
         context=context,
-        pages_needed=int(table[spans[:, 2], : -(-context // PAGE)].max(initial=0)) + 1,
+        pages_needed=int(visited.max(initial=0)) + 1,
     )
 
 

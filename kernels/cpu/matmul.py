@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from replique.kernels.cpu.functions import exp, round_up, widen
 from replique.kernels.cpu.native import floats, helper, ints, longs, task
 from replique.kernels.cpu.panels import PANEL, STRIP, TILE, multiply_panel, tile_height
-from replique.kernels.cpu.vectors import LANES, fma, load, load_as, store, store_as
+from replique.kernels.cpu.vectors import FLOAT32, LANES, fma, load, load_as, splat, store, store_as
 from replique.kernels.cpu.weights import Panels, panels_at
 
 BLOCK = 96
@@ -128,6 +128,7 @@ def multiply(jobs: Any, index: int, scratch: int) -> None:
             multiply_panel(
                 weight.kind,
                 tile_height(count - first),
+                weight.slab_bytes,
                 (up_tiles if matrix else tiles) + first * row_bytes,
                 weight.values + panel * weight.panel_bytes,
                 weight.scales + panel * weight.panel_scale_bytes,
@@ -136,3 +137,30 @@ def multiply(jobs: Any, index: int, scratch: int) -> None:
                 scratch + _SUMS + matrix * _SUM_BYTES,
             )
         _finish(job, gate, up, scratch + _SUMS, start + first, min(TILE, count - first), panel)
+
+
+class Mixture(NamedTuple):
+    products: int
+    """fp32 [rows, top_k, width]."""
+    shares: int
+    top_k: int
+    width: int
+    scale: float
+    kind: int
+    residual: int
+    residual_stride: int
+    out: int
+
+
+@task(Mixture)
+def mix(jobs: Any, row: int, scratch: int) -> None:
+    """One row: a chain of fused multiply-adds over its experts, in the order they were chosen."""
+    job = jobs[0]
+    for column in range(0, job.width, LANES):
+        left = job.width - column
+        total = splat(0.0)
+        for pick in range(row * job.top_k, (row + 1) * job.top_k):
+            product = load_as(FLOAT32, job.products, pick * job.width + column, left)
+            total = fma(product, floats(job.shares)[pick], total)
+        residual = load_as(job.kind, job.residual, row * job.residual_stride + column, left)
+        store_as(job.kind, job.out, row * job.width + column, left, fma(total, job.scale, residual))

@@ -1,7 +1,7 @@
 """Compiling with numba: tasks, their helpers, single instructions, and raw memory.
 
 Kernels take addresses, not arrays, and take the dtype as a number. So there is one compiled form of
-each for all models, and a call costs about a microsecond.
+each for all models, and a call has no arguments to unbox.
 """
 
 import functools
@@ -103,6 +103,13 @@ def rows_of(tensor: Tensor, dtype: torch.dtype) -> tuple[int, int]:
     if tensor.dtype is not dtype or (step != 1 and tensor.shape[1] > 1):
         raise ValueError(f"expected contiguous rows of {dtype}, got {_describe(tensor)}")
     return tensor.data_ptr(), stride
+
+
+def count_rows(tensor: Tensor, width: int) -> int:
+    count, actual = tensor.shape
+    if actual != width:
+        raise ValueError(f"expected rows of {width} values, got {actual}")
+    return count
 
 
 def _describe(tensor: Tensor) -> str:

@@ -40,6 +40,8 @@ STRIP = 32
 """Inputs in one strip of a tile. Quantisation groups are whole strips."""
 STEP_BYTES = {FLOAT32: 128, BFLOAT16: 64, FLOAT16: 64, INT8: 32, INT4: 16}
 """What a panel holds for one input."""
+SLABS = 8
+"""Input k of every panel lies in slab k % 8: a core reads eight streams faster than one."""
 
 # For each height, the lanes to work on at once. Two sums a row must fit the registers: AVX2 and
 # NEON go over a panel twice for the taller tiles.
@@ -48,7 +50,7 @@ _WIDTHS = (
 )
 _HEIGHTS = tuple(_WIDTHS)
 TILE = _HEIGHTS[-1]
-_PREFETCH_BYTES = 4096
+_PREFETCH_BYTES = 512
 
 
 @helper
@@ -97,7 +99,7 @@ def _decode(builder: Builder, kind: int, step: Value, lane: int, width: int) -> 
 def _emit_pass(
     builder: Builder, kind: int, height: int, lane: int, operands: Sequence[Value]
 ) -> None:
-    tile, panel, scales, inputs, group_strips, out = operands
+    places, tile, panel, scales, inputs, group_strips, out = operands
     width = _WIDTHS[height]
     floats = ir.VectorType(F32, width)
     halves = (lane, lane + LANES)
@@ -109,7 +111,7 @@ def _emit_pass(
     strips = builder.udiv(builder.add(inputs, I64(STRIP - 1)), I64(STRIP))
     with cgutils.for_range(builder, strips) as strip:
         rows = _offset(builder, tile, strip.index, 4 * STRIP * height)
-        steps = _offset(builder, panel, strip.index, STRIP * STEP_BYTES[kind])
+        steps = _offset(builder, panel, strip.index, STRIP // SLABS * STEP_BYTES[kind])
         if kind in (INT8, INT4):
             group = _offset(builder, scales, builder.udiv(strip.index, group_strips), 8 * PANEL)
             slopes = [_read(builder, group, half, F32, width) for half in halves]
@@ -117,9 +119,9 @@ def _emit_pass(
         left = _offset(builder, inputs, strip.index, -STRIP)
         count = builder.select(builder.icmp_signed("<", left, I64(STRIP)), left, I64(STRIP))
         with cgutils.for_range(builder, count) as column:
-            step = _offset(builder, steps, column.index, STEP_BYTES[kind])
+            step = builder.add(steps, builder.load(builder.gep(places, [column.index])))
             for line in range(0, STEP_BYTES[kind], 64):
-                _prefetch(builder, step, _PREFETCH_BYTES + line, locality=2)
+                _prefetch(builder, step, _PREFETCH_BYTES + line, locality=3)
             weights = _decode(builder, kind, step, lane, width)
             if kind in (INT8, INT4):
                 terms = zip(weights, slopes, offsets, strict=True)
@@ -137,9 +139,20 @@ def _emit_pass(
         builder.store(builder.load(total), pointer, align=1)
 
 
-@instruction(types.void, *[types.int64] * 8)
-def multiply_panel(builder: Builder, kind: Value, height: Value, *operands: Value) -> None:
-    """`(kind, height, tile, panel, scales, inputs, group_strips, out)`: fp32 [height, 32]."""
+@instruction(types.void, *[types.int64] * 9)
+def multiply_panel(
+    builder: Builder, kind: Value, height: Value, slab_bytes: Value, *operands: Value
+) -> None:
+    """With `tile, panel, scales, inputs, group_strips, out`, write fp32 [height, 32] to `out`."""
+    # A table of where a strip's inputs lie keeps arithmetic off the ports that multiply.
+    places = cgutils.alloca_once(builder, I64, STRIP)
+    step_bytes = builder.extract_element(
+        ir.VectorType(I64, len(STEP_BYTES))([size for _, size in sorted(STEP_BYTES.items())]), kind
+    )
+    for column in range(STRIP):
+        slab = builder.mul(slab_bytes, I64(column % SLABS))
+        place = _offset(builder, slab, step_bytes, column // SLABS)
+        builder.store(place, builder.gep(places, [I64(column)]))
     done = builder.append_basic_block()
     switch = builder.switch(_offset(builder, height, kind, TILE + 1), done)
     for case_kind in STEP_BYTES:
@@ -148,6 +161,6 @@ def multiply_panel(builder: Builder, kind: Value, height: Value, *operands: Valu
             switch.add_case(I64(case_height + case_kind * (TILE + 1)), block)
             builder.position_at_end(block)
             for lane in range(0, LANES, width):
-                _emit_pass(builder, case_kind, case_height, lane, operands)
+                _emit_pass(builder, case_kind, case_height, lane, (places, *operands))
             builder.branch(done)
     builder.position_at_end(done)

@@ -21,7 +21,7 @@ from replique.kernels.cpu.vectors import I8, I64, Builder, Value, emit_call, emi
 
 # Words of the shared state. Those that threads contend for have a cache line each.
 _UNCLAIMED, _UNFINISHED, _SLEEPERS = 0, 16, 32
-_FUNCTION, _PARTS, _SERIAL, _SCRATCH, _SCRATCH_BYTES, _WAKE_PIPE = range(48, 54)
+_FUNCTION, _PARTS, _SERIAL, _SCRATCH, _SCRATCH_BYTES, _WAKE_PIPE, _CLAIM_DIVISOR = range(48, 55)
 _JOB, _WORDS = 56, 128
 
 _IDLE_YIELDS = 400  # Some 200 µs: bridges the Python between two kernels, not an idle server.
@@ -68,15 +68,19 @@ def _work(state: int, thread: int) -> None:
     words = longs(state)
     serial = -1
     while True:
-        unclaimed = _add(state, _UNCLAIMED, -1)
+        # Long runs of neighbouring parts read memory fastest; short ones let threads end together.
+        wanted = max(1, _peek(state, _UNCLAIMED) // words[_CLAIM_DIVISOR])
+        unclaimed = _add(state, _UNCLAIMED, -wanted)
         if unclaimed <= 0:
             return
         scratch = words[_SCRATCH] + thread * words[_SCRATCH_BYTES]
         if serial != words[_SERIAL]:
             serial = words[_SERIAL]
             longs(scratch)[0] = -1
-        _call(words[_FUNCTION], state + 8 * _JOB, words[_PARTS] - unclaimed, scratch)
-        _add(state, _UNFINISHED, -1)
+        first, count = words[_PARTS] - unclaimed, min(wanted, unclaimed)
+        for index in range(first, first + count):
+            _call(words[_FUNCTION], state + 8 * _JOB, index, scratch)
+        _add(state, _UNFINISHED, -count)
 
 
 def _lead(state: int, function: int, parts: int) -> None:
@@ -139,6 +143,8 @@ class Pool:
         self._state = torch.zeros(_WORDS, dtype=torch.int64, device="cpu")
         self._address = self._state.data_ptr()
         self._words = self._state.numpy()
+        self._words[_CLAIM_DIVISOR] = 2 * threads - 1
+        self._job = self._words[_JOB:].data
         self._grow(1 << 16)
         self._lead = _without_gil(_LEAD.address)
 
@@ -161,7 +167,7 @@ class Pool:
         with self._lock:
             if scratch_bytes > self._scratch_bytes:
                 self._grow(2 * scratch_bytes)
-            task.layout.pack_into(self._words.data, 8 * _JOB, *job)
+            task.layout.pack_into(self._job, 0, *job)
             self._lead(self._address, function, parts)
 
     def _grow(self, scratch_bytes: int) -> None:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from replique.kernels.cpu.attention import PAGE
 from replique.kernels.cpu.functions import copy_element, widen
 from replique.kernels.cpu.native import helper, ints, task
-from replique.kernels.cpu.panels import PANEL
+from replique.kernels.cpu.panels import PANEL, SLABS
 from replique.kernels.cpu.vectors import (
     BFLOAT16,
     FLOAT32,
@@ -39,7 +39,8 @@ def embed(jobs: Any, row: int, scratch: int) -> None:
     if weight.kind == BFLOAT16:
         lane = lane % LANES * 2 + lane // LANES
     for column in range(job.width):
-        copy_element(weight.kind, panel, column * PANEL + lane, scratch, column)
+        slab = panel + column % SLABS * weight.slab_bytes
+        copy_element(weight.kind, slab, column // SLABS * PANEL + lane, scratch, column)
     for column in range(0, job.width, LANES):
         values = load_as(weight.kind, scratch, column, LANES) * job.scale
         store_as(weight.kind, job.out, row * job.width + column, job.width - column, values)

@@ -65,7 +65,7 @@ def accumulate(
 
 
 @_tile_instruction(types.int64, types.int64, vector, vector)
-def accumulate_unless_negative(
+def accumulate_seen(
     builder: Builder, sums: list[Value], address: Value, stride: Value, *pair: Value
 ) -> list[Value]:
     """The same, but a row with a negative factor stays as it is, even if the pair is NaN."""

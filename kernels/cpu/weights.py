@@ -1,10 +1,11 @@
-"""Packing weights into panels of 32 outputs, which a product reads front to back.
+"""Packing weights into panels of 32 outputs, spread over slabs that a product reads front to back.
 
-A panel holds 32 weights for each input in turn. In bf16 and int4, outputs i and i + 16 share a word
+A panel holds 32 weights for each input. In bf16 and int4, outputs i and i + 16 share a word
 or a byte, so that a shift and a mask give two vectors. A quantised panel has, for each group, 32
 slopes and 32 offsets in fp32: `weight = code * slope + offset`.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -15,9 +16,11 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from replique.kernels.cpu.native import pointer_to, struct_type
-from replique.kernels.cpu.panels import PANEL, STEP_BYTES, STRIP
+from replique.kernels.cpu.panels import PANEL, SLABS, STRIP
 from replique.kernels.cpu.vectors import BFLOAT16, INT4, INT8, KINDS, LANES
 from replique.kernels.interface import DenseWeight, QuantizedWeight, Weight
+
+_SLAB_SKEW = 512
 
 
 class Panels(NamedTuple):
@@ -25,7 +28,9 @@ class Panels(NamedTuple):
 
     kind: int
     values: int
+    slab_bytes: int
     panel_bytes: int
+    """What a panel takes of each slab."""
     scales: int
     panel_scale_bytes: int
     group_strips: int
@@ -128,7 +133,10 @@ def _pack_panels(parts: Sequence[Weight], dtype: torch.dtype, memory: list[Tenso
         memory.append(tensor)
         return tensor.data_ptr()
 
-    inputs = _shared_inputs(parts)
+    def place(panels: Tensor) -> tuple[int, int, int]:
+        slabs = _to_slabs(panels)
+        return keep(slabs), slabs.stride(0), slabs.stride(1)
+
     bias = 0
     if any(part.bias is not None for part in parts):
         biases = [torch.zeros(len(_matrix(p))) if p.bias is None else p.bias.float() for p in parts]
@@ -137,7 +145,7 @@ def _pack_panels(parts: Sequence[Weight], dtype: torch.dtype, memory: list[Tenso
     if not quantized:
         kind = KINDS[dtype]
         values = _to_panels([_matrix(part).to(dtype) for part in parts], paired=kind == BFLOAT16)
-        return Panels(kind, keep(values), inputs * STEP_BYTES[kind], 0, 0, 1, 0, bias)
+        return Panels(kind, *place(values), 0, 0, 1, 0, bias)
 
     first = quantized[0]
     _check_quantized(first)
@@ -145,13 +153,11 @@ def _pack_panels(parts: Sequence[Weight], dtype: torch.dtype, memory: list[Tenso
     kind = INT4 if first.bits == 4 else INT8
     if kind == INT4:
         pairs = codes.numpy()
-        codes = _allocate((len(codes), inputs, LANES), torch.uint8)
-        np.bitwise_or(pairs[..., :LANES], pairs[..., LANES:] << 4, out=codes.numpy())
+        codes = torch.from_numpy(pairs[..., :LANES] | pairs[..., LANES:] << 4)
     scales = _to_panels([_slopes_and_offsets(part) for part in quantized])
     return Panels(
-        kind=kind,
-        values=keep(codes),
-        panel_bytes=inputs * STEP_BYTES[kind],
+        kind,
+        *place(codes),
         scales=keep(scales),
         panel_scale_bytes=scales[0].nbytes,
         group_strips=-(-first.group_size // STRIP),
@@ -177,10 +183,6 @@ def _slopes_and_offsets(weight: QuantizedWeight) -> Tensor:
     return torch.stack([slopes, -slopes * weight.zeros], dim=2).flatten(1)
 
 
-def _allocate(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-    return torch.empty(shape, dtype=dtype)
-
-
 def _as_integers(tensor: Tensor) -> NDArray[np.integer]:
     same_size = {1: torch.uint8, 2: torch.int16, 4: torch.int32}[tensor.element_size()]
     return tensor.detach().view(same_size).numpy()
@@ -196,7 +198,7 @@ def _to_panels(parts: Sequence[Tensor], paired: bool = False) -> Tensor:
         matrix = np.concatenate([_as_integers(part) for part in parts])
     outputs, inputs = matrix.shape
     whole = outputs // PANEL
-    result = _allocate((-(-outputs // PANEL), inputs, PANEL), parts[0].dtype)
+    result = torch.empty(-(-outputs // PANEL), inputs, PANEL, dtype=parts[0].dtype)
     panels = _as_integers(result)
     rest = np.pad(matrix[whole * PANEL :], ((0, -outputs % PANEL), (0, 0)))
     for source, target in ((matrix[: whole * PANEL], panels[:whole]), (rest, panels[whole:])):
@@ -205,3 +207,18 @@ def _to_panels(parts: Sequence[Tensor], paired: bool = False) -> Tensor:
             columns = slice(half, None, 2) if paired else slice(half * LANES, (half + 1) * LANES)
             target[..., columns] = halves[:, half].transpose(0, 2, 1)
     return result
+
+
+def _to_slabs(panels: Tensor) -> Tensor:
+    """[panels, K, 32] as bytes [8, panels, K / 8, bytes of one input]."""
+    steps = panels.view(torch.uint8).numpy()
+    count, inputs, step_bytes = steps.shape
+    shape = (count, -(-inputs // SLABS), step_bytes)
+    size = math.prod(shape)
+    # Slabs start at different offsets in a page, or they would compete for the same cache sets.
+    stride = size + (_SLAB_SKEW - size) % 4096
+    slabs = torch.empty(SLABS, stride, dtype=torch.uint8)[:, :size].unflatten(1, shape)
+    for number, slab in enumerate(slabs.numpy()):
+        part = steps[:, number::SLABS]
+        slab[:, : part.shape[1]] = part
+    return slabs
