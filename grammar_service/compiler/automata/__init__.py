@@ -1,0 +1,1 @@
+"""Deterministic automata over characters, built one state at a time as tokens need them."""

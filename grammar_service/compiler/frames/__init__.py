@@ -1,0 +1,1 @@
+"""The stack machine: what may come next, as frames that each match a stretch of text."""

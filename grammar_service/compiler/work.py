@@ -1,0 +1,56 @@
+"""Counting work against a limit, and letting the caller pace it."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+_STEPS_BETWEEN_CHECKPOINTS = 48
+
+_callback: ContextVar[Callable[[], None] | None] = ContextVar("pacing", default=None)
+
+
+class Refusal(Exception):
+    """Why a constraint cannot be used. Whoever knows its path turns it into a `GrammarError`."""
+
+
+class PastLimit(Refusal):
+    """Too large, as opposed to invalid."""
+
+    def __init__(self, what: str, name: str, value: int) -> None:
+        super().__init__(f"{what}; simplify it, or raise the grammar limit {name} ({value:,})")
+
+
+@contextmanager
+def pacing(callback: Callable[[], None]) -> Iterator[None]:
+    """Have this thread's work call `callback` every few tenths of a millisecond.
+
+    It may sleep, as no lock is held, or raise, which leaves every matcher and cache valid.
+    """
+    token = _callback.set(callback)
+    try:
+        yield
+    finally:
+        _callback.reset(token)
+
+
+def checkpoint() -> None:
+    if callback := _callback.get():
+        callback()
+
+
+class Meter:
+    """The steps that one job has taken, of those that the limit called `name` gives it."""
+
+    def __init__(self, name: str, limit: int) -> None:
+        self.spent = 0
+        self._name = name
+        self._limit = limit
+        self._next_check = 0
+
+    def spend(self, steps: int = 1) -> None:
+        self.spent += steps
+        if self.spent > self._next_check:
+            if self.spent > self._limit:
+                raise PastLimit("takes too much work", self._name, self._limit)
+            self._next_check = min(self.spent + _STEPS_BETWEEN_CHECKPOINTS, self._limit)
+            checkpoint()
