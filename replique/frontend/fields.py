@@ -59,8 +59,8 @@ def listed(value: Any) -> Any:
 
 
 def plain(value: Any) -> Any:
-    """Tuples, NumPy arrays and tensors, which `Engine`'s callers pass, as lists."""
-    if isinstance(value, tuple | range):
+    """Tuples, sets, NumPy arrays and tensors, which `Engine`'s callers pass, as lists."""
+    if isinstance(value, tuple | range | set | frozenset):
         return list(value)
     return value.tolist() if hasattr(value, "tolist") else value
 

@@ -15,7 +15,7 @@ from replique.frontend.config import FrontendConfig
 from replique.frontend.generation import Generation
 from replique.frontend.options import Options, Scoring
 from replique.frontend.order import Order
-from replique.frontend.sampling import model_defaults
+from replique.frontend.sampling import model_defaults, random_seed, sampling_params
 from replique.frontend.structured import Answer
 from replique.request import TokenStream
 from replique.text.template import ChatTemplate
@@ -35,11 +35,19 @@ class Frontend:
     """`prepare` and `prepare_chat` block while they tokenise, and may run on any thread."""
 
     def __init__(
-        self, folder: Path, stream: TokenStream, config: FrontendConfig | None = None
+        self,
+        folder: Path,
+        stream: TokenStream,
+        config: FrontendConfig | None = None,
+        *,
+        tokenizer: Tokenizer | None = None,
+        draw_seed: Callable[[], int] = random_seed,
     ) -> None:
+        """`tokenizer` replaces the folder's. `draw_seed` seeds the requests that need it."""
         config = config or FrontendConfig()
         self.stream = stream
-        self.tokenizer = Tokenizer(folder)
+        self.tokenizer = Tokenizer(folder) if tokenizer is None else tokenizer
+        self._draw_seed = draw_seed
         self._defaults = model_defaults(folder) if config.sampling_defaults else {}
         template = ChatTemplate.from_folder(folder, config.chat_template)
         sources = template.sources if template else {}
@@ -135,8 +143,8 @@ class Frontend:
     def _order(
         self, options: Options, scoring: Scoring, answer: Answer | None, calls: CallPlan | None
     ) -> Order:
-        model = self.stream.info()
-        return Order(self.tokenizer, model, self._defaults, options, scoring, answer, calls)
+        sampling, seed = sampling_params(options, scoring, self._defaults, self._draw_seed)
+        return Order(self.tokenizer, self.stream.info(), options, sampling, seed, answer, calls)
 
 
 def _digest(*parts: object) -> str:

@@ -3,16 +3,15 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
 
 from replique.constraints import GrammarSpec
 from replique.errors import RequestError
 from replique.frontend.completion import Completion, respelt
-from replique.frontend.options import Options, Scoring
+from replique.frontend.options import Options
 from replique.frontend.reader import OutputReader
-from replique.frontend.sampling import sampling_params, stages_with_optional_calls
+from replique.frontend.sampling import stages_with_optional_calls
 from replique.frontend.structured import Answer
-from replique.request import GenerationRequest, WorkerInfo
+from replique.request import GenerationRequest, SamplingParams, WorkerInfo
 from replique.text.tokenizer import Tokenizer
 from replique.text.tools.grammar import CallPlan
 from replique.validation import output_limit, validate
@@ -23,9 +22,9 @@ class Order:
         self,
         tokenizer: Tokenizer,
         model: WorkerInfo,
-        defaults: Mapping[str, Any],
         options: Options,
-        scoring: Scoring,
+        sampling: SamplingParams,
+        seed: int | None,
         answer: Answer | None,
         calls: CallPlan | None,
     ) -> None:
@@ -33,7 +32,8 @@ class Order:
         self._model = model
         self._options = options
         self._calls = calls
-        self._sampling, self._seed = sampling_params(options, scoring, defaults)
+        self._sampling = sampling
+        self._seed = seed
         self._constraint = calls.constraint if calls else answer
         self._free_text = calls.allows_free_text if calls else answer is None
         if options.finish_within_limit and self._free_text:

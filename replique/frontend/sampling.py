@@ -1,7 +1,7 @@
 """From a caller's options to a worker's sampling parameters."""
 
 import secrets
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -26,8 +26,12 @@ def model_defaults(folder: Path) -> dict[str, Any]:
     return options.model_dump(include=set(_DEFAULTED), exclude_none=True)
 
 
+def random_seed() -> int:
+    return secrets.randbits(53)  # What a JavaScript client can send back unchanged.
+
+
 def sampling_params(
-    options: Options, scoring: Scoring, defaults: Mapping[str, Any]
+    options: Options, scoring: Scoring, defaults: Mapping[str, Any], draw_seed: Callable[[], int]
 ) -> tuple[SamplingParams, int | None]:
     """The parameters of choice 0, and the seed to report."""
     given = {name: value for name in _DEFAULTED if (value := getattr(options, name)) is not None}
@@ -44,7 +48,7 @@ def sampling_params(
     )
     seed = options.seed
     if seed is None and sampling.temperature != 0 and sampling.top_k != 1:
-        seed = secrets.randbits(53)  # What a JavaScript client can send back unchanged.
+        seed = draw_seed()
     return replace(sampling, seed=seed or 0, top_k=max(sampling.top_k, 0)), seed
 
 

@@ -157,7 +157,8 @@ def _with_one_system_message(messages: list[Message]) -> list[Message]:
 def _with_roles_merged(messages: list[Message]) -> list[Message]:
     merged: list[Message] = []
     for (role, calls), run in groupby(messages, lambda each: (each["role"], "tool_calls" in each)):
-        merged.extend(run if calls or role == "tool" else [_joined(list(run))])
+        turn = list(run)
+        merged += turn if calls or role == "tool" else [_joined(turn)]
     return merged
 
 

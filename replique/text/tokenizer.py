@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import tokenizers
-from tokenizers import normalizers
+from tokenizers import normalizers, pre_tokenizers
 
 from replique.errors import StartupError
+from replique.hub import read_json
 from replique.text.escaping import MARK, Escaper, keep_marks
 from replique.vocabulary import Vocabulary
 
@@ -22,7 +23,10 @@ class Tokenizer:
             self._backend = tokenizers.Tokenizer.from_str(source)
         except Exception as error:  # The library raises nothing more specific.
             raise StartupError(f"{path} cannot be read ({error}); download it again.") from error
-        self.digest = hashlib.sha256(source.encode()).hexdigest()
+        kind = str(read_json(folder / "tokenizer_config.json").get("tokenizer_class"))
+        if kind.startswith("GPT2Tokenizer"):
+            self._drop_digit_splitting()
+        self.digest = hashlib.sha256(f"{kind} {source}".encode()).hexdigest()
         self._tokens = Vocabulary.from_folder(folder).tokens
 
         added = self._backend.get_added_tokens_decoder()
@@ -66,6 +70,14 @@ class Tokenizer:
             return spelling.decode() or f"token_id:{token_id}"
         except UnicodeDecodeError:
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in spelling)
+
+    def _drop_digit_splitting(self) -> None:
+        # transformers ignores this step for GPT2Tokenizer, which changes how SmolLM2's prompts
+        # split whitespace before a digit. Other servers' prompts come from transformers.
+        steps = self._backend.pre_tokenizer
+        if isinstance(steps, pre_tokenizers.Sequence):
+            kept = [step for step in steps if not isinstance(step, pre_tokenizers.Digits)]
+            self._backend.pre_tokenizer = pre_tokenizers.Sequence(kept)
 
     def _delete_marks_after_finding(self, controls: list[tokenizers.AddedToken]) -> None:
         # A control token matched after normalisation would be matched with its mark gone.
