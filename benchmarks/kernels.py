@@ -1,0 +1,232 @@
+"""Times the GPU kernels beside cuBLAS and torch's attention, in microseconds.
+
+python benchmarks/kernels.py [--only matmul attention experts sampler] [--no-tma]
+
+Shapes are Llama-3.1-8B's, and Mixtral's for the experts. Each figure is the median replay of a CUDA
+graph that goes round enough copies of its data to defeat the L2 cache.
+"""
+
+import argparse
+import statistics
+import sys
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+sys.path.insert(0, str(Path(__file__).parents[1]))  # So that it runs from a bare checkout.
+
+from replique.kernels.cuda.backend import CudaKernels
+from replique.kernels.interface import (
+    LOGIT_BIAS,
+    SAMPLING_ROW,
+    AttentionShape,
+    DenseWeight,
+    QuantizedWeight,
+    TokenLayout,
+    Weight,
+)
+
+HIDDEN, INNER, VOCABULARY = 4096, 14336, 128256
+SHAPE = AttentionShape(32, 8, 128)
+EXPERTS, TOP_K = 8, 2
+
+
+def microseconds(calls: Sequence[Callable[[], object]], replays: int = 5) -> float:
+    """The time of one of the calls."""
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        calls[0]()
+        graph.capture_begin()
+        try:
+            for call in calls:
+                call()
+        finally:
+            graph.capture_end()
+        marks = [torch.cuda.Event(enable_timing=True) for _ in range(replays + 1)]
+        for mark in marks:
+            graph.replay()
+            mark.record()
+    torch.cuda.synchronize()
+    return (
+        statistics.median(map(torch.cuda.Event.elapsed_time, marks, marks[1:])) * 1e3 / len(calls)
+    )
+
+
+def random(*shape: int, scale: float = 1.0) -> Tensor:
+    return torch.empty(shape, dtype=torch.bfloat16, device="cuda").normal_(std=scale)
+
+
+def random_weight(outputs: int, inputs: int, int4: bool = False) -> Weight:
+    if not int4:
+        return DenseWeight(random(outputs, inputs, scale=inputs**-0.5))
+    codes = torch.randint(16, (outputs, inputs), dtype=torch.uint8, device="cuda")
+    scales = random(outputs, inputs // 128, scale=0.2 * inputs**-0.5)
+    return QuantizedWeight(codes, scales, torch.full_like(scales, 8, dtype=torch.int16), 4, 128)
+
+
+def random_layer(kernels: CudaKernels, int4: bool) -> list[Any]:
+    """The weights for qkv, the attention output, gate and up, and down."""
+    weight = partial(random_weight, int4=int4)
+    return [
+        kernels.pack([weight(HIDDEN + 2 * SHAPE.kv_heads * SHAPE.head_dim, HIDDEN)]),
+        kernels.pack([weight(HIDDEN, HIDDEN)]),
+        kernels.pack_gated(weight(INNER, HIDDEN), weight(INNER, HIDDEN)),
+        kernels.pack([weight(HIDDEN, INNER)]),
+    ]
+
+
+def random_layout(sequences: int, tokens: int, decode: bool) -> TokenLayout:
+    """The last token of each sequence, or all of them, over shuffled pages."""
+    pages = -(-tokens // CudaKernels.page_size)
+    table = torch.randperm(sequences * pages, dtype=torch.int32, device="cuda").view(sequences, -1)
+    slots = torch.arange(sequences, dtype=torch.int32, device="cuda")
+    chunks = np.array([(slot * tokens, tokens, slot, 0) for slot in range(sequences)], np.int32)
+    if decode:
+        return TokenLayout(slots, torch.full_like(slots, tokens - 1), table, sequences, chunks[:0])
+    positions = torch.arange(tokens, dtype=torch.int32, device="cuda").repeat(sequences)
+    return TokenLayout(slots.repeat_interleave(tokens), positions, table, 0, chunks)
+
+
+def matmul(kernels: CudaKernels) -> None:
+    def ours(x: Tensor, layer: list[Any]) -> None:
+        kernels.linear(x, layer[0])
+        inner = kernels.gated_linear(kernels.linear(x, layer[1], x), layer[2])
+        kernels.linear(inner, layer[3], x)
+
+    def cublas(x: Tensor, inner: Tensor, layer: list[Any]) -> None:
+        for operand, weight in zip((x, x, x, inner), layer, strict=True):
+            functional.linear(operand, weight.values)
+
+    dense, int4 = ([random_layer(kernels, each) for _ in range(4)] for each in (False, True))
+    kernels.self_test(8192).compile()
+    print("A layer's four products. Ours include SwiGLU and the residuals; cuBLAS's do not.")
+    print(f"{'rows':>6}{'cuBLAS':>9}{'bf16':>9}{'int4':>9}")
+    for rows in (1, 16, 32, 64, 128, 256, 512, 1024, 2048, 8192):
+        x, inner = random(rows, HIDDEN), random(rows, INNER)
+        times = [microseconds([partial(cublas, x, inner, layer) for layer in dense])]
+        times += [microseconds([partial(ours, x, each) for each in kind]) for kind in (dense, int4)]
+        print(f"{rows:>6}" + "".join(f"{time:>9.0f}" for time in times))
+
+
+def attention(kernels: CudaKernels) -> None:
+    print(f"Attention, sequences x tokens\n{'':<20}{'SDPA':>9}{'ours':>9}")
+    decode = [(1, 1024), (1, 8192), (32, 1024), (256, 1024)]
+    for sequences, tokens, single in [
+        *((*each, True) for each in decode),
+        (8, 1024, False),
+        (1, 4096, False),
+    ]:
+        layout = random_layout(sequences, tokens, single)
+        copies = max(4, (1 << 16) // (sequences * tokens))
+        caches = kernels.allocate_kv(copies, layout.page_table.numel(), SHAPE)
+        queries, plan = random(len(layout.slots), HIDDEN), kernels.plan_attention(layout, SHAPE)
+        unpaged = queries.view(sequences, SHAPE.query_heads, -1, SHAPE.head_dim)
+        sdpa = partial(
+            functional.scaled_dot_product_attention, is_causal=not single, enable_gqa=True
+        )
+        size = (sequences, SHAPE.kv_heads, tokens, SHAPE.head_dim)
+        theirs = [
+            partial(sdpa, unpaged, *(half.normal_().view(size) for half in each)) for each in caches
+        ]
+        ours = [
+            partial(kernels.attend, queries, each, plan, SHAPE.head_dim**-0.5) for each in caches
+        ]
+        name = f"{'decode' if single else 'prefill'} {sequences} x {tokens}"
+        print(f"{name:<20}{microseconds(theirs):>9.1f}{microseconds(ours):>9.1f}")
+
+
+def experts(kernels: CudaKernels) -> None:
+    def ours(x: Tensor) -> Tensor:
+        chosen, shares = kernels.route(kernels.logits(x, router), TOP_K, True)
+        return kernels.expert_down(kernels.expert_up(x, chosen, up), chosen, shares, down, x)
+
+    def cublas(x: Tensor, inner: Tensor, counts: list[int]) -> None:
+        """The products alone, with each expert's rows known and in place."""
+        for count, *pair in zip(
+            counts, up.values.chunk(EXPERTS), down.values.chunk(EXPERTS), strict=True
+        ):
+            functional.linear(x[:count], pair[0])
+            functional.linear(inner[:count], pair[1])
+
+    router = kernels.pack([random_weight(EXPERTS, HIDDEN)])
+    ups = ([random_weight(INNER, HIDDEN) for _ in range(2)] for _ in range(EXPERTS))
+    up = kernels.pack_experts([kernels.pack_gated(*pair) for pair in ups])
+    down = kernels.pack_experts(
+        [kernels.pack([random_weight(HIDDEN, INNER)]) for _ in range(EXPERTS)]
+    )
+    target = torch.empty_like(up.values)
+    bandwidth = 2 * target.nbytes / microseconds([partial(target.copy_, up.values)])
+    print(f"A Mixtral layer, router included. A copy moves {bandwidth / 1e6:.2f} TB/s.")
+    print(f"{'tokens':>6}{'cuBLAS':>9}{'ours':>9}  active weights / time, of the copy's rate")
+    for tokens in (1, 32, 256, 1024, 4096):
+        x, inner = random(tokens, HIDDEN), random(tokens, INNER)
+        counts = kernels.route(kernels.logits(x, router), TOP_K, True)[0].flatten()
+        counts = counts.bincount(minlength=EXPERTS).tolist()
+        active = np.count_nonzero(counts) * (up.values.nbytes + down.values.nbytes) / EXPERTS
+        theirs = microseconds([partial(cublas, x, inner, counts)] * 4)
+        time = microseconds([partial(ours, x)] * 4)
+        print(f"{tokens:>6}{theirs:>9.0f}{time:>9.0f}  {active / time / bandwidth:.0%}")
+
+
+def sampler(kernels: CudaKernels) -> None:
+    settings = {
+        "greedy": {},
+        "random": {"temperature": 0.7},
+        "top-p": {"temperature": 0.7, "top_p": 0.9, "repetition_penalty": 1.1},
+        "top-k, top-p": {"temperature": 0.7, "top_p": 0.9, "top_k": 40, "repetition_penalty": 1.1},
+    }
+    print(
+        f"The sampler; filtered rows also have a penalty\n{'rows':>6}"
+        + "".join(f"{name:>14}" for name in settings)
+    )
+    for count in (1, 64, 256):
+        logits = random(count, VOCABULARY).float()
+        history = torch.randint(VOCABULARY, (count, 1025), dtype=torch.int32, device="cuda")
+        times = []
+        for fields in settings.values():
+            rows = np.zeros(count, SAMPLING_ROW)
+            plain = {"mask_row": -1, "top_p": 1, "repetition_penalty": 1, "position": 1024}
+            for name, value in (plain | {"slot": range(count)} | fields).items():
+                rows[name] = value
+            call = partial(kernels.sample, logits, rows, np.zeros(0, LOGIT_BIAS), history, history)
+            times.append(_queued_microseconds(call))
+        print(f"{count:>6}" + "".join(f"{time:>14.0f}" for time in times))
+
+
+def _queued_microseconds(call: Callable[[], object]) -> float:
+    """For a call that no graph can hold: launch it behind other work, as a step does."""
+    square, times = random(8192, 8192), []
+    for _ in range(7):
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        square @ square @ square
+        start.record()
+        call()
+        end.record()
+        end.synchronize()
+        times.append(start.elapsed_time(end) * 1e3)
+    return statistics.median(times)
+
+
+def main() -> None:
+    sections = {section.__name__: section for section in (matmul, attention, experts, sampler)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=sections, default=sections)
+    parser.add_argument("--no-tma", action="store_true", help="the path of GPUs before Hopper")
+    arguments = parser.parse_args()
+    kernels = CudaKernels(
+        torch.device("cuda"), torch.bfloat16, tma=False if arguments.no_tma else None
+    )
+    for name in arguments.only:
+        sections[name](kernels)
+        print(flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,162 @@
+"""Cuts a step's attention into jobs, once for all layers.
+
+A sequence's pages fall into segments at fixed positions: sixteen of 4 pages, then eight to each
+doubling of the length. A job is a tile of queries with a run of segments. A long single row is cut
+into a first run and then one job a segment. Segments are merged left to right wherever the cuts
+fall, so the cuts may follow the load.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+import triton
+import triton.language as tl
+from numpy.typing import NDArray
+from torch import Tensor
+
+from replique.kernels.cuda.cache import PAGE
+from replique.kernels.cuda.launch import Launcher, ceil_div, power_of_two
+from replique.kernels.cuda.primitives import await_inputs
+from replique.kernels.cuda.tiles import AttentionTile
+from replique.kernels.interface import AttentionShape, TokenLayout
+
+ROW, TOKENS, SLOT, POSITION, FIRST_PAGE, END_PAGE, PIECE, PIECES = map(tl.constexpr, range(8))
+"""A job's fields. PIECE is where its partial result goes, or -1 for a final one. The job of a row
+that was cut has no tokens, and its PIECE and PIECES name the partial results to merge."""
+FIELDS = tl.constexpr(8)
+BLOCK = tl.constexpr(256)
+"""More than the segments of any sequence."""
+MOST_PIECES = 1024
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    layout: TokenLayout
+    shape: AttentionShape
+    single_jobs: Tensor | None
+    """One for each single row, then the pieces of those that were cut."""
+    piece_count: Tensor | None
+    most_pieces: int
+    chunk_jobs: Tensor | None
+
+
+@triton.jit
+def segment_shift(page: tl.tensor) -> tl.tensor:
+    """log2 of the pages in this page's segment."""
+    log2 = (tl.cast(page, tl.float32).to(tl.int32, bitcast=True) >> 23) - 127
+    return tl.maximum(log2 - 3, 2)
+
+
+@triton.jit
+def _segment_of(page: tl.tensor) -> tl.tensor:
+    shift = segment_shift(page)
+    return (page >> shift) + 8 * (shift - 2)
+
+
+@triton.jit
+def _first_page(segment: tl.tensor) -> tl.tensor:
+    doublings = tl.minimum(tl.maximum(segment // 8 - 1, 0), 20)
+    return (segment - 8 * doublings) << (doublings + 2)
+
+
+@triton.jit
+def _piece_counts(positions: tl.tensor, first_run: tl.tensor) -> tl.tensor:
+    beyond = _segment_of(positions // PAGE) + 1 - first_run
+    return tl.where(beyond > 0, beyond + 1, 0)
+
+
+@triton.jit
+def _write(job: tl.tensor, mask: tl.tensor, values: tl.tuple) -> None:
+    for field in tl.static_range(FIELDS):
+        tl.store(job + field, values[field], mask)
+
+
+@triton.jit(do_not_specialize=["slots", "positions", "lanes", "most_pieces"])
+def _plan_single_rows(
+    slots: tl.tensor,
+    positions: tl.tensor,
+    jobs: tl.tensor,
+    piece_count: tl.tensor,
+    lanes: tl.tensor,
+    most_pieces: tl.tensor,
+    DEPENDENT: tl.constexpr,
+) -> None:
+    """`lanes` jobs fill the chip. A row is cut if it is well over their share or the mean row."""
+    await_inputs(DEPENDENT)
+    row = tl.program_id(0)
+    rows = tl.num_programs(0)
+    offsets = tl.arange(0, BLOCK)
+    pages = 0
+    for start in range(0, rows, BLOCK):
+        others = tl.load(positions + start + offsets, start + offsets < rows, -PAGE)
+        pages += tl.sum((others + PAGE) // PAGE)
+    first_run = _segment_of(pages * 3 // (2 * tl.maximum(lanes, rows * 3 // 4))) + 1
+    if rows * 2 < lanes:
+        first_run = tl.maximum(first_run - 1, 1)
+    first = 0
+    for start in range(0, row, BLOCK):
+        others = tl.load(positions + start + offsets, start + offsets < row, 0)
+        first += tl.sum(_piece_counts(others, first_run))
+
+    slot = tl.load(slots + row)
+    position = tl.load(positions + row)
+    end = position // PAGE + 1
+    pieces = _piece_counts(position, first_run)
+    cut = (pieces > 0) & (first + pieces <= most_pieces)
+    whole = 1 - cut.to(tl.int32)
+    own = (
+        row,
+        whole,
+        slot,
+        position,
+        0,
+        end * whole,
+        tl.where(cut, first, -1),
+        pieces * (1 - whole),
+    )
+    _write(jobs + row * FIELDS, row >= 0, own)
+
+    begins = tl.where(offsets == 0, 0, _first_page(first_run + offsets - 1))
+    ends = tl.minimum(_first_page(first_run + offsets), end) * (1 - whole)
+    places = first + offsets
+    parts = (row, 1 - whole, slot, position, begins, ends, places, 0)
+    _write(jobs + (rows + places) * FIELDS, (offsets < pieces) & (places < most_pieces), parts)
+    if row == rows - 1:
+        tl.store(piece_count, tl.minimum(first + pieces, most_pieces))
+
+
+def tile_rows(tile: AttentionTile, shape: AttentionShape) -> int:
+    return max(tile.rows, power_of_two(shape.query_heads // shape.kv_heads))
+
+
+def lanes(launch: Launcher, shape: AttentionShape) -> int:
+    """Jobs that fill the chip, each with a program for every KV head."""
+    return ceil_div(2 * launch.chip.processors, shape.kv_heads)
+
+
+def plan(launch: Launcher, layout: TokenLayout, shape: AttentionShape, tile: AttentionTile) -> Plan:
+    rows = layout.single_rows
+    most_pieces = min(rows * ceil_div(layout.page_table.shape[1], 4), MOST_PIECES)
+    single_jobs = piece_count = chunk_jobs = None
+    if rows:
+        single_jobs = launch.empty(rows + most_pieces, FIELDS.value, dtype=torch.int32)
+        piece_count = launch.empty(1, dtype=torch.int32)
+        tensors = (layout.slots, layout.positions, single_jobs, piece_count)
+        launch(_plan_single_rows, (rows,), *tensors, lanes(launch, shape), most_pieces)
+    if len(layout.chunks):
+        tokens = tile_rows(tile, shape) // (shape.query_heads // shape.kv_heads)
+        chunk_jobs = launch.upload(_chunk_jobs(layout.chunks, tokens)).view(-1, FIELDS.value)
+    return Plan(layout, shape, single_jobs, piece_count, most_pieces, chunk_jobs)
+
+
+def _chunk_jobs(chunks: NDArray[np.int32], tokens: int) -> NDArray[np.int32]:
+    """Jobs of at most `tokens` tokens, the longest first so that none is left running alone."""
+    counts = -(-chunks[:, 1] // tokens)
+    row, length, slot, position = np.repeat(chunks, counts, axis=0).T
+    offset = (np.arange(len(row)) - np.repeat(np.cumsum(counts) - counts, counts)) * tokens
+    size = np.minimum(length - offset, tokens)
+    end = -(-(position + offset + size) // PAGE.value)
+    zero = np.zeros_like(row)
+    jobs = np.stack([row + offset, size, slot, position + offset, zero, end, zero - 1, zero], 1)
+    return jobs[np.argsort(-end, kind="stable")].astype(np.int32)

@@ -1,0 +1,161 @@
+"""The GPU kernels with FlashInfer's fa3 attention in place of ours.
+
+fa3 walks a row's keys in tiles at absolute positions and never splits them, so a position gets the
+same bits in a chunk and alone. FlashInfer's own planner needs lengths on the host, which a CUDA
+graph cannot give it, so the kernel's work list is built here. That list's format is internal to
+FlashInfer, hence the exact version.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from replique.errors import StartupError
+from replique.kernels.cuda.backend import CudaKernels
+from replique.kernels.cuda.cache import Pages
+from replique.kernels.interface import AttentionShape, TokenLayout
+
+VERSION = "0.6.13"
+_TILE_ROWS = {64: 192, 128: 128, 256: 128}
+"""Queries in a tile, by head size."""
+_HEADS_FIRST = 1
+"""FlashInfer's name for pages laid out as [heads, tokens, head_dim]."""
+
+
+class WorkList(NamedTuple):
+    words: Tensor
+    offsets: list[int]
+    """Where each of the list's columns starts in `words`, in bytes."""
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    layout: TokenLayout
+    shape: AttentionShape
+    singles: WorkList | None
+    chunks: WorkList | None
+
+
+class FlashInferKernels(CudaKernels):
+    def __init__(
+        self, device: torch.device, dtype: torch.dtype, head_dim: int, window: int
+    ) -> None:
+        super().__init__(device, dtype)
+        for fits, need in [
+            (self.launch.chip.capability == 90, "a Hopper GPU"),
+            (dtype != torch.float32, "a 16-bit dtype"),
+            (head_dim in _TILE_ROWS, "a head size of 64, 128 or 256"),
+            (not window, "a model without a sliding window"),
+        ]:
+            if not fits:
+                raise StartupError(f"FlashInfer needs {need}; use --attention-backend triton.")
+        self._run = _build(dtype, head_dim)
+
+    def identity(self) -> Mapping[str, str]:
+        return {**super().identity(), "attention": f"flashinfer {VERSION} fa3"}
+
+    def plan_attention(self, layout: TokenLayout, shape: AttentionShape) -> Any:
+        singles = self._list_singles(layout, shape) if layout.single_rows else None
+        chunks = self._list_chunks(layout, shape) if len(layout.chunks) else None
+        return Plan(layout, shape, singles, chunks)
+
+    def attend(
+        self, queries: Tensor, cache: Pages, plan: Any, scale: float, window: int = 0
+    ) -> Tensor:
+        shape, out = plan.shape, torch.empty_like(queries)
+        pages = [part.view(-1, shape.kv_heads, self.page_size, shape.head_dim) for part in cache]
+        table = plan.layout.page_table.view(-1)
+
+        def run(work: WorkList, source: Tensor, target: Tensor, causal: bool) -> None:
+            # fmt: off
+            self._run(
+                work.words, work.words, [*work.offsets, 0], source, *pages, table, table, table,
+                table, target, None, int(causal), _HEADS_FIRST, -1, False,
+                None, None, None, None, 0.0, scale, 1.0, 0,
+            )
+            # fmt: on
+
+        if plan.singles:
+            run(plan.singles, _folded(queries, shape), _folded(out, shape), causal=False)
+        if plan.chunks:
+            heads = (-1, shape.query_heads, shape.head_dim)
+            run(plan.chunks, queries.view(heads), out.view(heads), causal=True)
+        return out
+
+    def _list_singles(self, layout: TokenLayout, shape: AttentionShape) -> WorkList:
+        """One item for each row and KV head, made on the device so that a graph can replay it."""
+        rows, processors = layout.single_rows, self.launch.chip.processors
+        items = torch.arange(rows * shape.kv_heads, dtype=torch.int32, device=self.device)
+        row, zero = items % rows, torch.zeros_like(items)
+        bounds = torch.arange(processors + 1, dtype=torch.int32, device=self.device)
+        columns = [
+            zero,
+            row * shape.query_heads,
+            layout.slots[row] * layout.page_table.stride(0),
+            zero + shape.query_heads // shape.kv_heads,
+            layout.positions[row] + 1,
+            items // rows,
+            bounds * len(items) // processors,
+            zero,
+        ]
+        return WorkList(torch.cat(columns), _offsets(columns))
+
+    def _list_chunks(self, layout: TokenLayout, shape: AttentionShape) -> WorkList:
+        """One item for each tile of queries and head, dealt out to and fro, the longest first."""
+        tile_rows, processors = _TILE_ROWS[shape.head_dim], self.launch.chip.processors
+        tiles = np.array(
+            [
+                (tile, row, slot * layout.page_table.stride(0), length, position + length)
+                for row, length, slot, position in layout.chunks.tolist()
+                for tile in range(-(-length // tile_rows))
+            ]
+        )
+        keys = tiles[:, 4] - tiles[:, 3] + tiles[:, 0] * tile_rows
+        items = np.repeat(tiles[np.argsort(-keys)], shape.query_heads, axis=0)
+        turn, place = np.divmod(np.arange(len(items)), processors)
+        processor = np.where(turn % 2, processors - 1 - place, place)
+        order = np.argsort(processor, kind="stable")
+        columns = [
+            *items[order].T,
+            order % shape.query_heads,
+            np.searchsorted(processor[order], np.arange(processors + 1)),
+            np.zeros_like(order),
+        ]
+        words = np.concatenate(columns).astype(np.int32)
+        return WorkList(self.launch.upload(words), _offsets(columns))
+
+
+def _offsets(columns: list[Any]) -> list[int]:
+    """The columns: query tile, first query, first page, queries, keys, head, then each
+    processor's first item, and a request number that is not used."""
+    return (4 * np.cumsum([0, *map(len, columns[:-1])])).tolist()
+
+
+def _folded(heads: Tensor, shape: AttentionShape) -> Tensor:
+    """A view in which a KV head's group of query heads are consecutive tokens of one head.
+
+    They then share one pass over the keys, which is four times faster at Llama's shape.
+    """
+    group = shape.query_heads // shape.kv_heads
+    tokens = len(heads) * shape.query_heads - (shape.kv_heads - 1) * group
+    size = (tokens, shape.kv_heads, shape.head_dim)
+    return heads.as_strided(size, (shape.head_dim, group * shape.head_dim, 1))
+
+
+def _build(dtype: torch.dtype, head_dim: int) -> Any:
+    try:
+        import flashinfer
+        from flashinfer.jit import gen_batch_prefill_module
+    except ImportError as error:
+        raise StartupError(
+            f"FlashInfer cannot be imported ({error}); install Replique's flashinfer extra."
+        ) from error
+    if flashinfer.__version__ != VERSION:
+        raise StartupError(f"FlashInfer is {flashinfer.__version__}; install version {VERSION}.")
+    dtypes = (dtype, dtype, dtype, torch.int32)
+    module = gen_batch_prefill_module("fa3", *dtypes, head_dim, head_dim, 0, False, False, False)
+    return module.build_and_load().paged_run

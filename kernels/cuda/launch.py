@@ -1,0 +1,180 @@
+"""Compiles and launches Triton kernels.
+
+Triton's own launcher compiles at first use, one kernel at a time. This one can rehearse a pass
+without running it and then compile all that the pass needs at once, for this chip or for another.
+"""
+
+import os
+import threading
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import triton
+from numpy.typing import NDArray
+from torch import Tensor
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+from triton.runtime.jit import mangle_type
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+ALIGNMENT = 16
+
+
+@dataclass(frozen=True, slots=True)
+class Chip:
+    name: str
+    capability: int
+    """As in sm_90."""
+    processors: int
+
+    @classmethod
+    def of(cls, device: torch.device) -> "Chip":
+        properties = torch.cuda.get_device_properties(device)
+        capability = 10 * properties.major + properties.minor
+        return cls(properties.name, capability, properties.multi_processor_count)
+
+
+class Source(ASTSource):  # type: ignore[misc]
+    """Python 3.11's parser is not safe across threads. The slow stages still run side by side."""
+
+    parsing = threading.Lock()
+
+    def hash(self) -> str:
+        with self.parsing:
+            return super().hash()
+
+    def make_ir(self, *arguments: Any, **named: Any) -> Any:
+        with self.parsing:
+            return super().make_ir(*arguments, **named)
+
+
+class Variant(NamedTuple):
+    source: Source
+    options: dict[str, Any]
+
+
+class Launcher:
+    """A kernel takes its arguments first, then its constants by name, and `DEPENDENT` last.
+
+    Pointers and integers are specialised on being multiples of 16, unless the kernel lists them in
+    `do_not_specialize`, as it must for anything that changes from step to step.
+    """
+
+    def __init__(self, device: torch.device, chip: Chip) -> None:
+        self.device = device
+        self.chip = chip
+        self.interpreted = bool(triton.knobs.runtime.interpret)
+        self.dependent = 11 if chip.capability >= 90 and not self.interpreted else 0
+        self.compiled: dict[tuple[Any, ...], Any] = {}
+        self._wanted: dict[tuple[Any, ...], Variant] | None = None
+
+    def __call__(
+        self,
+        kernel: Any,
+        grid: tuple[int, ...],
+        *arguments: Any,
+        warps: int = 4,
+        stages: int = 1,
+        registers: int | None = None,
+        **constants: Any,
+    ) -> None:
+        constants["DEPENDENT"] = self.dependent
+        if self.interpreted:
+            if self._wanted is None:
+                kernel[grid](*arguments, **constants)
+            return
+        traits = map(_traits, kernel.params, arguments)
+        key = (kernel.fn, warps, stages, registers, *constants.values(), *traits)
+        if key not in self.compiled:
+            options = {
+                "num_warps": warps,
+                "num_stages": stages,
+                "maxnreg": registers,
+                "launch_pdl": bool(self.dependent),
+                # The compiler would fuse other multiplies and adds in each variant.
+                "enable_fp_fusion": False,
+            }
+            variant = Variant(_source(kernel, arguments, constants), options)
+            if self._wanted is not None:
+                self._wanted[key] = variant
+                return
+            self.compiled[key] = self._compile(variant)
+        if self._wanted is None:
+            self.compiled[key][(*grid, 1, 1)](*arguments, *constants.values())
+
+    @contextmanager
+    def rehearsal(self) -> Iterator[None]:
+        """Skip the launches inside the block, and compile them side by side when it ends."""
+        wanted = self._wanted = {}
+        try:
+            yield
+        finally:
+            self._wanted = None
+        with ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), 16)) as pool:
+            self.compiled.update(zip(wanted, pool.map(self._compile, wanted.values()), strict=True))
+
+    def empty(self, *shape: int, dtype: torch.dtype) -> Tensor:
+        return torch.empty(shape, dtype=dtype, device=self.device)
+
+    def upload(self, array: NDArray[Any]) -> Tensor:
+        """The array's 32-bit words on the device. Neither waits nor keeps the array."""
+        words = np.ascontiguousarray(array).reshape(-1).view(np.int32)
+        # torch keeps a pinned block from reuse until the copies that read it have run.
+        staged = torch.empty(len(words), dtype=torch.int32, pin_memory=self.device.type == "cuda")
+        staged.numpy()[:] = words
+        return staged.to(self.device, non_blocking=True)
+
+    def _compile(self, variant: Variant) -> Any:
+        target = GPUTarget("cuda", self.chip.capability, 32)
+        compiled = triton.compile(variant.source, target, variant.options)
+        if self.device.type == "cuda":
+            with torch.cuda.device(self.device):
+                compiled[1, 1, 1]  # Builds the host stub and loads the binary.
+        return compiled
+
+
+def aligned(tensor: Tensor) -> Tensor:
+    """The tensor, or a copy if need be, contiguous and at the alignment that kernels expect."""
+    if tensor.is_contiguous() and tensor.data_ptr() % ALIGNMENT == 0:
+        return tensor
+    return tensor.clone(memory_format=torch.contiguous_format)
+
+
+def ceil_div(dividend: int, divisor: int) -> int:
+    return -(-dividend // divisor)
+
+
+def power_of_two(least: int) -> int:
+    return 1 << (least - 1).bit_length()
+
+
+def _traits(parameter: Any, argument: Any) -> tuple[Any, bool]:
+    """What a binary depends on: the argument's type, and whether it counts as aligned."""
+    kind = type(argument)
+    if kind is int:
+        return kind, not parameter.do_not_specialize and argument % ALIGNMENT == 0
+    if kind is TensorDescriptor:
+        return (argument.base.dtype, *argument.block_shape), False
+    if isinstance(argument, Tensor):
+        is_aligned = not parameter.do_not_specialize and argument.data_ptr() % ALIGNMENT == 0
+        return argument.dtype, is_aligned
+    return kind, False
+
+
+def _source(kernel: Any, arguments: tuple[Any, ...], constants: dict[str, Any]) -> Source:
+    signature = dict.fromkeys(kernel.arg_names, "constexpr")
+    constants = dict(constants)
+    attributes = {}
+    for parameter, argument in zip(kernel.params, arguments, strict=False):
+        if argument is None:
+            constants[parameter.name] = None
+        else:
+            signature[parameter.name] = mangle_type(argument)
+        if _traits(parameter, argument)[1]:
+            attributes[(parameter.num,)] = [["tt.divisibility", ALIGNMENT]]
+    return Source(kernel, signature, constants, attributes)

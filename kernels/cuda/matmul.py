@@ -1,0 +1,303 @@
+"""x @ weight.T. Each output is one fp32 sum over the inputs in ascending order.
+
+No sum is ever split, so tiles may follow the row count, and a quantised weight gives the bits of
+its dequantised copy.
+"""
+
+import triton
+import triton.language as tl
+
+from replique.kernels.cuda.primitives import await_inputs, await_matmul, release
+from replique.kernels.cuda.unpack import load_unpacked
+
+BAND = tl.constexpr(16)
+"""Row tiles that sweep the weight together, so that both operands stay in the L2 cache."""
+
+
+@triton.jit
+def _locate(
+    index: tl.tensor, row_tiles: tl.tensor, output_tiles: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    first = index // (output_tiles * BAND) * BAND
+    height = tl.minimum(row_tiles - first, BAND)
+    within = index % (output_tiles * BAND)
+    return first + within % height, within // height
+
+
+@triton.jit
+def _prefetch(
+    weight: tl.tensor,
+    first: tl.tensor,
+    outputs: tl.tensor,
+    stride: tl.tensor,
+    size: tl.tensor,
+    TILE: tl.constexpr,
+) -> None:
+    """Pull `size` bytes of each weight row into the L2 cache while earlier kernels finish."""
+    THREADS: tl.constexpr = 32 * TILE.warps
+    if size > 0:
+        threads = tl.arange(0, THREADS)
+        rows = first + threads
+        tl.inline_asm_elementwise(
+            """{ .reg .pred wanted; setp.ne.b32 wanted, $3, 0; mov.b32 $0, 0;
+            @wanted cp.async.bulk.prefetch.L2.global [$1], $2; }""",
+            "=r,l,r,r",
+            [
+                weight + rows.to(tl.int64) * stride,
+                size,
+                ((threads < TILE.outputs) & (rows < outputs)).to(tl.int32),
+            ],
+            tl.int32,
+            is_pure=False,
+            pack=1,
+        )
+
+
+@triton.jit
+def _multiply(x: tl.tensor, weight: tl.tensor, sums: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
+    if TILE.transposed:
+        sums = tl.dot(weight, x.T, sums, input_precision="ieee")
+    else:
+        sums = tl.dot(x, weight.T, sums, input_precision="ieee")
+    return sums
+
+
+@triton.jit
+def _zeros(TILE: tl.constexpr) -> tl.tensor:
+    HEIGHT: tl.constexpr = TILE.outputs if TILE.transposed else TILE.rows
+    WIDTH: tl.constexpr = TILE.rows if TILE.transposed else TILE.outputs
+    return tl.zeros((HEIGHT, WIDTH), tl.float32)
+
+
+@triton.jit
+def _finish(
+    sums: tl.tensor,
+    out: tl.tensor,
+    bias: tl.tensor,
+    residual: tl.tensor,
+    residual_stride: tl.tensor,
+    scale: tl.tensor,
+    rows: tl.tensor,
+    live: tl.tensor,
+    first_row: tl.tensor,
+    first: tl.tensor,
+    outputs: tl.tensor,
+    GATED: tl.constexpr,
+) -> None:
+    """Apply the bias, then SwiGLU or the scale and residual, in fp32, and store."""
+    WIDTH: tl.constexpr = sums.shape[1]
+    columns = first + tl.arange(0, WIDTH)
+    rows = rows.to(tl.int64)[:, None]
+    if bias is not None:
+        sums += tl.load(bias + columns, columns < outputs, 0.0)[None, :]
+    if GATED:
+        gate, up = sums.reshape(sums.shape[0], WIDTH // 2, 2).split()
+        # The sigmoid as a square, since a division costs four times the instructions.
+        root = tl.rsqrt(1.0 + tl.exp2(gate * -1.4426950408889634))
+        result = gate * root * root * up
+        first = tl.multiple_of(first // 2, WIDTH // 2)
+        outputs //= 2
+    else:
+        result = sums * scale
+    targets = first + tl.arange(0, result.shape[1])[None, :]
+    inside = live[:, None] & (targets < outputs)
+    if residual is not None:
+        result += tl.load(residual + rows * residual_stride + targets, inside, 0.0).to(tl.float32)
+    if isinstance(out, tl.tensor):
+        tl.store(out + rows * outputs + targets, result.to(out.dtype.element_ty), inside)
+    else:
+        out.store([first_row, first], result.to(out.dtype))
+
+
+@triton.jit(do_not_specialize=["row_count", "fanout", "prefetch"])
+def pointer_matmul(
+    x: tl.tensor,
+    weight: tl.tensor,
+    groups: tl.tensor,
+    bias: tl.tensor,
+    residual: tl.tensor,
+    out: tl.tensor,
+    pairs: tl.tensor,
+    tile_experts: tl.tensor,
+    row_count: tl.tensor,
+    fanout: tl.tensor,
+    outputs: tl.tensor,
+    inputs: tl.tensor,
+    weight_stride: tl.tensor,
+    group_stride: tl.tensor,
+    residual_stride: tl.tensor,
+    scale: tl.tensor,
+    prefetch: tl.tensor,
+    TILE: tl.constexpr,
+    FORMAT: tl.constexpr,
+    DEPENDENT: tl.constexpr,
+) -> None:
+    """One tile a program, on any chip.
+
+    With `pairs`, row r of the result is row `r // fanout` of x times the expert of r's tile.
+    """
+    row_tile, output_tile = _locate(
+        tl.program_id(0), tl.cdiv(row_count, TILE.rows), tl.cdiv(outputs, TILE.outputs)
+    )
+    first = output_tile * TILE.outputs
+    if DEPENDENT and pairs is None:
+        _prefetch(weight, first, outputs, weight_stride, prefetch, TILE)
+    await_matmul(DEPENDENT)
+
+    rows = row_tile * TILE.rows + tl.arange(0, TILE.rows)
+    if pairs is None:
+        base = 0
+        live = rows < row_count
+        sources = rows
+    else:
+        base = tl.load(tile_experts + row_tile) * outputs
+        if base < 0:
+            return
+        rows = tl.load(pairs + rows)
+        live = rows >= 0
+        sources = rows // fanout
+        if bias is not None:
+            bias += base
+    weight_rows = base + (first + tl.arange(0, TILE.outputs)) % outputs
+    x += sources.to(tl.int64)[:, None] * inputs
+    if isinstance(weight, tl.tensor):
+        weight += weight_rows.to(tl.int64) * weight_stride
+
+    sums = _zeros(TILE)
+    for step in range(tl.cdiv(inputs, TILE.depth)):
+        start = step * TILE.depth
+        columns = start + tl.arange(0, TILE.depth)[None, :]
+        if FORMAT.ragged:
+            x_tile = tl.load(x + columns, live[:, None] & (columns < inputs), 0.0)
+        else:
+            x_tile = tl.load(x + columns, live[:, None], 0.0)
+        if FORMAT.bits:
+            weight_tile = load_unpacked(
+                weight,
+                groups + weight_rows,
+                start,
+                inputs,
+                weight_stride,
+                group_stride,
+                x_tile.dtype,
+                TILE.depth,
+                FORMAT,
+            )
+        elif not isinstance(weight, tl.tensor):
+            weight_tile = weight.load([base + first, start])
+        elif FORMAT.ragged:
+            weight_tile = tl.load(weight[:, None] + columns, columns < inputs, 0.0)
+        else:
+            weight_tile = tl.load(weight[:, None] + columns)
+        sums = _multiply(x_tile, weight_tile, sums, TILE)
+    release(DEPENDENT)
+    _finish(
+        sums.T if TILE.transposed else sums,
+        out,
+        bias,
+        residual,
+        residual_stride,
+        scale,
+        rows,
+        live,
+        0,
+        first,
+        outputs,
+        FORMAT.gated,
+    )
+
+
+@triton.jit(do_not_specialize=["row_count", "prefetch"])
+def tma_matmul(
+    x: tl.tensor,
+    weight: tl.tensor,
+    weight_address: tl.tensor,
+    bias: tl.tensor,
+    residual: tl.tensor,
+    out: tl.tensor,
+    row_count: tl.tensor,
+    outputs: tl.tensor,
+    inputs: tl.tensor,
+    residual_stride: tl.tensor,
+    scale: tl.tensor,
+    prefetch: tl.tensor,
+    TILE: tl.constexpr,
+    GATED: tl.constexpr,
+    DEPENDENT: tl.constexpr,
+) -> None:
+    """Dense operands through Hopper's copy engine.
+
+    A persistent program takes many tiles, and loads the next while it stores the last.
+    """
+    row_tiles = tl.cdiv(row_count, TILE.rows)
+    output_tiles = tl.cdiv(outputs, TILE.outputs)
+    program = tl.program_id(0)
+    if DEPENDENT:
+        row_tile, output_tile = _locate(program, row_tiles, output_tiles)
+        size = tl.where(row_tile == 0, prefetch, 0)
+        _prefetch(weight_address, output_tile * TILE.outputs, outputs, inputs, size, TILE)
+    await_matmul(DEPENDENT)
+
+    stored = program - tl.num_programs(0)
+    for index in tl.range(
+        program, row_tiles * output_tiles, tl.num_programs(0), flatten=TILE.persistent
+    ):
+        row_tile, output_tile = _locate(index, row_tiles, output_tiles)
+        sums = _zeros(TILE)
+        for step in range(tl.cdiv(inputs, TILE.depth)):
+            x_tile = x.load([row_tile * TILE.rows, step * TILE.depth])
+            weight_tile = weight.load([output_tile * TILE.outputs, step * TILE.depth])
+            sums = _multiply(x_tile, weight_tile, sums, TILE)
+        if not TILE.persistent:
+            release(DEPENDENT)
+
+        # A counter of its own keeps the store from holding up the next tile's loads.
+        stored += tl.num_programs(0)
+        row_tile, output_tile = _locate(stored, row_tiles, output_tiles)
+        rows = row_tile * TILE.rows + tl.arange(0, TILE.rows)
+        _finish(
+            sums.T if TILE.transposed else sums,
+            out,
+            bias,
+            residual,
+            residual_stride,
+            scale,
+            rows,
+            rows < row_count,
+            row_tile * TILE.rows,
+            output_tile * TILE.outputs,
+            outputs,
+            GATED,
+        )
+
+
+@triton.jit
+def dequantize(
+    words: tl.tensor,
+    groups: tl.tensor,
+    out: tl.tensor,
+    outputs: tl.tensor,
+    inputs: tl.tensor,
+    row_words: tl.tensor,
+    TILE: tl.constexpr,
+    FORMAT: tl.constexpr,
+    DEPENDENT: tl.constexpr,
+) -> None:
+    await_inputs(DEPENDENT)
+    start = tl.program_id(0) * TILE.depth
+    rows = tl.program_id(1) * TILE.outputs + tl.arange(0, TILE.outputs)
+    sources = (rows % outputs).to(tl.int64)
+    weights = load_unpacked(
+        words + sources * row_words,
+        groups + sources,
+        start,
+        inputs,
+        row_words,
+        outputs,
+        out.dtype.element_ty,
+        TILE.depth,
+        FORMAT,
+    )
+    columns = start + tl.arange(0, TILE.depth)[None, :]
+    inside = (rows < outputs)[:, None] & (columns < inputs)
+    tl.store(out + sources[:, None] * inputs + columns, weights, inside)

@@ -1,0 +1,58 @@
+"""Device functions that several kernels share."""
+
+import triton
+import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+
+@triton.jit
+def await_inputs(DEPENDENT: tl.constexpr) -> None:
+    """Let the next kernel start, and wait for the previous one to end.
+
+    With programmatic dependent launch a kernel starts while the one before it still runs. Every
+    program calls this before it reads or writes memory.
+    """
+    if DEPENDENT & 2:
+        gdc_launch_dependents()
+    if DEPENDENT:
+        gdc_wait()
+    if DEPENDENT & 4:
+        gdc_launch_dependents()
+
+
+@triton.jit
+def await_matmul(DEPENDENT: tl.constexpr) -> None:
+    if DEPENDENT:
+        gdc_wait()
+    if DEPENDENT & 8:
+        gdc_launch_dependents()
+
+
+@triton.jit
+def release(DEPENDENT: tl.constexpr) -> None:
+    if DEPENDENT & 16:
+        gdc_launch_dependents()
+
+
+@triton.jit
+def ordered(values: tl.tensor) -> tl.tensor:
+    """Unsigned integers in the order of the floats. The two zeros are equal."""
+    bits = (values + 0.0).to(tl.int32, bitcast=True)
+    return (bits ^ ((bits >> 31) | -0x80000000)).to(tl.uint32, bitcast=True)
+
+
+@triton.jit
+def ranked(values: tl.tensor, ids: tl.tensor) -> tl.tensor:
+    """Positive keys whose maximum names the greatest value, and among equals the lowest id."""
+    return (ordered(values).to(tl.int64) << 31) | (0x7FFFFFFF - ids)
+
+
+@triton.jit
+def ranked_id(key: tl.tensor) -> tl.tensor:
+    return 0x7FFFFFFF - (key & 0x7FFFFFFF).to(tl.int32)
+
+
+@triton.jit
+def ranked_value(key: tl.tensor) -> tl.tensor:
+    bits = (key >> 31).to(tl.int32)
+    return (bits ^ (((bits ^ -1) >> 31) | -0x80000000)).to(tl.float32, bitcast=True)

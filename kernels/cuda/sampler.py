@@ -1,0 +1,251 @@
+"""The sampler. Every pass spreads a row over many processors, in blocks at fixed token ids.
+
+A block's floats are summed in a fixed tree. Blocks meet only in integer sums and maxima, which no
+order can change. Top-k and top-p need no sort: each finds the lowest logit that it keeps, four bits
+a pass, from the count or the mass at or above sixteen candidates.
+"""
+
+import numpy as np
+import torch
+import triton
+import triton.language as tl
+from numpy.typing import NDArray
+from torch import Tensor
+
+from replique.kernels.cuda import penalties
+from replique.kernels.cuda.launch import Launcher, ceil_div
+from replique.kernels.cuda.primitives import await_inputs, ordered, ranked, ranked_id, ranked_value
+from replique.kernels.cuda.records import (
+    CHOICE,
+    MASK_ROW,
+    MIN_P,
+    POSITION,
+    PROMPT_LENGTH,
+    SEED,
+    SLOT,
+    TEMPERATURE,
+    TOP_K,
+    TOP_P,
+    WORDS,
+    load_float,
+)
+
+BLOCK = tl.constexpr(2048)
+PASSES = tl.constexpr(8)
+UNIT = tl.constexpr(2.0**32)
+"""One token, or the likeliest token's mass, in fixed point."""
+
+# A row's state, in int64: the best logit, the best noisy score, and each filter's sums by pass.
+PEAK, DRAW, COUNTS, MASSES, STATE = map(tl.constexpr, (0, 1, 16, 144, 272))
+
+STEPWISE = ["logits", "masks", "mask_stride", "mask_words", "vocabulary", "level", "by_mass"]
+
+
+@triton.jit
+def _load_block(
+    logits: tl.tensor,
+    record: tl.tensor,
+    masks: tl.tensor,
+    mask_stride: tl.tensor,
+    mask_words: tl.tensor,
+    vocabulary: tl.tensor,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """This program's tokens, their logits made finite, and which of them are allowed."""
+    ids = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    allowed = ids < vocabulary
+    scores = tl.load(logits + tl.program_id(0).to(tl.int64) * vocabulary + ids, allowed, 0.0)
+    # A NaN ranks below every number, but above a token that a bias bans.
+    scores = tl.minimum(tl.maximum(tl.where(scores == scores, scores, -1e38), -3e38), 1e38)
+    mask_row = tl.load(record + MASK_ROW)
+    if mask_row >= 0:
+        words = masks + mask_row.to(tl.int64) * mask_stride + (ids >> 5)
+        allowed &= ((tl.load(words, (ids >> 5) < mask_words, 0) >> (ids & 31)) & 1) != 0
+    return ids, scores, allowed
+
+
+@triton.jit
+def _tempered(scores: tl.tensor, record: tl.tensor, state: tl.tensor) -> tl.tensor:
+    """Log-probabilities, relative to the likeliest token."""
+    temperature = tl.maximum(load_float(record + TEMPERATURE), 1e-30)
+    return (scores - ranked_value(tl.load(state + PEAK))) * (1.0 / temperature)
+
+
+@triton.jit
+def _cutoff(sums: tl.tensor, target: tl.tensor, passes: tl.tensor) -> tl.tensor:
+    """The leading bits of the greatest key at or above which lies at least `target`."""
+    levels = tl.arange(0, PASSES)[:, None]
+    digits = tl.arange(0, 16)[None, :]
+    reached = tl.load(sums + levels * 16 + digits, (levels < passes) & (digits > 0), -1) >= target
+    return tl.sum(reached.to(tl.int64) << (28 - 4 * levels).to(tl.int64)).to(tl.uint32)
+
+
+@triton.jit
+def _top_k_cutoff(record: tl.tensor, state: tl.tensor, passes: tl.tensor) -> tl.tensor:
+    top_k = tl.load(record + TOP_K).to(tl.int64)
+    return _cutoff(state + COUNTS, top_k << 32, tl.where(top_k > 0, passes, 0))
+
+
+@triton.jit
+def _top_p_cutoff(record: tl.tensor, state: tl.tensor, passes: tl.tensor) -> tl.tensor:
+    top_p = load_float(record + TOP_P)
+    target = (tl.load(state + MASSES).to(tl.float64) * top_p.to(tl.float64)).to(tl.int64)
+    return _cutoff(state + MASSES, tl.maximum(target, 1), tl.where(top_p < 1.0, passes, 0))
+
+
+@triton.jit(do_not_specialize=STEPWISE)
+def _find_peak(
+    logits: tl.tensor,
+    records: tl.tensor,
+    states: tl.tensor,
+    masks: tl.tensor,
+    mask_stride: tl.tensor,
+    mask_words: tl.tensor,
+    vocabulary: tl.tensor,
+    DEPENDENT: tl.constexpr,
+) -> None:
+    await_inputs(DEPENDENT)
+    record = records + tl.program_id(0) * WORDS
+    ids, scores, allowed = _load_block(logits, record, masks, mask_stride, mask_words, vocabulary)
+    best = tl.max(tl.where(allowed, ranked(scores, ids), 0))
+    tl.atomic_max(states + tl.program_id(0) * STATE + PEAK, best, sem="relaxed")
+
+
+@triton.jit(do_not_specialize=STEPWISE)
+def _narrow(
+    logits: tl.tensor,
+    records: tl.tensor,
+    states: tl.tensor,
+    masks: tl.tensor,
+    mask_stride: tl.tensor,
+    mask_words: tl.tensor,
+    vocabulary: tl.tensor,
+    level: tl.tensor,
+    by_mass: tl.tensor,
+    DEPENDENT: tl.constexpr,
+) -> None:
+    """One pass of top-k, or of top-p over what top-k kept."""
+    await_inputs(DEPENDENT)
+    record = records + tl.program_id(0) * WORDS
+    state = states + tl.program_id(0) * STATE
+    wanted = tl.where(by_mass != 0, load_float(record + TOP_P) < 1.0, tl.load(record + TOP_K) > 0)
+    if (wanted == 0) | (load_float(record + TEMPERATURE) == 0.0):
+        return
+    _, scores, allowed = _load_block(logits, record, masks, mask_stride, mask_words, vocabulary)
+    keys = ordered(scores)
+    if by_mass != 0:
+        kept = allowed & (keys >= _top_k_cutoff(record, state, PASSES))
+        weights = tl.where(kept, tl.exp(_tempered(scores, record, state)), 0.0)
+        low = _top_p_cutoff(record, state, level)
+        sums = state + MASSES
+    else:
+        weights = tl.where(allowed, 1.0, 0.0)
+        low = _top_k_cutoff(record, state, level)
+        sums = state + COUNTS
+
+    # How many of the candidates each token is at or above.
+    shift = (28 - 4 * level).to(tl.uint32)
+    reach = tl.where(keys >= low, tl.minimum((keys - low) >> shift, 15).to(tl.int32) + 1, 0)
+    digits = tl.arange(0, 16)
+    totals = tl.zeros((16,), tl.float32)
+    # Each turn settles the candidates up to the next that some token parts. Most blocks need one.
+    digit = 0
+    while digit < 16:
+        totals = tl.where(digits >= digit, tl.sum(tl.where(reach > digit, weights, 0.0)), totals)
+        digit = tl.min(tl.where(reach > digit, reach, 16))
+    tl.atomic_add(sums + level * 16 + digits, (totals * UNIT).to(tl.int64), sem="relaxed")
+
+
+@triton.jit
+def _gumbel(record: tl.tensor) -> tl.tensor:
+    """This block's noise: Philox, keyed by the seed, of (token id / 4, output position, choice)."""
+    seed = tl.load((record + SEED).to(tl.pointer_type(tl.int64)))
+    quads = tl.program_id(1) * (BLOCK // 4) + tl.arange(0, BLOCK // 4)
+    zeros = tl.zeros_like(quads)
+    step = tl.load(record + POSITION) - tl.load(record + PROMPT_LENGTH)
+    a, b, c, d = tl.philox(seed, quads, zeros + step, zeros + tl.load(record + CHOICE), zeros)
+    bits = tl.join(tl.join(a, c), tl.join(b, d)).reshape(BLOCK)
+    uniform = tl.minimum((bits.to(tl.float32) + 0.5) * 2.0**-32, 1.0 - 2.0**-24)
+    # The winners come from near zero, where 1 - uniform would lose the low bits.
+    series = uniform * (1.0 + uniform * (0.5 + uniform * (1.0 / 3.0)))
+    return -tl.log(tl.where(uniform < 2.0**-7, series, -tl.log(1.0 - uniform)))
+
+
+@triton.jit(do_not_specialize=STEPWISE)
+def _draw(
+    logits: tl.tensor,
+    records: tl.tensor,
+    states: tl.tensor,
+    masks: tl.tensor,
+    mask_stride: tl.tensor,
+    mask_words: tl.tensor,
+    vocabulary: tl.tensor,
+    DEPENDENT: tl.constexpr,
+) -> None:
+    await_inputs(DEPENDENT)
+    record = records + tl.program_id(0) * WORDS
+    state = states + tl.program_id(0) * STATE
+    if load_float(record + TEMPERATURE) == 0.0:
+        return
+    ids, scores, allowed = _load_block(logits, record, masks, mask_stride, mask_words, vocabulary)
+    cutoff = tl.maximum(_top_k_cutoff(record, state, PASSES), _top_p_cutoff(record, state, PASSES))
+    tempered = _tempered(scores, record, state)
+    allowed &= (ordered(scores) >= cutoff) & (tl.exp(tempered) >= load_float(record + MIN_P))
+    if tl.max(allowed.to(tl.int32)) > 0:
+        best = tl.max(tl.where(allowed, ranked(tempered + _gumbel(record), ids), 0))
+        tl.atomic_max(state + DRAW, best, sem="relaxed")
+
+
+@triton.jit(do_not_specialize=["history", "history_stride"])
+def _commit(
+    records: tl.tensor,
+    states: tl.tensor,
+    tokens: tl.tensor,
+    history: tl.tensor,
+    history_stride: tl.tensor,
+    DEPENDENT: tl.constexpr,
+) -> None:
+    await_inputs(DEPENDENT)
+    row = tl.program_id(0)
+    record = records + row * WORDS
+    drawn = tl.load(states + row * STATE + DRAW)
+    best = tl.where(drawn > 0, drawn, tl.load(states + row * STATE + PEAK))
+    token = tl.where(best > 0, ranked_id(best), 0)  # Even an empty mask must give a valid id.
+    tl.store(tokens + row, token)
+    slot = tl.load(record + SLOT).to(tl.int64)
+    tl.store(history + slot * history_stride + tl.load(record + POSITION), token)
+
+
+def sample(
+    launch: Launcher,
+    logits: Tensor,
+    rows: NDArray[np.void],
+    biases: NDArray[np.void],
+    history: Tensor,
+    masks: Tensor,
+) -> Tensor:
+    """Launches only the passes that some row needs. A row ignores those that it does not."""
+    count, vocabulary = logits.shape
+    tokens = launch.empty(count, dtype=torch.int32)
+    if not count:
+        return tokens
+    logits = logits.contiguous()
+    records = launch.upload(rows)
+    states = torch.zeros(count, STATE.value, dtype=torch.int64, device=launch.device)
+    additive = rows["frequency_penalty"].any() or rows["presence_penalty"].any()
+    if additive or (rows["repetition_penalty"] != 1).any():
+        penalties.penalize(launch, logits, records, history)
+    if len(biases):
+        penalties.add_biases(launch, logits, biases)
+
+    grid = (count, ceil_div(vocabulary, BLOCK.value))
+    shared = (logits, records, states, masks, masks.stride(0), masks.shape[1], vocabulary)
+    launch(_find_peak, grid, *shared)
+    random = rows["temperature"] != 0
+    if random.any():
+        for by_mass, filtered in enumerate((rows["top_k"] > 0, rows["top_p"] < 1)):
+            if (random & filtered).any():
+                for level in range(PASSES.value):
+                    launch(_narrow, grid, *shared, level, by_mass, warps=2)
+        launch(_draw, grid, *shared)
+    launch(_commit, (count,), records, states, tokens, history, history.stride(0), warps=1)
+    return tokens

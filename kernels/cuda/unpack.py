@@ -1,0 +1,92 @@
+"""Turns integer codes into weights, each `(code - zero) * scale` rounded once to the model's dtype.
+
+Codes are stored as the tensor cores want them, so that none moves between threads. A thread holds
+two adjacent inputs of every eight. The halves of a word hold such pairs, four of them at 4 bits,
+and a thread's four words of a block lie together, to be read in one load.
+"""
+
+import triton
+import triton.language as tl
+
+
+def _pair_assembly(kind: str, magic: int, one: int) -> tl.constexpr:
+    """Setting the bits of `magic` turns a code into the float magic + code, with no conversion."""
+    return tl.constexpr(f"""{{
+        .reg .b32 pair, offset, scale, one, zero;
+        mov.b32 offset, {{$3, $3}};
+        mov.b32 scale, {{$4, $4}};
+        mov.b32 one, {one * 0x10001};
+        mov.b32 zero, 0x80008000;
+        lop3.b32 pair, $2, 0x000F000F, {magic * 0x10001}, 0xEA;
+        fma.rn.{kind}x2 pair, pair, one, offset;
+        fma.rn.{kind}x2 pair, pair, scale, zero;
+        mov.b32 {{$0, $1}}, pair;
+    }}""")
+
+
+BFLOAT16_PAIR = _pair_assembly("bf16", magic=0x4300, one=0x3F80)
+FLOAT16_PAIR = _pair_assembly("f16", magic=0x6400, one=0x3C00)
+
+
+@triton.jit
+def _spread(values: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+    """Repeat each column until there are WIDTH."""
+    ROWS: tl.constexpr = values.shape[0]
+    COLUMNS: tl.constexpr = values.shape[1]
+    return values[:, :, None].broadcast_to(ROWS, COLUMNS, WIDTH // COLUMNS).reshape(ROWS, WIDTH)
+
+
+@triton.jit
+def load_unpacked(
+    words: tl.tensor,
+    groups: tl.tensor,
+    start: tl.tensor,
+    inputs: tl.tensor,
+    row_words: tl.tensor,
+    group_stride: tl.tensor,
+    DTYPE: tl.constexpr,
+    DEPTH: tl.constexpr,
+    FORMAT: tl.constexpr,
+) -> tl.tensor:
+    """[outputs, DEPTH] weights from input `start` on. `words` and `groups` point at each output's."""
+    OUTPUTS: tl.constexpr = words.shape[0]
+    PAIRS: tl.constexpr = 16 // FORMAT.bits
+    WORDS: tl.constexpr = DEPTH // (2 * PAIRS)
+    columns = start // DEPTH * WORDS + tl.arange(0, WORDS)[None, :]
+    firsts = start + tl.arange(0, DEPTH // FORMAT.span)[None, :] * FORMAT.span
+    groups = groups[:, None] + firsts // FORMAT.group_size * group_stride
+    if FORMAT.ragged:
+        packed = tl.load(words[:, None] + columns, columns < row_words, 0)
+        group = tl.load(groups, firsts < inputs, 0)
+    else:
+        packed = tl.load(words[:, None] + columns)
+        group = tl.load(groups)
+
+    packed = packed.reshape(OUTPUTS, WORDS // 16, 4, 4).permute(0, 1, 3, 2)
+    shifts = tl.arange(0, PAIRS) * FORMAT.bits
+    pairs = (packed[:, :, :, None, :] >> shifts[:, None]).reshape(OUTPUTS, DEPTH // 2)
+
+    HALF: tl.constexpr = tl.int32 if tl.float32 == DTYPE else tl.int16
+    scale = _spread(group.to(HALF).to(DTYPE, bitcast=True), DEPTH // 2)
+    zero = (group >> DTYPE.primitive_bitwidth).to(HALF).to(DTYPE, bitcast=True).to(tl.float32)
+    if FORMAT.assembly:
+        MAGIC: tl.constexpr = 128.0 if tl.bfloat16 == DTYPE else 1024.0
+        low, high = tl.inline_asm_elementwise(
+            BFLOAT16_PAIR if tl.bfloat16 == DTYPE else FLOAT16_PAIR,
+            "=h,=h,r,h,h",
+            [pairs, _spread((-MAGIC - zero).to(DTYPE), DEPTH // 2), scale],
+            (scale.dtype, scale.dtype),
+            is_pure=True,
+            pack=1,
+        )
+    else:
+        offset = _spread(zero + 8388608.0, DEPTH // 2)
+        low = _weight(pairs, offset, scale, FORMAT.bits)
+        high = _weight(pairs >> 16, offset, scale, FORMAT.bits)
+    return tl.join(low, high).reshape(OUTPUTS, DEPTH)
+
+
+@triton.jit
+def _weight(codes: tl.tensor, offset: tl.tensor, scale: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
+    biased = ((codes & ((1 << BITS) - 1)) | 0x4B000000).to(tl.float32, bitcast=True)  # 2**23 + code
+    return ((biased - offset) * scale.to(tl.float32)).to(scale.dtype)

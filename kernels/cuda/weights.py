@@ -1,0 +1,121 @@
+"""Weights as the matmul kernels read them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from replique.kernels.interface import DenseWeight, Weight
+
+
+@dataclass(frozen=True, eq=False)
+class Matrix:
+    """What one launch multiplies by. Experts are stacked along the outputs."""
+
+    values: Tensor
+    """[outputs, inputs], or int32 words of codes in the order that unpack.py describes."""
+    inputs: int
+    bias: Tensor | None = None
+    gated: bool = False
+    """Gate and up rows alternate, so that one thread holds both halves of a result."""
+    routed: bool = False
+    experts: int = 1
+    bits: int = 0
+    """0 for a dense weight."""
+    group_size: int = 0
+    groups: Tensor | None = None
+    """[groups, outputs]: a scale and a zero point, side by side in one integer."""
+    order: Tensor | None = None
+    """[experts, inputs]: the input that each column multiplies."""
+
+    @property
+    def outputs(self) -> int:
+        """Of one expert, with gate and up counted apart."""
+        return self.values.shape[0] // self.experts
+
+    @property
+    def form(self) -> tuple[object, ...]:
+        """Matrices of one form run the same kernels."""
+        optional = (self.bias is None, self.order is None)
+        shape = (self.outputs, self.inputs, self.experts)
+        return (*shape, self.gated, self.routed, self.bits, self.group_size, *optional)
+
+
+def pack(parts: Sequence[Weight], device: torch.device, gated: bool) -> Matrix:
+    matrices = [_matrix(part, device) for part in parts]
+    if not all(_share_a_launch(matrices[0], other) for other in matrices[1:]):
+        raise ValueError("the parts of a weight must share one format and one input order")
+    return _join(matrices, gated)
+
+
+def stack(experts: Sequence[Matrix]) -> Matrix:
+    first = experts[0]
+    if any((each.bits, each.group_size) != (first.bits, first.group_size) for each in experts):
+        raise ValueError("the experts of a layer must share one quantisation format")
+    order = None
+    if any(expert.order is not None for expert in experts):
+        plain = torch.arange(first.inputs, dtype=torch.int32, device=first.values.device)[None]
+        order = torch.cat([plain if each.order is None else each.order for each in experts])
+    joined = _join(experts, alternate=False)
+    return replace(joined, gated=first.gated, experts=len(experts), routed=True, order=order)
+
+
+def _share_a_launch(first: Matrix, second: Matrix) -> bool:
+    if (first.bits, first.group_size) != (second.bits, second.group_size):
+        return False
+    if first.order is None or second.order is None:
+        return first.order is second.order
+    return torch.equal(first.order, second.order)
+
+
+def _join(parts: Sequence[Matrix], alternate: bool) -> Matrix:
+    def join(tensors: list[Tensor], axis: int = 0) -> Tensor:
+        if alternate:
+            return torch.stack(tensors, axis + 1).flatten(axis, axis + 1)
+        return torch.cat(tensors, axis)
+
+    if len(parts) == 1:
+        return parts[0]
+    biases = [part.bias for part in parts if part.bias is not None]
+    if biases:
+        biases = [biases[0].new_zeros(p.outputs) if p.bias is None else p.bias for p in parts]
+    groups = [part.groups for part in parts if part.groups is not None]
+    return replace(
+        parts[0],
+        gated=alternate,
+        values=join([part.values for part in parts]),
+        bias=join(biases) if biases else None,
+        groups=join(groups, axis=1) if groups else None,
+    )
+
+
+def _matrix(weight: Weight, device: torch.device) -> Matrix:
+    def own(tensor: Tensor) -> Tensor:
+        return tensor.to(device, copy=True, memory_format=torch.contiguous_format)
+
+    bias = None if weight.bias is None else own(weight.bias).float()
+    if isinstance(weight, DenseWeight):
+        return Matrix(own(weight.values), weight.values.shape[1], bias)
+    scales = weight.scales.to(device)
+    pairs = torch.stack([scales.T, weight.zeros.to(device, scales.dtype).T], -1).contiguous()
+    return Matrix(
+        _words(weight.codes.to(device), weight.bits),
+        weight.codes.shape[1],
+        bias,
+        bits=weight.bits,
+        group_size=weight.group_size,
+        groups=pairs.view(torch.int32 if scales.itemsize == 2 else torch.int64).squeeze(-1),
+        order=None if weight.order is None else own(weight.order)[None],
+    )
+
+
+def _words(codes: Tensor, bits: int) -> Tensor:
+    outputs, inputs = codes.shape
+    pairs = 16 // bits
+    codes = torch.nn.functional.pad(codes, (0, -inputs % (32 * pairs)))
+    # From [block, word, pair, thread, half] to [block, thread, word, half, pair].
+    codes = codes.reshape(outputs, -1, 4, pairs, 4, 2).permute(0, 1, 4, 2, 5, 3)
+    if bits == 4:
+        codes = codes[..., 0::2] | (codes[..., 1::2] << 4)
+    return codes.reshape(outputs, -1).contiguous().view(torch.int32)

@@ -1,0 +1,140 @@
+"""The kernels' logic on Triton's interpreter, against float64 and brute force.
+
+Triton chooses the interpreter at import, so test_interpreter.py runs this file in a process of its
+own. NumPy does the sums here. Their order is for the contract tests to check, on a GPU.
+"""
+
+import numpy as np
+import pytest
+import torch
+from triton.runtime import interpreter
+
+from replique.kernels.cuda import attention_plan
+from replique.kernels.cuda.backend import CudaKernels
+from replique.kernels.cuda.launch import Chip
+from replique.kernels.interface import AttentionShape
+from tests.kernels import test_contract_attention as attention_contract
+from tests.kernels import test_contract_experts as experts_contract
+from tests.kernels import test_contract_linear as linear_contract
+from tests.kernels import test_contract_sampling as sampling_contract
+from tests.support.kernels import Inputs, assert_close, exact_linear, token_layout
+
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # Masked lanes overflow.
+
+
+@pytest.fixture(autouse=True)
+def scalars_as_loop_bounds(monkeypatch):
+    """Triton 3.6 calls `int` on one-element arrays, which NumPy 2.4 refuses."""
+    patch = interpreter._patch_lang_tensor
+
+    def patch_index(tensor, scope):
+        patch(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: self.handle.data.item())
+
+    monkeypatch.setattr(interpreter, "_patch_lang_tensor", patch_index)
+
+
+@pytest.fixture
+def kernels():
+    return CudaKernels(torch.device("cpu"), torch.float16, chip=Chip("interpreter", 90, 4))
+
+
+@pytest.mark.parametrize("name", ["dense-odd-with-bias", "int4-reordered-with-bias"])
+def test_products_and_their_endings(kernels, monkeypatch, name):
+    monkeypatch.setattr(linear_contract, "ROWS", 5)
+    monkeypatch.setattr(linear_contract, "OUTPUTS", 67)
+    linear_contract.test_products_agree_with_float64(kernels, linear_contract.Case(kernels, name))
+
+
+@pytest.mark.parametrize(("rows", "bits"), [(40, None), (1100, None), (3, 8), (1100, 4)])
+def test_tiles_cover_the_result(kernels, rows, bits):
+    inputs = Inputs(kernels)
+    weight, x = inputs.weight(264, 192, bits, 64), inputs.values(rows, 192)
+    assert_close(kernels.linear(x, kernels.pack([weight])), exact_linear(x, weight))
+
+
+@pytest.mark.parametrize("quantized", [False, True])
+def test_experts(kernels, monkeypatch, quantized):
+    monkeypatch.setattr(experts_contract, "ROWS", 5 if quantized else 18)
+    experts_contract.test_experts_agree_with_float64(experts_contract.Layer(kernels, quantized))
+
+
+def test_embedding_and_norm(kernels):
+    inputs = Inputs(kernels)
+    table, gains, ids = inputs.weight(9, 1100), inputs.values(1100), inputs.integers(9, 3)
+    x = kernels.embed(ids, kernels.pack([table]), 12.0)
+    assert_close(x, table.values[ids].double() * 12)
+    expected = torch.nn.functional.rms_norm(x.double(), [1100], gains.double(), 1e-5)
+    assert_close(kernels.rms_norm(x, gains, 1e-5), expected)
+
+
+def test_rotary_and_cache(kernels, monkeypatch):
+    monkeypatch.setattr(attention_contract, "LENGTHS", (7, 2))
+    sequences = attention_contract.Sequences(kernels, AttentionShape(3, 1, 80), 4, True)
+    steps = [([(1, 0), (1, 1)], [(0, 0, 5)]), ([(0, 5), (0, 6)], [])]
+    for slot, result in enumerate(sequences.run(steps)):
+        assert_close(result, sequences.exact(slot))
+
+
+@pytest.mark.parametrize("window", [0, 300])
+def test_attention_over_segments(kernels, window):
+    inputs, shape = Inputs(kernels), AttentionShape(3, 1, 16)
+    (cache,) = kernels.allocate_kv(1, 12, shape)
+    for half in cache:
+        half.copy_(inputs.values(*half.shape))
+    table = inputs.permutation(12)[None]
+    layout = token_layout(table, [(0, 700), (0, 3)], [(0, 490, 540)])
+    queries = inputs.values(52, 3, 16)
+    plan = kernels.plan_attention(layout, shape)
+    assert plan.piece_count > 0
+    result = kernels.attend(queries.flatten(1), cache, plan, 0.25, window)
+
+    keys, values = (half.view(12, -1, 16)[table[0]].flatten(0, 1).double() for half in cache)
+    ages = (layout.positions[:, None] - torch.arange(len(keys)))[:, None]
+    hidden = (ages < 0) | (ages >= (window or len(keys)))
+    scores = (queries.double() @ keys.T * 0.25).masked_fill(hidden, -torch.inf)
+    assert_close(result, (scores.softmax(2) @ values).flatten(1))
+
+
+@pytest.mark.parametrize("most_pieces", [30, 1024])
+def test_jobs_cover_each_row_once_and_end_on_segments(kernels, monkeypatch, most_pieces):
+    monkeypatch.setattr(attention_plan, "MOST_PIECES", most_pieces)
+    positions = [9000, 0, 131071, 255, 256, 40000]
+    table = torch.zeros(1, 2048, dtype=torch.int32)
+    layout = token_layout(table, [(0, position) for position in positions])
+    kernels.launch.chip = Chip("interpreter", 90, 132)
+    plan = kernels.plan_attention(layout, AttentionShape(1, 1, 16))
+    jobs = plan.single_jobs[: len(positions) + plan.piece_count].tolist()
+    starts = [*range(0, 64, 4), *(page << n for n in range(3, 9) for page in range(8, 16))]
+    for row, position in enumerate(positions):
+        runs = [job[4:6] for job in jobs if job[:2] == [row, 1]]
+        pages = [page for run in runs for page in range(*run)]
+        assert pages == list(range(position // 64 + 1))
+        assert all(starts.index(end) == starts.index(first) + 1 for first, end in runs[1:-1])
+        assert jobs[row][7] == (len(runs) if len(runs) > 1 else 0)
+    assert jobs[0][7] > 1
+
+
+def test_greedy_sampling(kernels):
+    batch = sampling_contract.Batch(8, temperature=0)
+    assert batch.sample(kernels).tolist() == [batch.scores(row).argmax() for row in range(8)]
+
+
+def test_filters_leave_only_what_they_should(kernels):
+    """So hot that any token that a filter failed to drop would be as likely as those it kept."""
+    filters = {"top_k": [3, 0, 40], "top_p": [1, 0.0005, 0.04], "mask_row": [0, -1, 1]}
+    batch = sampling_contract.Batch(3, temperature=50, min_p=0, **filters)
+    for row, token in enumerate(batch.sample(kernels)):
+        odds = sampling_contract.exact_probabilities(batch.scores(row), batch.rows[row])
+        assert 1 < np.count_nonzero(odds) < 5
+        assert odds[token] > 0
+
+
+def test_logprobs(kernels):
+    logits = sampling_contract.random_logits(2).round()
+    result = kernels.logprobs(logits, torch.tensor([5, 5000], dtype=torch.int32), 5)
+    exact = logits.double().log_softmax(1)
+    ranked = exact.sort(dim=1, descending=True, stable=True)
+    assert_close(result.chosen, exact[[0, 1], [5, 5000]])
+    assert_close(result.top_values, ranked.values[:, :5])
+    assert result.top_ids.tolist() == ranked.indices[:, :5].tolist()

@@ -1,0 +1,125 @@
+import dataclasses
+
+import pytest
+import torch
+
+from replique.errors import StartupError
+from replique.kernels.interface import AttentionShape
+from tests.support.kernels import Inputs, sample, sampling_rows, token_layout
+
+pytest.importorskip("triton")
+
+from replique.kernels.cuda import selftest, tiles
+from replique.kernels.cuda.backend import CudaKernels
+from replique.kernels.cuda.launch import Chip
+
+SHARED_MEMORY = {80: 163 << 10, 86: 99 << 10, 89: 99 << 10, 90: 227 << 10}
+SHAPE = AttentionShape(8, 2, 128)
+
+
+def without_a_gpu(capability, dtype=torch.bfloat16, **options):
+    return CudaKernels(torch.device("cpu"), dtype, chip=Chip("GPU", capability, 100), **options)
+
+
+def gated(kernels, bits=None):
+    weight = Inputs(kernels).weight(256, 512, bits, 128)
+    return kernels.pack_gated(weight, weight)
+
+
+def assert_fits(kernels):
+    binaries = kernels.launch.compiled.values()
+    assert {"_attend", "pointer_matmul"} <= {binary.name for binary in binaries}
+    limit = SHARED_MEMORY[kernels.launch.chip.capability]
+    assert [binary.name for binary in binaries if binary.metadata.shared > limit] == []
+
+
+@pytest.mark.parametrize("capability", [80, 86, 89])
+def test_the_path_without_tma_compiles_within_shared_memory(capability):
+    kernels = without_a_gpu(capability)
+    kernels.allocate_kv(1, 1, SHAPE)
+    _alive = gated(kernels), gated(kernels, bits=4)
+    kernels.self_test(8192).compile()
+    assert_fits(kernels)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+@pytest.mark.parametrize("capability", [86, 90])
+def test_every_format_compiles_within_shared_memory(capability, dtype):
+    kernels = without_a_gpu(capability, dtype)
+    kernels.allocate_kv(1, 1, SHAPE)
+    weights = [Inputs(kernels).weight(16384, 256, bits, 32, bias=True) for bits in (None, 4, 8)]
+    packed = [kernels.pack([weight]) for weight in weights]
+    _alive = [kernels.pack_experts([each, each]) for each in packed]
+    kernels.self_test(8192).compile()
+    assert_fits(kernels)
+
+
+@pytest.mark.parametrize(
+    ("capability", "options", "message"),
+    [
+        (75, {}, "too old"),
+        (86, {"tma": True}, "for Hopper"),
+        (90, {"attention_backend": "other"}, "use 'triton'"),
+    ],
+)
+def test_what_the_gpu_cannot_do_is_refused(capability, options, message):
+    with pytest.raises(StartupError, match=message):
+        without_a_gpu(capability, **options)
+
+
+def test_parts_of_different_formats_are_refused():
+    kernels = without_a_gpu(90)
+    with pytest.raises(ValueError, match="one format"):
+        kernels.pack([Inputs(kernels).weight(8, 128, bits) for bits in (4, 8)])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tma", [None, False])
+def test_tiles_pass_the_self_test_and_nothing_compiles_after_it(tma):
+    kernels = CudaKernels(torch.device("cuda"), torch.bfloat16, tma=tma)
+    inputs, chosen_tiles = Inputs(kernels), kernels.products.tiles
+    up, down = gated(kernels, bits=4), kernels.pack([inputs.weight(512, 256)])
+    stacked = kernels.pack_experts([gated(kernels)] * 4), kernels.pack_experts([down] * 4)
+    (cache,) = kernels.allocate_kv(1, 20, SHAPE)
+    kernels.prepare(1200)
+    assert kernels.products.tiles == chosen_tiles
+    compiled = len(kernels.launch.compiled)
+
+    table, rotary = inputs.permutation(21).clamp(max=19)[1:][None], inputs.values(1200, 128).float()
+    for rows in (1, 2, 16, 17, 33, 64, 100, 129, 257, 513, 1200):
+        x = kernels.embed(inputs.integers(512, rows + 1)[1:], down).repeat(1, 2)
+        inner = kernels.gated_linear(kernels.rms_norm(x, x[0], 1e-5), up)
+        logits = kernels.logits(inner, down)
+        kernels.linear(inner, down, kernels.linear(inner, down).repeat(1, 2)[:, 512:])
+        experts, shares = kernels.route(logits[:, :4], 2, True)
+        kernels.expert_down(
+            kernels.expert_up(x, experts, stacked[0]), experts, shares, stacked[1], x
+        )
+        plan = kernels.plan_attention(
+            token_layout(table, [(0, 0)], [(0, 1, rows)][: rows - 1]), SHAPE
+        )
+        queries = kernels.rotate_and_store(x.repeat(1, 3), rotary, cache, plan)
+        kernels.attend(queries, cache, plan, 0.1, window=rows)
+        sample(kernels, logits, sampling_rows(rows, top_p=0.5, presence_penalty=1), [(0, 1, 2.0)])
+        kernels.logprobs(logits, experts[:, 0], rows % 20)
+    assert len(kernels.launch.compiled) == compiled
+
+
+@pytest.mark.gpu
+def test_a_tile_that_changes_bits_is_dropped_for_the_fixed_one(caplog):
+    kernels = CudaKernels(torch.device("cuda"), torch.bfloat16)
+    kernels.allocate_kv(1, 1, SHAPE)
+    # Four warps on sixteen rows share each row's sum, and so reorder it.
+    shared_rows = tiles.AttentionTile(rows=16, stages=2, warps=4)
+    kernels.products.tiles = dataclasses.replace(tiles.FIXED, single_rows=shared_rows)
+    kernels.prepare(64)
+    assert kernels.products.tiles == tiles.FIXED
+    assert "one fixed tile" in caplog.text
+
+
+def test_start_up_stops_if_even_the_fixed_tile_fails(monkeypatch):
+    monkeypatch.setattr(selftest.SelfTest, "compile", lambda self: None)
+    monkeypatch.setattr(selftest.SelfTest, "failure", lambda self: "a product changes")
+    with pytest.raises(StartupError, match="a product changes, so replies would follow the load"):
+        without_a_gpu(86).prepare(64)
