@@ -33,10 +33,13 @@ Parsed = TypeVar("Parsed", bound=Message)
 class WorkerServer:
     """Serves one `Worker` until it is stopped or fails."""
 
-    def __init__(self, worker: "Worker", server: RpcServer, stall_timeout: float) -> None:
+    def __init__(
+        self, worker: "Worker", server: RpcServer, stall_timeout: float, tokenizer_digest: str = ""
+    ) -> None:
         self._worker = worker
         self._server = server
         self._stall_timeout = stall_timeout
+        self._tokenizer_digest = tokenizer_digest
         self._connections: set[Connection] = set()
         self._draining = False
 
@@ -173,6 +176,7 @@ class WorkerServer:
             running=stats.running,
             waiting=stats.waiting,
             kv_cache_usage=stats.pages_used / stats.pages_total,
+            tokenizer_digest=self._tokenizer_digest,
         )
 
 

@@ -13,7 +13,7 @@ class GetStatusRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class WorkerStatus(_message.Message):
-    __slots__ = ("state", "fingerprint", "vocab_size", "max_model_len", "eos_token_ids", "masks_available", "running", "waiting", "kv_cache_usage")
+    __slots__ = ("state", "fingerprint", "vocab_size", "max_model_len", "eos_token_ids", "masks_available", "running", "waiting", "kv_cache_usage", "tokenizer_digest")
     class State(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         STATE_UNSPECIFIED: _ClassVar[WorkerStatus.State]
@@ -33,6 +33,7 @@ class WorkerStatus(_message.Message):
     RUNNING_FIELD_NUMBER: _ClassVar[int]
     WAITING_FIELD_NUMBER: _ClassVar[int]
     KV_CACHE_USAGE_FIELD_NUMBER: _ClassVar[int]
+    TOKENIZER_DIGEST_FIELD_NUMBER: _ClassVar[int]
     state: WorkerStatus.State
     fingerprint: str
     vocab_size: int
@@ -42,7 +43,8 @@ class WorkerStatus(_message.Message):
     running: int
     waiting: int
     kv_cache_usage: float
-    def __init__(self, state: _Optional[_Union[WorkerStatus.State, str]] = ..., fingerprint: _Optional[str] = ..., vocab_size: _Optional[int] = ..., max_model_len: _Optional[int] = ..., eos_token_ids: _Optional[_Iterable[int]] = ..., masks_available: _Optional[bool] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ..., kv_cache_usage: _Optional[float] = ...) -> None: ...
+    tokenizer_digest: str
+    def __init__(self, state: _Optional[_Union[WorkerStatus.State, str]] = ..., fingerprint: _Optional[str] = ..., vocab_size: _Optional[int] = ..., max_model_len: _Optional[int] = ..., eos_token_ids: _Optional[_Iterable[int]] = ..., masks_available: _Optional[bool] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ..., kv_cache_usage: _Optional[float] = ..., tokenizer_digest: _Optional[str] = ...) -> None: ...
 
 class GenerateRequest(_message.Message):
     __slots__ = ("request_id", "prompt_ids", "sampling", "grammar", "resume_ids", "draft_ids", "cache_salt")

@@ -4,12 +4,9 @@ import pytest
 
 from replique.caches import use_build_caches
 from tests.support.checkpoints import write_checkpoint
-from tests.support.mesh import SMOL_MODEL, serve
+from tests.support.mesh import LIGHT, SMOL_MODEL, serve
 
 use_build_caches()
-
-# Several servers run at once, so none may size its cache from all the free memory.
-_SMALL_CACHE = ("--device", "cpu", "--kv-cache-tokens", "32768")
 
 
 def pytest_collection_modifyitems(config, items):
@@ -30,7 +27,7 @@ def pytest_runtest_setup(item):
 @pytest.fixture(scope="session")
 def mesh():
     """`replique serve` on SmolLM2."""
-    with serve(SMOL_MODEL, *_SMALL_CACHE) as service:
+    with serve(SMOL_MODEL, "--device", "cpu", "--kv-cache-tokens", "32768") as service:
         yield service
 
 
@@ -43,7 +40,7 @@ def tiny_model(tmp_path_factory):
 @pytest.fixture(scope="session")
 def tiny_mesh(tiny_model):
     """`replique serve` on the tiny model."""
-    with serve(tiny_model, *_SMALL_CACHE, "--threads", "1") as service:
+    with serve(tiny_model, *LIGHT) as service:
         yield service
 
 

@@ -13,3 +13,5 @@ class PoolConfig:
     """Seconds of silence after which a worker's requests move to another."""
     load_factor: float = 1.25
     """How far above the mean load a worker may go for the sake of its prefix cache."""
+    tokenizer_digest: str = ""
+    """A worker that reports another is never used."""

@@ -10,7 +10,8 @@ from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from replique.discovery import Endpoint, discover
-from replique.gateway.workers.link import WorkerLink
+from replique.gateway.workers.config import PoolConfig
+from replique.gateway.workers.link import STATES, WorkerLink
 from replique.proto.worker_conversions import info_from_message
 from replique.request import WorkerInfo
 from replique.rpc import Security
@@ -19,12 +20,12 @@ logger = logging.getLogger(__name__)
 
 
 class Fleet(Collector):
-    def __init__(self, addresses: Sequence[str], security: Security, worker_timeout: float) -> None:
+    def __init__(self, addresses: Sequence[str], security: Security, config: PoolConfig) -> None:
         self.info: WorkerInfo | None = None
         """The model that new requests get, or None if no worker is serving."""
         self._addresses = addresses
         self._security = security
-        self._worker_timeout = worker_timeout
+        self._config = config
         self._links: dict[Endpoint, WorkerLink] = {}
         self._serving: list[WorkerLink] = []
         self._changed = asyncio.Event()
@@ -39,7 +40,7 @@ class Fleet(Collector):
                 for endpoint in self._links.keys() - endpoints:
                     self._links.pop(endpoint).listed = False
                 for endpoint in sorted(endpoints - self._links.keys()):
-                    link = WorkerLink(endpoint, self._security, self._worker_timeout, self._review)
+                    link = WorkerLink(endpoint, self._security, self._config, self._review)
                     self._links[endpoint] = link
                     tasks.create_task(link.run())
                 self._review()
@@ -65,7 +66,7 @@ class Fleet(Collector):
         links = list(self._links.values())
         states = Counter(link.state for link in links)
         workers = GaugeMetricFamily("replique_gateway_workers", "Listed workers.", labels=["state"])
-        for state in ("serving", "draining", "stalled", "unreachable"):
+        for state in STATES:
             workers.add_metric([state], states[state])
         yield workers
         for name, field, description in (

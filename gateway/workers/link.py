@@ -10,11 +10,14 @@ import grpc
 
 from replique.discovery import Endpoint
 from replique.gateway.workers.attempt import Attempt, Interruption
+from replique.gateway.workers.config import PoolConfig
 from replique.proto import worker_pb2 as messages
 from replique.proto.worker_conversions import encodable, events_from_message, request_to_message
 from replique.proto.worker_pb2_grpc import WorkerStub
 from replique.request import GenerationRequest
 from replique.rpc import Security, open_channel
+
+STATES = ("serving", "draining", "stalled", "mismatched", "unreachable")
 
 _TICK_SECONDS = 0.25
 _QUIET_TICKS = 6  # Three missed heartbeats.
@@ -37,18 +40,17 @@ class WorkerLink:
         self,
         endpoint: Endpoint,
         security: Security,
-        silence_timeout: float,
+        config: PoolConfig,
         on_change: Callable[[], None],
     ) -> None:
         self.address = endpoint.address
         self.state = "unreachable"
-        """Or "serving", "draining" or "stalled"."""
         self.status = messages.WorkerStatus()
         self.listed = True
         """An unlisted worker gets no new requests, and its link ends with its last."""
         self._endpoint = endpoint
         self._security = security
-        self._silence_ticks = silence_timeout / _TICK_SECONDS
+        self._config = config
         self._on_change = on_change
         self._numbers = itertools.count()
         self._attempts: dict[str, Attempt] = {}
@@ -160,7 +162,7 @@ class WorkerLink:
         while self.listed or self._attempts:
             await asyncio.sleep(_TICK_SECONDS)
             self._silent_ticks += 1
-            if self._silent_ticks > self._silence_ticks:
+            if self._silent_ticks * _TICK_SECONDS > self._config.worker_timeout:
                 return "it does not answer"
         return "it is no longer listed"
 
@@ -169,9 +171,13 @@ class WorkerLink:
         self.status.CopyFrom(status)  # Or it would keep the whole message alive.
         self._foreign_load = max(status.running + status.waiting - len(self._attempts), 0)
         state = _STATE_NAMES.get(status.state, "stalled")
+        if len({status.tokenizer_digest, self._config.tokenizer_digest} - {""}) > 1:
+            state = "mismatched"
         if state != self.state:
-            level = logging.WARNING if state == "stalled" else logging.INFO
+            level = logging.INFO if state in ("serving", "draining") else logging.WARNING
             facts = {"worker": self.address, "fingerprint": status.fingerprint}
+            if state == "mismatched":
+                facts["why"] = "its tokenizer is not this gateway's; give both the same model"
             logger.log(level, f"worker {state}", extra=facts)
             self._failures = 0
             self._enter(state)

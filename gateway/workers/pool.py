@@ -49,7 +49,7 @@ class WorkerPool:
         config: PoolConfig | None = None,
     ) -> None:
         self._config = config or PoolConfig()
-        self._fleet = Fleet(addresses, security, self._config.worker_timeout)
+        self._fleet = Fleet(addresses, security, self._config)
         self._router = Router(self._config.load_factor)
         registry.register(self._fleet)
         self._failovers = Counter(

@@ -21,6 +21,8 @@ COMMANDS = {
     "grammar": "Run a grammar pod, which turns constraints into token masks.",
     "health": "Ask a service whether it can serve; for probes and scripts.",
     "check": "Test whether any OpenAI-compatible server's answers change with load.",
+    "batch": "Answer a file of requests in OpenAI's batch format; run it again to resume.",
+    "verify": "Confirm that recorded replies are what a model gives for their requests.",
 }
 
 

@@ -4,6 +4,7 @@ import asyncio
 import gc
 import json
 import resource
+import sys
 from argparse import Namespace
 from collections.abc import Sequence
 from contextlib import nullcontext, suppress
@@ -126,7 +127,8 @@ async def _serve(service: shared.Service, folder: Path, arguments: Namespace) ->
     from replique.gateway.app import create_app
     from replique.gateway.workers.pool import WorkerPool
 
-    pool_config = build(PoolConfig, arguments)
+    tokenizer = "" if service.supervised else shared.tokenizer_digest(folder)
+    pool_config = build(PoolConfig, arguments, tokenizer_digest=tokenizer)
     pool = WorkerPool(arguments.workers, service.security, service.registry, pool_config)
     frontend = Frontend(folder, pool, frontend_config(arguments))
     config = build(
@@ -144,6 +146,7 @@ async def _serve(service: shared.Service, folder: Path, arguments: Namespace) ->
             await asyncio.sleep(0.05)
         service.announce_ready()
 
+    sys.setswitchinterval(0.001)  # Streams must not wait long for the threads that tokenise.
     gc.freeze()  # Full collections then skip everything that was imported.
     async with pool, asyncio.TaskGroup() as tasks:
         announcing = tasks.create_task(announce())

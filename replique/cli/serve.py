@@ -23,7 +23,7 @@ _METRICS_FLAGS = (
     Flag("--worker-metrics-listen", "Serve the worker's own metrics on this HOST:PORT.", address),
     Flag("--grammar-metrics-listen", "Serve the grammar pod's metrics on this HOST:PORT.", address),
 )
-_FLAGS_BY_SERVICE = {
+FLAGS_BY_SERVICE = {
     "grammar": POD_FLAGS,
     "worker": (*MODEL_FLAGS, *ENGINE_FLAGS, STALL_TIMEOUT),
     "gateway": (*HTTP_FLAGS, *API_FLAGS, *POOL_FLAGS, REVISION),
@@ -56,7 +56,7 @@ def run(arguments: Namespace) -> int:
     with Supervisor(arguments.drain_timeout) as supervisor:
 
         def start(name: str, listener: socket.socket, *words: str) -> None:
-            flags = (*_FLAGS_BY_SERVICE[name], *_PROCESS_FLAGS)
+            flags = (*FLAGS_BY_SERVICE[name], *_PROCESS_FLAGS)
             metrics = vars(arguments).get(f"{name}_metrics_listen")
             extra = [f"--metrics-listen={metrics}"] if metrics else []
             line = [*words, *extra, *command_line(flags, arguments)]

@@ -15,6 +15,7 @@ from typing import Any
 from replique.discovery import join_address, listen_on, split_address
 from replique.errors import RepliqueError
 from replique.settings.flags import Flag, address, one_of, seconds
+from replique.vocabulary import Vocabulary
 
 READY = "ready"
 """What a service tells `serve` once it is up. Anything else that it says is why it failed."""
@@ -126,6 +127,13 @@ def service(name: str, arguments: Namespace, listen: str) -> Iterator[Service]:
             raise
         control.sendall(f"{' '.join(str(error).split())}\n".encode(errors="backslashreplace"))
         raise SystemExit(1) from error
+
+
+def tokenizer_digest(folder: Path) -> str:
+    """A gateway compares its own with each worker's, or it might decode another model's tokens."""
+    if not (folder / "tokenizer.json").exists():
+        return ""
+    return Vocabulary(Vocabulary.from_folder(folder).tokens, eos_token_ids=()).digest
 
 
 def _die_with_supervisor(control: socket.socket) -> None:

@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import os
 import threading
 import time
 from argparse import Namespace
@@ -57,11 +58,18 @@ def run(arguments: Namespace) -> int:
         try:
             service.run(_serve(worker, service, arguments))
         finally:
-            # Closing waits for the step loop, and a hung one must not keep the process alive.
-            closing = threading.Thread(target=worker.close, daemon=True)
-            closing.start()
-            closing.join(_CLOSE_SECONDS)
+            _close(worker)
     return 0
+
+
+def _close(worker: "Worker") -> None:
+    """Closing waits for the step loop, and a hung one must not keep the process alive."""
+    closing = threading.Thread(target=worker.close, daemon=True)
+    closing.start()
+    closing.join(_CLOSE_SECONDS)
+    if closing.is_alive():
+        logger.error("the step loop does not stop", extra={"failure": worker.failure})
+        os._exit(1)  # A normal exit would wait for the device.
 
 
 def _load(arguments: Namespace, service: shared.Service) -> "Worker":
@@ -88,7 +96,8 @@ async def _serve(worker: "Worker", service: shared.Service, arguments: Namespace
 
     service.registry.register(WorkerMetrics(worker))
     rpc = RpcServer(service.release_port(), service.security, service.announce_ready)
-    server = WorkerServer(worker, rpc, arguments.stall_timeout)
+    tokenizer = "" if service.supervised else shared.tokenizer_digest(worker.folder)
+    server = WorkerServer(worker, rpc, arguments.stall_timeout, tokenizer)
     await server.start()
     await server.wait_for(service.stopping)
     await server.drain(arguments.drain_timeout, service.hurried)

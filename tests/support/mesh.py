@@ -20,6 +20,8 @@ REPO = Path(__file__).resolve().parents[2]
 SMOL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 REPLIQUE = (sys.executable, "-P", "-m", "replique")
 START_SECONDS = 400
+LIGHT = ("--device", "cpu", "--kv-cache-tokens", "32768", "--threads", "1")
+"""Flags for a tiny model that runs beside other servers."""
 
 _ports = random.SystemRandom()
 _taken_ports = set()

@@ -114,12 +114,12 @@ class ScriptedWorker:
 
 
 @asynccontextmanager
-async def serving(listen="127.0.0.1:0", security=None, **options):
+async def serving(listen="127.0.0.1:0", security=None, tokenizer_digest="", **options):
     """A `ScriptedWorker` that also has `.address`, `.server` and `.rpc`."""
     worker = ScriptedWorker(**options)
     worker.rpc = RpcServer(listen, security or Security())
     worker.address = worker.rpc.address
-    worker.server = WorkerServer(worker, worker.rpc, stall_timeout=10)
+    worker.server = WorkerServer(worker, worker.rpc, 10, tokenizer_digest)
     await worker.server.start()
     try:
         yield worker

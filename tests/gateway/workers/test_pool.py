@@ -283,3 +283,13 @@ async def test_workers_come_and_go_with_their_name(monkeypatch):
         old.hold_at = None
         assert token_ids(events + await collect(stream)) == scripted_output(request())
         assert pool.metric("failovers_total", reason="lost") == 0
+
+
+async def test_worker_with_another_tokenizer_is_never_used():
+    async with (
+        serving(tokenizer_digest="theirs") as worker,
+        pool_of([worker.address], 0, tokenizer_digest="ours") as pool,
+    ):
+        await until(lambda: pool.metric("workers", state="mismatched") == 1)
+        with pytest.raises(UnavailableError):
+            pool.info()

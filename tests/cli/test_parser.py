@@ -1,0 +1,152 @@
+"""Command lines as vLLM's and SGLang's users already have them."""
+
+import dataclasses
+import re
+import subprocess
+import sys
+from importlib import import_module
+
+import pytest
+
+from replique.cli import COMMANDS, main, serve
+from replique.cli.parser import Parser
+from replique.grammar_service.compiler.limits import Limits
+from replique.inference.config import WorkerConfig
+from replique.settings.flags import build, command_line, secret_variables
+from replique.settings.model import ENGINE_FLAGS, MODEL_FLAGS, limits
+from tests.support.mesh import REPO, environment
+
+
+def parser_of(command):
+    parser = Parser(f"replique {command}", "")
+    import_module(f"replique.cli.{command}").add_arguments(parser)
+    return parser
+
+
+def parse(line, command="serve"):
+    return parser_of(command).parse(line.split())
+
+
+def refusal(line, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        parse(line)
+    (sentence,) = capsys.readouterr().err.splitlines()
+    return sentence
+
+
+VLLM = (
+    "org/m --dtype half --max-model-len 4K --tensor-parallel-size 2 --quantization gptq "
+    "--gpu-memory-utilization 0.5 --max-num-seqs 9 --max-num-batched-tokens 512 --revision v_1 "
+    "--no-enable-prefix-caching --enforce-eager --no-async-scheduling"
+)
+SGLANG = (
+    "--model-path org/m --dtype float16 --context-length 4096 --tp-size 2 --quantization gptq "
+    "--mem-fraction-static=0.5 --max-running-requests 9 --chunked-prefill-size 512 --revision=v_1 "
+    "--disable-radix-cache --disable-cuda-graph --disable-overlap-schedule"
+)
+
+
+@pytest.mark.parametrize("command", ["serve", "worker"])
+@pytest.mark.parametrize("line", [VLLM, SGLANG, re.sub(r"(?<=\w)-(?=\w)", "_", SGLANG)])
+def test_both_dialects_make_one_config(line, command):
+    assert build(WorkerConfig, parse(line, command)) == WorkerConfig(
+        "org/m",
+        revision="v_1",
+        dtype="float16",
+        quantization="gptq",
+        tp_size=2,
+        max_model_len=4096,
+        max_num_seqs=9,
+        max_num_batched_tokens=512,
+        max_queued_requests=4096,
+        memory_fraction=0.5,
+        prefix_cache=False,
+        cuda_graphs=False,
+        overlap=False,
+    )
+
+
+def test_every_worker_setting_and_grammar_limit_has_a_flag():
+    settings = {flag.dest for flag in (*MODEL_FLAGS, *ENGINE_FLAGS)}
+    assert {field.name for field in dataclasses.fields(WorkerConfig)} - settings == {"model"}
+    names = [field.name for field in dataclasses.fields(Limits)]
+    line = " ".join(f"--grammar_{name} 7" for name in names)
+    assert limits(parse(line, "grammar")) == Limits(**dict.fromkeys(names, 7))
+
+
+def test_serve_hands_each_service_its_settings_and_keeps_secrets_off_the_command_line():
+    arguments = parse(
+        f"{VLLM} --served-model-name a b --template-date 2030-01-02 --api-key hunter2 "
+        "--redis-url redis://:hunter2@127.0.0.1:1 --grammar-max-sessions 5 --max-failovers 0"
+    )
+    for name, flags in serve.FLAGS_BY_SERVICE.items():
+        words = command_line(flags, arguments)
+        assert "hunter2" not in " ".join(words)
+        received = parser_of(name).parse([*words, *(["m"] if name != "grammar" else [])])
+        for flag in flags:
+            given = secret_variables(flags, arguments).get(flag.variable)
+            assert (given or getattr(received, flag.dest)) == getattr(arguments, flag.dest)
+
+
+def test_secrets_come_from_the_environment(monkeypatch):
+    monkeypatch.setenv("REPLIQUE_API_KEY", "from-environment")
+    assert parse("m").api_key == "from-environment"
+    assert parse("m --api-key given").api_key == "given"
+
+
+def test_flags_that_mean_nothing_here_get_one_line_each(capsys):
+    flags = ["--trust-remote-code", "--enable-deterministic-inference", "--enable-auto-tool-choice"]
+    arguments = parse(f"{' '.join(flags)} m --sampling_backend pytorch --pp-size 1")
+    lines = capsys.readouterr().err.splitlines()
+    assert sorted(line.split()[2] for line in lines) == sorted(
+        [*flags, "--sampling-backend", "--pp-size"]
+    )
+    assert arguments == parse("m")
+
+
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        ("m --max-modle-len 5", "did you mean --max-model-len?"),
+        ("m --trust_remote", "did you mean --trust-remote-code?"),
+        ("m --zzz", "--help"),
+        ("m --enable-lora", "--enable-lora is not supported"),
+        ("m --pipeline-parallel-size 2", "not supported"),
+        ("m --kv-cache-dtype fp8", "not supported"),
+        ("m --dtype int3", "--dtype: must be one of"),
+        ("m --tp 0", "at least 1"),
+        ("m --port 70000", "--port"),
+        ("m --gpu-memory-utilization 90", "between"),
+        ("m --drain-timeout nan", "--drain-timeout"),
+        ("m --model other", "one model"),
+        ("", "one model"),
+    ],
+)
+def test_mistake_gets_one_sentence(line, words, capsys):
+    assert words in refusal(line, capsys)
+
+
+def test_misspelt_command_gets_a_suggestion(capsys):
+    assert main(["sevre", "m"]) == 2
+    assert "did you mean serve?" in capsys.readouterr().err
+
+
+def test_help_imports_nothing_heavy():
+    script = f"""
+import contextlib, sys
+from replique.cli import main
+for command in {list(COMMANDS)}:
+    with contextlib.suppress(SystemExit):
+        main([command, "--help"])
+print({{"torch", "numba", "transformers", "grpc"}} & set(sys.modules))
+"""
+    output = subprocess.check_output([sys.executable, "-c", script], env=environment(), text=True)
+    assert output.count("usage: replique") == len(COMMANDS)
+    assert output.splitlines()[-1] == "set()"
+
+
+def test_docs_name_every_flag_of_the_services():
+    docs = "".join((REPO / "docs" / page).read_text() for page in ("cli.md", "grammar.md"))
+    for command in ("serve", "gateway", "worker", "grammar", "check", "health"):
+        listed = re.findall(r"^  (--[a-z-]+)", parser_of(command).format_help(), re.MULTILINE)
+        assert [flag for flag in listed if flag not in docs] == []

@@ -1,0 +1,143 @@
+"""`replique serve` as a process: how it fails, how it stops, and what it leaves behind."""
+
+import contextlib
+import json
+import shlex
+import signal
+import subprocess
+
+import httpx
+import psutil
+import pytest
+
+from replique.discovery import listen_on
+from tests.support.checkpoints import write_checkpoint
+from tests.support.mesh import LIGHT, REPLIQUE, Service, environment, serve, wait_until
+
+
+def is_running(process):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+def children_of(mesh):
+    """By command, once all three have started."""
+
+    def started():
+        lines = {child: child.cmdline() for child in psutil.Process(mesh.pid).children()}
+        named = {line[4]: child for child, line in lines.items() if len(line) > 4}
+        return named if set(named) == {"gateway", "worker", "grammar"} else None
+
+    return wait_until(started)
+
+
+def failure_of(*words):
+    """The one line, apart from logs, with which a command fails."""
+    command = [*REPLIQUE, *map(str, words), "--log-level", "error", "--log-format", "json"]
+    # The pipes close only when the last process that holds them has ended.
+    result = subprocess.run(command, env=environment(), capture_output=True, text=True, timeout=300)
+    assert result.returncode == 1
+    (sentence,) = (result.stdout + result.stderr).splitlines()
+    return sentence
+
+
+def test_the_printed_request_works(tiny_mesh):
+    words = shlex.split(tiny_mesh.log().split("Try it:")[1].split("\n\n")[0].replace("\\\n", ""))
+    reply = httpx.post(words[1], json=json.loads(words[words.index("-d") + 1]), timeout=120)
+    assert reply.json()["choices"][0]["message"]["content"]
+
+
+def test_internal_services_want_a_secret_that_no_command_line_shows(tiny_mesh):
+    for child in children_of(tiny_mesh).values():
+        assert child.environ()["REPLIQUE_RPC_SECRET"] not in " ".join(child.cmdline())
+
+
+@pytest.mark.parametrize("command", ["serve", "gateway", "worker", "grammar"])
+def test_busy_port_is_found_before_the_model_is_looked_at(command, tmp_path):
+    with listen_on("127.0.0.1:0") as busy:
+        port = busy.getsockname()[1]
+        place = (
+            ["--port", port] if command in ("serve", "gateway") else [f"--listen=127.0.0.1:{port}"]
+        )
+        model = [] if command == "grammar" else [tmp_path]
+        assert f"{port} (address already in use)" in failure_of(command, *model, *place)
+
+
+def unsupported(folder):
+    return write_checkpoint(folder, architectures=["MambaForCausalLM"], model_type="mamba"), "Mamba"
+
+
+def truncated(folder):
+    weights = write_checkpoint(folder) / "model.safetensors"
+    weights.write_bytes(weights.read_bytes()[:-1000])
+    return folder, "model.safetensors"
+
+
+def missing(folder):
+    (write_checkpoint(folder) / "model.safetensors").unlink()
+    return folder, "safetensors"
+
+
+def absent(folder):
+    return folder / "absent", "absent"
+
+
+@pytest.mark.parametrize("breakage", [unsupported, truncated, missing, absent])
+def test_unusable_model_stops_start_up_with_one_sentence(breakage, tmp_path):
+    model, words = breakage(tmp_path)
+    assert words in failure_of("serve", model, "--port", 0, *LIGHT)
+
+
+def test_too_little_memory_stops_start_up_with_one_sentence(tiny_model):
+    assert "memory" in failure_of("serve", tiny_model, "--port", 0, "--kv-cache-tokens", "100G")
+
+
+def test_ctrl_c_ends_everything_even_in_the_middle_of_a_request(tiny_model):
+    command = [*REPLIQUE, "serve", tiny_model, "--port", 0, *LIGHT]
+    with Service(command, 0, "Try it:").wait_ready() as mesh:
+        url = mesh.log().split("curl ")[1].split()[0]
+        processes = mesh.descendants()
+        messages = [{"role": "user", "content": "Hello"}]
+        body = {"messages": messages, "n": 32, "ignore_eos": True, "stream": True}
+        with httpx.stream("POST", url, json=body | {"model": str(tiny_model)}) as response:
+            assert response.status_code == 200
+            mesh.process.send_signal(signal.SIGINT)
+            assert mesh.process.wait(60) == 0
+        assert len(processes) >= 3
+        assert not any(map(is_running, processes))
+        assert "Traceback" not in mesh.log()
+
+
+def test_sigterm_lets_a_running_request_finish(tiny_model):
+    body = {"model": str(tiny_model), "prompt": "a", "max_tokens": 800, "regex": "[a-z ]{9000}"}
+    with serve(tiny_model, *LIGHT, "--drain-timeout", 120) as mesh:
+        processes = mesh.descendants()
+        url = f"{mesh.url}/v1/completions"
+        with httpx.stream("POST", url, json=body | {"stream": True}, timeout=120) as response:
+            mesh.process.terminate()
+            events = [line for line in response.iter_lines() if line]
+        assert json.loads(events[-2][6:])["choices"][0]["finish_reason"] == "length"
+        assert mesh.process.wait(60) == 0
+        assert not any(map(is_running, processes))
+
+
+@pytest.mark.parametrize(
+    ("loaded", "ranks"), [(False, 1), (True, 2)], ids=["while loading", "with two ranks"]
+)
+def test_kill_9_leaves_nothing_running(tiny_model, loaded, ranks):
+    with serve(tiny_model, *LIGHT, "--tp-size", ranks, wait=loaded) as mesh:
+        children_of(mesh)
+        processes = mesh.descendants()
+        assert len(processes) >= 2 + ranks
+        mesh.kill()
+        wait_until(lambda: not any(map(is_running, processes)))
+
+
+def test_death_of_a_child_ends_the_others_and_is_named(tiny_model):
+    with serve(tiny_model, *LIGHT, wait=False) as mesh:
+        children = children_of(mesh)
+        children["worker"].kill()
+        assert mesh.process.wait(60) == 1
+        assert "The worker process was killed" in mesh.log()
+        assert not any(map(is_running, children.values()))
