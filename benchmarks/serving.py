@@ -2,7 +2,8 @@
 
 python benchmarks/serving.py --json FILE [--only latency throughput]
 
-`prefill` counts prompt tokens. Sampling is greedy, and end tokens are ignored.
+`prefill` counts prompt tokens. Sampling is greedy, and end tokens are ignored. With
+FlashInfer installed, the baseline in baseline.py is measured afterwards and printed.
 """
 
 import argparse
@@ -10,6 +11,7 @@ import json
 import random
 import statistics
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1]))  # So that it runs from a bare checkout.
@@ -40,24 +42,45 @@ def measure(worker: Worker, name: str, repeats: int) -> float:
     return round(median, 1)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    add_model_arguments(parser)
-    parser.add_argument("--only", nargs="+", default=list(WORKLOADS), metavar="WORKLOAD")
-    parser.add_argument("--speculation", action="store_true", help="leave speculation on")
-    arguments = parser.parse_args()
-    names = ",".join(arguments.only).split(",")
-    if unknown := set(names) - set(WORKLOADS):
-        parser.error(f"--only: no workload {min(unknown)!r}; pick from {', '.join(WORKLOADS)}")
-
-    with start_worker(arguments, speculation=arguments.speculation) as worker:
+def measure_all(arguments: argparse.Namespace, names: list[str]) -> dict[str, float]:
+    settings = {"speculation": arguments.speculation, "attention_backend": arguments.attention}
+    with start_worker(arguments, **settings) as worker:
         run(worker, random_requests(worker, random.Random(0), 8, 512, 8))
         figures = {name: measure(worker, name, arguments.repeats) for name in names}
         if arguments.speculation:
             stats = worker.stats()
             print(f"{stats.accepted_tokens} of {stats.drafted_tokens} drafted tokens were accepted")
+    return figures
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add_model_arguments(parser)
+    parser.add_argument("--only", nargs="+", default=list(WORKLOADS), metavar="WORKLOAD")
+    parser.add_argument("--speculation", action="store_true", help="leave speculation on")
+    parser.add_argument("--attention-backend", dest="attention", default="auto")
+    parser.add_argument("--no-baseline", action="store_true")
+    arguments = parser.parse_args()
+    names = ",".join(arguments.only).split(",")
+    if unknown := set(names) - set(WORKLOADS):
+        parser.error(f"--only: no workload {min(unknown)!r}; pick from {', '.join(WORKLOADS)}")
+
+    figures = measure_all(arguments, names)
     if arguments.json:
         arguments.json.write_text(json.dumps(figures, indent=2) + "\n")
+    if arguments.no_baseline or arguments.model or arguments.int4:
+        return
+    if not find_spec("flashinfer"):
+        print("No baseline: it needs the flashinfer extra.")
+        return
+    from benchmarks.baseline import stock_kernels
+
+    print("Baseline: this engine on cuBLAS and stock FlashInfer, not deterministic")
+    with stock_kernels():
+        baseline = measure_all(arguments, names)
+    print(
+        "Ours over it:", ", ".join(f"{name} {figures[name] / baseline[name]:.2f}" for name in names)
+    )
 
 
 if __name__ == "__main__":

@@ -10,6 +10,7 @@ from torch import Tensor
 from replique.caches import available_cpus
 from replique.errors import StartupError
 from replique.inference.config import WorkerConfig
+from replique.inference.models.config import ModelConfig
 from replique.kernels.interface import Kernels
 
 
@@ -31,14 +32,21 @@ def choose_device(config: WorkerConfig, rank: int = 0) -> torch.device:
     return torch.device("cuda", 0 if config.share_gpu else rank)
 
 
-def load_kernels(config: WorkerConfig, device: torch.device, dtype: torch.dtype) -> Kernels:
-    if device.type == "cuda":
-        from replique.kernels.cuda.backend import CudaKernels
+def load_kernels(config: WorkerConfig, model: ModelConfig, device: torch.device) -> Kernels:
+    """Each backend is imported only when chosen, as each needs other libraries."""
+    if device.type == "cpu":
+        from replique.kernels.cpu.backend import CpuKernels
 
-        return CudaKernels(device, dtype, config.attention_backend)
-    from replique.kernels.cpu.backend import CpuKernels
+        threads = (config.threads or available_cpus()) // config.tp_size
+        return CpuKernels(model.dtype, max(1, threads))
+    if config.attention_backend == "flashinfer":
+        from replique.kernels.cuda.flashinfer_backend import FlashInferKernels
 
-    return CpuKernels(dtype, max(1, (config.threads or available_cpus()) // config.tp_size))
+        head_dim = model.attention_shape(config.tp_size).head_dim
+        return FlashInferKernels(device, model.dtype, head_dim, max(model.windows))
+    from replique.kernels.cuda.backend import CudaKernels
+
+    return CudaKernels(device, model.dtype)
 
 
 def make_current(device: torch.device) -> None:

@@ -60,7 +60,7 @@ class Shard:
         memory.check_weights()
         self.step_tokens = group.least(memory.step_tokens)  # Also: all have measured free memory.
 
-        self.kernels = load_kernels(config, device, model.dtype)
+        self.kernels = load_kernels(config, model, device)
         self._decoder = load_decoder(
             model,
             folder,

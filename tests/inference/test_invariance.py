@@ -89,8 +89,11 @@ def check_on_gpu(config, longest_prompt):
 
 
 @pytest.mark.gpu
-def test_gpu_bits_do_not_depend_on_conditions_at_llama_8b_shape(tmp_path):
-    config = on_gpu(write_shape("llama-3.1-8b", tmp_path), 1408, load_format="dummy")
+@pytest.mark.parametrize("backend", ["triton", pytest.param("flashinfer", marks=pytest.mark.slow)])
+def test_gpu_bits_do_not_depend_on_conditions_at_llama_8b_shape(tmp_path, backend):
+    pytest.importorskip(backend)
+    folder = write_shape("llama-3.1-8b", tmp_path)
+    config = on_gpu(folder, 1408, load_format="dummy", attention_backend=backend)
     exercised = check_on_gpu(config, 1300)
     assert all(exercised[name] for name in DISTURBANCES), exercised
 
