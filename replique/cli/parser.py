@@ -6,8 +6,23 @@ import sys
 from collections.abc import Iterable, Sequence
 from typing import Any, NoReturn
 
-from replique.settings.flags import Flag, suggest
+from replique.settings.flags import (
+    Flag,
+    address,
+    addresses,
+    count,
+    count_or_auto,
+    suggest,
+    whole_number,
+)
 from replique.settings.foreign import ForeignFlag
+
+_PLACEHOLDERS: dict[object, str] = {
+    **dict.fromkeys((count, count_or_auto, whole_number), "N"),
+    **dict.fromkeys(("timeout", "ttl"), "SECONDS"),
+    address: "HOST:PORT",
+    addresses: "HOST:PORT,...",
+}
 
 
 class Parser(argparse.ArgumentParser):
@@ -33,7 +48,7 @@ class Parser(argparse.ArgumentParser):
             if flag.parse is None:
                 options |= {"action": "store_const", "const": flag.value}
             else:
-                options |= {"type": flag.parse, "metavar": flag.dest.rpartition("_")[2].upper()}
+                options |= {"type": flag.parse, "metavar": _placeholder(flag)}
                 text += "" if flag.default is None else f" Default: {flag.default}."
             if flag.many:
                 options |= {"action": "extend", "nargs": "+"}
@@ -79,6 +94,11 @@ class Parser(argparse.ArgumentParser):
             if name.startswith("--") and name not in known:
                 hint = suggest(name, known) or f"see `{self.prog} --help`."
                 self.error(f"{name} is not a flag of this command; {hint}")
+
+
+def _placeholder(flag: Flag) -> str:
+    last_word = flag.dest.rpartition("_")[2]
+    return _PLACEHOLDERS.get(flag.parse) or _PLACEHOLDERS.get(last_word, last_word.upper())
 
 
 def _with_dashes(word: str) -> str:

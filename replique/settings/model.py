@@ -158,7 +158,7 @@ TEXT_FLAGS = (
 LIMIT_FLAGS = tuple(
     Flag(
         f"--{_LIMIT_PREFIX}{each.name}".replace("_", "-"),
-        each.metadata["help"],
+        f"Limits the {each.metadata['help']}.",
         count,
         each.default,
     )
