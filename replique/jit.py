@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 import numba
-from numba.core import caching, compiler, dispatcher, serialize
+from numba.core import caching, compiler, serialize
 
 _CHECKSUM_BYTES = 32
 
@@ -29,8 +29,8 @@ def njit(**options: Any) -> Callable[[Callable[..., Any]], Any]:
     """
 
     def decorate(function: Callable[..., Any]) -> Any:
-        compiled = numba.njit(**options)(function)
-        if isinstance(compiled, dispatcher.Dispatcher):  # NUMBA_DISABLE_JIT leaves it plain.
+        compiled: Any = numba.njit(**options)(function)
+        if compiled is not function:  # NUMBA_DISABLE_JIT leaves it plain.
             compiled._cache = _Cache(function, options)
         return compiled
 

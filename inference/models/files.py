@@ -93,7 +93,8 @@ class TensorFiles:
                 f"{name} in {entry.path} is stored as {entry.dtype}; use a copy in {expected}."
             )
         try:
-            mapped = np.memmap(entry.path, mode="c", offset=entry.start, shape=entry.size)
+            # Given a Path, NumPy resolves its links each time, which a network disk makes slow.
+            mapped = np.memmap(str(entry.path), mode="c", offset=entry.start, shape=entry.size)
         except (OSError, ValueError) as error:
             raise _unreadable(entry.path, error) from error
         part = torch.frombuffer(mapped, dtype=stored).view(shape)[index]

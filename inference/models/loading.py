@@ -1,5 +1,6 @@
 """Building one rank's decoder, a weight at a time."""
 
+import ctypes
 import dataclasses
 import hashlib
 import json
@@ -58,10 +59,13 @@ def load_decoder(
     source = DummyWeights(config, device) if dummy else CheckpointWeights(config, folder, device)
     loader = _Loader(config, source, kernels, group)
     quiet = not progress or group.rank != 0
+    layers = []
     try:
         embedding, head = loader.tables()
         with tqdm(range(config.layers), "Loading weights", unit="layer", disable=quiet) as indices:
-            layers = [(loader.attention(index), loader.feed_forward(index)) for index in indices]
+            for index in indices:
+                layers.append((loader.attention(index), loader.feed_forward(index)))
+                _return_freed_host_memory()
         norm = source.norm("model.norm", config.hidden_size)
         rotary = config.rotary.table(max_model_len).to(device)
     except (torch.OutOfMemoryError, MemoryError) as error:
@@ -82,6 +86,12 @@ def weights_digest(config: ModelConfig, folder: Path, dummy: bool) -> str:
     content = f"dummy {DUMMY_VERSION}" if dummy else TensorFiles(folder).digest()
     text = json.dumps([settings, content], sort_keys=True, default=str)
     return hashlib.sha256(text.encode()).hexdigest()
+
+
+def _return_freed_host_memory() -> None:
+    """glibc keeps the gaps between packed weights, which can add a third to a model's size."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 @dataclass(frozen=True, slots=True)

@@ -75,8 +75,9 @@ def read_rotary(rope: Mapping[str, Any], head_dim: int, max_positions: int) -> t
             f"Rope scaling of type {kind!r} is not supported; linear, llama3 and yarn are."
         )
     # Rounding to fp32 is how the models were trained, and hides the last bits of pow and log.
-    scaled = np.float32([f * (1 - s + s / factor) for f, s in zip(plain, slowed, strict=True)])
-    return Rotary(tuple(scaled.tolist()), float(np.float32(amplitude))), max_positions
+    scaled = [each * (1 - part + part / factor) for each, part in zip(plain, slowed, strict=True)]
+    *frequencies, amplitude = np.array([*scaled, amplitude], np.float32).tolist()
+    return Rotary(tuple(frequencies), amplitude), max_positions
 
 
 def _ramp(value: float, start: float, end: float) -> float:

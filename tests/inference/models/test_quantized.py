@@ -24,7 +24,8 @@ from tests.support.decoding import (
 from tests.support.quantized import write_quantized_checkpoint
 
 V2 = {"checkpoint_format": "gptq_v2"}
-OLD_AWQ = {"quant_method": None, "bits": None, "group_size": None, "w_bit": 4, "q_group_size": 32}
+UNNAMED = {"quant_method": None}
+OLD_AWQ = {**UNNAMED, "bits": None, "group_size": None, "w_bit": 4, "q_group_size": 32}
 VARIANTS = {
     "v1": {},
     "v2": V2,
@@ -41,14 +42,14 @@ VARIANTS = {
     "quantised head": {"layers": {"lm_head": {}}, "vocab_size": 520},
     "settings per layer": {"layers": {"down_proj": {"bits": 8, "group_size": 64}, "o_proj": None}},
     "unlike parts": {"desc_act": True, "layers": {"k_proj": {"order_seed": 1}, "up_proj": None}},
-    "quantize_config.json": {"separate_file": "quantize_config.json", "labels": {"quant_method": None}},
+    "quantize_config.json": {"separate_file": "quantize_config.json", "labels": UNNAMED},
     "experts": {"architecture": "mixtral", "desc_act": True, "layers": {"1.w2": {"order_seed": 1}}},
     "unlike experts": {"architecture": "mixtral", "layers": {"1.w2": None, "2.w1": {"bits": 8}}},
     "awq": {"method": "awq", "architecture": "qwen2"},
     "awq experts": {"method": "awq", "architecture": "qwen3_moe", "group_size": 64},
     "awq head": {"method": "awq", "layers": {"lm_head": {}}, "vocab_size": 520},
     "quant_config.json": {"method": "awq", "separate_file": "quant_config.json", "labels": OLD_AWQ},
-}  # fmt: skip
+}
 # The formats are read by the same code on both devices, so a few cover the GPU's kernels.
 CASES = [(variant, "cpu") for variant in VARIANTS] + [
     pytest.param(variant, "cuda", marks=pytest.mark.gpu)
