@@ -1,0 +1,122 @@
+"""The record of one request: a line of OpenAI's batch output, with what it takes to replay it."""
+
+import hashlib
+import json
+from dataclasses import dataclass
+from typing import Any
+
+from replique.batch.lines import Json
+from replique.errors import RequestError
+from replique.gateway.errors import describe
+
+RECORD_VERSION = 1
+RECORD_START = b'{"id":"batch_req_'
+"""How every record that we write begins, which tells one cut short from someone else's data."""
+
+_ROUTES_BY_FIELD = {
+    "messages": "/v1/chat/completions",
+    "prompt": "/v1/completions",
+    "input": "/v1/responses",
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    url: str
+    body: Json
+
+    @classmethod
+    def read(cls, value: Json) -> "Request":
+        """Read `url` and `body`. Without a `url`, the body's fields tell the route."""
+        url, body = value.get("url"), value.get("body")
+        if not isinstance(body, dict):
+            raise RequestError("body", "is required, and must be an object")
+        if url is None:
+            url = _ROUTES_BY_FIELD[next(filter(body.get, _ROUTES_BY_FIELD), "messages")]
+        if url not in _ROUTES_BY_FIELD.values():
+            routes = ", ".join(_ROUTES_BY_FIELD.values())
+            raise RequestError("url", f"{url!r:.60} is not supported; use one of {routes}")
+        return cls(url, body)
+
+    @property
+    def has_seed(self) -> bool:
+        return any(self.body.get(name) is not None for name in ("seed", "sampling_seed"))
+
+    def with_seed(self, seed: Any) -> "Request":
+        """The same, with this seed unless it has its own."""
+        return self if self.has_seed else Request(self.url, {**self.body, "seed": seed})
+
+    def digest(self) -> bytes:
+        # Only the top level is sorted, since the order of a schema's properties shapes the reply.
+        return digest(encode([self.url, sorted(self.body.items())]))
+
+
+@dataclass(frozen=True, slots=True)
+class Record:
+    custom_id: Any
+    request: Request
+    reply: Json
+
+    @classmethod
+    def read(cls, value: Json) -> "Record | None":
+        """None for the record of a failed line, which claims nothing about the model.
+
+        A request's body and its reply may also stand bare, as a client would save them.
+        """
+        version = value.get("version", RECORD_VERSION)
+        if version != RECORD_VERSION:
+            raise RequestError(
+                "version", f"{version!r:.20} is not one that this release reads; upgrade Replique"
+            )
+        request, response = value.get("request"), value.get("response")
+        reply = response.get("body", response) if isinstance(response, dict) else None
+        if not isinstance(reply, dict) or reply.keys().isdisjoint(("choices", "output")):
+            if value.get("error") or (isinstance(reply, dict) and reply.get("error")):
+                return None
+            raise RequestError("response", "is required, and must hold the model's reply")
+        if not isinstance(request, dict):
+            raise RequestError("request", "is required, and must be an object")
+        wrapped = request if "body" in request else {"url": value.get("url"), "body": request}
+        return cls(value.get("custom_id"), Request.read(wrapped), reply)
+
+    @property
+    def fingerprint(self) -> Any:
+        return self.reply.get("system_fingerprint")
+
+    @property
+    def seeded_request(self) -> Request:
+        """The request, with the seed that the server drew if it had none."""
+        return self.request.with_seed(self.reply.get("seed"))
+
+    def to_line(self) -> bytes:
+        """Ids are derived and times are 0, so that the same request always gives the same bytes."""
+        name = digest(encode(self.custom_id) + self.request.digest()).hex()
+        kind = self.reply["id"].rstrip("0123456789abcdef")  # Such as "chatcmpl-".
+        times = dict.fromkeys(self.reply.keys() & {"created", "created_at"}, 0)
+        reply = self.reply | {"id": kind + name} | times
+        request = {"url": self.request.url, "body": self.request.body}
+        return _line(name, self.custom_id, 200, reply, error=None, request=request)
+
+
+def error_line(number: int, custom_id: Any, error: Exception) -> bytes:
+    """The record of an input line that could not be answered."""
+    status, reply = describe(error)
+    details = {name: reply["error"][name] for name in ("code", "message", "param")}
+    details |= {"message": f"line {number}: {details['message']}", "line": number}
+    name = digest(encode([custom_id, details])).hex()
+    return _line(name, custom_id, status, reply, error=details)
+
+
+def encode(value: Any) -> bytes:
+    # ASCII, so that no reader finds a line break, such as U+2028, inside a record.
+    return json.dumps(value, separators=(",", ":")).encode()
+
+
+def digest(data: bytes) -> bytes:
+    return hashlib.sha256(data).digest()[:16]
+
+
+def _line(name: str, custom_id: Any, status: int, reply: Json, **rest: Json | None) -> bytes:
+    response = {"status_code": status, "request_id": f"req_{name}", "body": reply}
+    record = {"id": f"batch_req_{name}", "custom_id": custom_id, "response": response, **rest}
+    return encode(record | {"version": RECORD_VERSION}) + b"\n"

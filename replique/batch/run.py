@@ -1,0 +1,126 @@
+"""One run of a batch, from opening its files to its last record."""
+
+import asyncio
+import logging
+import sqlite3
+import sys
+from argparse import Namespace
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from replique.batch.ledger import Job, Ledger
+from replique.batch.lines import Json
+from replique.batch.ordering import in_order
+from replique.batch.records import Record, Request, encode, error_line
+from replique.batch.results import ResultsFile
+from replique.batch.shard import Shard
+from replique.engine.model import LocalModel
+from replique.errors import RepliqueError, RequestError, StartupError, UnavailableError
+from replique.gateway.api import Api
+from replique.gateway.encoding import decode
+from replique.progress import Progress
+
+_MAX_HELD_BYTES = 128 * 2**20
+_ERRORS_SHOWN = 10
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(slots=True)
+class Summary:
+    answered_before: int
+    answered: int = 0
+    failed: int = 0
+
+
+class _Outcome(NamedTuple):
+    line: bytes
+    problem: str = ""
+
+
+def run_batch(
+    source: Path, destination: Path, shard: Shard, seed: int, settings: Namespace
+) -> Summary:
+    """Whatever can be refused without the model is refused before it loads."""
+    try:
+        with closing(Ledger(shard, seed)) as ledger:
+            ledger.read_input(source)
+            with ResultsFile(destination) as results:
+                ledger.read_results(results)
+                with closing(LocalModel(settings)) as model:
+                    return asyncio.run(Batch(ledger, results, model).run())
+    except sqlite3.OperationalError as error:
+        raise StartupError(
+            f"The input cannot be indexed ({error}); set TMPDIR to a folder with room for it."
+        ) from error
+
+
+class Batch:
+    def __init__(self, ledger: Ledger, results: ResultsFile, model: LocalModel) -> None:
+        if others := ledger.fingerprints - {model.fingerprint}:
+            raise StartupError(
+                f"{results.path} has results from fingerprint {min(others)}, and this model has "
+                f"{model.fingerprint}. They are never mixed, so resume with the same model, "
+                "settings and kind of device, or choose another output."
+            )
+        self._ledger = ledger
+        self._results = results
+        self._concurrency = model.concurrency
+        self._api = Api(model.frontend)
+        self._summary = Summary(ledger.answered)
+        self._progress = Progress(ledger.total, "requests", done=ledger.answered)
+
+    async def run(self) -> Summary:
+        with self._progress:
+            self._results.mend()
+            await in_order(
+                self._ledger.jobs(),
+                self._answer,
+                self._write,
+                concurrency=self._concurrency,
+                weigh=lambda outcome: len(outcome.line),
+                max_held=_MAX_HELD_BYTES,
+            )
+            self._results.sync()
+        return self._summary
+
+    async def _answer(self, job: Job) -> _Outcome:
+        tokens = 0
+        try:
+            if isinstance(job.request, RequestError):
+                raise job.request
+            reply = await self._reply(job.request)
+            tokens = reply["usage"].get("completion_tokens") or reply["usage"].get(
+                "output_tokens", 0
+            )
+            return _Outcome(Record(job.custom_id, job.request, reply).to_line())
+        except UnavailableError:
+            raise  # No fault of this line. The next run takes it up again.
+        except Exception as error:
+            if not isinstance(error, RepliqueError):
+                logger.exception(f"Line {job.number} met an internal error")
+            line = error_line(job.number, job.custom_id, error)
+            return _Outcome(line, f"line {job.number}: {error}")
+        finally:
+            self._progress.advance(tokens)
+
+    async def _reply(self, request: Request) -> Json:
+        body = decode(encode(request.body))  # The server's own limits on a body.
+        reply = await self._api.call(request.url, body | {"return_token_ids": True})
+        if not body.get("return_token_ids"):  # The request is recorded, so these would repeat it.
+            for part in (reply, *reply.get("choices", ())):
+                part.pop("prompt_token_ids", None)
+        return reply
+
+    def _write(self, outcome: _Outcome) -> None:
+        if not outcome.problem:
+            self._summary.answered += 1
+        else:
+            self._summary.failed += 1
+            if self._summary.failed <= _ERRORS_SHOWN:
+                self._progress.print(outcome.problem, sys.stderr)
+            if self._ledger.has_error(outcome.line):
+                return
+        self._results.append(outcome.line)

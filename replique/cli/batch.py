@@ -1,0 +1,67 @@
+"""`replique batch MODEL IN.jsonl OUT.jsonl`. Exits 0 once every line has its record."""
+
+import os
+import re
+import sys
+from argparse import ArgumentTypeError, Namespace
+from pathlib import Path
+
+from replique.batch.shard import Shard
+from replique.cli.parser import Parser
+from replique.settings.flags import Flag
+from replique.settings.foreign import FOREIGN_FLAGS
+from replique.settings.local import LOCAL_MODEL_FLAGS
+
+
+def _shard(text: str) -> Shard:
+    parts = re.fullmatch(r"(\d+)/(\d+)", text)
+    if not parts or int(parts[1]) >= int(parts[2]):
+        raise ArgumentTypeError(f"must be I/N with I from 0 to N-1, such as 0/4; got {text!r}")
+    return Shard(int(parts[1]), int(parts[2]))
+
+
+FLAGS = (
+    Flag(
+        "--shard",
+        "I/N takes every Nth request from the Ith, counting from 0. Default: this task's share of "
+        "a Slurm array, or else all.",
+        _shard,
+    ),
+    Flag("--seed --random-seed", "With its custom_id, seeds a request that has none.", int, 0),
+)
+
+
+def add_arguments(parser: Parser) -> None:
+    parser.usage = "%(prog)s MODEL IN.jsonl OUT.jsonl [flags]"
+    parser.add_argument("model", metavar="MODEL", help="A folder or hub id.")
+    parser.add_argument("input", metavar="IN", help="Requests in OpenAI's batch format.")
+    parser.add_argument(
+        "output", metavar="OUT", help="Results are added here. {shard} in the name stands for I."
+    )
+    parser.add_flags("batch", FLAGS)
+    add_local_model_flags(parser, *FLAGS)
+
+
+def add_local_model_flags(parser: Parser, *own_flags: Flag) -> None:
+    """The flags of a model in this process. Other servers' give way to the command's own."""
+    parser.add_flags("model", LOCAL_MODEL_FLAGS)
+    taken = {spelling for flag in own_flags for spelling in flag.spellings.split()}
+    parser.add_foreign_flags(
+        flag for flag in FOREIGN_FLAGS if taken.isdisjoint(flag.spellings.split())
+    )
+
+
+def run(arguments: Namespace) -> int:
+    from replique.batch.run import run_batch
+
+    shard = arguments.shard or Shard.from_slurm(os.environ)
+    output = Path(arguments.output.replace("{shard}", str(shard.number)))
+    summary = run_batch(Path(arguments.input), output, shard, arguments.seed, arguments)
+    counts = [f"{summary.answered} answered"]
+    if summary.answered_before:
+        counts.append(f"{summary.answered_before} kept from before")
+    if summary.failed:
+        counts.append(f"{summary.failed} failed")
+    share = f" (shard {shard})" if shard.total > 1 else ""
+    print(f"{output}{share}: {', '.join(counts)}.", file=sys.stderr)
+    return 0

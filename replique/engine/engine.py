@@ -1,0 +1,208 @@
+"""SGLang's offline `Engine`, with the server's bits."""
+
+import asyncio
+import logging
+import os
+import threading
+import weakref
+from collections.abc import AsyncGenerator, Generator, Mapping, Sequence
+from contextlib import aclosing
+from dataclasses import asdict
+from typing import Any, Self
+
+from replique import __version__
+from replique.engine.background import SHUT_DOWN, BackgroundLoop
+from replique.engine.call import Call, Result
+from replique.engine.keywords import read_keywords, with_keywords
+from replique.engine.model import LocalModel
+from replique.engine.prompts import chat_call, generate_call
+from replique.engine.scoring import Scores, score_call
+from replique.errors import StartupError, UnavailableError
+
+TokenIds = Sequence[int]
+Conversation = Sequence[Mapping[str, Any]]
+SamplingParams = Mapping[str, Any] | Sequence[Mapping[str, Any]]
+
+
+class Engine:
+    """A model in this process. Its methods may be called from any threads and event loops at once.
+
+    The keyword arguments are the flags of `replique serve`, in vLLM's or SGLang's spelling.
+    A result is a dict of `text`, `output_ids` and `meta_info`; a batch gives a list of them.
+    """
+
+    def __init__(self, model_path: str | os.PathLike[str] | None = None, **keywords: Any) -> None:
+        settings = read_keywords({"model_path": model_path, **keywords})
+        if settings.log_level:
+            logging.getLogger("replique").setLevel(settings.log_level.upper())
+        try:
+            self._model = LocalModel(settings, settings.random_seed)
+        except StartupError as error:
+            raise StartupError(with_keywords(str(error))) from error.__cause__
+        self.fingerprint = self._model.fingerprint
+        """The `system_fingerprint` of its results. A server that has it gives the same bits."""
+        self._loop = BackgroundLoop()
+        self._process = os.getpid()
+        self._shut_down = weakref.finalize(self, _close, self._loop, self._model, self._process)
+
+    def generate(
+        self,
+        prompt: str | Sequence[str] | None = None,
+        sampling_params: SamplingParams | None = None,
+        input_ids: TokenIds | Sequence[TokenIds] | None = None,
+        *,
+        stream: bool = False,
+        use_tqdm: bool = True,
+        **options: Any,
+    ) -> Any:
+        """Complete a prompt or a batch. With `stream`, return an iterator of results so far.
+
+        `options` are `return_logprob`, `logprob_start_len`, `top_logprobs_num`,
+        `return_text_in_logprobs` and `rid`.
+        """
+        options |= {"sampling_params": sampling_params, "input_ids": input_ids}
+        return self._answer(generate_call(self._serving(), prompt, **options), stream, use_tqdm)
+
+    async def async_generate(
+        self,
+        prompt: str | Sequence[str] | None = None,
+        sampling_params: SamplingParams | None = None,
+        input_ids: TokenIds | Sequence[TokenIds] | None = None,
+        *,
+        stream: bool = False,
+        use_tqdm: bool = False,
+        **options: Any,
+    ) -> Any:
+        """`generate` on the caller's event loop. Cancelling it aborts its requests."""
+        options |= {"sampling_params": sampling_params, "input_ids": input_ids}
+        call = await asyncio.to_thread(generate_call, self._serving(), prompt, **options)
+        return await self._answer_async(call, stream, use_tqdm)
+
+    def chat(
+        self,
+        messages: Conversation | Sequence[Conversation],
+        sampling_params: SamplingParams | None = None,
+        *,
+        stream: bool = False,
+        use_tqdm: bool = True,
+        **options: Any,
+    ) -> Any:
+        """Reply to a conversation, or to each of a batch. A result may have `tool_calls`.
+
+        `options` are the chat route's `tools`, `tool_choice`, `chat_template_kwargs` and their
+        like, and `return_logprob`, `top_logprobs_num` and `return_text_in_logprobs`.
+        """
+        call = chat_call(self._serving(), messages, sampling_params, **options)
+        return self._answer(call, stream, use_tqdm)
+
+    async def async_chat(
+        self,
+        messages: Conversation | Sequence[Conversation],
+        sampling_params: SamplingParams | None = None,
+        *,
+        stream: bool = False,
+        use_tqdm: bool = False,
+        **options: Any,
+    ) -> Any:
+        model = self._serving()
+        call = await asyncio.to_thread(chat_call, model, messages, sampling_params, **options)
+        return await self._answer_async(call, stream, use_tqdm)
+
+    def score(
+        self,
+        query: str | TokenIds | Sequence[str | TokenIds],
+        items: str | TokenIds | Sequence[str | TokenIds],
+        label_token_ids: TokenIds | None = None,
+        apply_softmax: bool = False,
+        item_first: bool = False,
+        *,
+        use_tqdm: bool = True,
+    ) -> Scores:
+        """The logprob of each token of each item after its query, bit for bit as at generation.
+
+        With `label_token_ids` it is SGLang's instead: for each item, the probability of each
+        label as the token that follows the query and the item.
+        """
+        model = self._serving()
+        scoring = score_call(model, query, items, label_token_ids, apply_softmax, item_first)
+        self._loop.run(scoring.call.finish(use_tqdm))
+        return scoring.scores()
+
+    async def async_score(
+        self,
+        query: str | TokenIds | Sequence[str | TokenIds],
+        items: str | TokenIds | Sequence[str | TokenIds],
+        label_token_ids: TokenIds | None = None,
+        apply_softmax: bool = False,
+        item_first: bool = False,
+        *,
+        use_tqdm: bool = False,
+    ) -> Scores:
+        scoring = await asyncio.to_thread(
+            score_call, self._serving(), query, items, label_token_ids, apply_softmax, item_first
+        )
+        await scoring.call.finish(use_tqdm)
+        return scoring.scores()
+
+    def get_server_info(self) -> dict[str, Any]:
+        """The settings in effect, and under `stats` the worker's load and totals."""
+        model = self._serving()
+        return asdict(model.config) | {
+            "model_path": model.config.model,
+            "max_model_len": model.info().max_model_len,
+            "system_fingerprint": self.fingerprint,
+            "version": __version__,
+            "stats": asdict(model.worker.stats()),
+        }
+
+    def flush_cache(self) -> None:
+        """Do nothing. Scripts flush so that earlier calls cannot sway a result, and none can."""
+
+    def shutdown(self) -> None:
+        """Fail running calls, end the other ranks and free the memory. Exiting does this too."""
+        self._shut_down()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.shutdown()
+
+    def _serving(self) -> LocalModel:
+        if os.getpid() != self._process:
+            raise UnavailableError("An Engine does not survive a fork; start one in this process.")
+        if not self._shut_down.alive:
+            raise UnavailableError(SHUT_DOWN)
+        return self._model
+
+    def _answer(self, call: Call, stream: bool, use_tqdm: bool) -> Any:
+        if stream:
+            return self._chunks(call)
+        self._loop.run(call.finish(use_tqdm))
+        return call.results()
+
+    async def _answer_async(self, call: Call, stream: bool, use_tqdm: bool) -> Any:
+        if stream:
+            return self._async_chunks(call)
+        await call.finish(use_tqdm)
+        return call.results()
+
+    # These two are methods so that a stream keeps its Engine alive.
+    def _chunks(self, call: Call) -> Generator[Result, None, None]:
+        yield from self._loop.iterate(call.stream())
+
+    async def _async_chunks(self, call: Call) -> AsyncGenerator[Result, None]:
+        async with aclosing(call.stream()) as chunks:
+            async for chunk in chunks:
+                yield chunk
+
+
+def _close(loop: BackgroundLoop, model: LocalModel, process: int) -> None:
+    if os.getpid() != process:
+        return  # A forked child inherits exit handlers, and must leave its parent's ranks alone.
+    if threading.current_thread().name.startswith("replique-"):
+        # The garbage collector has dropped the Engine on a thread that closing would wait for.
+        threading.Thread(target=_close, args=(loop, model, process)).start()
+        return
+    loop.close()
+    model.close()

@@ -1,0 +1,70 @@
+"""A model in this process, behind the same frontend that the gateway uses."""
+
+import asyncio
+import functools
+import random
+from argparse import Namespace
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+
+from replique.caches import use_build_caches
+from replique.constraints import Constraint, GrammarSpec
+from replique.engine.no_tokenizer import NoTokenizer
+from replique.frontend import Frontend
+from replique.hub import resolve_model
+from replique.inference.config import WorkerConfig
+from replique.request import GenerationRequest, SamplingParams, TokenEvent, WorkerInfo
+from replique.settings.flags import build
+from replique.settings.model import frontend_config, limits
+
+
+class LocalModel:
+    """A worker, its masks and its frontend, from the flags' settings. It is a `TokenStream`."""
+
+    def __init__(self, settings: Namespace, random_seed: int | None = None) -> None:
+        use_build_caches(private=settings.disable_disk_cache)
+        self.config = config = build(WorkerConfig, settings, max_queued_requests=None)
+        self.concurrency = 2 * config.max_num_seqs
+        """Requests to keep submitted, so that a freed place in the batch is taken at once."""
+
+        # The frontend comes first: a bad template should not wait for the weights.
+        folder = resolve_model(config.model, config.revision, weights=config.load_format != "dummy")
+        self.has_tokenizer = (folder / "tokenizer.json").exists()
+        seeds = random.SystemRandom() if random_seed is None else random.Random(random_seed)
+        self.frontend = Frontend(
+            folder,
+            self,
+            frontend_config(settings),
+            tokenizer=None if self.has_tokenizer else NoTokenizer(),
+            draw_seed=functools.partial(seeds.getrandbits, 53),
+        )
+
+        # These bring in torch and the kernels, which must find the build caches already placed.
+        from replique.inference.local import LocalStream
+        from replique.inference.masks.local import LocalMasks
+        from replique.inference.worker import Worker
+
+        self.worker = Worker(config, functools.partial(LocalMasks, limits=limits(settings)))
+        self._stream = LocalStream(self.worker)
+        self.fingerprint = self.frontend.fingerprint()
+
+    def info(self) -> WorkerInfo:
+        return self._stream.info()
+
+    def generate(self, request: GenerationRequest) -> AsyncGenerator[TokenEvent, None]:
+        return self._stream.generate(request)
+
+    async def check_constraints(self, constraints: list[Constraint]) -> None:
+        """Raise the `GrammarError` of one that does not compile."""
+
+        async def check(constraint: Constraint) -> None:
+            sampling = SamplingParams(max_tokens=1)
+            probe = GenerationRequest("probe", [0], sampling, GrammarSpec(constraint))
+            async with aclosing(self.generate(probe)) as events:
+                await anext(events)
+
+        for start in range(0, len(constraints), self.concurrency):
+            await asyncio.gather(*map(check, constraints[start : start + self.concurrency]))
+
+    def close(self) -> None:
+        self.worker.close()

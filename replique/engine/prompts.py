@@ -1,0 +1,96 @@
+"""From the arguments of `generate` and `chat` to a `Call`. All is checked before anything runs."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from replique.engine.call import Call
+from replique.engine.model import LocalModel
+from replique.engine.no_tokenizer import NO_TOKENIZER
+from replique.errors import RequestError
+from replique.frontend import Chat, Completion, Scoring, sglang
+from replique.frontend.chat import ChatSettings
+from replique.frontend.fields import Fields, Flag, plain
+from replique.frontend.options import TopCount
+from replique.settings.flags import suggest
+
+_REFUSED_ARGUMENTS = (
+    "image_data",
+    "audio_data",
+    "video_data",
+    "token_ids_logprob",
+    "lora_path",
+    "custom_logit_processor",
+    "return_hidden_states",
+    "session_params",
+)
+"""SGLang's, which scripts often pass as None. `GenerateRequest` says why a value is refused."""
+_GENERATE_ARGUMENTS = {*sglang.GenerateRequest.model_fields, *_REFUSED_ARGUMENTS} - {"text"}
+
+
+class _ChatLogprobs(Fields):
+    return_logprob: Flag = False
+    top_logprobs_num: TopCount = 0
+    return_text_in_logprobs: Flag = False
+
+
+def generate_call(model: LocalModel, prompt: Any, **arguments: Any) -> Call:
+    _check_names("generate", arguments, _GENERATE_ARGUMENTS)
+    try:
+        request = sglang.GenerateRequest.parse({"text": plain(prompt), **arguments})
+        completions = request.prepare(model.frontend)
+    except RequestError as error:
+        if error.field.partition("[")[0] != "text":
+            raise
+        field = error.field.replace("text", "prompt", 1)
+        raise RequestError(field, error.reason.replace("either text", "either prompt")) from None
+    if not model.has_tokenizer:
+        _refuse_text_options(completions)
+    return Call(model, completions, request.result, request.is_batch)
+
+
+def chat_call(model: LocalModel, messages: Any, sampling_params: Any, **arguments: Any) -> Call:
+    _check_names("chat", arguments, {*ChatSettings.model_fields, *_ChatLogprobs.model_fields})
+    logprobs = _ChatLogprobs.parse(arguments)
+    scoring = Scoring(logprobs.top_logprobs_num if logprobs.return_logprob else None)
+    label = model.frontend.tokenizer.label if logprobs.return_text_in_logprobs else None
+
+    messages = plain(messages)
+    is_batch = isinstance(messages, list) and all(isinstance(plain(m), list) for m in messages)
+    conversations = messages if is_batch else [messages]
+    completions = []
+    for index, options in enumerate(_options_for_each(sampling_params, len(conversations))):
+        field = f"messages[{index}]" if is_batch else "messages"
+        try:
+            chat = Chat.parse({"messages": plain(conversations[index]), **arguments})
+        except RequestError as error:
+            raise RequestError(error.field.replace("messages", field, 1), error.reason) from None
+        completions += model.frontend.prepare_chat(chat, options, scoring, field)
+    is_batch |= len(completions) > 1
+    return Call(model, completions, lambda each: sglang.result(each, label), is_batch)
+
+
+def _options_for_each(given: Any, count: int) -> list[sglang.SamplingOptions]:
+    if not isinstance(given, list | tuple):
+        return [sglang.SamplingOptions.parse(given or {}, "sampling_params")] * count
+    if len(given) != count:
+        raise RequestError("sampling_params", f"has {len(given)} entries for {count} conversations")
+    return [
+        sglang.SamplingOptions.parse(each or {}, f"sampling_params[{index}]")
+        for index, each in enumerate(given)
+    ]
+
+
+def _check_names(method: str, arguments: Mapping[str, Any], known: Iterable[str]) -> None:
+    for name in arguments.keys() - known:
+        hint = suggest(name, known) or "see docs/offline.md."
+        if name in sglang.SamplingOptions.model_fields or name == "max_new_tokens":
+            hint = "it belongs in sampling_params."
+        raise TypeError(f"Engine.{method} has no argument {name}; {hint}")
+
+
+def _refuse_text_options(completions: Sequence[Completion]) -> None:
+    for options in (completion.options for completion in completions):
+        if options.stop:
+            raise RequestError(options.spelling("stop"), NO_TOKENIZER)
+        if answer := options.answer(options.path):
+            raise RequestError(answer.field, NO_TOKENIZER)

@@ -1,0 +1,1 @@
+"""Confirming that recorded replies are what a model gives for their requests."""

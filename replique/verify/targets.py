@@ -1,0 +1,85 @@
+"""The two places that a replay can be sent to."""
+
+import asyncio
+from typing import Any
+
+import httpx
+
+from replique.batch.lines import Json
+from replique.batch.records import encode
+from replique.engine.model import LocalModel
+from replique.errors import RequestError, UnavailableError
+from replique.gateway.api import Api
+from replique.gateway.encoding import decode
+
+_BUSY = (429, 502, 503, 504)
+_PAUSES = (0.25, 1, 2, 4, 8, 16)
+"""Seconds before each further try at a busy server."""
+
+
+class LocalTarget:
+    def __init__(self, model: LocalModel) -> None:
+        self.fingerprint = model.fingerprint
+        self.concurrency = model.concurrency
+        self._api = Api(model.frontend)
+
+    async def call(self, url: str, body: Json) -> Json:
+        return await self._api.call(url, decode(encode(body)))
+
+
+class ServerTarget:
+    def __init__(self, url: str, api_key: str | None, concurrency: int, timeout: float) -> None:
+        self.fingerprint = ""
+        """Known after `connect`."""
+        self.concurrency = concurrency
+        self._url = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
+        headers = {"Content-Type": "application/json"}
+        if api_key:
+            headers["Authorization"] = f"Bearer {api_key}"
+        limits = httpx.Limits(max_connections=None, max_keepalive_connections=concurrency)
+        self._http = httpx.AsyncClient(headers=headers, timeout=timeout, limits=limits)
+
+    async def connect(self) -> None:
+        try:
+            fingerprint = (await self._send("GET", "/v1/models"))["data"][0]["system_fingerprint"]
+        except (LookupError, TypeError, RequestError):
+            raise UnavailableError(
+                f"{self._url} is not a Replique server: /v1/models gives no fingerprint."
+            ) from None
+        if not fingerprint:
+            raise UnavailableError(f"{self._url} has no worker yet; try again once it is healthy.")
+        self.fingerprint = fingerprint
+
+    async def call(self, url: str, body: Json) -> Json:
+        return await self._send("POST", url, encode(body))
+
+    async def aclose(self) -> None:
+        await self._http.aclose()
+
+    async def _send(self, method: str, route: str, content: bytes | None = None) -> Any:
+        for pause in (*_PAUSES, None):
+            try:
+                response = await self._http.request(method, self._url + route, content=content)
+            except (httpx.HTTPError, httpx.InvalidURL) as error:
+                cause = str(error) or type(error).__name__
+                raise UnavailableError(f"{self._url} does not answer ({cause}).") from error
+            if response.status_code not in _BUSY or pause is None:
+                break
+            await asyncio.sleep(pause)
+        if response.status_code in (401, 403):
+            raise UnavailableError(
+                f"{self._url} wants an API key; give the right one with --api-key."
+            )
+        try:
+            if response.is_success:
+                return response.json()
+            if response.status_code in (400, 413):
+                refusal = response.json()["error"]
+                field = refusal["param"] or ""
+                raise RequestError(field, refusal["message"].removeprefix(f"{field}: "))
+        except RequestError:
+            raise
+        except (ValueError, LookupError, TypeError):
+            pass
+        excerpt = " ".join(response.text.split())[:200]
+        raise UnavailableError(f"{self._url}{route} answered {response.status_code}: {excerpt}")
