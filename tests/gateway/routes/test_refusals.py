@@ -1,0 +1,226 @@
+"""Bad input gets a 4xx that names the field, whole or streamed, and reaches no worker."""
+
+import copy
+import json
+import random
+
+import pytest
+
+from tests.support.templates import call, say, tool
+
+CHAT, COMPLETIONS, RESPONSES = "/v1/chat/completions", "/v1/completions", "/v1/responses"
+TOOL = tool("add", a={"type": "integer"})
+MINIMAL = {
+    CHAT: {"messages": [say("user", "Hi")]},
+    COMPLETIONS: {"prompt": "Hi"},
+    RESPONSES: {"input": "Hi"},
+    "/tokenize": {},
+    "/detokenize": {},
+    "/generate": {"text": "Hi"},
+}
+IMAGE = {"type": "image_url", "image_url": {"url": "data:,"}}
+
+REFUSALS = [
+    (CHAT, {"messages": None}, "messages"),
+    (CHAT, {"messages": []}, "messages"),
+    (CHAT, {"messages": ["Hi"]}, "messages[0]"),
+    (CHAT, {"messages": [say("robot", "Hi")]}, "messages[0].role"),
+    (CHAT, {"messages": [say("user", 5)]}, "messages[0].content"),
+    (CHAT, {"messages": [say("user", "a\ud83d")]}, "messages[0].content"),
+    (CHAT, {"messages": [say("user", ["a", IMAGE])]}, "messages[0].content[1].type"),
+    (
+        CHAT,
+        {"messages": [say("assistant", "", tool_calls=[{}])]},
+        "messages[0].tool_calls[0].function",
+    ),
+    (CHAT, {"messages": [say("user", "word " * 9000)]}, "messages"),
+    (CHAT, {"messages": [say("user", "word " * 400_000)]}, "messages"),
+    (CHAT, {"temperature": "hot"}, "temperature"),
+    (CHAT, {"temperature": True}, "temperature"),
+    (CHAT, {"temperature": -1}, "temperature"),
+    (CHAT, {"temperature": float("nan")}, "temperature"),
+    (CHAT, {"temperature": 10**400}, "temperature"),
+    (CHAT, {"temprature": 0}, "temprature"),
+    (CHAT, {"top_p": 1.5}, "top_p"),
+    (CHAT, {"top_k": -2}, "top_k"),
+    (CHAT, {"seed": 2**63}, "seed"),
+    (CHAT, {"seed": 1.5}, "seed"),
+    (CHAT, {"n": 0}, "n"),
+    (CHAT, {"n": 1025}, "n"),
+    (CHAT, {"max_tokens": 0}, "max_tokens"),
+    (CHAT, {"max_completion_tokens": 8190}, "max_completion_tokens"),
+    (CHAT, {"max_completion_tokens": "5"}, "max_completion_tokens"),
+    (CHAT, {"min_tokens": 9, "max_tokens": 3, "tools": [TOOL]}, "min_tokens"),
+    (CHAT, {"min_tokens": 9, "guided_regex": "a"}, "min_tokens"),
+    (CHAT, {"logit_bias": {"a": 1}}, "logit_bias.a"),
+    (CHAT, {"logit_bias": {"5": 101}}, "logit_bias.5"),
+    (CHAT, {"logit_bias": {"-1": 1}}, "logit_bias"),
+    (CHAT, {"stop": ["a", ""]}, "stop[1]"),
+    (CHAT, {"stop": ["a"] * 129}, "stop"),
+    (CHAT, {"stop_token_ids": [49152]}, "stop_token_ids"),
+    (CHAT, {"top_logprobs": 2}, "top_logprobs"),
+    (CHAT, {"logprobs": True, "top_logprobs": 129}, "top_logprobs"),
+    (CHAT, {"stream_options": {"include_usage": 1}}, "stream_options.include_usage"),
+    (CHAT, {"draft_token_ids": [[1], [2]]}, "draft_token_ids"),
+    (CHAT, {"draft_token_ids": [10**6]}, "draft_token_ids"),
+    (CHAT, {"finish_within_limit": True}, "finish_within_limit"),
+    (CHAT, {"response_format": {"type": "yaml"}}, "response_format.type"),
+    (CHAT, {"response_format": {"type": "json_schema"}}, "response_format.json_schema.schema"),
+    (CHAT, {"guided_json": "{"}, "guided_json"),
+    (CHAT, {"guided_json": {"maximum": float("inf")}}, "guided_json"),
+    (CHAT, {"guided_json": {}, "regex": "a"}, "regex"),
+    (CHAT, {"guided_choice": []}, "guided_choice"),
+    (CHAT, {"guided_grammar": "root ::= a"}, "guided_grammar"),
+    (CHAT, {"structured_outputs": {"grammar": "a"}}, "structured_outputs.grammar"),
+    (CHAT, {"structured_outputs": {"schema": {}}}, "structured_outputs.schema"),
+    (CHAT, {"tools": [TOOL, TOOL]}, "tools[1].function.name"),
+    (CHAT, {"tools": [TOOL] * 513}, "tools"),
+    (
+        CHAT,
+        {"tools": [{"function": {"name": "a", "parameters": []}}]},
+        "tools[0].function.parameters",
+    ),
+    (CHAT, {"tools": [TOOL], "tool_choice": tool("other")}, "tool_choice.function.name"),
+    (CHAT, {"tools": [TOOL], "tool_choice": "add"}, "tool_choice"),
+    (CHAT, {"tool_choice": "required"}, "tool_choice"),
+    (CHAT, {"functions": [TOOL["function"]]}, "functions"),
+    (CHAT, {"use_beam_search": True}, "use_beam_search"),
+    (CHAT, {"modalities": ["text", "audio"]}, "modalities[1]"),
+    (CHAT, {"chat_template_kwargs": {"messages": []}}, "chat_template_kwargs.messages"),
+    (CHAT, {"model": 5}, "model"),
+    (COMPLETIONS, {"prompt": ""}, "prompt"),
+    (COMPLETIONS, {"prompt": []}, "prompt"),
+    (COMPLETIONS, {"prompt": ["a", 1]}, "prompt"),
+    (COMPLETIONS, {"prompt": [True]}, "prompt"),
+    (COMPLETIONS, {"prompt": [[1], [-1]]}, "prompt[1]"),
+    (COMPLETIONS, {"prompt": ["a"] * 33, "n": 32}, "prompt"),
+    (COMPLETIONS, {"logprobs": -1}, "logprobs"),
+    (COMPLETIONS, {"best_of": 3}, "best_of"),
+    (COMPLETIONS, {"suffix": "end"}, "suffix"),
+    (COMPLETIONS, {"lora_path": "adapter"}, "lora_path"),
+    (RESPONSES, {"input": []}, "input"),
+    (RESPONSES, {"input": [say("user", [{"type": "input_image"}])]}, "input[0].content[0].type"),
+    (RESPONSES, {"input": [{"type": "item_reference", "id": "a"}]}, "input[0].type"),
+    (RESPONSES, {"previous_response_id": "resp_1"}, "previous_response_id"),
+    (RESPONSES, {"store": True}, "store"),
+    (RESPONSES, {"tools": [{"type": "web_search"}]}, "tools[0].type"),
+    (RESPONSES, {"max_output_tokens": 10**6}, "max_output_tokens"),
+    (RESPONSES, {"text": {"format": {"type": "json_schema"}}}, "text.format.schema"),
+    ("/generate", {"text": []}, "text"),
+    ("/tokenize", {}, "prompt"),
+    ("/detokenize", {"tokens": [2**40]}, "tokens"),
+]
+
+
+@pytest.mark.parametrize(("route", "fields", "field"), REFUSALS, ids=[row[2] for row in REFUSALS])
+def test_a_refusal_names_the_field(http, stream, route, fields, field):
+    reply = http.post(route, content=json.dumps({**MINIMAL[route], **fields, "stream": True}))
+    error = reply.json()["error"]
+    assert (reply.status_code, error["type"], error["param"]) == (
+        400,
+        "invalid_request_error",
+        field,
+    )
+    assert error["message"].startswith(f"{field}: ")
+    assert not stream.requests
+
+
+@pytest.mark.parametrize(
+    "body", [b"", b"{", b"[]", b"\xff", b'{"a":' * 5000, b"1" * 10**5], ids=len
+)
+def test_a_body_that_is_no_json_object_is_refused(http, body):
+    reply = http.post(CHAT, content=body)
+    assert reply.status_code == 400
+    assert reply.json()["error"]["message"].startswith("The body ")
+
+
+def test_unknown_models_and_routes_are_not_found(http):
+    reply = http.post(CHAT, json={**MINIMAL[CHAT], "model": "other"})
+    assert (reply.status_code, reply.json()["error"]["code"]) == (404, "model_not_found")
+    assert http.get("/v1/models/other").status_code == 404
+    assert "must end in /v1" in http.post("/chat/completions").json()["error"]["message"]
+    assert http.get(CHAT).status_code == 405
+
+
+def test_a_long_prompt_has_the_code_that_agents_look_for(http):
+    error = http.post(COMPLETIONS, json={"prompt": [5] * 9000}).json()["error"]
+    assert error["code"] == "context_length_exceeded"
+
+
+HISTORY = [
+    say("system", [{"type": "text", "text": "a"}]),
+    say("assistant", None, tool_calls=[call("a", "add", "{}")], name="n"),
+    say("tool", "b", tool_call_id="a"),
+]
+SAMPLING = {"stop": ["a"], "logit_bias": {"5": 1}, "seed": 1, "n": 1, "max_tokens": 4, "top_k": 2}
+SHAPE = {"type": "json_schema", "json_schema": {"schema": {"properties": {"a": {}}}}}
+RICH = {
+    CHAT: {
+        **SAMPLING,
+        "messages": HISTORY,
+        "tools": [TOOL],
+        "tool_choice": {
+            "type": "allowed_tools",
+            "allowed_tools": {"mode": "auto", "tools": [TOOL]},
+        },
+        "response_format": SHAPE,
+        "chat_template_kwargs": {"template_date": "2020-01-01"},
+        "continue_final_message": True,
+    },
+    COMPLETIONS: {**SAMPLING, "prompt": [[5]], "echo": True, "logprobs": 1, "draft_token_ids": [5]},
+    RESPONSES: {
+        "input": [say("user", "a"), {"type": "function_call", "name": "add", "arguments": "{}"}],
+        "tools": [{"type": "function", **TOOL["function"]}],
+        "tool_choice": {"type": "function", "name": "add"},
+        "metadata": {"a": 1},
+        "stream": True,
+    },
+    "/generate": {
+        "input_ids": [[5]],
+        "sampling_params": [SAMPLING],
+        "return_logprob": True,
+        "logprob_start_len": 0,
+    },
+    "/tokenize": {"messages": HISTORY, "tools": [TOOL]},
+    "/detokenize": {"tokens": [5]},
+}
+ODD = [
+    None,
+    True,
+    0,
+    -1,
+    0.5,
+    2**31,
+    10**30,
+    float("nan"),
+    "",
+    "a",
+    "\\ud83d",
+    [],
+    [[]],
+    [None],
+    {},
+    {"": []},
+]
+
+
+def places(value):
+    if isinstance(value, dict | list):
+        for key in value if isinstance(value, dict) else range(len(value)):
+            yield value, key
+            yield from places(value[key])
+
+
+@pytest.mark.parametrize("route", RICH)
+@pytest.mark.parametrize("tries", [3, pytest.param(len(ODD), marks=pytest.mark.slow)])
+def test_no_odd_value_in_any_place_is_a_server_error(http, route, tries):
+    generator, body = random.Random(0), json.loads(json.dumps(RICH[route]))
+    assert http.post(route, json=body).status_code == 200
+    for holder, key in list(places(body)):
+        original = holder[key]
+        for odd in generator.sample(ODD, tries):
+            holder[key] = copy.deepcopy(odd)
+            reply = http.post(route, content=json.dumps(body))
+            assert reply.status_code in (200, 400), body
+            assert "internal_error" not in reply.text, body
+        holder[key] = original
