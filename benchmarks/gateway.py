@@ -74,9 +74,9 @@ async def streams(arguments: argparse.Namespace) -> dict[str, Any]:
 
 async def overload(arguments: argparse.Namespace) -> dict[str, Any]:
     limits = ("--max-num-seqs", 4, "--max-queued-requests", arguments.queue, "--threads", 1)
-    cache = ("--device", "cpu", "--kv-cache-tokens", 2**17)
+    cache = ("--device", "cpu", "--kv-cache-tokens", 2**14)
     with tempfile.TemporaryDirectory() as scratch:
-        model = write_checkpoint(Path(scratch), max_position_embeddings=2**16)
+        model = write_checkpoint(Path(scratch), max_position_embeddings=2**14)
         with (
             mesh.start_worker(model, (), *limits, *cache) as worker,
             mesh.start_gateway(model, worker) as gateway,
@@ -90,7 +90,7 @@ async def overload(arguments: argparse.Namespace) -> dict[str, Any]:
 
 async def wave(gateway: mesh.Service, worker: mesh.Service, size: int) -> dict[str, int]:
     # Accepted requests are too long to finish, so that the queue stays full.
-    opened = await send_all(gateway.url, requests_for(gateway, size, 60_000))
+    opened = await send_all(gateway.url, requests_for(gateway, size, 16_000))
     statuses = Counter(await asyncio.gather(*(stream.status for stream in opened)))
     figures = {
         "accepted": statuses.pop(200, 0),

@@ -90,7 +90,7 @@ class CudaKernels:
             )
 
     def self_test(self, max_rows: int) -> selftest.SelfTest:
-        """The check of every weight and cache that this instance has made and that is still alive."""
+        """The check of the caches that this instance made, and of its weights that are alive."""
         return selftest.SelfTest(self.products, self._weights, self._shapes, max_rows)
 
     def pack(self, parts: Sequence[Weight]) -> Matrix:
@@ -189,7 +189,7 @@ class CudaKernels:
 def _tiles_for(chip: Chip, dtype: torch.dtype, tma: bool | None) -> tiles.Tiles:
     if chip.capability < 80:
         raise StartupError(
-            f"The {chip.name} is too old: the kernels need an Ampere GPU or later; use --device cpu."
+            f"The {chip.name} is too old: the kernels need Ampere or later; use --device cpu."
         )
     # Later chips have TMA too, but other tensor cores, and some have less shared memory.
     hopper = chip.capability == 90

@@ -61,7 +61,7 @@ def _rotate(
 
 @triton.jit
 def _sum_of_halves(values: tl.tensor) -> tl.tensor:
-    """Row sums in a fixed tree. `tl.sum` would follow the head count, which differs between ranks."""
+    """Row sums in a fixed tree. `tl.sum` would follow the number of heads on this rank."""
     for _ in tl.static_range(8):
         if values.shape[1] > 1:
             values = tl.sum(values.reshape(values.shape[0], values.shape[1] // 2, 2), 2)

@@ -48,7 +48,7 @@ def load_unpacked(
     DEPTH: tl.constexpr,
     FORMAT: tl.constexpr,
 ) -> tl.tensor:
-    """[outputs, DEPTH] weights from input `start` on. `words` and `groups` point at each output's."""
+    """[outputs, DEPTH] weights from input `start` on, given a pointer of each kind an output."""
     OUTPUTS: tl.constexpr = words.shape[0]
     PAIRS: tl.constexpr = 16 // FORMAT.bits
     WORDS: tl.constexpr = DEPTH // (2 * PAIRS)

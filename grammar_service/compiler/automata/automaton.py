@@ -1,0 +1,91 @@
+"""What the rest of the compiler needs of an automaton."""
+
+from abc import ABC, abstractmethod
+from typing import NamedTuple
+
+from replique.grammar_service.compiler.automata.characters import Partition
+from replique.grammar_service.compiler.cache import Memo
+from replique.grammar_service.compiler.digests import Digestible
+from replique.grammar_service.compiler.tokens.spelling import (
+    bytes_to_finish,
+    interval_of,
+    possible_intervals,
+)
+
+CHARACTER = 1 << 64
+"""A text's weight is CHARACTER for each character plus 1 for each byte: `divmod` parts them."""
+
+STEP_BYTES = 200
+"""The memory that one step of building leaves behind."""
+
+
+class State(Digestible):
+    __slots__ = ("__weakref__", "accepting", "weight")
+    accepting: bool
+    weight: int
+    """Of the lightest text that leads from here to acceptance. There always is one."""
+
+
+class Row(NamedTuple):
+    targets: tuple[State | None, ...]
+    """For each class of characters, the next state, if it can still reach acceptance."""
+    work: int
+
+
+class Automaton(Digestible, ABC):
+    """States stay valid for as long as someone holds them. Rows may be forgotten at any time."""
+
+    start: State | None
+    """None if no text is accepted."""
+    partition: Partition
+
+    def __init__(self, name: object, spelling: int, memo: Memo) -> None:
+        self.name = name
+        self.spelling = spelling
+        self.memo = memo
+        self.work = 0
+        """The steps that it took to construct."""
+
+    def describe(self) -> object:
+        return self.name
+
+    @abstractmethod
+    def build_row(self, state: State) -> Row: ...
+
+    def row(self, state: State) -> Row:
+        row = self.memo.get(state)
+        if row is None:
+            row = self.build_row(state)
+            self.memo.put(state, row, row.work * STEP_BYTES + 8 * len(row.targets))
+        return row
+
+    def simplify(
+        self, state: State, room: int | None, keep_weight: bool
+    ) -> tuple[State, int | None]:
+        """A commoner state and bound on characters, which no one token can tell from these."""
+        return state, room
+
+    def step(self, state: State, character: int) -> State | None:
+        partition = self.partition
+        return self.row(state).targets[partition.classes[interval_of(partition.starts, character)]]
+
+    def accepts(self, text: str) -> bool:
+        state = self.start
+        for character in text:
+            if state is None:
+                return False
+            state = self.step(state, ord(character))
+        return state is not None and state.accepting
+
+    def lightest_ending(self, state: State, pending: int) -> int | None:
+        """The state's weight, given that a character may be under way; None at a dead end."""
+        if not pending:
+            return state.weight
+        targets, classes = self.row(state).targets, self.partition.classes
+        endings = (
+            CHARACTER + extra + target.weight
+            for interval in range(*possible_intervals(self.partition.starts, pending))
+            if (target := targets[classes[interval]])
+            and (extra := bytes_to_finish(pending, interval))
+        )
+        return min(endings, default=None)

@@ -1,0 +1,128 @@
+"""Sets of characters, and the classes into which several sets divide Unicode."""
+
+import re
+from bisect import bisect_right
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from functools import cache, lru_cache
+
+import numpy as np
+import regex
+
+from replique.grammar_service.compiler.work import Refusal
+
+Characters = tuple[int, ...]
+"""Ascending code points at which membership flips, beginning outside the set."""
+
+_PAST_UNICODE = 0x110000
+_SURROGATES = (0xD800, 0xE000)
+EVERYTHING: Characters = (0, _PAST_UNICODE)
+
+
+def span(first: int, last: int) -> Characters:
+    return first, last + 1
+
+
+def of(text: str) -> Characters:
+    return union(span(ord(character), ord(character)) for character in text)
+
+
+def ranges(characters: Characters) -> Iterable[tuple[int, int]]:
+    return zip(characters[::2], characters[1::2], strict=True)
+
+
+def contains(characters: Characters, code: int) -> bool:
+    return bisect_right(characters, code) % 2 == 1
+
+
+def union(sets: Iterable[Characters]) -> Characters:
+    flips: list[int] = []
+    for start, stop in sorted(pair for characters in sets for pair in ranges(characters)):
+        if flips and start <= flips[-1]:
+            flips[-1] = max(flips[-1], stop)
+        else:
+            flips += start, stop
+    return tuple(flips)
+
+
+def complement(characters: Characters) -> Characters:
+    return tuple(sorted(set(characters).symmetric_difference(EVERYTHING)))
+
+
+def intersection(first: Characters, second: Characters) -> Characters:
+    if first:
+        place = bisect_right(second, first[0])
+        if place % 2 and first[-1] <= second[place]:
+            return first
+    return complement(union([complement(first), complement(second)]))
+
+
+@lru_cache(maxsize=128)
+def matching(expression: str) -> Characters:
+    """The characters that an escape such as `\\w` or `\\p{Han}` stands for."""
+    engine = regex if expression.startswith("\\p") else re
+    try:
+        runs = engine.finditer(f"{expression}+", _all_characters())
+    except regex.error:
+        raise Refusal(f"{expression} is not a Unicode property") from None
+    return tuple(edge for run in runs for edge in run.span())
+
+
+@lru_cache(maxsize=256)
+def ignoring_case(characters: Characters, ascii_only: bool) -> Characters:
+    cased = _cased_characters()
+    members = "".join(letter for letter in cased if contains(characters, ord(letter)))
+    if not members:
+        return characters
+    flags = re.IGNORECASE | (re.ASCII if ascii_only else re.UNICODE)
+    return union([characters, of("".join(re.findall(f"[{members}]", cased, flags)))])
+
+
+def spelled_with(available: frozenset[int]) -> Characters:
+    """The characters whose UTF-8 holds only `available` bytes."""
+    codes = np.arange(_PAST_UNICODE, dtype=np.int32)
+    known = np.isin(np.arange(256), list(available))
+    spelled = np.zeros(_PAST_UNICODE + 1, np.bool_)
+    lengths = (0, 0x80, 0), (0x80, 0x800, 0xC0), (0x800, 0x10000, 0xE0), (0x10000, len(codes), 0xF0)
+    for continuations, (start, stop, lead) in enumerate(lengths):
+        block = codes[start:stop]
+        spelled[start:stop] = known[lead | block >> 6 * continuations]
+        for index in range(continuations):
+            spelled[start:stop] &= known[0x80 | block >> 6 * index & 0x3F]
+    spelled[slice(*_SURROGATES)] = False
+    return tuple(np.flatnonzero(np.diff(spelled, prepend=False)).tolist())
+
+
+@cache
+def _all_characters() -> str:
+    return np.arange(_PAST_UNICODE, dtype="<u4").tobytes().decode("utf-32-le", "surrogatepass")
+
+
+@cache
+def _cased_characters() -> str:
+    letters = regex.findall(r"\p{Cased}", _all_characters())
+    return "".join(letter for letter in letters if letter.lower() != letter.upper())
+
+
+class Partition:
+    """Unicode cut into intervals, which fall into classes that none of `sets` tells apart."""
+
+    def __init__(self, sets: Sequence[Characters]) -> None:
+        flips: defaultdict[int, int] = defaultdict(int, dict.fromkeys(range(0x81), 0))
+        for index, characters in enumerate(sets):
+            for edge in characters:
+                flips[edge] ^= 1 << index
+        self.starts = sorted(flips)
+        self.classes = []
+        numbers = {0: 0}
+        signature = 0
+        for start in self.starts:
+            signature ^= flips[start]
+            self.classes.append(numbers.setdefault(signature, len(numbers)))
+        self.signatures = list(numbers)
+        """For each class, the sets that hold it, as bits. Class 0 is in none."""
+        self.arrays = np.array(self.starts, np.int32), np.array(self.classes, np.int32)
+
+    def members(self, number: int) -> Characters:
+        pairs = zip(self.starts, self.starts[1:], self.classes, strict=False)
+        return union((start, stop) for start, stop, found in pairs if found == number)

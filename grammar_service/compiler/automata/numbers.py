@@ -1,0 +1,148 @@
+"""The automaton of the decimal numerals in a range, by arithmetic rather than by enumeration."""
+
+import math
+from fractions import Fraction
+from typing import NamedTuple
+from weakref import WeakValueDictionary
+
+from replique.grammar_service.compiler.automata import characters
+from replique.grammar_service.compiler.automata.automaton import CHARACTER, Automaton, Row, State
+from replique.grammar_service.compiler.cache import Memo
+from replique.grammar_service.compiler.tokens.spelling import RAW
+
+MOST_DIGITS = 32
+"""In a run of digits, unless the range holds no number that short."""
+
+_DIGITS_OF_ANY_DOUBLE = 340
+_EXACT_DIGITS = 15  # So many decimal digits always survive being read as a double.
+_SYMBOLS = "-.0123456789"
+_PARTITION = characters.Partition([characters.of(symbol) for symbol in _SYMBOLS])
+
+
+class Numerals(NamedTuple):
+    """Numbers within inclusive bounds that are multiples of `step` and of none of `avoided`."""
+
+    low: Fraction | None
+    high: Fraction | None
+    step: Fraction | None
+    avoided: tuple[Fraction, ...]
+    point: bool
+    """Whether a numeral may have a decimal point."""
+
+
+class _Prefix(State):
+    """Every beginning that has the same `key` has the same endings, so `sample` stands for all."""
+
+    __slots__ = ("key", "sample")
+    key: object
+    sample: str
+
+    def describe(self) -> object:
+        return self.key
+
+
+class NumberAutomaton(Automaton):
+    """All sums are on integers: magnitudes in units of the last decimal place allowed."""
+
+    def __init__(self, numerals: Numerals, memo: Memo) -> None:
+        super().__init__(numerals, RAW, memo)
+        self.partition = _PARTITION
+        self.work = 40
+        self._point = numerals.point
+        self._known: WeakValueDictionary[object, _Prefix] = WeakValueDictionary()
+        for digits in (MOST_DIGITS, _DIGITS_OF_ANY_DOUBLE):
+            self._measure(numerals, digits)
+            self.start = self._state("")
+            if self.start is not None:
+                break
+            self.work += 10 * digits
+
+    def _measure(self, numerals: Numerals, digits: int) -> None:
+        self._digits = digits
+        self._unit = unit = 10**digits
+        most = 10**digits * unit - 1
+        low = -most if numerals.low is None else max(math.ceil(numerals.low * unit), -most)
+        high = most if numerals.high is None else min(math.floor(numerals.high * unit), most)
+        self._ranges = {False: (max(low, 0), high), True: (max(-high, 1), -low)}
+        self._step = (numerals.step * unit).numerator if numerals.step else 1
+        self._avoided = [(step * unit).numerator for step in numerals.avoided]
+        self._period = math.lcm(self._step, *self._avoided)
+
+    def build_row(self, state: State) -> Row:
+        assert isinstance(state, _Prefix)
+        targets = [self._state(state.sample + symbol) for symbol in _SYMBOLS]
+        return Row((None, *targets), 3 * len(targets))
+
+    def _state(self, text: str) -> _Prefix | None:
+        negative = text.startswith("-")
+        whole, point, fraction = text.removeprefix("-").partition(".")
+        malformed = "-" in text[1:] or "." in fraction or (point and not whole)
+        if malformed or (whole.startswith("0") and whole != "0") or len(fraction) > self._digits:
+            return None
+        key = self._key(negative, whole, point, fraction)
+        if (state := self._known.get(key)) is not None:
+            return state
+        length = self._shortest(negative, whole, point, fraction)
+        if length is None:
+            return None
+        state = _Prefix()
+        state.key, state.sample = key, text
+        state.weight, state.accepting = length * (CHARACTER + 1), length == 0
+        return self._known.setdefault(key, state)
+
+    def _key(self, negative: bool, whole: str, point: str, fraction: str) -> object:
+        """A beginning's length, its remainder, and how it compares with each bound's beginning."""
+        digits = int(whole + fraction or "0")
+        if point:
+            place = self._unit // 10 ** len(fraction)
+            beginnings = [bound // place for bound in self._ranges[negative]]
+            remainder = digits * place % self._period
+        else:
+            wholes = [str(max(bound, 0) // self._unit) for bound in self._ranges[negative]]
+            beginnings = [int(bound[: len(whole)] or "0") for bound in wholes]
+            remainder = digits * self._unit % self._period
+        order = tuple((digits > beginning) - (digits < beginning) for beginning in beginnings)
+        return negative, len(whole), whole == "0", point, len(fraction), order, remainder
+
+    def _shortest(self, negative: bool, whole: str, point: str, fraction: str) -> int | None:
+        """How many more characters the shortest numeral with this beginning has."""
+        if not whole:
+            lengths = [self._shortest(negative, digit, "", "") for digit in "0123456789"]
+            if not negative:
+                lengths.append(self._shortest(True, "", "", ""))
+            return min((length + 1 for length in lengths if length is not None), default=None)
+        best = None
+        start = int(whole + fraction) * self._unit // 10 ** len(fraction)
+        width = self._unit // 10 ** len(fraction)
+        for added in range(1 if point or whole == "0" else self._digits):
+            if start > self._ranges[negative][1] or (best is not None and best <= added):
+                break
+            fewest = max(len(fraction), len(point))
+            places = self._fewest_places(negative, start, width, fewest, len(whole) + added)
+            if places is not None:
+                length = added + (places + 1 if places else 0) - len(point + fraction)
+                best = length if best is None else min(best, length)
+            start, width = start * 10, width * 10
+        return best
+
+    def _fewest_places(
+        self, negative: bool, start: int, width: int, fewest: int, whole_digits: int
+    ) -> int | None:
+        """The fewest decimal places that give an allowed magnitude in [start, start + width)."""
+        low, high = self._ranges[negative]
+        low, high = max(low, start), min(high, start + width - 1)
+        most = self._digits
+        if not self._point or whole_digits > _EXACT_DIGITS:
+            most = 0  # As a double, a longer numeral could round past a bound or off a multiple.
+        elif self._avoided:
+            most = _EXACT_DIGITS - whole_digits
+        if fewest > most or not self._holds_one(low, high, most):
+            return None
+        return next(places for places in range(fewest, most + 1) if self._holds_one(low, high, places))
+
+    def _holds_one(self, low: int, high: int, places: int) -> bool:
+        stride = math.lcm(self._step, self._unit // 10**places)
+        if any(stride % avoided == 0 for avoided in self._avoided):
+            return False
+        candidates = range(low + -low % stride, high + 1, stride)
+        return any(all(value % avoided for avoided in self._avoided) for value in candidates)

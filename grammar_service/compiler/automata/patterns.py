@@ -1,0 +1,233 @@
+"""The automaton of a term, found by taking its derivatives."""
+
+import heapq
+from collections import defaultdict
+from itertools import count
+
+from replique.grammar_service.compiler.automata.automaton import CHARACTER, Automaton, Row, State
+from replique.grammar_service.compiler.automata.characters import Partition
+from replique.grammar_service.compiler.automata.terms import (
+    ASSERTS,
+    COUNTS_FAR,
+    After,
+    Ahead,
+    Behind,
+    Chain,
+    Conditions,
+    Leaf,
+    Repeat,
+    Term,
+    Terms,
+    Union,
+)
+from replique.grammar_service.compiler.cache import Memo
+from replique.grammar_service.compiler.work import Meter
+
+_ALWAYS: Conditions = frozenset()
+
+_Move = tuple[Conditions, int, Term]
+"""Under these conditions, a character of the set with this bit leaves this term."""
+
+
+class PatternAutomaton(Automaton):
+    """A term without assertions can always be finished and knows its own weight, so it stays lazy.
+
+    With assertions, which is also how patterns are intersected and negated, only a search can tell
+    a dead end. Those states are explored at once, as far as their assertions stay undecided.
+    """
+
+    def __init__(
+        self,
+        name: object,
+        spelling: int,
+        memo: Memo,
+        terms: Terms,
+        term: Term,
+        meter: Meter,
+        row_work: int,
+    ) -> None:
+        super().__init__(name, spelling, memo)
+        self.terms = terms
+        self.partition = Partition(list(terms.sets))
+        meter.spend(len(self.partition.starts) // 8)
+        self._row_work = row_work
+        self._explored: dict[State, Row] = {}
+        start = terms.after(term, 0)
+        if start.traits & ASSERTS:
+            self._explore(start, meter)
+        alive = start in self._explored if start.traits & ASSERTS else start is not terms.nothing
+        self.start = start if alive else None
+        self.work = meter.spent
+
+    def build_row(self, state: State) -> Row:
+        assert isinstance(state, Term)
+        if state in self._explored:
+            return self._explored[state]
+        meter = Meter("mask_work", self._row_work)
+        targets = _Derivation(self.terms, state, meter).targets(self.partition.signatures)
+        return Row(tuple(targets), meter.spent)
+
+    def simplify(
+        self, state: State, room: int | None, keep_weight: bool
+    ) -> tuple[State, int | None]:
+        assert isinstance(state, Term)
+        reach = self.terms.reach
+        if isinstance(state, Repeat) and isinstance(state.parts[0], Leaf):
+            # A last run of characters is bounded just as maxLength is, with one walk for all counts.
+            leaf, least, most = state.parts
+            if most is not None or least > reach:
+                room = most if room is None else room if most is None else min(room, most)
+                state = self.terms.repeat(leaf, least if keep_weight else min(least, reach), None)
+            return state, room if room is not None and room < reach else None
+        if state.traits == COUNTS_FAR:
+            key = state, keep_weight or room is not None
+            if (clamped := self.memo.get(key)) is None:
+                self.memo.put(key, clamped := self._clamp(*key))
+            return clamped, room
+        return state, room
+
+    def _clamp(self, term: Term, keep_weight: bool) -> Term:
+        """Cut counts down to what one token can reach."""
+        terms = self.terms
+        heads = []
+        while term.traits and isinstance(term, Chain):
+            heads.append(self._clamp(term.parts[0], keep_weight))
+            term = term.parts[1]
+        if term.traits and isinstance(term, Union):
+            term = terms.union(self._clamp(option, keep_weight) for option in term.parts[0])
+        elif term.traits:
+            body, least, most = term.parts
+            least = least if keep_weight else min(least, terms.reach)
+            most = None if most is None or most > terms.reach else most
+            term = terms.repeat(self._clamp(body, keep_weight), least, most)
+        return terms.sequence([*heads, term])
+
+    def _explore(self, start: Term, meter: Meter) -> None:
+        partition = self.partition
+        steps = [0] + [
+            CHARACTER + self.terms.fewest_bytes(partition.members(number))
+            for number in range(1, len(partition.signatures))
+        ]
+        rows: dict[Term, list[Term | None]] = {}
+        sources: defaultdict[Term, list[tuple[Term, int]]] = defaultdict(list, {start: []})
+        endings: list[tuple[int, int, Term]] = []
+        order = count()
+        found = [start]
+        for state in found:
+            if not state.traits & ASSERTS:
+                endings.append((state.weight, next(order), state))
+                continue
+            derivation = _Derivation(self.terms, state, meter)
+            rows[state] = derivation.targets(partition.signatures)
+            if derivation.accepts():
+                endings.append((0, next(order), state))
+            for target, step in zip(rows[state], steps, strict=True):
+                if target is not None:
+                    if target not in sources:
+                        found.append(target)
+                    sources[target].append((state, step))
+
+        # Dijkstra's search, backwards from the endings. What it does not reach is a dead end.
+        weights: dict[Term, int] = {}
+        heapq.heapify(endings)
+        while endings:
+            weight, _, state = heapq.heappop(endings)
+            if state not in weights:
+                weights[state] = weight
+                for source, step in sources[state]:
+                    heapq.heappush(endings, (weight + step, next(order), source))
+        for state in rows.keys() & weights.keys():
+            state.weight, state.accepting = weights[state], weights[state] == 0
+            targets = tuple(target if target in weights else None for target in rows[state])
+            self._explored[state] = Row(targets, 1)
+
+
+class _Derivation:
+    """What one state leaves after each kind of character."""
+
+    def __init__(self, terms: Terms, state: Term, meter: Meter) -> None:
+        self._terms = terms
+        self._term, self._previous = state.parts if isinstance(state, After) else (state, 0)
+        self._meter = meter
+        self._forms: dict[Term, tuple[set[_Move], set[Conditions]]] = {}
+        self._derivatives: dict[tuple[Term, int], Term] = {}
+
+    def targets(self, signatures: list[int]) -> list[Term | None]:
+        terms, term = self._terms, self._term
+        relevant = -1  # Classes that differ only in sets that no move mentions lead the same way.
+        if not term.traits & ASSERTS:
+            relevant = sum({bit for _, bit, _ in self._form(term)[0]})
+        self._meter.spend(1 + len(signatures) // 8)
+        targets = [self._derive(term, signature & relevant) for signature in signatures]
+        return [
+            None if target is terms.nothing else terms.after(target, signature)
+            for target, signature in zip(targets, signatures, strict=True)
+        ]
+
+    def accepts(self, term: Term | None = None) -> bool:
+        """Whether the text may end here."""
+        return any(
+            all(self.accepts(condition) == wanted for condition, wanted in conditions)
+            for conditions in self._form(term or self._term)[1]
+        )
+
+    def _derive(self, term: Term, signature: int) -> Term:
+        if (known := self._derivatives.get((term, signature))) is not None:
+            return known
+        terms, moves = self._terms, self._form(term)[0]
+        options = []
+        for conditions, bit, rest in moves:
+            if bit & signature:
+                if conditions:
+                    later = [(self._derive(one, signature), wanted) for one, wanted in conditions]
+                    rest = terms.chain(terms.ahead(later), rest)
+                    self._meter.spend(2 + len(later))
+                options.append(rest)
+        self._meter.spend(1 + len(moves) // 16 + len(options) // 4)
+        derivative = self._derivatives[term, signature] = terms.union(options)
+        return derivative
+
+    def _form(self, term: Term) -> tuple[set[_Move], set[Conditions]]:
+        """The ways for `term` to take a first character here, and the ways to take none."""
+        if term not in self._forms:
+            moves, skips = self._forms[term] = self._expand(term)
+            self._meter.spend(len(moves) + len(skips))
+        return self._forms[term]
+
+    def _expand(self, term: Term) -> tuple[set[_Move], set[Conditions]]:
+        terms = self._terms
+        if isinstance(term, Leaf):
+            return {(_ALWAYS, term.parts[0], terms.empty)}, set()
+        if isinstance(term, Ahead):
+            return set(), {term.parts[0]}
+        if isinstance(term, Behind):
+            bit, wanted = term.parts
+            return set(), {_ALWAYS} if bool(bit & self._previous) == wanted else set()
+        moves: set[_Move] = set()
+        if isinstance(term, Union):
+            forms = [self._form(option) for option in term.parts[0]]
+            return moves.union(*(form[0] for form in forms)), set().union(*(f[1] for f in forms))
+        if isinstance(term, Repeat):
+            body, least, most = term.parts
+            most = most and most - 1
+            moves = self._moves({_ALWAYS}, body, terms.repeat(body, max(least - 1, 0), most))
+            if not least:
+                return moves, {_ALWAYS}
+            skips = self._form(body)[1]  # An assertion that holds here stands for every round due.
+            return moves | self._moves(skips, body, terms.repeat(body, 0, most)), skips
+        skips = {_ALWAYS}
+        while skips and term is not terms.empty:
+            head, term = term.parts if isinstance(term, Chain) else (term, terms.empty)
+            moves |= self._moves(skips, head, term)
+            self._meter.spend(len(skips) * len(self._form(head)[1]))
+            skips = {earlier | later for earlier in skips for later in self._form(head)[1]}
+        return moves, skips
+
+    def _moves(self, skips: set[Conditions], head: Term, tail: Term) -> set[_Move]:
+        moves = self._form(head)[0]
+        self._meter.spend(len(skips) * len(moves))
+        return {
+            (earlier | later, bit, self._terms.chain(rest, tail))
+            for earlier in skips
+            for later, bit, rest in moves
+        }
