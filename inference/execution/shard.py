@@ -101,19 +101,22 @@ class Shard:
         )
         if len(indices):
             self._buffer[indices] = values
+        wanted = torch.cat([scored, sampled]) if len(scored) else sampled
         if self._graphs and padded:
-            hidden = self._graphs.replay(slots, positions)
+            hidden = self._graphs.replay(slots, positions).index_select(0, wanted)
         else:
-            hidden = self._hidden(slots, positions, batch.single_rows, batch.chunks.reshape(-1, 4))
+            rows = wanted if len(wanted) else slots.new_zeros(1)  # Kernels need at least one.
+            chunks = batch.chunks.reshape(-1, 4)
+            hidden = self._hidden(slots, positions, batch.single_rows, chunks, rows)
 
         scores = []
         for start in range(0, len(scored), _SCORED_BLOCK):
             rows = scored[start : start + _SCORED_BLOCK]
-            block = self._decoder.logits(hidden.index_select(0, rows))
+            block = self._decoder.logits(hidden[start : start + len(rows)])
             if self._group.rank == 0:
                 targets = self.history[slots[rows], positions[rows] + 1]
                 scores.append(self.kernels.logprobs(block, targets, top_count))
-        logits = self._decoder.logits(hidden.index_select(0, sampled)) if len(sampled) else None
+        logits = self._decoder.logits(hidden[len(scored) :]) if len(sampled) else None
         return Outputs(logits, scores)
 
     def _hidden(
@@ -122,9 +125,10 @@ class Shard:
         positions: Tensor,
         single_rows: int | None = None,
         chunks: Ints = _NO_CHUNKS,
+        rows: Tensor | None = None,
     ) -> Tensor:
         # Only rank 0 samples, so only its history is whole.
         token_ids = self._group.broadcast(self.history[slots, positions])
         single_rows = len(slots) if single_rows is None else single_rows
         layout = TokenLayout(slots, positions, self._page_table, single_rows, chunks)
-        return self._decoder.forward(token_ids, layout, self._cache)
+        return self._decoder.forward(token_ids, layout, self._cache, rows)

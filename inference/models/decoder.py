@@ -50,13 +50,23 @@ class Decoder:
     norm: Tensor
     head: Packed
 
-    def forward(self, token_ids: Tensor, layout: TokenLayout, cache: list[KVLayer]) -> Tensor:
-        """Normalised hidden states, [rows, hidden_size]. Nothing here waits for the device."""
+    def forward(
+        self,
+        token_ids: Tensor,
+        layout: TokenLayout,
+        cache: list[KVLayer],
+        rows: Tensor | None = None,
+    ) -> Tensor:
+        """Normalised hidden states of `rows`, or of all. Nothing here waits for the device."""
         config, kernels, group = self.config, self.kernels, self.group
         plan = kernels.plan_attention(layout, config.attention_shape(group.size))
         hidden = group.gather(kernels.embed(token_ids, self.embedding, config.embedding_scale))
         for (attention, mlp), pages in zip(self.layers, cache, strict=True):
-            hidden = self._attend(hidden, attention, pages, plan)
+            heads = self._attend(hidden, attention, pages, plan)
+            if rows is not None and attention is self.layers[-1][0]:
+                # The other rows have written their last keys and values, and are done.
+                hidden, heads = hidden.index_select(0, rows), heads.index_select(0, rows)
+            hidden = self._add_projection(hidden, heads, attention.output)
             hidden = self._mlp(hidden, mlp) if isinstance(mlp, MLP) else self._experts(hidden, mlp)
         return self._normalize(hidden, self.norm)
 
@@ -74,8 +84,7 @@ class Decoder:
         kernels = self.kernels
         qkv = kernels.linear(self._normalize(hidden, layer.norm), layer.qkv)
         queries = kernels.rotate_and_store(qkv, self.rotary, pages, plan, layer.head_norms)
-        heads = kernels.attend(queries, pages, plan, self.config.attention_scale, layer.window)
-        return self._add_projection(hidden, heads, layer.output)
+        return kernels.attend(queries, pages, plan, self.config.attention_scale, layer.window)
 
     def _mlp(self, hidden: Tensor, layer: MLP) -> Tensor:
         inner = self.kernels.gated_linear(self._normalize(hidden, layer.norm), layer.up)

@@ -1,0 +1,63 @@
+"""Where the GPU's time goes on the workloads of serving.py, kernel by kernel.
+
+python benchmarks/profile_steps.py [--only latency throughput]
+
+A kernel starts while the one before it still runs, so each is charged from the end of the one
+before to its own end, idle time included. The charges add up to the step.
+"""
+
+import argparse
+import random
+import sys
+from collections import Counter
+from pathlib import Path
+
+from torch.autograd import DeviceType
+from torch.profiler import ProfilerActivity, profile
+
+sys.path.insert(0, str(Path(__file__).parents[1]))  # So that it runs from a bare checkout.
+
+from benchmarks.harness import add_model_arguments, random_requests, run, start_worker
+from benchmarks.serving import WORKLOADS
+from replique.inference.worker import Worker
+
+STEPS = 8
+LAST_KERNEL = "_commit"
+
+
+def report(worker: Worker, name: str) -> None:
+    """The last steps of the workload in which every sequence is still running."""
+    sequences, prompt, output = WORKLOADS[name]
+    prefill_steps = sequences * prompt // 8192 + 2
+    output = min(output, prefill_steps + 2 * STEPS)
+    requests = random_requests(worker, random.Random(), sequences, prompt, output)
+    with profile(activities=[ProfilerActivity.CUDA]) as trace:
+        run(worker, requests)
+    events = (each for each in trace.events() if each.device_type == DeviceType.CUDA)
+    ends = sorted((each.time_range.end, each.name) for each in events)
+    commits = [index for index, (_, kernel) in enumerate(ends) if kernel == LAST_KERNEL]
+    last = output - 1 if output > 1 else len(commits) - 2
+    first, last = commits[last - STEPS], commits[last]
+
+    charges, calls = Counter(), Counter()
+    for (before, previous), (end, kernel) in zip(ends[first:last], ends[first + 1 :], strict=False):
+        label = f"{kernel[:40]} after {previous[:20]}" if "matmul" in kernel else kernel[:60]
+        charges[label] += (end - before) / STEPS
+        calls[label] += 1 / STEPS
+    print(f"{name}: {charges.total():,.0f} us a step")
+    for label, charge in charges.most_common():
+        print(f"{charge:>10,.0f} us {calls[label]:>5.0f} calls  {label}", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add_model_arguments(parser)
+    parser.add_argument("--only", nargs="+", choices=WORKLOADS, default=["latency", "throughput"])
+    arguments = parser.parse_args()
+    with start_worker(arguments, speculation=False) as worker:
+        for name in arguments.only:
+            report(worker, name)
+
+
+if __name__ == "__main__":
+    main()
