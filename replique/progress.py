@@ -1,46 +1,70 @@
 """One progress bar for terminals, notebooks and job logs."""
 
+import shutil
 import sys
-from typing import TextIO
+import time
+from typing import Self, TextIO
 
 from tqdm import tqdm
 
+_QUIET_SECONDS = 1
 _LOG_SECONDS = 30
 
 
 class Progress:
-    """Counts finished items and their tokens. Work that ends within a second prints nothing."""
+    """Counts finished items and their tokens. Work that ends within a second prints nothing.
+
+    A log cannot be redrawn, so there the bar is a whole line now and then.
+    """
 
     def __init__(self, total: int | None, unit: str, shown: bool = True, done: int = 0) -> None:
-        watched = "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
+        self._total, self._unit = total, f" {unit}"
+        self._done = self._done_before = done
         self._tokens = 0
-        self._bar = None
-        if shown and sys.stderr is not None:
-            self._bar = tqdm(
-                total=total,
-                initial=done,
-                unit=f" {unit}",
-                delay=1,
-                miniters=1,
-                mininterval=0.1 if watched else _LOG_SECONDS,
-                smoothing=0,
-                dynamic_ncols=True,
-            )
+        self._file = sys.stderr if shown else None
+        self._in_place = bool(self._file and ("ipykernel" in sys.modules or self._file.isatty()))
+        self._started = time.monotonic()
+        self._due = self._started + _QUIET_SECONDS
+        self._width = 0
+        """Of the bar that stands on the screen."""
 
     def advance(self, tokens: int) -> None:
+        self._done += 1
         self._tokens += tokens
-        if self._bar is not None:
-            rate = self._tokens / max(self._bar.format_dict["elapsed"], 1e-3)
-            self._bar.set_postfix_str(f"{rate:,.0f} tokens/s", refresh=False)
-            self._bar.update()
+        if time.monotonic() >= self._due and self._done != self._total:
+            self._draw()
 
     def print(self, line: str, file: TextIO) -> None:
         """Write a line without tearing the bar, and whatever characters it has."""
-        tqdm.write(line.encode(file.encoding, "backslashreplace").decode(file.encoding), file)
+        if self._file and self._width:
+            print(f"\r{'':{self._width}}\r", end="", file=self._file, flush=True)
+            self._width = 0
+        encoding = file.encoding or "utf-8"
+        print(line.encode(encoding, "backslashreplace").decode(encoding), file=file, flush=True)
 
-    def __enter__(self) -> "Progress":
+    def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        if self._bar is not None:
-            self._bar.close()
+        if time.monotonic() - self._started >= _QUIET_SECONDS:
+            self._draw(last=True)
+
+    def _draw(self, last: bool = False) -> None:
+        if self._file is None:
+            return
+        now = time.monotonic()
+        self._due = now + (0.1 if self._in_place else _LOG_SECONDS)
+        elapsed = max(now - self._started, 1e-3)
+        bar = tqdm.format_meter(
+            self._done,
+            self._total,
+            elapsed,
+            ncols=shutil.get_terminal_size((100, 0)).columns - 1 if self._in_place else None,
+            ascii=not (self._file.encoding or "").lower().startswith("utf"),
+            unit=self._unit,
+            postfix=f"{self._tokens / elapsed:,.0f} tokens/s",
+            initial=self._done_before,
+        )
+        if self._in_place:
+            bar, self._width = f"\r{bar:{self._width}}", len(bar)
+        print(bar, end="" if self._in_place and not last else "\n", file=self._file, flush=True)

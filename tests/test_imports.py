@@ -10,7 +10,7 @@ IMPORT_ALL = """
     import importlib, json, os, sys
 
     WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT
-    ACTIONS = {"os.mkdir", "os.rename", "os.remove", "socket.bind", "socket.connect", "sqlite3.connect"}
+    ACTIONS = "os.mkdir os.rename os.remove socket.bind socket.connect sqlite3.connect".split()
     actions = []
 
     def watch(event, arguments):

@@ -12,6 +12,7 @@ from replique.batch.records import Request, digest
 from replique.batch.results import ResultsFile
 from replique.batch.shard import Shard
 from replique.errors import RequestError, StartupError
+from replique.frontend import Chat, Options
 
 _TABLES = """
     PRAGMA journal_mode = OFF;
@@ -20,6 +21,7 @@ _TABLES = """
     CREATE TABLE answered (number INTEGER PRIMARY KEY);
     CREATE TABLE errors (digest BLOB PRIMARY KEY) WITHOUT ROWID;
 """
+_BODY_FIELDS = {*Options.model_fields, *Chat.model_fields, "max_completion_tokens", "logprobs"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -109,6 +111,8 @@ class Ledger:
             if str(value.get("method") or "POST").upper() != "POST":
                 raise RequestError("method", "must be POST")
             request = Request.read(value).with_seed(derive_seed(self._seed, custom_id))
+            if strays := value.keys() & _BODY_FIELDS:
+                raise RequestError(min(strays), "would have no effect here; move it into body")
         except RequestError as error:
             return Job(number, custom_id, error)
         return Job(number, custom_id, request)

@@ -33,10 +33,12 @@ class Request:
             raise RequestError("body", "is required, and must be an object")
         if url is None:
             url = _ROUTES_BY_FIELD[next(filter(body.get, _ROUTES_BY_FIELD), "messages")]
-        if url not in _ROUTES_BY_FIELD.values():
+        # Azure's files leave out the /v1, and people paste whole addresses.
+        route = "/v1/" + str(url).strip().rpartition("v1/")[2].strip("/")
+        if route not in _ROUTES_BY_FIELD.values():
             routes = ", ".join(_ROUTES_BY_FIELD.values())
             raise RequestError("url", f"{url!r:.60} is not supported; use one of {routes}")
-        return cls(url, body)
+        return cls(route, body)
 
     @property
     def has_seed(self) -> bool:

@@ -92,9 +92,8 @@ class Batch:
             if isinstance(job.request, RequestError):
                 raise job.request
             reply = await self._reply(job.request)
-            tokens = reply["usage"].get("completion_tokens") or reply["usage"].get(
-                "output_tokens", 0
-            )
+            usage = reply["usage"]
+            tokens = usage.get("completion_tokens") or usage.get("output_tokens", 0)
             return _Outcome(Record(job.custom_id, job.request, reply).to_line())
         except UnavailableError:
             raise  # No fault of this line. The next run takes it up again.

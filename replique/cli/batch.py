@@ -1,4 +1,7 @@
-"""`replique batch MODEL IN.jsonl OUT.jsonl`. Exits 0 once every line has its record."""
+"""`replique batch MODEL IN.jsonl OUT.jsonl`
+
+Exits 0 once every line has its record, unless all of them are errors.
+"""
 
 import os
 import re
@@ -64,4 +67,4 @@ def run(arguments: Namespace) -> int:
         counts.append(f"{summary.failed} failed")
     share = f" (shard {shard})" if shard.total > 1 else ""
     print(f"{output}{share}: {', '.join(counts)}.", file=sys.stderr)
-    return 0
+    return int(summary.failed > 0 and not (summary.answered or summary.answered_before))

@@ -3,6 +3,7 @@
 Exits 0 if all are confirmed, 1 if one differs, 2 if it cannot run, and 3 if some went unchecked.
 """
 
+import os
 import sys
 from argparse import Namespace
 from pathlib import Path
@@ -43,4 +44,7 @@ def run(arguments: Namespace) -> int:
         return run_verification(arguments.records, arguments)
     except RepliqueError as error:
         print(f"replique verify: {error}", file=sys.stderr)
+        return 2
+    except BrokenPipeError:  # As in `replique verify --json ... | head`.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 2

@@ -40,7 +40,9 @@ def test_batch_larger_than_the_window_keeps_its_order_and_each_prompts_bits(engi
     prompts = [f"Prompt {n}" for n in range(40)]
     params = [SAMPLED | {"max_new_tokens": 1 + n * 5 % 9} for n in range(40)]
     together = engine.generate(prompts, params, return_logprob=True)
-    alone = [engine.generate(*pair, return_logprob=True) for pair in zip(prompts, params, strict=True)]
+    alone = [
+        engine.generate(*pair, return_logprob=True) for pair in zip(prompts, params, strict=True)
+    ]
     assert list(map(bits, together)) == list(map(bits, alone))
 
 
@@ -48,7 +50,9 @@ def test_containers_and_counts_decide_between_a_result_and_a_list(engine):
     assert engine.generate([], GREEDY) == []
     assert len(engine.generate(("a",), GREEDY)) == 1
     assert len(engine.generate(np.array(PROMPTS), GREEDY)) == 3
-    assert len({tuple(each["output_ids"]) for each in engine.generate("a", SAMPLED | {"n": 3})}) == 3
+    assert (
+        len({tuple(each["output_ids"]) for each in engine.generate("a", SAMPLED | {"n": 3})}) == 3
+    )
     (row,) = engine.generate(input_ids=np.array([[5, 6, 7]]), sampling_params=GREEDY)
     assert bits(row) == bits(engine.generate(None, GREEDY, [5, 6, 7], image_data=None))
 
@@ -83,7 +87,11 @@ def test_chat_takes_a_batch_with_params_for_each(engine):
 
 
 def test_constraints_hold(engine):
-    params = [{"json_schema": json.dumps(CITY)}, {"regex": r"\d{4}"}, {"guided_choice": ["x", "yz"]}]
+    params = [
+        {"json_schema": json.dumps(CITY)},
+        {"regex": r"\d{4}"},
+        {"guided_choice": ["x", "yz"]},
+    ]
     as_json, digits, chosen = (each["text"] for each in engine.generate(PROMPTS, params))
     jsonschema.validate(json.loads(as_json), CITY)
     assert re.fullmatch(r"\d{4}", digits)

@@ -64,9 +64,7 @@ def test_hub_id_loads_from_a_cache_that_it_leaves_untouched(tmp_path):
     downloaded = resolve_model(SMOL_MODEL)
     repository = downloaded.parents[1]
     copy = tmp_path / "home/.cache/huggingface/hub" / repository.name
-    shutil.copytree(
-        repository, copy, copy_function=os.symlink
-    )
+    shutil.copytree(repository, copy, copy_function=os.symlink)
     (text, _, _), _ = run_herd(tmp_path, 1, SMOL_MODEL, kv_cache_tokens=8192)
     assert "Paris" in text
 
