@@ -65,7 +65,7 @@ def compare(worker: Worker, peers: dict[str, Any], batch: int, repeats: int) -> 
             seconds[name].append(timed(partial(generate, model, prompts, OUTPUT)))
         # A dtype that the processor emulates is not worth repeating.
         best = min(times[0] for times in seconds.values())
-        peers = {name: model for name, model in peers.items() if seconds[name][0] < 1.5 * best}
+        peers = {name: model for name, model in peers.items() if seconds[name][0] < 2 * best}
 
     tokens = batch * OUTPUT
     ours = tokens / statistics.median(each.seconds for each in runs)
