@@ -8,7 +8,7 @@ are i modulo 16. Queries that share a KV head go through in tiles, which only sa
 import math
 from typing import Any, NamedTuple
 
-from replique.kernels.cpu.functions import exp, round_up, widen
+from replique.kernels.cpu.functions import exp, round_up
 from replique.kernels.cpu.native import floats, helper, ints, task
 from replique.kernels.cpu.tiles import (
     Tile,
@@ -19,7 +19,6 @@ from replique.kernels.cpu.tiles import (
 )
 from replique.kernels.cpu.vectors import (
     LANES,
-    Vector,
     has_wide_registers,
     lane_max,
     lane_sum,
@@ -34,10 +33,10 @@ from replique.kernels.cpu.vectors import (
 )
 
 PAGE = LANES
-_PAIR = 2 * LANES
-_SHORT, _TALL = (4, 8) if has_wide_registers() else (1, 3)
+_SHORT, _TALL = (4, 8) if has_wide_registers() else (3, 6)
 _short_tile, _tall_tile = zero_tile(_SHORT), zero_tile(_TALL)
 _HEADER = 64  # Bytes of scratch for a tile's softmax totals.
+_COLUMN_BYTES = 4 * _TALL  # After them come queries and scores, as one tile for every 16 columns.
 
 
 class Attention(NamedTuple):
@@ -69,13 +68,11 @@ class _Reach(NamedTuple):
     shared_stop: int
     """Every query of the tile sees the positions between these two."""
     heads: int
-    head_stride: int
     scores: int
-    score_stride: int
 
 
 def scratch_bytes(head_dim: int, context: int) -> int:
-    return _HEADER + 4 * _TALL * (head_dim + context + 4 * _PAIR)
+    return _HEADER + _COLUMN_BYTES * (round_up(head_dim, LANES) + round_up(context, LANES))
 
 
 @helper
@@ -86,16 +83,14 @@ def _page_start(job: Attention, reach: _Reach, position: int) -> int:
 
 @helper
 def _score(job: Attention, reach: _Reach, zeros: Tile) -> None:
-    """Queries times keys, two pages at a time."""
-    for position in range(reach.start, reach.stop, _PAIR):
-        first = _page_start(job, reach, position)
-        second = _page_start(job, reach, min(position + PAGE, reach.stop - 1))
+    """Queries times keys, a page at a time."""
+    for page in range(reach.start, reach.stop, PAGE):
+        start = _page_start(job, reach, page)
         tile = zeros
-        for column in range(job.head_dim):
-            left = load_as(job.kind, job.keys, first + column * PAGE, LANES)
-            right = load_as(job.kind, job.keys, second + column * PAGE, LANES)
-            tile = accumulate(tile, reach.heads + 4 * column, reach.head_stride, left, right)
-        store_tile(tile, reach.scores + 4 * (position - reach.start), reach.score_stride)
+        for column in range(0, job.head_dim, LANES):
+            queries, count = reach.heads + _COLUMN_BYTES * column, min(LANES, job.head_dim - column)
+            tile = accumulate(tile, queries, job.kind, job.keys, start + column * PAGE, PAGE, count)
+        store_tile(tile, reach.scores + _COLUMN_BYTES * (page - reach.start))
 
 
 @helper
@@ -103,42 +98,39 @@ def _soften(scores: int, count: int, start: int, stop: int, scale: float) -> flo
     """Turn scores from `start` to `stop` into weights and the rest into -1. Returns their sum."""
     highest = splat(-math.inf)
     for index in range(0, count, LANES):
-        seen = lanes_between(start - index, stop - index)
-        highest = larger(where(seen, load(scores, index) * scale, -math.inf), highest)
+        values = load(scores, _TALL * index) * scale
+        if index < start or index + LANES > stop:
+            values = where(lanes_between(start - index, stop - index), values, -math.inf)
+        highest = larger(values, highest)
     peak = lane_max(highest)
     total = splat(0.0)
     for index in range(0, count, LANES):
-        seen = lanes_between(start - index, stop - index)
-        weights = exp(load(scores, index) * scale - peak)
-        total += where(seen, weights, 0.0)
-        store(scores, index, where(seen, weights, -1.0))
+        weights = exp(load(scores, _TALL * index) * scale - peak)
+        if index < start or index + LANES > stop:
+            seen = lanes_between(start - index, stop - index)
+            total += where(seen, weights, 0.0)
+            weights = where(seen, weights, -1.0)
+        else:
+            total += weights
+        store(scores, _TALL * index, weights)
     return lane_sum(total)
 
 
 @helper
-def _load_pair(job: Attention, index: int) -> tuple[Vector, Vector]:
-    left = load_as(job.kind, job.values, index, LANES)
-    return left, load_as(job.kind, job.values, index + LANES, LANES)
-
-
-@helper
 def _weigh(job: Attention, reach: _Reach, zeros: Tile) -> None:
-    """Weights times values, 32 dimensions at a time. The sums replace the queries."""
-    for column in range(0, job.head_dim, _PAIR):
+    """Weights times values, 16 dimensions at a time. The sums replace the queries."""
+    kind, values, size = job.kind, job.values, job.head_dim
+    for column in range(0, size, LANES):
         tile = zeros
         for page in range(reach.start, reach.stop, PAGE):
             start = _page_start(job, reach, page) + column
-            weights, stride = reach.scores + 4 * (page - reach.start), reach.score_stride
+            weights = reach.scores + _COLUMN_BYTES * (page - reach.start)
             count = min(PAGE, reach.stop - page)
             if reach.shared_start <= page and page + count <= reach.shared_stop:
-                for offset in range(count):
-                    left, right = _load_pair(job, start + offset * job.head_dim)
-                    tile = accumulate(tile, weights + 4 * offset, stride, left, right)
+                tile = accumulate(tile, weights, kind, values, start, size, count)
             else:
-                for offset in range(count):
-                    left, right = _load_pair(job, start + offset * job.head_dim)
-                    tile = accumulate_seen(tile, weights + 4 * offset, stride, left, right)
-        store_tile(tile, reach.heads + 4 * column, reach.head_stride)
+                tile = accumulate_seen(tile, weights, kind, values, start, size, count)
+        store_tile(tile, reach.heads + _COLUMN_BYTES * column)
 
 
 @task(Attention)
@@ -148,7 +140,6 @@ def attend(jobs: Any, index: int, scratch: int) -> None:
     span, kv_head = ints(job.spans + 16 * (index // job.kv_heads)), index % job.kv_heads
     first_row, rows, slot, first_position = span[0], span[1], span[2], span[3]
     size, group = job.head_dim, job.query_heads // job.kv_heads
-    head_stride = round_up(size, _PAIR)
     heads = scratch + _HEADER
     for first in range(0, rows * group, _TALL):
         count = min(_TALL, rows * group - first)
@@ -164,16 +155,16 @@ def attend(jobs: Any, index: int, scratch: int) -> None:
             stop - job.window,
             shared_stop,
             heads,
-            head_stride,
-            heads + 4 * _TALL * head_stride,
-            round_up(stop - start, _PAIR) + LANES,
+            heads + _COLUMN_BYTES * round_up(size, LANES),
         )
 
         for number in range(height):
             query = first + min(number, count - 1)
             head = (first_row + query // group) * (job.query_heads + 2 * job.kv_heads)
             head += kv_head * group + query % group
-            widen(job.kind, job.qkv, head * size, size, heads + 4 * number * head_stride)
+            for column in range(0, size, LANES):
+                values = load_as(job.kind, job.qkv, head * size + column, size - column)
+                store(heads, _TALL * column + number * LANES, values)
         if height == _SHORT:
             _score(job, reach, _short_tile())
         else:
@@ -181,7 +172,7 @@ def attend(jobs: Any, index: int, scratch: int) -> None:
 
         for number in range(count):
             end = first_position + (first + number) // group + 1 - start
-            scores = reach.scores + 4 * number * reach.score_stride
+            scores = reach.scores + 4 * number * LANES
             total = _soften(scores, stop - start, end - job.window, end, job.scale)
             floats(scratch)[number] = total
         if height == _SHORT:
@@ -193,5 +184,5 @@ def attend(jobs: Any, index: int, scratch: int) -> None:
             query = first + number
             head = (first_row + query // group) * job.query_heads + kv_head * group + query % group
             for column in range(0, size, LANES):
-                result = load(heads, number * head_stride + column) / floats(scratch)[number]
+                result = load(heads, _TALL * column + number * LANES) / floats(scratch)[number]
                 store_as(job.kind, job.out, head * size + column, size - column, result)

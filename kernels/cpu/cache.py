@@ -10,7 +10,7 @@ from torch import Tensor
 
 from replique.kernels.cpu.attention import PAGE
 from replique.kernels.cpu.native import rows_of
-from replique.kernels.cpu.panels import PANEL
+from replique.kernels.cpu.vectors import LANES
 from replique.kernels.interface import AttentionShape, TokenLayout
 
 _SPAN_ROWS = 16
@@ -31,8 +31,8 @@ def allocate(
 ) -> list[LayerCache]:
     """An anonymous mapping, which takes memory only where it is written."""
     elements = 2 * layers * pages * shape.kv_heads * PAGE * shape.head_dim
-    # Values are read 32 at a time, which may run past the last head.
-    mapping = mmap.mmap(-1, (elements + PANEL) * dtype.itemsize, flags=mmap.MAP_PRIVATE)
+    # Values are read 16 at a time, which may run past the last head.
+    mapping = mmap.mmap(-1, (elements + LANES) * dtype.itemsize, flags=mmap.MAP_PRIVATE)
     memory = torch.frombuffer(mapping, dtype=dtype)[:elements]
     return [
         LayerCache(keys.view(pages, shape.kv_heads, shape.head_dim, PAGE), values, pages, shape)

@@ -1,5 +1,9 @@
-"""Sums that compiled loops keep in registers: a tuple with two vectors for each of some rows."""
+"""Sums that attention keeps in registers: a tuple with a vector for each of some rows.
 
+In memory a tile is fp32 [rows, 16], so that the inner loop finds every row at a constant offset.
+"""
+
+import functools
 from typing import Any, TypeAlias
 
 from numba.core import cgutils, types
@@ -11,12 +15,14 @@ from replique.kernels.cpu.vectors import (
     F32,
     FLOATS,
     I64,
+    KINDS,
     LANES,
     Builder,
     Value,
     emit_fma,
     emit_pointer,
     emit_splat,
+    load_as,
     store,
     vector,
 )
@@ -26,60 +32,56 @@ Tile: TypeAlias = Any
 
 def zero_tile(height: int) -> Any:
     """A function for compiled code that returns a tile of zeros."""
-    return instruction(types.UniTuple(vector, 2 * height))(
-        lambda builder: cgutils.pack_array(builder, [FLOATS(None)] * 2 * height)
+    return instruction(types.UniTuple(vector, height))(
+        lambda builder: cgutils.pack_array(builder, [FLOATS(None)] * height)
     )
 
 
-def _tile_instruction(*parameters: Any) -> Any:
-    """Like `instruction`, from a tile of any height and the parameters to another such tile."""
+def _tile_instruction(emit: Any, integers: int) -> Any:
+    """Like `instruction`, from a tile of any height and some integers to another such tile."""
 
-    def define(emit: Any) -> Any:
-        def lower(context: Any, builder: Builder, _: Any, values: Any) -> Value:
-            sums = emit(builder, cgutils.unpack_tuple(builder, values[0]), *values[1:])
-            return cgutils.pack_array(builder, sums)
+    def lower(context: Any, builder: Builder, _: Any, values: Any) -> Value:
+        sums = emit(builder, cgutils.unpack_tuple(builder, values[0]), *values[1:])
+        return cgutils.pack_array(builder, sums)
 
-        declare(emit, lambda tile, *_: signature(tile, tile, *parameters))
-        lower_builtin(emit, types.UniTuple, *parameters)(lower)
-        return emit
+    def key() -> None: ...
 
-    return define
-
-
-def _factors(builder: Builder, sums: list[Value], address: Value, stride: Value) -> list[Value]:
-    """For each of the sums, its row's scalar in all lanes."""
-    factors = []
-    for row in range(len(sums) // 2):
-        pointer = emit_pointer(builder, address, builder.mul(stride, I64(row)), F32)
-        factors += [emit_splat(builder, builder.load(pointer))] * 2
-    return factors
+    parameters = [types.int64] * integers
+    declare(key, lambda tile, *_: signature(tile, tile, *parameters))
+    lower_builtin(key, types.UniTuple, *parameters)(lower)
+    return key
 
 
-@_tile_instruction(types.int64, types.int64, vector, vector)
-def accumulate(
-    builder: Builder, sums: list[Value], address: Value, stride: Value, *pair: Value
-) -> list[Value]:
-    """Add to each row the pair of vectors times the fp32 at `address[row * stride]`."""
-    terms = zip(_factors(builder, sums, address, stride), pair * len(sums), sums, strict=False)
-    return [emit_fma(builder, *term) for term in terms]
+def _accumulate(builder: Builder, sums: list[Value], *operands: Value, masked: bool) -> list[Value]:
+    factors, kind, address, start, stride, count = operands
+    totals = [cgutils.alloca_once_value(builder, value) for value in sums]
+    for code in KINDS.values():  # A loop for each, since LLVM would test the dtype at every step.
+        is_code = builder.icmp_signed("==", kind, I64(code))
+        with builder.if_then(is_code), cgutils.for_range(builder, count) as step:
+            index = builder.add(start, builder.mul(step.index, stride))
+            values = load_as(builder, I64(code), address, index, I64(LANES))
+            for row, total in enumerate(totals):
+                place = builder.add(step.index, I64(row * LANES))
+                factor = emit_splat(
+                    builder, builder.load(emit_pointer(builder, factors, place, F32))
+                )
+                old = builder.load(total)
+                new = emit_fma(builder, factor, values, old)
+                if masked:
+                    new = builder.select(builder.fcmp_ordered("<", factor, FLOATS(None)), old, new)
+                builder.store(new, total)
+    return [builder.load(total) for total in totals]
 
 
-@_tile_instruction(types.int64, types.int64, vector, vector)
-def accumulate_seen(
-    builder: Builder, sums: list[Value], address: Value, stride: Value, *pair: Value
-) -> list[Value]:
-    """The same, but a row with a negative factor stays as it is, even if the pair is NaN."""
-    factors = _factors(builder, sums, address, stride)
-    added = accumulate(builder, sums, address, stride, *pair)
-    return [
-        builder.select(builder.fcmp_ordered("<", factor, FLOATS(None)), old, new)
-        for factor, old, new in zip(factors, sums, added, strict=True)
-    ]
-
-
-@_tile_instruction(types.int64, types.int64)
-def store_tile(builder: Builder, sums: list[Value], address: Value, stride: Value) -> list[Value]:
-    for number, value in enumerate(sums):
-        index = builder.add(builder.mul(stride, I64(number // 2)), I64(number % 2 * LANES))
-        store(builder, address, index, value)
+def _store(builder: Builder, sums: list[Value], address: Value) -> list[Value]:
+    for row, total in enumerate(sums):
+        store(builder, address, I64(row * LANES), total)
     return sums
+
+
+accumulate = _tile_instruction(functools.partial(_accumulate, masked=False), 6)
+"""With `tile, factors, kind, address, start, stride, count`: for each i below `count`, in order,
+add to each row `factors[row, i]` times the vector at `address[start + i * stride]`."""
+accumulate_seen = _tile_instruction(functools.partial(_accumulate, masked=True), 6)
+"""The same, but a negative factor leaves its row as it is, even if the vector is NaN."""
+store_tile = _tile_instruction(_store, 1)
