@@ -32,7 +32,9 @@ class MemoryBudget:
             sharers = config.tp_size if config.share_gpu else 1
             allowed = int(min(free, config.memory_fraction * total)) // sharers - _CUDA_OVERHEAD
             self._reserved_before = torch.cuda.memory_reserved(device)
-            default_step = 8192 if allowed >= 32 * GIB else 2048
+            # At 64 tokens a processor, a matmul's tiles come in whole waves.
+            processors = torch.cuda.get_device_properties(device).multi_processor_count
+            default_step = 64 * processors if allowed >= 32 * GIB else 2048
         else:
             allowed = int(config.memory_fraction * _free_host_bytes()) // config.tp_size
             default_step = 512

@@ -23,6 +23,7 @@ from triton.runtime.jit import mangle_type
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 ALIGNMENT = 16
+ROW_ROOM = 128
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,7 +70,7 @@ class Launcher:
         self.device = device
         self.chip = chip
         self.interpreted = bool(triton.knobs.runtime.interpret)
-        self.dependent = 11 if chip.capability >= 90 and not self.interpreted else 0
+        self.dependent = chip.capability >= 90 and not self.interpreted
         self.compiled: dict[tuple[Any, ...], Any] = {}
         self._wanted: dict[tuple[Any, ...], Variant] | None = None
 
@@ -95,7 +96,7 @@ class Launcher:
                 "num_warps": warps,
                 "num_stages": stages,
                 "maxnreg": registers,
-                "launch_pdl": bool(self.dependent),
+                "launch_pdl": self.dependent,
                 # The compiler would fuse other multiplies and adds in each variant.
                 "enable_fp_fusion": False,
             }
@@ -120,6 +121,10 @@ class Launcher:
 
     def empty(self, *shape: int, dtype: torch.dtype) -> Tensor:
         return torch.empty(shape, dtype=dtype, device=self.device)
+
+    def activations(self, rows: int, width: int, dtype: torch.dtype) -> Tensor:
+        """An empty matrix with room for whole tiles of rows behind it, for `linear._operand`."""
+        return self.empty(ceil_div(rows, ROW_ROOM) * ROW_ROOM, width, dtype=dtype)[:rows]
 
     def upload(self, array: NDArray[Any]) -> Tensor:
         """The array's 32-bit words on the device. Neither waits nor keeps the array."""

@@ -15,9 +15,6 @@ from replique.kernels.cuda.matmul import dequantize, pointer_matmul, tma_matmul
 from replique.kernels.cuda.tiles import PORTABLE, Table, Tile, Tiles, choose
 from replique.kernels.cuda.weights import Matrix
 
-PREFETCH_BYTES = 16 << 20
-"""What memory can deliver during the small kernels between two products."""
-
 DEQUANTIZE_TILE = Tile(rows=0, outputs=16, depth=512, stages=1)
 
 
@@ -61,7 +58,10 @@ class Products:
     ) -> Tensor:
         """A row for each row of x, or with `experts` for each of its entries."""
         rows = x.shape[0] if experts is None else experts.numel()
-        out = self.launch.empty(rows, weight.outputs // (1 + weight.gated), dtype=dtype)
+        if weight.gated:
+            out = self.launch.activations(rows, weight.outputs // 2, dtype)
+        else:
+            out = self.launch.empty(rows, weight.outputs, dtype=dtype)
         if not rows:
             return out
         if tile is None:
@@ -108,13 +108,12 @@ class Products:
             out.shape[0] // x.shape[0],
             matrix.outputs,
             matrix.inputs,
-            values.shape[1],
-            values.shape[0],
+            values.shape[-2],
             _stride(residual),
             scale,
-            _prefetch_size(values) if rows <= tile.rows else 0,
             warps=tile.warps,
             stages=tile.stages,
+            registers=tile.registers,
             TILE=tile,
             FORMAT=self._format(matrix, tile),
         )
@@ -134,13 +133,12 @@ class Products:
         if tile.persistent:
             programs = min(programs, self.launch.chip.processors)
             if out.itemsize == 2 and out.shape[1] * 2 % ALIGNMENT == 0:
-                target = _blocks(out, tile.rows, tile.outputs // (1 + matrix.gated))
+                target = _blocks(out, tile.rows, tile.outputs // tile.strips // (1 + matrix.gated))
         self.launch(
             tma_matmul,
             (programs,),
-            _blocks(x, tile.rows, tile.depth),
+            _operand(x, tile),
             _blocks(matrix.values, tile.outputs, tile.depth),
-            matrix.values,
             matrix.bias,
             residual,
             target,
@@ -149,7 +147,6 @@ class Products:
             matrix.inputs,
             _stride(residual),
             scale,
-            _prefetch_size(matrix.values),
             warps=tile.warps,
             stages=tile.stages,
             TILE=tile,
@@ -170,7 +167,6 @@ class Products:
             values,
             matrix.outputs,
             matrix.inputs,
-            matrix.values.shape[1],
             TILE=tile,
             FORMAT=self._format(matrix, tile),
         )
@@ -192,12 +188,15 @@ def _blocks(tensor: Tensor, rows: int, columns: int) -> Any:
     return TensorDescriptor(tensor, tensor.shape, tensor.stride(), [rows, columns])
 
 
-def _prefetch_size(values: Tensor) -> int:
-    """Bytes of each row."""
-    row_bytes = values.shape[1] * values.itemsize
-    if row_bytes % ALIGNMENT:
-        return 0
-    return min(row_bytes, PREFETCH_BYTES // values.shape[0] // 128 * 128)
+def _operand(x: Tensor, tile: Tile) -> Any:
+    """The copy engine is slow to fill in missing rows, so it reads on wherever x's storage does.
+
+    What it finds there reaches only rows of the result that are never stored.
+    """
+    rows, width = x.shape
+    room = (x.untyped_storage().nbytes() // x.itemsize - x.storage_offset()) // width
+    rows = min(ceil_div(rows, tile.rows) * tile.rows, room)
+    return TensorDescriptor(x, [rows, width], [width, 1], [tile.rows, tile.depth])
 
 
 def _stride(residual: Tensor | None) -> int:

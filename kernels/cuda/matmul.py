@@ -7,8 +7,8 @@ its dequantised copy.
 import triton
 import triton.language as tl
 
-from replique.kernels.cuda.primitives import await_inputs, await_matmul, release
-from replique.kernels.cuda.unpack import load_unpacked
+from replique.kernels.cuda.primitives import await_inputs, release, wait
+from replique.kernels.cuda.unpack import BLOCK_WORDS, load_unpacked
 
 BAND = tl.constexpr(16)
 """Row tiles that sweep the weight together, so that both operands stay in the L2 cache."""
@@ -25,35 +25,6 @@ def _locate(
 
 
 @triton.jit
-def _prefetch(
-    weight: tl.tensor,
-    first: tl.tensor,
-    outputs: tl.tensor,
-    stride: tl.tensor,
-    size: tl.tensor,
-    TILE: tl.constexpr,
-) -> None:
-    """Pull `size` bytes of each weight row into the L2 cache while earlier kernels finish."""
-    THREADS: tl.constexpr = 32 * TILE.warps
-    if size > 0:
-        threads = tl.arange(0, THREADS)
-        rows = first + threads
-        tl.inline_asm_elementwise(
-            """{ .reg .pred wanted; setp.ne.b32 wanted, $3, 0; mov.b32 $0, 0;
-            @wanted cp.async.bulk.prefetch.L2.global [$1], $2; }""",
-            "=r,l,r,r",
-            [
-                weight + rows.to(tl.int64) * stride,
-                size,
-                ((threads < TILE.outputs) & (rows < outputs)).to(tl.int32),
-            ],
-            tl.int32,
-            is_pure=False,
-            pack=1,
-        )
-
-
-@triton.jit
 def _multiply(x: tl.tensor, weight: tl.tensor, sums: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
     if TILE.transposed:
         sums = tl.dot(weight, x.T, sums, input_precision="ieee")
@@ -67,6 +38,17 @@ def _zeros(TILE: tl.constexpr) -> tl.tensor:
     HEIGHT: tl.constexpr = TILE.outputs if TILE.transposed else TILE.rows
     WIDTH: tl.constexpr = TILE.rows if TILE.transposed else TILE.outputs
     return tl.zeros((HEIGHT, WIDTH), tl.float32)
+
+
+@triton.jit
+def _strips(sums: tl.tensor, COUNT: tl.constexpr) -> tl.tuple:
+    """The columns in COUNT equal runs. COUNT is a power of two."""
+    if COUNT == 1:
+        strips = (sums,)
+    else:
+        left, right = sums.reshape(sums.shape[0], 2, sums.shape[1] // 2).permute(0, 2, 1).split()
+        strips = _strips(left, COUNT // 2) + _strips(right, COUNT // 2)
+    return strips
 
 
 @triton.jit
@@ -109,7 +91,7 @@ def _finish(
         out.store([first_row, first], result.to(out.dtype))
 
 
-@triton.jit(do_not_specialize=["row_count", "fanout", "prefetch"])
+@triton.jit(do_not_specialize=["row_count", "fanout"])
 def pointer_matmul(
     x: tl.tensor,
     weight: tl.tensor,
@@ -123,11 +105,9 @@ def pointer_matmul(
     fanout: tl.tensor,
     outputs: tl.tensor,
     inputs: tl.tensor,
-    weight_stride: tl.tensor,
-    group_stride: tl.tensor,
+    stacked_outputs: tl.tensor,
     residual_stride: tl.tensor,
     scale: tl.tensor,
-    prefetch: tl.tensor,
     TILE: tl.constexpr,
     FORMAT: tl.constexpr,
     DEPENDENT: tl.constexpr,
@@ -140,9 +120,7 @@ def pointer_matmul(
         tl.program_id(0), tl.cdiv(row_count, TILE.rows), tl.cdiv(outputs, TILE.outputs)
     )
     first = output_tile * TILE.outputs
-    if DEPENDENT and pairs is None:
-        _prefetch(weight, first, outputs, weight_stride, prefetch, TILE)
-    await_matmul(DEPENDENT)
+    wait(DEPENDENT)
 
     rows = row_tile * TILE.rows + tl.arange(0, TILE.rows)
     if pairs is None:
@@ -161,7 +139,7 @@ def pointer_matmul(
     weight_rows = base + (first + tl.arange(0, TILE.outputs)) % outputs
     x += sources.to(tl.int64)[:, None] * inputs
     if isinstance(weight, tl.tensor):
-        weight += weight_rows.to(tl.int64) * weight_stride
+        weight += weight_rows.to(tl.int64) * (BLOCK_WORDS if FORMAT.bits else inputs)
 
     sums = _zeros(TILE)
     for step in range(tl.cdiv(inputs, TILE.depth)):
@@ -177,8 +155,7 @@ def pointer_matmul(
                 groups + weight_rows,
                 start,
                 inputs,
-                weight_stride,
-                group_stride,
+                stacked_outputs,
                 x_tile.dtype,
                 TILE.depth,
                 FORMAT,
@@ -207,11 +184,10 @@ def pointer_matmul(
     )
 
 
-@triton.jit(do_not_specialize=["row_count", "prefetch"])
+@triton.jit(do_not_specialize=["row_count"])
 def tma_matmul(
     x: tl.tensor,
     weight: tl.tensor,
-    weight_address: tl.tensor,
     bias: tl.tensor,
     residual: tl.tensor,
     out: tl.tensor,
@@ -220,7 +196,6 @@ def tma_matmul(
     inputs: tl.tensor,
     residual_stride: tl.tensor,
     scale: tl.tensor,
-    prefetch: tl.tensor,
     TILE: tl.constexpr,
     GATED: tl.constexpr,
     DEPENDENT: tl.constexpr,
@@ -232,11 +207,7 @@ def tma_matmul(
     row_tiles = tl.cdiv(row_count, TILE.rows)
     output_tiles = tl.cdiv(outputs, TILE.outputs)
     program = tl.program_id(0)
-    if DEPENDENT:
-        row_tile, output_tile = _locate(program, row_tiles, output_tiles)
-        size = tl.where(row_tile == 0, prefetch, 0)
-        _prefetch(weight_address, output_tile * TILE.outputs, outputs, inputs, size, TILE)
-    await_matmul(DEPENDENT)
+    wait(DEPENDENT)
 
     stored = program - tl.num_programs(0)
     for index in tl.range(
@@ -255,20 +226,22 @@ def tma_matmul(
         stored += tl.num_programs(0)
         row_tile, output_tile = _locate(stored, row_tiles, output_tiles)
         rows = row_tile * TILE.rows + tl.arange(0, TILE.rows)
-        _finish(
-            sums.T if TILE.transposed else sums,
-            out,
-            bias,
-            residual,
-            residual_stride,
-            scale,
-            rows,
-            rows < row_count,
-            row_tile * TILE.rows,
-            output_tile * TILE.outputs,
-            outputs,
-            GATED,
-        )
+        strips = _strips(sums.T if TILE.transposed else sums, TILE.strips)
+        for strip in tl.static_range(len(strips)):
+            _finish(
+                strips[strip],
+                out,
+                bias,
+                residual,
+                residual_stride,
+                scale,
+                rows,
+                rows < row_count,
+                row_tile * TILE.rows,
+                output_tile * TILE.outputs + strip * (TILE.outputs // TILE.strips),
+                outputs,
+                GATED,
+            )
 
 
 @triton.jit
@@ -278,7 +251,6 @@ def dequantize(
     out: tl.tensor,
     outputs: tl.tensor,
     inputs: tl.tensor,
-    row_words: tl.tensor,
     TILE: tl.constexpr,
     FORMAT: tl.constexpr,
     DEPENDENT: tl.constexpr,
@@ -288,11 +260,10 @@ def dequantize(
     rows = tl.program_id(1) * TILE.outputs + tl.arange(0, TILE.outputs)
     sources = (rows % outputs).to(tl.int64)
     weights = load_unpacked(
-        words + sources * row_words,
+        words + sources * BLOCK_WORDS,
         groups + sources,
         start,
         inputs,
-        row_words,
         outputs,
         out.dtype.element_ty,
         TILE.depth,

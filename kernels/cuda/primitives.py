@@ -12,25 +12,20 @@ def await_inputs(DEPENDENT: tl.constexpr) -> None:
     With programmatic dependent launch a kernel starts while the one before it still runs. Every
     program calls this before it reads or writes memory.
     """
-    if DEPENDENT & 2:
-        gdc_launch_dependents()
-    if DEPENDENT:
-        gdc_wait()
-    if DEPENDENT & 4:
-        gdc_launch_dependents()
+    release(DEPENDENT)
+    wait(DEPENDENT)
 
 
 @triton.jit
-def await_matmul(DEPENDENT: tl.constexpr) -> None:
+def wait(DEPENDENT: tl.constexpr) -> None:
     if DEPENDENT:
         gdc_wait()
-    if DEPENDENT & 8:
-        gdc_launch_dependents()
 
 
 @triton.jit
 def release(DEPENDENT: tl.constexpr) -> None:
-    if DEPENDENT & 16:
+    """A matmul calls this late, or the next one's programs would crowd onto its idle processors."""
+    if DEPENDENT:
         gdc_launch_dependents()
 
 

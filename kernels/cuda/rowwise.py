@@ -57,7 +57,7 @@ def _rms_norm(
 
 def rms_norm(launch: Launcher, x: Tensor, weight: Tensor, eps: float) -> Tensor:
     rows, width = x.shape
-    out = launch.empty(rows, width, dtype=x.dtype)
+    out = launch.activations(rows, width, x.dtype)
     padded = power_of_two(width)
     arguments = (aligned(x), aligned(weight), out, width, float(eps))
     launch(_rms_norm, (rows,), *arguments, warps=min(max(padded // 512, 1), 16), WIDTH=padded)

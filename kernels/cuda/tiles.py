@@ -20,6 +20,9 @@ class Tile:
     persistent: bool = False
     transposed: bool = False
     """The weight is the left operand, which suits few rows and may stay in registers."""
+    strips: int = 1
+    """Runs of columns that are stored in turn, which leaves shared memory for more stages."""
+    registers: int | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -86,27 +89,38 @@ PORTABLE = Tiles(
 )
 """No TMA, and at most 99 KB of shared memory."""
 
+_LARGE = Tile(128, 256, 64, 4, 8, tma=True, persistent=True, strips=4)
 HOPPER = Tiles(
     dense=(
-        (16, ANY, Tile(16, 32, 256, 5)),
+        (16, 4224, Tile(16, 16, 256, 6, 2)),
+        (16, ANY, Tile(16, 64, 256, 4, tma=True, transposed=True)),
+        (32, ANY, Tile(32, 64, 256, 4, tma=True, transposed=True)),
         (64, 4224, Tile(64, 32, 256, 4, tma=True)),
-        (64, ANY, Tile(64, 64, 128, 5, tma=True)),
-        (128, 8448, Tile(64, 64, 128, 6, tma=True)),
-        (128, ANY, Tile(128, 128, 64, 5, tma=True)),
-        (256, 8448, Tile(64, 128, 128, 4, tma=True)),
-        (ANY, ANY, Tile(128, 256, 64, 3, 8, tma=True, persistent=True)),
+        (64, 8448, Tile(64, 64, 128, 6, tma=True)),
+        (64, ANY, Tile(64, 128, 128, 4, tma=True)),
+        (128, 4224, Tile(64, 64, 128, 6, tma=True)),
+        (128, 8448, Tile(128, 64, 128, 4, tma=True)),
+        (128, ANY, Tile(128, 128, 64, 6, 8, tma=True)),
+        (256, 4224, Tile(128, 64, 128, 4, tma=True)),
+        (256, 8448, Tile(128, 128, 64, 6, 8, tma=True)),
+        (512, 4224, Tile(128, 128, 64, 6, 8, tma=True)),
+        (ANY, ANY, _LARGE),
     ),
     quantized=(
-        (16, ANY, Tile(16, 64, 256, 4, transposed=True)),
-        (256, ANY, Tile(64, 64, 128, 3, transposed=True)),
-        (ANY, ANY, Tile(128, 256, 64, 3, 8, tma=True, persistent=True)),
+        (16, 8448, Tile(16, 64, 256, 5, transposed=True)),
+        (16, ANY, Tile(16, 64, 256, 3, transposed=True, registers=128)),
+        (32, ANY, Tile(32, 64, 256, 3, transposed=True)),
+        (256, 8448, Tile(64, 64, 128, 3, transposed=True)),
+        (64, ANY, Tile(64, 64, 128, 3, transposed=True)),
+        (384, ANY, Tile(128, 128, 128, 3, 8, transposed=True)),
+        (ANY, ANY, _LARGE),
     ),
     dense_experts=(
-        (8, ANY, Tile(16, 32, 256, 4)),
-        (64, ANY, Tile(64, 64, 128, 4)),
+        (8, ANY, Tile(16, 64, 128, 5, tma=True, transposed=True)),
+        (96, ANY, Tile(128, 128, 64, 4, 8, tma=True)),
         (ANY, ANY, Tile(128, 256, 64, 4, 8, tma=True)),
     ),
     quantized_experts=_PORTABLE_QUANTIZED,
-    single_rows=AttentionTile(64, 3),
-    chunks=AttentionTile(128, 3, 8, tma=True),
+    single_rows=AttentionTile(64, 3, tma=True),
+    chunks=AttentionTile(64, 3, tma=True),
 )

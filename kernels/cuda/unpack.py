@@ -2,11 +2,14 @@
 
 Codes are stored as the tensor cores want them, so that none moves between threads. A thread holds
 two adjacent inputs of every eight. The halves of a word hold such pairs, four of them at 4 bits,
-and a thread's four words of a block lie together, to be read in one load.
+and a thread's four words of a block lie together, to be read in one load. All outputs' words of
+one block come before the next block, so that each step of a tile reads long runs of memory.
 """
 
 import triton
 import triton.language as tl
+
+BLOCK_WORDS = tl.constexpr(16)
 
 
 def _pair_assembly(kind: str, magic: int, one: int) -> tl.constexpr:
@@ -42,8 +45,7 @@ def load_unpacked(
     groups: tl.tensor,
     start: tl.tensor,
     inputs: tl.tensor,
-    row_words: tl.tensor,
-    group_stride: tl.tensor,
+    outputs: tl.tensor,
     DTYPE: tl.constexpr,
     DEPTH: tl.constexpr,
     FORMAT: tl.constexpr,
@@ -52,14 +54,19 @@ def load_unpacked(
     OUTPUTS: tl.constexpr = words.shape[0]
     PAIRS: tl.constexpr = 16 // FORMAT.bits
     WORDS: tl.constexpr = DEPTH // (2 * PAIRS)
-    columns = start // DEPTH * WORDS + tl.arange(0, WORDS)[None, :]
+    BLOCK: tl.constexpr = 2 * PAIRS * BLOCK_WORDS
+    start = start.to(tl.uint32)  # Signed division costs more.
+    places = tl.arange(0, WORDS)[None, :]
+    blocks = places // BLOCK_WORDS
+    words += (start // BLOCK).to(tl.int64) * outputs * BLOCK_WORDS
+    words = words[:, None] + (blocks * outputs * BLOCK_WORDS + places % BLOCK_WORDS)
     firsts = start + tl.arange(0, DEPTH // FORMAT.span)[None, :] * FORMAT.span
-    groups = groups[:, None] + firsts // FORMAT.group_size * group_stride
+    groups = groups[:, None] + firsts // FORMAT.group_size * outputs
     if FORMAT.ragged:
-        packed = tl.load(words[:, None] + columns, columns < row_words, 0)
+        packed = tl.load(words, start + blocks * BLOCK < inputs, 0)
         group = tl.load(groups, firsts < inputs, 0)
     else:
-        packed = tl.load(words[:, None] + columns)
+        packed = tl.load(words)
         group = tl.load(groups)
 
     packed = packed.reshape(OUTPUTS, WORDS // 16, 4, 4).permute(0, 1, 3, 2)

@@ -14,7 +14,7 @@ class Matrix:
     """What one launch multiplies by. Experts are stacked along the outputs."""
 
     values: Tensor
-    """[outputs, inputs], or int32 words of codes in the order that unpack.py describes."""
+    """[outputs, inputs], or int32 [blocks, outputs, 16]: codes, as unpack.py describes."""
     inputs: int
     bias: Tensor | None = None
     gated: bool = False
@@ -32,7 +32,7 @@ class Matrix:
     @property
     def outputs(self) -> int:
         """Of one expert, with gate and up counted apart."""
-        return self.values.shape[0] // self.experts
+        return self.values.shape[-2] // self.experts
 
     @property
     def form(self) -> tuple[object, ...]:
@@ -84,7 +84,7 @@ def _join(parts: Sequence[Matrix], alternate: bool) -> Matrix:
     return replace(
         parts[0],
         gated=alternate,
-        values=join([part.values for part in parts]),
+        values=join([part.values for part in parts], axis=1 if groups else 0),
         bias=join(biases) if biases else None,
         groups=join(groups, axis=1) if groups else None,
     )
@@ -114,8 +114,8 @@ def _words(codes: Tensor, bits: int) -> Tensor:
     outputs, inputs = codes.shape
     pairs = 16 // bits
     codes = torch.nn.functional.pad(codes, (0, -inputs % (32 * pairs)))
-    # From [block, word, pair, thread, half] to [block, thread, word, half, pair].
-    codes = codes.reshape(outputs, -1, 4, pairs, 4, 2).permute(0, 1, 4, 2, 5, 3)
+    # From [output, block, word, pair, thread, half] to [block, output, thread, word, half, pair].
+    codes = codes.reshape(outputs, -1, 4, pairs, 4, 2).permute(1, 0, 4, 2, 5, 3)
     if bits == 4:
         codes = codes[..., 0::2] | (codes[..., 1::2] << 4)
-    return codes.reshape(outputs, -1).contiguous().view(torch.int32)
+    return codes.reshape(len(codes), outputs, -1).contiguous().view(torch.int32)
