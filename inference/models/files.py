@@ -97,6 +97,10 @@ class TensorFiles:
             mapped = np.memmap(str(entry.path), mode="c", offset=entry.start, shape=entry.size)
         except (OSError, ValueError) as error:
             raise _unreadable(entry.path, error) from error
+        if device.type == "cpu" and stored is dtype:
+            # torch would copy on all cores and spin between tensors, which a busy host makes slow.
+            words = np.array(mapped.view(f"i{dtype.itemsize}").reshape(shape)[index], order="C")
+            return torch.from_numpy(words).view(dtype)
         part = torch.frombuffer(mapped, dtype=stored).view(shape)[index]
         return part.to(device, dtype, copy=True, memory_format=torch.contiguous_format)
 
