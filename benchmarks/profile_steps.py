@@ -10,6 +10,7 @@ import argparse
 import random
 import sys
 from collections import Counter
+from itertools import cycle, pairwise
 from pathlib import Path
 
 from torch.autograd import DeviceType
@@ -17,12 +18,14 @@ from torch.profiler import ProfilerActivity, profile
 
 sys.path.insert(0, str(Path(__file__).parents[1]))  # So that it runs from a bare checkout.
 
-from benchmarks.harness import add_model_arguments, random_requests, run, start_worker
+from benchmarks.harness import random_requests, run, start_worker
 from benchmarks.serving import WORKLOADS
+from benchmarks.shapes import SHAPES
 from replique.inference.worker import Worker
 
 STEPS = 8
 LAST_KERNEL = "_commit"
+PRODUCTS = ["qkv", "attention output", "gate and up", "down"]
 
 
 def report(worker: Worker, name: str) -> None:
@@ -40,8 +43,11 @@ def report(worker: Worker, name: str) -> None:
     first, last = commits[last - STEPS], commits[last]
 
     charges, calls = Counter(), Counter()
-    for (before, previous), (end, kernel) in zip(ends[first:last], ends[first + 1 :], strict=False):
-        label = f"{kernel[:40]} after {previous[:20]}" if "matmul" in kernel else kernel[:60]
+    products = cycle([*PRODUCTS * SHAPES["llama-3.1-8b"]["num_hidden_layers"], "LM head"])
+    for (before, _), (end, kernel) in pairwise(ends[first : last + 1]):
+        label = kernel.strip("_") if kernel.startswith("_") else "copies and indexing"
+        if "matmul" in kernel:
+            label = next(products)
         charges[label] += (end - before) / STEPS
         calls[label] += 1 / STEPS
     print(f"{name}: {charges.total():,.0f} us a step")
@@ -51,7 +57,7 @@ def report(worker: Worker, name: str) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    add_model_arguments(parser)
+    parser.set_defaults(model=None, int4=False, tokenizer=None)
     parser.add_argument("--only", nargs="+", choices=WORKLOADS, default=["latency", "throughput"])
     arguments = parser.parse_args()
     with start_worker(arguments, speculation=False) as worker:

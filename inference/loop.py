@@ -45,19 +45,26 @@ class StepLoop:
         self._overlap = overlap
         self._in_flight: tuple[Plan, Callable[[], Sampled]] | None = None
         self._allowance = 0
+        self._news: News = []
 
     def step(self) -> bool:
         """Run one step. False means that nothing can happen until a request or a mask arrives."""
         self._read_grammars()
         plan = self.scheduler.plan()
         if not plan.pieces:
-            return self._collect()
+            worked = self._collect()
+            self._publish()
+            return worked
         outputs = self._runner.forward(plan)
         self._collect()  # The step before: its tokens decide this one's masks.
+        self._publish()
         self._await_masks(plan)
         self._in_flight = plan, self._runner.sample(plan, outputs)
-        if not self._overlap or self._speculating(plan):
+        if not self._overlap:
             self._collect()
+            self._publish()
+        elif self._speculating(plan):
+            self._collect()  # The device is idle now, so callers hear once it has work again.
         return True
 
     def add(self, sequence: Sequence) -> None:
@@ -101,7 +108,7 @@ class StepLoop:
         for sequence, error in arrivals.failed:
             if not sequence.finished:
                 self.remove(sequence)
-                self._report([(sequence, TokenEvent(sequence.request.request_id, error=error))])
+                self._news.append((sequence, TokenEvent(sequence.request.request_id, error=error)))
 
     def _await_masks(self, plan: Plan) -> None:
         """A row whose mask is late sits the step out. It is never sampled unmasked."""
@@ -140,5 +147,10 @@ class StepLoop:
                 self._grammars.advance(sequence, event.token_ids, self._allowance)
         if self._grammars:
             self._grammars.flush()
-        self._report(news)
+        self._news += news
         return True
+
+    def _publish(self) -> None:
+        if self._news:
+            news, self._news = self._news, []
+            self._report(news)

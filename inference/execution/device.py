@@ -56,18 +56,14 @@ def make_current(device: torch.device) -> None:
 
 
 def upload(device: torch.device, *arrays: NDArray[np.int32]) -> tuple[Tensor, ...]:
-    """Copy flat arrays in one transfer. Each starts on a 16-byte boundary, as kernels prefer."""
+    """Copy flat arrays in one transfer."""
     if device.type == "cpu":
         return tuple(torch.from_numpy(array) for array in arrays)
-    starts = np.cumsum([0, *(-(-len(array) // 4) * 4 for array in arrays)]).tolist()
-    spans = [slice(start, start + len(array)) for start, array in zip(starts, arrays, strict=False)]
+    sizes = [len(array) for array in arrays]
     # torch keeps pinned memory from reuse until the copies that read it are done.
-    staging = torch.empty(starts[-1], dtype=torch.int32, pin_memory=True)
-    host = staging.numpy()
-    for span, array in zip(spans, arrays, strict=True):
-        host[span] = array
-    copy = staging.to(device, non_blocking=True)
-    return tuple(copy[span] for span in spans)
+    staging = torch.empty(sum(sizes), dtype=torch.int32, pin_memory=True)
+    np.concatenate(arrays, out=staging.numpy())
+    return staging.to(device, non_blocking=True).split_with_sizes(sizes)
 
 
 def download(tensor: Tensor) -> Tensor:

@@ -4,12 +4,15 @@ Triton's own launcher compiles at first use, one kernel at a time. This one can 
 without running it and then compile all that the pass needs at once, for this chip or for another.
 """
 
+import hashlib
 import os
 import threading
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -41,13 +44,13 @@ class Chip:
 
 
 class Source(ASTSource):  # type: ignore[misc]
+    parsing = threading.Lock()
     """Python 3.11's parser is not safe across threads. The slow stages still run side by side."""
 
-    parsing = threading.Lock()
-
     def hash(self) -> str:
-        with self.parsing:
-            return super().hash()
+        """Triton's own key follows the order in which kernels were first used, and so misses."""
+        key = (_code_digest(), self.name, self.signature, self.constants, self.attrs)
+        return hashlib.sha256(repr(key).encode()).hexdigest()
 
     def make_ir(self, *arguments: Any, **named: Any) -> Any:
         with self.parsing:
@@ -156,6 +159,17 @@ def ceil_div(dividend: int, divisor: int) -> int:
 
 def power_of_two(least: int) -> int:
     return 1 << (least - 1).bit_length()
+
+
+@cache
+def _code_digest() -> str:
+    """Of all device code, and of the interface whose records it reads."""
+    folder = Path(__file__).parent
+    texts = [path.read_bytes() for path in sorted(folder.glob("*.py"))]
+    texts = [text for text in texts if b"\n@triton.jit" in text]
+    return hashlib.sha256(
+        b"".join([*texts, (folder.parent / "interface.py").read_bytes()])
+    ).hexdigest()
 
 
 def _traits(parameter: Any, argument: Any) -> tuple[Any, bool]:

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from replique.kernels.cuda import penalties
-from replique.kernels.cuda.launch import Launcher, ceil_div
+from replique.kernels.cuda.launch import Launcher, aligned, ceil_div
 from replique.kernels.cuda.primitives import await_inputs, ordered, ranked, ranked_id, ranked_value
 from replique.kernels.cuda.records import (
     CHOICE,
@@ -38,7 +38,7 @@ UNIT = tl.constexpr(2.0**32)
 # A row's state, in int64: the best logit, the best noisy score, and each filter's sums by pass.
 PEAK, DRAW, COUNTS, MASSES, STATE = map(tl.constexpr, (0, 1, 16, 144, 272))
 
-STEPWISE = ["logits", "masks", "mask_stride", "mask_words", "vocabulary", "level", "by_mass"]
+STEPWISE = ["masks", "mask_stride", "mask_words", "level", "by_mass"]
 
 
 @triton.jit
@@ -119,40 +119,50 @@ def _narrow(
     mask_stride: tl.tensor,
     mask_words: tl.tensor,
     vocabulary: tl.tensor,
+    settled: tl.tensor,
     level: tl.tensor,
     by_mass: tl.tensor,
     DEPENDENT: tl.constexpr,
 ) -> None:
-    """One pass of top-k, or of top-p over what top-k kept."""
+    """One pass of top-k, or of top-p over what top-k kept.
+
+    A block with no token between the chosen candidate and the next has the same sum in all later
+    passes. It finds that sum in `settled` and reads no logits.
+    """
     await_inputs(DEPENDENT)
     record = records + tl.program_id(0) * WORDS
     state = states + tl.program_id(0) * STATE
     wanted = tl.where(by_mass != 0, load_float(record + TOP_P) < 1.0, tl.load(record + TOP_K) > 0)
     if (wanted == 0) | (load_float(record + TEMPERATURE) == 0.0):
         return
-    _, scores, allowed = _load_block(logits, record, masks, mask_stride, mask_words, vocabulary)
-    keys = ordered(scores)
-    if by_mass != 0:
-        kept = allowed & (keys >= _top_k_cutoff(record, state, PASSES))
-        weights = tl.where(kept, tl.exp(_tempered(scores, record, state)), 0.0)
-        low = _top_p_cutoff(record, state, level)
-        sums = state + MASSES
-    else:
-        weights = tl.where(allowed, 1.0, 0.0)
-        low = _top_k_cutoff(record, state, level)
-        sums = state + COUNTS
-
-    # How many of the candidates each token is at or above.
+    low = _top_p_cutoff(record, state, level) if by_mass else _top_k_cutoff(record, state, level)
     shift = (28 - 4 * level).to(tl.uint32)
-    reach = tl.where(keys >= low, tl.minimum((keys - low) >> shift, 15).to(tl.int32) + 1, 0)
+    settled += (tl.program_id(0) * tl.num_programs(1) + tl.program_id(1)) * 16
+    known = tl.load(settled + (low >> shift >> 4 & 15), level > 0, -1.0)
     digits = tl.arange(0, 16)
-    totals = tl.zeros((16,), tl.float32)
-    # Each turn settles the candidates up to the next that some token parts. Most blocks need one.
-    digit = 0
-    while digit < 16:
-        totals = tl.where(digits >= digit, tl.sum(tl.where(reach > digit, weights, 0.0)), totals)
-        digit = tl.min(tl.where(reach > digit, reach, 16))
-    tl.atomic_add(sums + level * 16 + digits, (totals * UNIT).to(tl.int64), sem="relaxed")
+    totals = tl.zeros((16,), tl.float32) + known
+    occupied = 0
+    if known < 0:
+        _, scores, allowed = _load_block(logits, record, masks, mask_stride, mask_words, vocabulary)
+        keys = ordered(scores)
+        if by_mass:
+            allowed &= keys >= _top_k_cutoff(record, state, PASSES)
+            weights = tl.exp(_tempered(scores, record, state))
+        else:
+            weights = tl.full((BLOCK,), 1.0, tl.float32)
+        # How many of the candidates each token is at or above.
+        reach = tl.minimum((keys - low) >> shift, 16).to(tl.int32) + 1
+        reach = tl.where(allowed & (keys >= low), reach, 0)
+        digit = 0
+        while digit < 16:  # Each turn covers the candidates up to the next that some token parts.
+            total = tl.sum(tl.where(reach > digit, weights, 0.0))
+            totals = tl.where(digits >= digit, total, totals)
+            digit = tl.min(tl.where(reach > digit, reach, 17))
+            occupied |= 1 << (digit - 1)
+    tl.debug_barrier()
+    tl.store(settled + digits, tl.where((occupied >> digits) & 1 != 0, -1.0, totals))
+    sums = state + tl.where(by_mass != 0, MASSES, COUNTS) + level * 16 + digits
+    tl.atomic_add(sums, (totals * UNIT).to(tl.int64), totals > 0, sem="relaxed")
 
 
 @triton.jit
@@ -228,7 +238,7 @@ def sample(
     tokens = launch.empty(count, dtype=torch.int32)
     if not count:
         return tokens
-    logits = logits.contiguous()
+    logits = aligned(logits)
     records = launch.upload(rows)
     states = torch.zeros(count, STATE.value, dtype=torch.int64, device=launch.device)
     additive = rows["frequency_penalty"].any() or rows["presence_penalty"].any()
@@ -242,10 +252,11 @@ def sample(
     launch(_find_peak, grid, *shared)
     random = rows["temperature"] != 0
     if random.any():
+        settled = launch.empty(*grid, 16, dtype=torch.float32)
         for by_mass, filtered in enumerate((rows["top_k"] > 0, rows["top_p"] < 1)):
             if (random & filtered).any():
                 for level in range(PASSES.value):
-                    launch(_narrow, grid, *shared, level, by_mass, warps=2)
+                    launch(_narrow, grid, *shared, settled, level, by_mass, warps=2)
         launch(_draw, grid, *shared)
     launch(_commit, (count,), records, states, tokens, history, history.stride(0), warps=1)
     return tokens

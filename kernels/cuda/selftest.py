@@ -143,9 +143,10 @@ class SelfTest:
     def _run_sampler(self) -> None:
         rows = np.zeros(1, SAMPLING_ROW)
         rows["temperature"] = rows["top_k"] = 1
-        logits = self._random(1, 32).float()
-        table = self._integers(1)[None]
-        tokens = sampler.sample(self.launch, logits, rows, np.zeros(1, LOGIT_BIAS), table, table)
+        table, biases = self._integers(1)[None], np.zeros(1, LOGIT_BIAS)
+        for vocabulary in (32, 33):  # Aligned rows have binaries of their own.
+            logits = self._random(1, vocabulary).float()
+            tokens = sampler.sample(self.launch, logits, rows, biases, table, table)
         logprobs.logprobs(self.launch, logits, tokens, 1)
 
     def _random(self, *shape: int) -> Tensor:

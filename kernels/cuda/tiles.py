@@ -89,7 +89,7 @@ PORTABLE = Tiles(
 )
 """No TMA, and at most 99 KB of shared memory."""
 
-_LARGE = Tile(128, 256, 64, 4, 8, tma=True, persistent=True, strips=4)
+_LARGE = Tile(128, 256, 64, 3, 8, tma=True, persistent=True, strips=2)
 HOPPER = Tiles(
     dense=(
         (16, 4224, Tile(16, 16, 256, 6, 2)),
@@ -107,7 +107,7 @@ HOPPER = Tiles(
         (ANY, ANY, _LARGE),
     ),
     quantized=(
-        (16, 8448, Tile(16, 64, 256, 5, transposed=True)),
+        (16, 8448, Tile(16, 64, 256, 4, transposed=True)),
         (16, ANY, Tile(16, 64, 256, 3, transposed=True, registers=128)),
         (32, ANY, Tile(32, 64, 256, 3, transposed=True)),
         (256, 8448, Tile(64, 64, 128, 3, transposed=True)),

@@ -177,8 +177,9 @@ def simulate(seed):
 
     def report(news):
         for sequence, event in news:
-            assert not replies[sequence].done
-            replies[sequence].take(event)
+            if sequence in replies:  # Otherwise it was aborted with tokens on their way.
+                assert not replies[sequence].done
+                replies[sequence].take(event)
 
     loop = StepLoop(
         scheduler,
