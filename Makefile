@@ -30,7 +30,7 @@ test-slow: $(DEV) redis-server
 
 test-gpu: $(DEV)
 	$(PYTHON) -c 'import sys, torch; torch.cuda.is_available() or sys.exit("No CUDA device found.")'
-	$(PYTHON) -m pytest -m 'gpu and not slow' $(FLAGS)
+	$(PYTHON) -m pytest tests -m 'gpu and not slow' --numprocesses 8 --dist worksteal $(FLAGS)
 
 format: $(DEV)
 	$(PYTHON) -m ruff check --fix .

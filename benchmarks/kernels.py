@@ -220,9 +220,7 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=sections, default=sections)
     parser.add_argument("--no-tma", action="store_true", help="the path of GPUs before Hopper")
     arguments = parser.parse_args()
-    kernels = CudaKernels(
-        torch.device("cuda"), torch.bfloat16, tma=False if arguments.no_tma else None
-    )
+    kernels = CudaKernels(torch.device("cuda"), torch.bfloat16, tma=not arguments.no_tma)
     for name in arguments.only:
         sections[name](kernels)
         print(flush=True)

@@ -3,10 +3,19 @@
 import pytest
 
 from replique.caches import use_build_caches
+from tests.support import gpu
 from tests.support.checkpoints import write_checkpoint
 from tests.support.mesh import LIGHT, SMOL_MODEL, serve
 
 use_build_caches()
+
+
+def pytest_addoption(parser):
+    parser.addoption("--no-tma", action="store_true", help="run the kernels of GPUs before Hopper")
+
+
+def pytest_configure(config):
+    gpu.tma = not config.getoption("no_tma")
 
 
 def pytest_collection_modifyitems(config, items):

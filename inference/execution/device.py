@@ -43,10 +43,10 @@ def load_kernels(config: WorkerConfig, model: ModelConfig, device: torch.device)
         from replique.kernels.cuda.flashinfer_backend import FlashInferKernels
 
         head_dim = model.attention_shape(config.tp_size).head_dim
-        return FlashInferKernels(device, model.dtype, head_dim, max(model.windows))
+        return FlashInferKernels(device, model.dtype, head_dim, max(model.windows), config.tma)
     from replique.kernels.cuda.backend import CudaKernels
 
-    return CudaKernels(device, model.dtype)
+    return CudaKernels(device, model.dtype, config.tma)
 
 
 def make_current(device: torch.device) -> None:

@@ -45,22 +45,25 @@ class CudaKernels:
         self,
         device: torch.device,
         dtype: torch.dtype,
-        attention_backend: str = "auto",
-        tma: bool | None = None,
-        *,
+        tma: bool = True,
         chip: Chip | None = None,
     ) -> None:
-        if attention_backend not in ("auto", "triton"):
-            raise StartupError(
-                f"The attention backend {attention_backend!r} is not available; use 'triton'."
-            )
         self.device = torch.device(device)
         if self.device.type == "cuda" and self.device.index is None:
             self.device = torch.device("cuda", torch.cuda.current_device())
         self.dtype = dtype
         chip = chip or Chip.of(self.device)
-        self.launch = Launcher(self.device, chip)
-        self.products = Products(self.launch, dtype, _tiles_for(chip, dtype, tma))
+        if chip.capability < 80:
+            raise StartupError(
+                f"The {chip.name} is too old: the kernels need Ampere or later; use --device cpu."
+            )
+        # Later chips have TMA too, but other tensor cores, and some have less shared memory.
+        hopper = tma and chip.capability == 90
+        chosen = tiles.HOPPER if hopper else tiles.PORTABLE
+        self.launch = Launcher(self.device, chip, dependent=hopper)
+        self.products = Products(
+            self.launch, dtype, tiles.FLOAT32 if dtype == torch.float32 else chosen
+        )
         self._weights: WeakSet[Matrix] = WeakSet()
         self._shapes: set[AttentionShape] = set()
 
@@ -184,19 +187,3 @@ class CudaKernels:
     def _keep(self, weight: Matrix) -> Matrix:
         self._weights.add(weight)
         return weight
-
-
-def _tiles_for(chip: Chip, dtype: torch.dtype, tma: bool | None) -> tiles.Tiles:
-    if chip.capability < 80:
-        raise StartupError(
-            f"The {chip.name} is too old: the kernels need Ampere or later; use --device cpu."
-        )
-    # Later chips have TMA too, but other tensor cores, and some have less shared memory.
-    hopper = chip.capability == 90
-    if tma and not hopper:
-        raise StartupError(
-            f"The TMA kernels are for Hopper GPUs, not the {chip.name}; leave tma unset."
-        )
-    if dtype == torch.float32:
-        return tiles.FLOAT32
-    return tiles.HOPPER if hopper and tma is not False else tiles.PORTABLE

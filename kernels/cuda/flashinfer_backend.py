@@ -42,9 +42,9 @@ class Plan:
 
 class FlashInferKernels(CudaKernels):
     def __init__(
-        self, device: torch.device, dtype: torch.dtype, head_dim: int, window: int
+        self, device: torch.device, dtype: torch.dtype, head_dim: int, window: int, tma: bool
     ) -> None:
-        super().__init__(device, dtype)
+        super().__init__(device, dtype, tma)
         for fits, need in [
             (self.launch.chip.capability == 90, "a Hopper GPU"),
             (dtype != torch.float32, "a 16-bit dtype"),

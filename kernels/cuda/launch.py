@@ -69,11 +69,12 @@ class Launcher:
     `do_not_specialize`, as it must for anything that changes from step to step.
     """
 
-    def __init__(self, device: torch.device, chip: Chip) -> None:
+    def __init__(self, device: torch.device, chip: Chip, dependent: bool) -> None:
+        """`dependent` lets each kernel start before the last has ended; see primitives.py."""
         self.device = device
         self.chip = chip
         self.interpreted = bool(triton.knobs.runtime.interpret)
-        self.dependent = chip.capability >= 90 and not self.interpreted
+        self.dependent = dependent and not self.interpreted
         self.compiled: dict[tuple[Any, ...], Any] = {}
         self._wanted: dict[tuple[Any, ...], Variant] | None = None
 

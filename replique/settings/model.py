@@ -134,6 +134,7 @@ ENGINE_FLAGS = (
                 "--enable-overlap-schedule --async-scheduling",
                 "Launch a step before reading the last, as by default on a GPU.",
             ),
+            ("tma", False, "--disable-tma", "Run the kernels of GPUs before Hopper, to test them."),
             ("speculation", False, "--disable-speculation", "Never guess tokens ahead."),
         )
     ),

@@ -4,6 +4,7 @@ import pytest
 
 from benchmarks.shapes import write_shape
 from replique.inference.config import WorkerConfig
+from tests.support import gpu
 from tests.support.checkpoints import write_checkpoint
 from tests.support.invariance import check_invariance
 from tests.support.quantized import write_quantized_checkpoint
@@ -32,7 +33,7 @@ def on_cpu(model, **settings):
 
 def on_gpu(model, context, **settings):
     defaults = {"max_model_len": context, "kv_cache_tokens": 8 * context, "max_num_seqs": 32}
-    return WorkerConfig(str(model), device="cuda", **defaults | settings)
+    return WorkerConfig(str(model), device="cuda", tma=gpu.tma, **defaults | settings)
 
 
 @pytest.mark.parametrize(

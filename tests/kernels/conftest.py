@@ -3,6 +3,8 @@ import functools
 import pytest
 import torch
 
+from tests.support import gpu
+
 BACKENDS = [
     pytest.param((device, dtype), id=f"{device}-{str(dtype).removeprefix('torch.')}", marks=marks)
     for device, marks in (("cpu", []), ("cuda", [pytest.mark.gpu]))
@@ -16,11 +18,7 @@ def build_kernels(device, dtype):
         from replique.kernels.cpu.backend import CpuKernels
 
         return CpuKernels(dtype, threads=2)
-    if not torch.cuda.is_available():
-        pytest.skip("needs a CUDA device")
-    from replique.kernels.cuda.backend import CudaKernels
-
-    return CudaKernels(torch.device("cuda", 0), dtype)
+    return gpu.kernels(dtype)
 
 
 @pytest.fixture(params=BACKENDS)

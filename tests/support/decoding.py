@@ -13,6 +13,7 @@ from replique.inference.models.config import read_model_config
 from replique.inference.models.group import SingleRank
 from replique.inference.models.loading import load_decoder
 from replique.kernels.interface import TokenLayout
+from tests.support import gpu
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 TOLERANCES = {"float32": 1e-4, "float16": 5e-3, "bfloat16": 5e-2}
@@ -24,9 +25,7 @@ def make_kernels(device, dtype):
         from replique.kernels.cpu.backend import CpuKernels
 
         return CpuKernels(dtype, 1)
-    from replique.kernels.cuda.backend import CudaKernels
-
-    return CudaKernels(torch.device("cuda", 0), dtype)
+    return gpu.kernels(dtype)
 
 
 def load(folder, dtype="auto", device="cpu", group=None, dummy=False):

@@ -5,6 +5,7 @@ import torch
 
 from replique.errors import StartupError
 from replique.kernels.interface import AttentionShape
+from tests.support import gpu
 from tests.support.kernels import Inputs, sample, sampling_rows, token_layout
 
 pytest.importorskip("triton")
@@ -17,8 +18,8 @@ SHARED_MEMORY = {80: 163 << 10, 86: 99 << 10, 89: 99 << 10, 90: 227 << 10}
 SHAPE = AttentionShape(8, 2, 128)
 
 
-def without_a_gpu(capability, dtype=torch.bfloat16, **options):
-    return CudaKernels(torch.device("cpu"), dtype, chip=Chip("GPU", capability, 100), **options)
+def without_a_gpu(capability, dtype=torch.bfloat16):
+    return CudaKernels(torch.device("cpu"), dtype, chip=Chip("GPU", capability, 100))
 
 
 def gated(kernels, bits=None):
@@ -42,6 +43,18 @@ def test_the_path_without_tma_compiles_within_shared_memory(capability):
     assert_fits(kernels)
 
 
+def test_the_largest_hopper_tile_fits_with_every_ending():
+    kernels = without_a_gpu(90)
+    inputs = Inputs(kernels)
+    x, weight = inputs.values(1024, 512), kernels.pack([inputs.weight(512, 512)])
+    with kernels.launch.rehearsal():
+        kernels.linear(x, weight, x)
+        kernels.logits(x, weight)
+    sizes = [binary.metadata.shared for binary in kernels.launch.compiled.values()]
+    assert len(sizes) == 2
+    assert max(sizes) <= SHARED_MEMORY[90]
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
 @pytest.mark.parametrize("capability", [86, 90])
@@ -55,17 +68,9 @@ def test_every_format_compiles_within_shared_memory(capability, dtype):
     assert_fits(kernels)
 
 
-@pytest.mark.parametrize(
-    ("capability", "options", "message"),
-    [
-        (75, {}, "too old"),
-        (86, {"tma": True}, "for Hopper"),
-        (90, {"attention_backend": "other"}, "use 'triton'"),
-    ],
-)
-def test_what_the_gpu_cannot_do_is_refused(capability, options, message):
-    with pytest.raises(StartupError, match=message):
-        without_a_gpu(capability, **options)
+def test_a_gpu_before_ampere_is_refused():
+    with pytest.raises(StartupError, match="too old"):
+        without_a_gpu(75)
 
 
 def test_parts_of_different_formats_are_refused():
@@ -75,9 +80,8 @@ def test_parts_of_different_formats_are_refused():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("tma", [None, False])
-def test_tiles_pass_the_self_test_and_nothing_compiles_after_it(tma):
-    kernels = CudaKernels(torch.device("cuda"), torch.bfloat16, tma=tma)
+def test_tiles_pass_the_self_test_and_nothing_compiles_after_it():
+    kernels = gpu.kernels(torch.bfloat16)
     inputs, chosen_tiles = Inputs(kernels), kernels.products.tiles
     up, down = gated(kernels, bits=4), kernels.pack([inputs.weight(512, 256)])
     stacked = kernels.pack_experts([gated(kernels)] * 4), kernels.pack_experts([down] * 4)
@@ -108,7 +112,7 @@ def test_tiles_pass_the_self_test_and_nothing_compiles_after_it(tma):
 
 @pytest.mark.gpu
 def test_a_tile_that_changes_bits_is_dropped_for_the_fixed_one(caplog):
-    kernels = CudaKernels(torch.device("cuda"), torch.bfloat16)
+    kernels = gpu.kernels(torch.bfloat16)
     kernels.allocate_kv(1, 1, SHAPE)
     # Four warps on sixteen rows share each row's sum, and so reorder it.
     shared_rows = tiles.AttentionTile(rows=16, stages=2, warps=4)
