@@ -10,6 +10,9 @@ from torch import Tensor
 from replique.inference.execution.batch import Batch
 
 MAX_GRAPH_ROWS = 512
+_CHEAP_KEYS = 1 << 16
+"""A short prompt's rows may read this many keys one by one, for less than launching the step's
+kernels from Python would cost."""
 
 
 def graph_sizes(most: int) -> list[int]:
@@ -51,12 +54,13 @@ class Graphs:
     def pad(self, batch: Batch) -> Batch | None:
         """The batch at a captured size, or None if no graph can run it."""
         rows = len(batch.slots)
-        if len(batch.chunks) or rows > self._sizes[-1]:
+        if rows > self._sizes[-1] or batch.positions[batch.single_rows :].sum() > _CHEAP_KEYS:
             return None
         padding = np.zeros(self._sizes[bisect_left(self._sizes, rows)] - rows, np.int32)
         return batch._replace(
             slots=np.concatenate([batch.slots, padding + np.int32(self._spare_slot)]),
             positions=np.concatenate([batch.positions, padding]),
+            chunks=batch.chunks[:0],
         )
 
     def replay(self, slots: Tensor, positions: Tensor) -> Tensor:

@@ -87,8 +87,10 @@ class MemoryBudget:
         model, slots = self._model, self._config.max_num_seqs
         activations = 8 * model.hidden_size + 2 * model.intermediate_size
         logit_rows = min(self.step_tokens, slots + STEP_DRAFTS)
+        # For a long step, a GPU dequantises one weight at a time.
+        unpacked = 2 * model.intermediate_size * model.hidden_size if model.quantization else 0
         return (
-            self.step_tokens * activations * model.dtype.itemsize
+            (self.step_tokens * activations + unpacked) * model.dtype.itemsize
             + 2 * logit_rows * model.vocab_size * 4
             + slots * self._max_model_len * 4
         )

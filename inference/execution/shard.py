@@ -9,7 +9,7 @@ from torch import Tensor
 
 from replique.errors import StartupError
 from replique.inference.config import WorkerConfig
-from replique.inference.execution.batch import MAX_SINGLE_ROWS, Batch, Ints, Tables
+from replique.inference.execution.batch import Batch, Ints, Tables
 from replique.inference.execution.device import load_kernels, upload
 from replique.inference.execution.graphs import Graphs
 from replique.inference.execution.group import Group
@@ -90,7 +90,7 @@ class Shard:
         self.kernels.prepare(self.step_tokens)
         self._graphs = None
         if device.type == "cuda" and config.cuda_graphs and group.capturable:
-            rows = min(self.step_tokens, max(slots, 2 * MAX_SINGLE_ROWS))
+            rows = min(self.step_tokens, max(2 * slots, 64))
             self._graphs = Graphs(self._hidden, device, rows, spare_slot=slots)
 
     def forward(self, batch: Batch, top_count: int = 0) -> Outputs:

@@ -91,6 +91,7 @@ class CudaKernels:
                 f"On the {self.launch.chip.name}, {failure}, so replies would follow the load; "
                 "use another GPU or --device cpu."
             )
+        self.launch.serving = True
 
     def self_test(self, max_rows: int) -> selftest.SelfTest:
         """The check of the caches that this instance made, and of its weights that are alive."""

@@ -5,6 +5,7 @@ without running it and then compile all that the pass needs at once, for this ch
 """
 
 import hashlib
+import logging
 import os
 import threading
 from collections.abc import Iterator
@@ -27,6 +28,8 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 ALIGNMENT = 16
 ROW_ROOM = 128
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,6 +79,7 @@ class Launcher:
         self.interpreted = bool(triton.knobs.runtime.interpret)
         self.dependent = dependent and not self.interpreted
         self.compiled: dict[tuple[Any, ...], Any] = {}
+        self.serving = False
         self._wanted: dict[tuple[Any, ...], Variant] | None = None
 
     def __call__(
@@ -108,6 +112,8 @@ class Launcher:
             if self._wanted is not None:
                 self._wanted[key] = variant
                 return
+            if self.serving:
+                logger.warning("Compiling %s while serving.", variant.source.name)
             self.compiled[key] = self._compile(variant)
         if self._wanted is None:
             self.compiled[key][(*grid, 1, 1)](*arguments, *constants.values())

@@ -83,6 +83,13 @@ def test_gpu_bits_do_not_depend_on_tensor_parallel_size(tmp_path, kind):
     check_invariance(config, sizes, 5, 4, 150, 8)
 
 
+@pytest.fixture
+def no_kernel_complaints(caplog):
+    """Neither a tile that failed the self-test, nor a kernel compiled while serving."""
+    yield
+    assert [each.message for each in caplog.get_records("call") if "kernels" in each.name] == []
+
+
 def check_on_gpu(config, longest_prompt):
     """Graphs, overlap and speculation are off in the reference and on in both variations."""
     cramped = {"max_num_batched_tokens": 333, "kv_cache_tokens": config.max_model_len}
@@ -90,6 +97,7 @@ def check_on_gpu(config, longest_prompt):
 
 
 @pytest.mark.gpu
+@pytest.mark.usefixtures("no_kernel_complaints")
 @pytest.mark.parametrize("backend", ["triton", pytest.param("flashinfer", marks=pytest.mark.slow)])
 def test_gpu_bits_do_not_depend_on_conditions_at_llama_8b_shape(tmp_path, backend):
     pytest.importorskip(backend)
@@ -100,12 +108,14 @@ def test_gpu_bits_do_not_depend_on_conditions_at_llama_8b_shape(tmp_path, backen
 
 
 @pytest.mark.gpu
+@pytest.mark.usefixtures("no_kernel_complaints")
 def test_gpu_bits_do_not_depend_on_conditions_with_grammars(tmp_path):
     exercised = check_on_gpu(on_gpu(write_checkpoint(tmp_path), 384), 250)
     assert all(exercised[name] for name in DISTURBANCES), exercised
 
 
 @pytest.mark.gpu
+@pytest.mark.usefixtures("no_kernel_complaints")
 @pytest.mark.slow
 def test_gpu_bits_do_not_depend_on_conditions_at_mixtral_layer_shape(tmp_path):
     config = on_gpu(write_shape("mixtral-8x7b", tmp_path, layers=2), 1408, load_format="dummy")
@@ -114,6 +124,7 @@ def test_gpu_bits_do_not_depend_on_conditions_at_mixtral_layer_shape(tmp_path):
 
 
 @pytest.mark.gpu
+@pytest.mark.usefixtures("no_kernel_complaints")
 @pytest.mark.slow
 def test_gpu_bits_do_not_depend_on_conditions_for_qwen_14b_int4_within_24_gb(tmp_path):
     import torch
