@@ -2,12 +2,15 @@
 
 from datetime import timedelta
 from pathlib import Path
+from typing import Any
 
 import torch
-import torch.distributed as dist
+import torch.distributed
 from torch import Tensor
 
 from replique.inference.models.group import SingleRank
+
+dist: Any = torch.distributed  # Its stubs leave out most of a process group.
 
 _TIMEOUT = timedelta(hours=1)
 """Long, as ranks wait for each other to load. A dead rank is noticed through its process."""
@@ -47,7 +50,7 @@ class GlooGroup(Group):
         options._devices = [dist.ProcessGroupGloo.create_device(hostname="127.0.0.1")]
         options._timeout = _TIMEOUT
         store = dist.PrefixStore("gloo", self._store)
-        self._gloo = dist.ProcessGroupGloo(store, rank, size, options)  # type: ignore[arg-type]
+        self._gloo = dist.ProcessGroupGloo(store, rank, size, options)
 
     def gather(self, x: Tensor) -> Tensor:
         mine = x.cpu().contiguous().view(torch.uint8)

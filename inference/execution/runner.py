@@ -47,7 +47,8 @@ class Runner:
     def sample(self, plan: Plan, launched: Launched) -> Callable[[], Sampled]:
         """Launch the sampler. The result waits for the device and reads what it made."""
         pieces = [piece for piece in plan.pieces if piece.samples]
-        tokens, logprobs = None, []
+        tokens: Tensor | None = None
+        logprobs: list[Logprobs] = []
         if pieces:
             assert launched.outputs.logits is not None
             kept = [piece.samples > 0 for piece in plan.pieces]  # Some may be sitting out.

@@ -225,7 +225,7 @@ def attend(
 ) -> Tensor:
     shape, table = plan.shape, plan.layout.page_table
     width = max(power_of_two(shape.head_dim), 16)
-    out = launch.activations(*queries.shape, queries.dtype)
+    out = launch.activations(len(queries), queries.shape[1], queries.dtype)
 
     def run(
         tile: AttentionTile, jobs: Tensor, count: int, helpers: int, partials: Tensor | None

@@ -66,7 +66,8 @@ class FlashInferKernels(CudaKernels):
     def attend(
         self, queries: Tensor, cache: Pages, plan: Any, scale: float, window: int = 0
     ) -> Tensor:
-        shape, out = plan.shape, self.launch.activations(*queries.shape, queries.dtype)
+        shape = plan.shape
+        out = self.launch.activations(len(queries), queries.shape[1], queries.dtype)
         pages = [part.view(-1, shape.kv_heads, self.page_size, shape.head_dim) for part in cache]
         table = plan.layout.page_table.view(-1)
 
