@@ -2,12 +2,13 @@
 
 import threading
 from collections import OrderedDict
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable, Sized
 from typing import Any
 
 ENTRY_BYTES = 600
 """What a key, a few small tuples and their place in a dict come to."""
 
+_HOLDING_BYTES = 120
 _RESERVATION_BYTES = 8 << 10
 
 
@@ -46,19 +47,25 @@ class Cache:
 class Memo:
     """One owner's many small results, charged to the cache and evicted from it as a whole."""
 
-    __slots__ = ("_cache", "_entries", "_limit", "_reserved", "_size", "get")
+    __slots__ = ("_cache", "_entries", "_held", "_limit", "_reserved", "_size", "get")
 
     def __init__(self, cache: Cache, limit_bytes: int) -> None:
         self._cache = cache
         self._limit = limit_bytes
         self._entries: dict[Hashable, Any] = {}
+        self._held: dict[int, Sized] = {}
         self._size = self._reserved = 0
         self.get = self._entries.get
 
-    def put(self, key: Hashable, value: object, size: int = 0) -> None:
+    def put(self, key: Hashable, value: object, size: int = 0, held: Iterable[Sized] = ()) -> None:
+        """`held` are large things that the entry keeps alive, whoever made them. Each counts once."""
         if self._size > self._limit:
             self.forget()
         self._entries[key] = value
+        for thing in held:
+            if id(thing) not in self._held:
+                self._held[id(thing)] = thing
+                size += len(thing) + _HOLDING_BYTES
         self._size += size + ENTRY_BYTES
         if self._size > self._reserved:
             self._reserved = self._size + _RESERVATION_BYTES
@@ -67,3 +74,4 @@ class Memo:
     def forget(self) -> None:
         self._size = self._reserved = 0
         self._entries.clear()
+        self._held.clear()

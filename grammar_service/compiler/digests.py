@@ -14,8 +14,19 @@ class Digestible:
         raise NotImplementedError
 
 
-def digest(root: Digestible) -> bytes:
-    # Stacks and terms may be thousands deep, which rules out recursion.
+def digest_of(value: object) -> bytes:
+    """Of anything that `describe` may give."""
+    missing: list[Digestible] = []
+    encoded = _encode(value, missing)
+    if missing:
+        for item in missing:
+            _digest(item)
+        encoded = _encode(value, missing)
+    return blake2b(encoded, digest_size=16).digest()
+
+
+def _digest(root: Digestible) -> None:
+    # Terms may be thousands deep, which rules out recursion.
     pending = [root]
     while pending:
         if hasattr(pending[-1], "digest"):
@@ -25,7 +36,6 @@ def digest(root: Digestible) -> bytes:
         encoded = _encode(item.describe(), pending)
         if len(pending) == depth:
             item.digest = blake2b(type(item).__name__.encode() + encoded, digest_size=16).digest()
-    return root.digest
 
 
 def _encode(value: object, missing: list[Digestible]) -> bytes:

@@ -20,7 +20,9 @@ class Limits:
     alternatives: int = _limit(1024, "cases into which one subschema may split")
     compile_work: int = _limit(200_000, "steps of work to compile one request's grammar")
     mask_work: int = _limit(200_000, "steps of work to run one pattern over the vocabulary")
-    grammar_bytes: int = _limit(4 << 20, "memory in which one grammar remembers its states")
+    grammar_bytes: int = _limit(
+        16 << 20, "memory in which one grammar or pattern remembers its states"
+    )
     cache_bytes: int = _limit(256 << 20, "memory for all cached grammars and masks together")
 
     def __post_init__(self) -> None:

@@ -10,6 +10,7 @@ from replique.grammar_service.compiler.tokens.spelling import (
     bytes_to_finish,
     interval_of,
     possible_intervals,
+    spell,
 )
 
 CHARACTER = 1 << 64
@@ -62,12 +63,21 @@ class Automaton(Digestible, ABC):
     def simplify(
         self, state: State, room: int | None, keep_weight: bool
     ) -> tuple[State, int | None]:
-        """A commoner state and bound on characters, which no one token can tell from these."""
+        """A commoner state and bound on characters, which no one token can tell from these.
+
+        With `keep_weight`, the weight after every token falls by as much as the state's does.
+        """
         return state, room
 
     def step(self, state: State, character: int) -> State | None:
         partition = self.partition
         return self.row(state).targets[partition.classes[interval_of(partition.starts, character)]]
+
+    def only_next(self, state: State) -> bytes:
+        """The spelling of the one character that leads on from `state`, if there is just one."""
+        live = [number for number, target in enumerate(self.row(state).targets) if target]
+        only = self.partition.singles.get(live[0]) if len(live) == 1 else None
+        return b"" if only is None else spell(chr(only), self.spelling)
 
     def accepts(self, text: str) -> bool:
         state = self.start

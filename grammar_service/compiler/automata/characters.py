@@ -2,9 +2,9 @@
 
 import re
 from bisect import bisect_right
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
-from functools import cache, lru_cache
+from functools import cache, cached_property, lru_cache
 
 import numpy as np
 import regex
@@ -122,6 +122,13 @@ class Partition:
         self.signatures = list(numbers)
         """For each class, the sets that hold it, as bits. Class 0 is in none."""
         self.arrays = np.array(self.starts, np.int32), np.array(self.classes, np.int32)
+
+    @cached_property
+    def singles(self) -> dict[int, int]:
+        """The classes that hold one character, and that character."""
+        counts = Counter(self.classes)
+        pairs = zip(self.starts, self.starts[1:], self.classes, strict=False)
+        return {found: start for start, stop, found in pairs if counts[found] == stop - start == 1}
 
     def members(self, number: int) -> Characters:
         pairs = zip(self.starts, self.starts[1:], self.classes, strict=False)

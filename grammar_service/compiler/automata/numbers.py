@@ -22,10 +22,10 @@ _PARTITION = characters.Partition([characters.of(symbol) for symbol in _SYMBOLS]
 class Numerals(NamedTuple):
     """Numbers within inclusive bounds that are multiples of `step` and of none of `avoided`."""
 
-    low: Fraction | None
-    high: Fraction | None
-    step: Fraction | None
-    avoided: tuple[Fraction, ...]
+    low: Fraction | int | None
+    high: Fraction | int | None
+    step: Fraction | int | None
+    avoided: tuple[Fraction | int, ...]
     point: bool
     """Whether a numeral may have a decimal point."""
 
@@ -47,7 +47,7 @@ class NumberAutomaton(Automaton):
     def __init__(self, numerals: Numerals, memo: Memo) -> None:
         super().__init__(numerals, RAW, memo)
         self.partition = _PARTITION
-        self.work = 40
+        self.work = 20
         self._point = numerals.point
         self._known: WeakValueDictionary[object, _Prefix] = WeakValueDictionary()
         for digits in (MOST_DIGITS, _DIGITS_OF_ANY_DOUBLE):
@@ -138,7 +138,9 @@ class NumberAutomaton(Automaton):
             most = _EXACT_DIGITS - whole_digits
         if fewest > most or not self._holds_one(low, high, most):
             return None
-        return next(places for places in range(fewest, most + 1) if self._holds_one(low, high, places))
+        return next(
+            places for places in range(fewest, most + 1) if self._holds_one(low, high, places)
+        )
 
     def _holds_one(self, low: int, high: int, places: int) -> bool:
         stride = math.lcm(self._step, self._unit // 10**places)

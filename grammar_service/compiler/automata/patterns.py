@@ -77,7 +77,7 @@ class PatternAutomaton(Automaton):
             leaf, least, most = state.parts
             if most is not None or least > reach:
                 room = most if room is None else room if most is None else min(room, most)
-                state = self.terms.repeat(leaf, least if keep_weight else min(least, reach), None)
+                state = self.terms.repeat(leaf, min(least, reach), None)
             return state, room if room is not None and room < reach else None
         if state.traits == COUNTS_FAR:
             key = state, keep_weight or room is not None

@@ -1,1 +1,1 @@
-"""The stack machine: what may come next, as frames that each match a stretch of text."""
+"""The stack machine: rules, the frames that are places in them, and what a token does to those."""

@@ -1,1 +1,1 @@
-"""JSON Schema, reduced to the shapes of the values it allows and then to frames."""
+"""JSON Schema, reduced to rules: document, then shapes (by keywords and reader), then builder."""

@@ -1,71 +1,101 @@
 """Sets of tokens: the pieces that walks find, and the masks made of them."""
 
 from collections.abc import Iterable
-from functools import cached_property
 
 import numpy as np
-import xxhash
 
+from replique.grammar_service.compiler.cache import Memo
 from replique.grammar_service.compiler.tokens.trie import Integers, Nodes, Trie
-from replique.grammar_service.compiler.tokens.walks import set_bits, spread_least
+from replique.grammar_service.compiler.tokens.walks import NODE, flip_bits, spread
 
 
-class Mask:
-    """A bitset of tokens: token t is bit t % 32 of word t // 32."""
+class Bitset:
+    """Token t is bit t % 32 of word t // 32. It is compared by identity."""
+
+    __slots__ = ("words",)
 
     def __init__(self, words: Integers) -> None:
         words.flags.writeable = False
         self.words = words
 
-    @cached_property
-    def id(self) -> int:
-        return xxhash.xxh3_128_intdigest(self.words.data)
+    def __len__(self) -> int:
+        """In bytes, as for the other kind of piece."""
+        return self.words.nbytes
 
 
-Piece = Nodes | Mask
-"""A few tokens, by their nodes, or many."""
-
-
-def size_of(piece: Piece) -> int:
-    return len(piece) if isinstance(piece, bytes) else piece.words.nbytes
+Piece = Nodes | Bitset
+"""A few tokens, by their nodes, or many. A node at which no token ends stands for nothing."""
 
 
 def piece_of(trie: Trie, nodes: Integers) -> Piece:
-    if len(nodes) <= trie.words:
-        return nodes.tobytes()
-    return Mask(unite(trie, [nodes.tobytes()]))
+    packed = nodes.tobytes()
+    return packed if len(nodes) <= trie.words else Bitset(unite(trie, [packed]))
 
 
 def unite(trie: Trie, pieces: Iterable[Piece]) -> Integers:
     words = np.zeros(trie.words, np.int32)
-    sparse = []
     for piece in pieces:
         if isinstance(piece, bytes):
-            sparse.append(piece)
+            flip_bits(words, trie.tokens, trie.twins, piece, True)
         else:
             words |= piece.words
-    set_bits(words, trie.tokens, trie.twins, np.frombuffer(b"".join(sparse), np.int32))
     return words
 
 
+def without(trie: Trie, piece: Piece, nodes: Nodes) -> Piece:
+    if not nodes:
+        return piece
+    words = unite(trie, [piece])
+    flip_bits(words, trie.tokens, trie.twins, nodes, False)
+    return Bitset(words)
+
+
 class Graded:
-    """Tokens with a number each, so that one walk serves every bound on that number."""
+    """A walk's tokens with their numbers, so that one walk serves every bound on those."""
 
-    def __init__(self, trie: Trie, nodes: Integers, grades: Integers) -> None:
-        self.highest = int(grades.max(initial=0))
-        self._nodes: Integers | None = nodes.copy()
-        self._grades = grades.copy()
-        if len(nodes) > trie.words:
-            grade_type = np.uint8 if self.highest < 255 else np.int32
-            by_token = np.full(trie.words * 32, self.highest + 1, grade_type)
-            spread_least(by_token, trie.tokens, trie.twins, self._nodes, self._grades)
-            self._nodes, self._grades = None, by_token
-        self.size = self._grades.nbytes * (1 if self._nodes is None else 2)
+    def __init__(self, trie: Trie, found: Integers, columns: Iterable[int], distinct: bool) -> None:
+        """`distinct` says that no token is found twice, and so each has one number a column."""
+        self._nodes = None if distinct and len(found) > trie.words else found[:, NODE].copy()
+        self._grades = []
+        for column in columns:
+            highest = int(found[:, column].max(initial=0))
+            if self._nodes is None:
+                grades = np.full(trie.words * 32, highest + 1, np.uint8 if highest < 255 else "i")
+                spread(grades, trie.tokens, trie.twins, found, column)
+            else:
+                grades = found[:, column].copy()
+            self._grades.append((grades, highest))
+        self.size = sum(grades.nbytes for grades, _ in self._grades)
+        self.size += 0 if self._nodes is None else self._nodes.nbytes
 
-    def up_to(self, bound: int) -> Piece:
-        if bound < 0:
+    def up_to(self, *bounds: int) -> Piece:
+        if min(bounds) < 0:
             return b""
-        chosen = self._grades <= min(bound, self.highest)
+        chosen, *others = (
+            grades <= min(bound, highest)
+            for (grades, highest), bound in zip(self._grades, bounds, strict=True)
+        )
+        for other in others:
+            chosen &= other
         if self._nodes is None:
-            return Mask(np.packbits(chosen, bitorder="little").view(np.int32))
+            return Bitset(np.packbits(chosen, bitorder="little").view(np.int32))
         return self._nodes[chosen].tobytes()
+
+
+class Masks:
+    """Makes masks of pieces. Few unions of large pieces ever occur, so those are remembered."""
+
+    def __init__(self, trie: Trie, memo: Memo) -> None:
+        self.trie = trie
+        self._memo = memo
+
+    def of(self, large: tuple[Piece, ...], loose: Nodes) -> Integers:
+        trie = self.trie
+        if (words := self._memo.get(large)) is None:
+            words = Bitset(unite(trie, large)).words
+            self._memo.put(large, words, words.nbytes + 8 * len(large), large)
+        if loose:
+            words = words.copy()
+            flip_bits(words, trie.tokens, trie.twins, loose, True)
+            words.setflags(write=False)
+        return words

@@ -1,12 +1,13 @@
 """A vocabulary, arranged for walking."""
 
-from collections.abc import Iterator
+from array import array
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 import numpy as np
 from numpy.typing import NDArray
 
-from replique.grammar_service.compiler.tokens.walks import split_greedily
 from replique.vocabulary import Vocabulary
 
 Integers = NDArray[np.int32]
@@ -22,13 +23,19 @@ ROOT: Nodes = bytes(4)
 # Bytes that UTF-8 never uses spell the tokens that have no text, so grammars need no special cases.
 END = b"\xfd"
 _CONTROL = b"\xfe"
+PAST_TEXT = b"\xff"
+"""Sorts after any text."""
 _NEVER_IN_TEXT = range(0xF5, 0x100)
 
 _SPARE_QUEUES = 2
 
 
-def unpack(nodes: Nodes) -> Integers:
-    return np.frombuffer(nodes, np.int32)
+def pack(nodes: Iterable[int]) -> Nodes:
+    return array("i", nodes).tobytes()
+
+
+def unpack(nodes: Nodes) -> Sequence[int]:
+    return memoryview(nodes).cast("i")
 
 
 def control_spelling(token: int) -> bytes:
@@ -63,23 +70,66 @@ class Trie:
         heads = order[np.concatenate([[True], ~repeated])]
         self.tokens[homes[heads]] = heads
         self._queues: list[Integers] = []
+        # Python indexes these several times faster than it does arrays.
+        self._first, self._tokens = self.first.data, self.tokens.data
+        self._labels = self.labels.tobytes()
+        self.ends = vocabulary.eos_token_ids
+        self.end_nodes = pack([self.child(0, END[0])] if self.ends else [])
 
-    def split(self, text: bytes) -> Integers:
-        """Tokens for `text`, each the longest that fits."""
-        return split_greedily(self.first, self.labels, self.tokens, np.frombuffer(text, np.uint8))
+    def child(self, node: int, byte: int) -> int:
+        """Or -1."""
+        return self._labels.find(byte, self._first[node], self._first[node + 1])
 
-    def tokens_at(self, nodes: Nodes) -> Iterator[int]:
-        for token in self.tokens[unpack(nodes)].tolist():
-            while token >= 0:
-                yield token
-                token = int(self.twins[token])
+    def is_leaf(self, node: int) -> bool:
+        return self._first[node] == self._first[node + 1]
 
-    def descendants(self, frontier: Nodes) -> Nodes:
-        found: list[int] = unpack(frontier).tolist()
-        origins = len(found)
-        for node in found:
-            found.extend(range(self.first[node], self.first[node + 1]))
-        return np.array(found[origins:], np.int32).tobytes()
+    def text_between(self, frontier: Nodes, node: int) -> bytes:
+        """The bytes that lead to `node` from the nearest node of `frontier` above it."""
+        origins, text = unpack(frontier), bytearray()
+        while not text or node not in origins:
+            text.append(self._labels[node])
+            node = bisect_right(self._first, node) - 1
+        return bytes(text[::-1])
+
+    def split(self, text: bytes) -> list[int]:
+        """Tokens for `text`, each the longest that fits. Every byte must have a token."""
+        tokens, start = [], 0
+        while start < len(text):
+            node = 0
+            for position in range(start, len(text)):
+                if (node := self.child(node, text[position])) < 0:
+                    break
+                if self._tokens[node] >= 0:
+                    token, start = self._tokens[node], position + 1
+            tokens.append(token)
+        return tokens
+
+    def follow(
+        self, words: Sequence[bytes], skip: int, frontier: Nodes
+    ) -> tuple[list[tuple[int, bytes]], list[tuple[int, bytes]]]:
+        """Follow sorted words, which share their first `skip` bytes, from each node of `frontier`.
+
+        Returns the tokens passed and the nodes at which a word ends, each with the text so far.
+        """
+        first, find, tokens = self._first, self._labels.find, self._tokens
+        passed, ends = [], []
+        pending = [(node, 0, len(words), skip) for node in unpack(frontier)] if words else []
+        for node, low, high, depth in pending:
+            if len(words[low]) == depth:
+                ends.append((node, words[low]))
+                low += 1
+            start, stop = first[node], first[node + 1]
+            while low < high and start < stop:
+                word, after = words[low], low + 1
+                text = word[: depth + 1]
+                if after < high and words[after][depth] == word[depth]:
+                    after = bisect_left(words, text + PAST_TEXT, after, high)
+                if (child := find(word[depth], start, stop)) >= 0:
+                    pending.append((child, low, after, depth + 1))
+                    if tokens[child] >= 0:
+                        passed.append((child, text))
+                low = after
+        return passed, ends
 
     @contextmanager
     def queue(self) -> Iterator[Integers]:

@@ -1,4 +1,4 @@
-"""The loops over the trie, compiled by numba. None holds the GIL.
+"""The loops over the trie, compiled by numba.
 
 The trie is stored breadth first: the children of node n are `first[n]` up to `first[n + 1]`, in the
 order of their `labels`, and `tokens[n]` is a token that ends at n, or -1.
@@ -30,71 +30,6 @@ UNBUILT, WANTED, BUILT = range(3)
 
 FAR = 1 << 29
 """Lengths in a table are cut off here, so that their sums fit 32 bits."""
-
-
-@njit(nogil=True)
-def _child(first: Any, labels: Any, node: int, byte: int) -> int:
-    low, high = first[node], first[node + 1]
-    while low < high:
-        middle = (low + high) // 2
-        if labels[middle] == byte:
-            return middle
-        if labels[middle] < byte:
-            low = middle + 1
-        else:
-            high = middle
-    return -1
-
-
-@njit(nogil=True)
-def split_greedily(first: Any, labels: Any, tokens: Any, text: Any) -> Any:
-    """Tokens for `text`, each the longest that fits. Stops at a byte that no token spells."""
-    chosen = np.empty(len(text), np.int32)
-    count = start = 0
-    while start < len(text):
-        node, end = 0, start
-        for position in range(start, len(text)):
-            node = _child(first, labels, node, text[position])
-            if node < 0:
-                break
-            if tokens[node] >= 0:
-                chosen[count], end = tokens[node], position + 1
-        if end == start:
-            break
-        count, start = count + 1, end
-    return chosen[:count]
-
-
-@njit(nogil=True)
-def walk_words(
-    first: Any, labels: Any, tokens: Any, text: Any, offsets: Any, skip: int, frontier: Any
-) -> tuple[Any, Any]:
-    """Follow sorted words, less their first `skip` bytes, from each node of `frontier`.
-
-    Returns (node, bytes followed) for the tokens passed, and (node, word) where a word ends.
-    """
-    passed, ends = [0][:0], [0][:0]
-    for word in range(len(offsets) - 1):
-        start, stop = offsets[word] + skip, offsets[word + 1]
-        shared = 0  # With the previous word, whose tokens are listed already.
-        if word:
-            previous = offsets[word - 1] + skip
-            most = min(offsets[word] - previous, stop - start)
-            while shared < most and text[previous + shared] == text[start + shared]:
-                shared += 1
-        for origin in frontier:
-            node = np.int64(origin)
-            for position in range(start, stop):
-                node = _child(first, labels, node, text[position])
-                if node < 0:
-                    break
-                if tokens[node] >= 0 and position - start >= shared:
-                    passed.append(node)
-                    passed.append(position - start + 1)
-            if node >= 0 and first[node] < first[node + 1]:
-                ends.append(node)
-                ends.append(word)
-    return np.array(passed, np.int32).reshape(-1, 2), np.array(ends, np.int32).reshape(-1, 2)
 
 
 @njit(nogil=True)
@@ -159,22 +94,16 @@ def walk_text(
 
 @njit(nogil=True)
 def collect(
-    first: Any,
-    tokens: Any,
-    spelling: int,
-    starts: Any,
-    classes: Any,
-    table: Any,
-    queue: Any,
-    wants_exits: bool,
-) -> tuple[int, Any]:
-    """Move a finished walk's tokens to the front of its queue, and count them.
+    first: Any, tokens: Any, spelling: int, starts: Any, classes: Any, table: Any, queue: Any
+) -> tuple[int, Any, int, int]:
+    """Move a finished walk's tokens to the front of its queue.
 
     Each gets its NEED, the fewest characters that the text will then have had, and its DISTANCE,
-    the bytes of that ending. Also returns (node, need) wherever the text may end inside a token.
+    the bytes of that ending. Returns their number, (node, need) wherever the text may end, and the
+    highest need and distance. A token that ends with a string's closing quote is only an exit.
     """
     exits = [0][:0]
-    found = 0
+    found = most_need = most_distance = 0
     for entry in range(len(queue)):
         node, state, pending = queue[entry, NODE], queue[entry, STATE], queue[entry, PENDING]
         characters, size = table[state, CHARACTERS], table[state, BYTES]
@@ -183,28 +112,33 @@ def collect(
         if spelling != RAW and pending != CLOSED:
             size += 1
         need = queue[entry, COUNT] + characters
-        if wants_exits and size == 0 and first[node] < first[node + 1]:
+        most_need = max(most_need, need)
+        if size == 0 and (pending == CLOSED or first[node] < first[node + 1]):
             exits.append(node)
             exits.append(need)
-        if tokens[node] >= 0:
+        if tokens[node] >= 0 and pending != CLOSED:
             queue[found, NODE], queue[found, NEED], queue[found, DISTANCE] = node, need, size
+            most_distance = max(most_distance, size)
             found += 1
-    return found, np.array(exits, np.int32).reshape(-1, 2)
+    return found, np.array(exits, np.int32).reshape(-1, 2), most_need, most_distance
 
 
-@njit(nogil=True)
-def set_bits(words: Any, tokens: Any, twins: Any, nodes: Any) -> None:
-    for node in nodes:
+@njit(nogil=False)  # Too short to be worth the wait for the GIL afterwards.
+def flip_bits(words: Any, tokens: Any, twins: Any, nodes: bytes, on: bool) -> None:
+    for node in np.frombuffer(nodes, np.int32):
         token = tokens[node]
         while token >= 0:
-            words[token >> 5] |= 1 << (token & 31)
+            if on:
+                words[token >> 5] |= 1 << (token & 31)
+            else:
+                words[token >> 5] &= ~(1 << (token & 31))
             token = twins[token]
 
 
 @njit(nogil=True)
-def spread_least(by_token: Any, tokens: Any, twins: Any, nodes: Any, values: Any) -> None:
-    for index in range(len(nodes)):
-        token = tokens[nodes[index]]
+def spread(by_token: Any, tokens: Any, twins: Any, queue: Any, column: int) -> None:
+    for entry in range(len(queue)):
+        token = tokens[queue[entry, NODE]]
         while token >= 0:
-            by_token[token] = min(by_token[token], values[index])
+            by_token[token] = queue[entry, column]
             token = twins[token]

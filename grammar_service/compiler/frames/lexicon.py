@@ -1,0 +1,198 @@
+"""The rules that all grammars over one vocabulary share, and with them their masks."""
+
+import string
+from collections.abc import Callable, Hashable
+from typing import NamedTuple
+
+from replique.grammar_service.compiler.automata import characters
+from replique.grammar_service.compiler.automata.anchors import whole_text
+from replique.grammar_service.compiler.automata.automaton import CHARACTER, STEP_BYTES
+from replique.grammar_service.compiler.automata.numbers import (
+    MOST_DIGITS,
+    NumberAutomaton,
+    Numerals,
+)
+from replique.grammar_service.compiler.automata.parser import Dialect, Parser
+from replique.grammar_service.compiler.automata.patterns import PatternAutomaton
+from replique.grammar_service.compiler.automata.terms import ASSERTS, Term, Terms
+from replique.grammar_service.compiler.cache import Cache, Memo
+from replique.grammar_service.compiler.frames.rule import Fixed, Frame, Part, Scope, Series
+from replique.grammar_service.compiler.frames.text import Gap, Numeral, Text
+from replique.grammar_service.compiler.frames.words import Ending, Literals
+from replique.grammar_service.compiler.limits import Limits
+from replique.grammar_service.compiler.tokens.spelling import ANY_ESCAPE, CANONICAL, RAW
+from replique.grammar_service.compiler.tokens.trie import Trie
+from replique.grammar_service.compiler.work import Meter
+
+MOST_WHITESPACE = 16
+"""Characters in one gap."""
+
+_JSON_BYTES = frozenset(f'{{}}[]",:-.\\ {string.digits}{string.ascii_lowercase}'.encode())
+# Two digits of exponent, or three where that cannot overflow a double.
+_NUMBER = (
+    rf"-?(0|[1-9][0-9]{{0,{MOST_DIGITS - 1}}})(\.[0-9]{{1,{MOST_DIGITS}}})?"
+    r"([eE](-[0-9]{1,3}|\+?([0-9]{1,2}|[01][0-9]{2}|2[0-6][0-9])))?"
+)
+_AUTOMATON_BYTES = 4000
+
+
+class Brackets(NamedTuple):
+    opening: Frame
+    """With the gap after it."""
+    closing: Frame
+    gap_and_closing: Frame
+
+
+class Search(NamedTuple):
+    """A pattern that must be found in a string, or must not."""
+
+    pattern: str
+    wanted: bool
+
+
+class Lexicon:
+    def __init__(self, trie: Trie, limits: Limits, cache: Cache) -> None:
+        self.trie = trie
+        self.limits = limits
+        self.spells_json = trie.single_bytes >= _JSON_BYTES
+        self._cache = cache
+        self._identity = object()  # In keys, where `self` would keep the trie alive.
+        # No character is offered unless each of its bytes is a token, so none can be left half done.
+        raw = characters.spelled_with(trie.single_bytes)
+        self._alphabets = {RAW: raw, CANONICAL: characters.union([raw, characters.span(0, 0x1F)])}
+        self._alphabets[ANY_ESCAPE] = self._alphabets[CANONICAL]
+
+        scope = self.scope()
+        self.ending = Ending(scope).start
+        self.quote = Literals(scope, '"', [b'"']).start
+        self.any_string = self._fixed(Text, "string", ANY_ESCAPE, "(?s).*")
+        self.whole_string = Series(
+            scope, "quoted", [Fixed(self.quote), Fixed(self._start(self.any_string))]
+        )
+        self.whole_string.weight = 2
+        self.any_key = self._fixed(Text, "key", CANONICAL, "(?s).*")
+        self.any_number = Fixed(self._start(self._fixed(Numeral, "number", RAW, _NUMBER)))
+        blank = self._fixed(Text, "blank", RAW, f"[ \t\n\r]{{0,{MOST_WHITESPACE}}}")
+        gap, space = (
+            Fixed(self._start(Gap(blank.scope, blank.automaton, usual))) for usual in (b"", b" ")
+        )
+
+        def series(name: str, before: list[Part], mark: str, after: list[Part]) -> Frame:
+            rule = Series(scope, name, [*before, Literals(scope, mark, [mark.encode()]), *after])
+            rule.weight = 1
+            return rule.start
+
+        self.comma = series("comma", [gap], ",", [space])
+        self.colon = series("colon", [gap], ":", [space])
+        self.braces, self.brackets = (
+            Brackets(
+                series(f"open {left}", [], left, [gap]),
+                series(f"bare {right}", [], right, []),
+                series(f"close {right}", [gap], right, []),
+            )
+            for left, right in ("{}", "[]")
+        )
+
+    def scope(self) -> Scope:
+        return Scope(self.trie, self.limits, Memo(self._cache, self.limits.grammar_bytes))
+
+    def can_spell(self, word: bytes) -> bool:
+        return self.trie.single_bytes.issuperset(word)
+
+    def at_least(self, text: Text, least: int) -> Term:
+        """The state of `any_string` or `any_key` that needs so many more characters."""
+        assert isinstance(text.automaton, PatternAutomaton)
+        terms = text.automaton.terms
+        return terms.repeat(terms.any_character, least, None)
+
+    def regex(self, pattern: str) -> Text:
+        def term(terms: Terms, meter: Meter) -> Term:
+            return self._parse(pattern, terms, Dialect.PYTHON, meter, search=False)
+
+        return self._pattern(("regex", pattern), RAW, term)
+
+    def free_text(self, trigger: str, reached: bool) -> Text:
+        """Text that ends with the first `trigger`, or else holds none."""
+
+        def term(terms: Terms, meter: Meter) -> Term:
+            meter.spend(2 * len(trigger))
+            ending = terms.chain(terms.any_text, terms.literal(trigger))
+            beyond = [terms.any_character] if reached else []
+            banned = terms.sequence([ending, *beyond, terms.any_text])
+            return terms.chain(
+                terms.ahead([(banned, False)]), ending if reached else terms.any_text
+            )
+
+        return self._pattern(("free text", trigger, reached), RAW, term)
+
+    def string(self, searches: tuple[Search, ...], least: int, excluded: tuple[str, ...]) -> Text:
+        def term(terms: Terms, meter: Meter) -> Term:
+            conditions = []
+            for pattern, wanted in searches:
+                dialect = Dialect.BOTH if wanted else Dialect.EITHER
+                conditions.append((self._parse(pattern, terms, dialect, meter, True), wanted))
+            sure = [
+                each.weight for each, wanted in conditions if wanted and not each.traits & ASSERTS
+            ]
+            if least > max(sure, default=0) // CHARACTER:
+                conditions.append((terms.repeat(terms.any_character, least, None), True))
+            meter.spend(sum(map(len, excluded)))
+            conditions.append((terms.union(map(terms.literal, excluded)), False))
+            return terms.chain(terms.ahead(conditions), terms.any_text)
+
+        return self._pattern(("string", searches, least, excluded), CANONICAL, term)
+
+    def number(self, numerals: Numerals) -> Text:
+        return self._shared(
+            ("number", numerals),
+            lambda scope: Numeral(scope, NumberAutomaton(numerals, scope.memo)),
+        )
+
+    def _parse(self, text: str, terms: Terms, dialect: Dialect, meter: Meter, search: bool) -> Term:
+        parsed = Parser(text, terms, dialect, meter, self.limits.depth).parse()
+        return whole_text(terms, parsed, search)
+
+    def _pattern(self, name: Hashable, spelling: int, term: Callable[[Terms, Meter], Term]) -> Text:
+        meter = Meter("compile_work", self.limits.compile_work)
+        return self._shared(
+            name, lambda scope: self._text(Text, scope, name, spelling, term, meter)
+        )
+
+    def _fixed(self, kind: type[Text], name: str, spelling: int, pattern: str) -> Text:
+        """A rule of our own, which the limits on users' patterns do not apply to."""
+
+        def term(terms: Terms, meter: Meter) -> Term:
+            return Parser(pattern, terms, Dialect.PYTHON, meter, 100).parse()
+
+        return self._text(kind, self.scope(), name, spelling, term, Meter("", 1 << 30))
+
+    def _text(
+        self,
+        kind: type[Text],
+        scope: Scope,
+        name: Hashable,
+        spelling: int,
+        term: Callable[[Terms, Meter], Term],
+        meter: Meter,
+    ) -> Text:
+        terms = Terms(self._alphabets[spelling], spelling, self.trie.reach)
+        root, row_work = term(terms, meter), self.limits.mask_work
+        automaton = PatternAutomaton(name, spelling, scope.memo, terms, root, meter, row_work)
+        takes_ascii = self.trie.single_bytes.issuperset(range(0x20, 0x7F))
+        return kind(scope, automaton, terms.any_text if takes_ascii else None)
+
+    def _shared(self, name: Hashable, build: Callable[[Scope], Text]) -> Text:
+        key = self._identity, name
+        if (rule := self._cache.get(key)) is None:
+            rule = build(self.scope())
+            self._cache.put(key, rule, size_of(rule))
+        return rule
+
+    @staticmethod
+    def _start(text: Text) -> Frame:
+        return text, text.begin()
+
+
+def size_of(text: Text) -> int:
+    """Without what its memo holds, which is counted there."""
+    return _AUTOMATON_BYTES + text.automaton.work * STEP_BYTES

@@ -1,0 +1,146 @@
+"""Objects: the listed keys in their order, and unlisted ones once no required key is due."""
+
+from collections.abc import Iterable, Sequence
+from itertools import accumulate
+from typing import NamedTuple
+
+from replique.grammar_service.compiler.frames.containers import Container
+from replique.grammar_service.compiler.frames.keys import Keys, Unlisted
+from replique.grammar_service.compiler.frames.lexicon import Lexicon
+from replique.grammar_service.compiler.frames.rule import NEVER, Frames, Part, Scope
+from replique.grammar_service.compiler.frames.words import Words
+
+Progress = tuple[int, int, bool, frozenset[bytes]]
+"""The next listed key, the count of keys, whether an unlisted one is due, and those written.
+
+Unlisted keys are remembered only until there are enough, since a repeat would not add to the count.
+"""
+
+_NONE: frozenset[bytes] = frozenset()
+
+
+class Member(NamedTuple):
+    word: bytes
+    """The key, with its quotes."""
+    value: Part
+    required: bool
+
+
+class Object(Container):
+    def __init__(
+        self,
+        scope: Scope,
+        name: object,
+        lexicon: Lexicon,
+        members: Sequence[Member],
+        others: Sequence[tuple[Keys, Part]],
+        counts: tuple[int, int | None],
+        needs_unlisted: bool,
+    ) -> None:
+        super().__init__(scope, name, lexicon.braces, lexicon.comma, (0, 0, needs_unlisted, _NONE))
+        self._colon, self._quote = lexicon.colon, lexicon.quote
+        self._all_members = members
+        self._least, self._most = counts
+        self._listed = _Listed(self)
+        self._all_others = [
+            Unlisted(scope, (name, number), keys, value, self)
+            for number, (keys, value) in enumerate(others)
+        ]
+
+    def parts(self) -> Iterable[Part]:
+        return [each.value for each in (*self._all_members, *self._all_others)]
+
+    def weigh(self) -> int:
+        members = [each for each in self._all_members if each.required or each.value.weight < NEVER]
+        self._members = members
+        self._places = {member.word: index for index, member in enumerate(members)}
+        self._costs = [len(member.word) + member.value.weight + 2 for member in members]
+        # From each index on: how many keys are required, and what they cost.
+        due = [cost * each.required for cost, each in zip(self._costs, members, strict=True)][::-1]
+        self._due_costs = [0, *accumulate(due)][::-1]
+        self._due_counts = [0, *accumulate(map(bool, due))][::-1]
+
+        # So many distinct unlisted keys, as far as they are needed, cost at most so much each.
+        self._others = [other for other in self._all_others if other.value.weight < NEVER]
+        self._supply = self._other_cost = 0
+        offers = [(each.keys.size + each.value.weight + 2, each.keys) for each in self._others]
+        for cost, keys in sorted(offers, key=lambda offer: offer[0]):
+            if keys.supply and self._supply < max(self._least, 1):
+                self._supply, self._other_cost = self._supply + keys.supply, cost
+        return self.empty_weight() if self._fits(self.start[1][1]) else NEVER
+
+    def entries(self, progress: Progress) -> Sequence[Frames]:
+        index = progress[0]
+        entries: list[Frames] = []
+        if self.next_words(progress, limit=1):
+            entries.append(((self._listed, (progress, b"")),))
+        if self._others and not self._due_counts[index] and self._fits(self._past(progress, b"")):
+            begun = (other.begin(progress) for other in self._others)
+            entries += [(self._quote, *frames) for frames in begun if frames]
+        return entries
+
+    def may_close(self, progress: Progress) -> bool:
+        index, count, needs_unlisted, _ = progress
+        return not self._due_counts[index] and count >= self._least and not needs_unlisted
+
+    def owed(self, progress: Progress) -> int:
+        index, count, needs_unlisted, seen = progress
+        total = self._due_costs[index] + self._other_cost * needs_unlisted
+        if (short := self._least - count - self._due_counts[index] - needs_unlisted) > 0:
+            later = zip(self._costs[index:], self._members[index:], strict=True)
+            costs = [cost for cost, member in later if not member.required]
+            costs += [self._other_cost] * min(short, self._supply - len(seen) - needs_unlisted)
+            total += sum(sorted(costs)[:short])
+        return total
+
+    def next_words(self, progress: Progress, limit: int = NEVER) -> list[bytes]:
+        """The listed keys that may come next."""
+        words = []
+        is_counted = self._least or self._most is not None
+        for index in range(progress[0], len(self._members)):
+            word, _, required = self._members[index]
+            if not is_counted or self._fits(self._moved(progress, index + 1)):
+                words.append(word)
+            if required or len(words) == limit:
+                break
+        return words
+
+    def after_listed(self, progress: Progress, word: bytes) -> Frames:
+        index = self._places[word]
+        after = self.after_entry(self._moved(progress, index + 1))
+        return self._colon, self._members[index].value.start, after
+
+    def after_unlisted(self, progress: Progress, value: Part, key: bytes) -> Frames:
+        return self._colon, value.start, self.after_entry(self._past(progress, key))
+
+    def remembers_key(self, progress: Progress) -> bool:
+        return progress[1] + 1 < self._least
+
+    def _past(self, progress: Progress, key: bytes) -> Progress:
+        index, count, _, seen = self._moved(progress, progress[0])
+        return index, count, False, seen | {key} if count < self._least else _NONE
+
+    def _moved(self, progress: Progress, index: int) -> Progress:
+        _, count, needs_unlisted, seen = progress
+        count += self._most is not None or count < self._least
+        return index, count, needs_unlisted, seen if count < self._least else _NONE
+
+    def _fits(self, progress: Progress) -> bool:
+        index, count, needs_unlisted, seen = progress
+        fewest = max(count + self._due_counts[index] + needs_unlisted, self._least)
+        spare = max(self._supply - len(seen), 0)
+        if spare < needs_unlisted or (self._most is not None and fewest > self._most):
+            return False
+        return count + len(self._members) - index + spare >= self._least
+
+
+class _Listed(Words):
+    def __init__(self, owner: Object) -> None:
+        super().__init__(owner.scope, (owner.name, "key"))
+        self._owner = owner
+
+    def words(self, progress: Progress, typed: bytes) -> Sequence[bytes]:
+        return sorted([word for word in self._owner.next_words(progress) if word.startswith(typed)])
+
+    def after(self, progress: Progress, word: bytes) -> Frames:
+        return self._owner.after_listed(progress, word)

@@ -1,0 +1,184 @@
+"""Rules that read what an automaton accepts: strings, numbers, whitespace and patterns."""
+
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from replique.grammar_service.compiler.automata.automaton import CHARACTER, Automaton, State
+from replique.grammar_service.compiler.automata.tables import walking
+from replique.grammar_service.compiler.frames.rule import NEVER, Frames, Onward, Rule, Scope
+from replique.grammar_service.compiler.tokens.sets import Graded, Piece, piece_of
+from replique.grammar_service.compiler.tokens.spelling import (
+    CLOSED,
+    INVALID,
+    NO_CHARACTER,
+    RAW,
+    read_byte,
+)
+from replique.grammar_service.compiler.tokens.trie import Integers, Nodes
+from replique.grammar_service.compiler.tokens.walks import DISTANCE, NEED
+from replique.grammar_service.compiler.work import Meter
+
+Place = tuple[State, int, int | None]
+"""The state, the character under way, and how many more characters there may be."""
+
+_PLAIN = re.compile(rb"[ !#-\[\]-~]*").match
+
+
+class _Found(NamedTuple):
+    """What one walk found, with no bound on characters."""
+
+    body: Piece
+    ends: Nodes
+    exits: Integers
+    most_need: int
+    most_distance: int
+
+
+class Text(Rule):
+    """A JSON string's text ends with the closing quote. Other text ends wherever it is accepted."""
+
+    remembers_feeds = False  # There are too many tokens, and each is quickly read.
+
+    def __init__(self, scope: Scope, automaton: Automaton, free: State | None = None) -> None:
+        """`free` is the state that every character leads back to, if there is one."""
+        super().__init__(scope, automaton.name)
+        self.automaton = automaton
+        self.free = free
+        self._quoted = automaton.spelling != RAW
+
+    def begin(self, room: int | None = None) -> Place | None:
+        """The first place, unless nothing of at most `room` characters is accepted."""
+        start = self.automaton.start
+        fits = start is not None and (room is None or start.weight // CHARACTER <= room)
+        return (start, 0, room) if start is not None and fits else None
+
+    def feed(self, place: Place, text: bytes) -> Onward:
+        state, pending, room = place
+        automaton, onward = self.automaton, list[tuple[Frames, bytes]]()
+        position = 0
+        if state is self.free and self._quoted and not pending:
+            position = _PLAIN(text).end()  # type: ignore[union-attr]
+            if room is not None and (room := room - position) < 0:
+                return onward
+        for byte in text[position:]:
+            if state.accepting and not (pending or self._quoted):
+                onward.append(((), text[position:]))
+            position += 1
+            pending, character = read_byte(automaton.spelling, pending, byte)
+            if character != NO_CHARACTER:
+                target = automaton.step(state, character)
+                if target is None or room == 0:
+                    return onward
+                state, room = target, room and room - 1
+            elif pending == CLOSED:
+                return [((), text[position:])] if state.accepting else onward
+            elif pending == INVALID:
+                return onward
+        weight = automaton.lightest_ending(state, pending) if pending else state.weight
+        if weight is not None and (room is None or weight // CHARACTER <= room):
+            onward.append((((self, (state, pending, room)),), b""))
+        return onward
+
+    def simplify(self, place: Place) -> Place:
+        state, room = self.automaton.simplify(place[0], place[2], False)
+        return place if state is place[0] and room == place[2] else (state, place[1], room)
+
+    def scan(self, place: Place, frontier: Nodes) -> tuple[Sequence[Piece], Onward]:
+        body, ends = self.split(self.simplify(place), frontier)
+        return (body, ends) if self._quoted else (body,), [((), ends)] if ends else []
+
+    def split(self, place: Place, frontier: Nodes) -> tuple[Piece, Nodes]:
+        """The tokens that end inside the text, and the nodes at which the text may end."""
+        state, pending, room = place
+        is_tight = room is not None and room < self.scope.trie.reach
+        found = self._found(state, pending, frontier, (NEED,) if is_tight else ())
+        if room is None or room >= found.most_need:
+            return found.body, found.ends
+        body = self._graded(state, pending, frontier, (NEED,)).up_to(room)
+        return body, found.exits[found.exits[:, 1] <= room, 0].tobytes()
+
+    def weight(self, place: Place) -> int:
+        """Of the lightest ending, with its quote."""
+        return (self.automaton.lightest_ending(place[0], place[1]) or 0) + self._quoted
+
+    def distance(self, place: Place) -> int:
+        return min(self.weight(place) % CHARACTER, NEVER)
+
+    def farthest(self, place: Place, frontier: Nodes) -> int:
+        (state, pending, _), extra = self._simplify_for_steering(place)
+        return self._found(state, pending, frontier, ()).most_distance + extra
+
+    def within(self, place: Place, frontier: Nodes, allowance: int) -> Sequence[Piece]:
+        body = self.body_within(place, frontier, allowance)
+        return (body, self.split(self.simplify(place), frontier)[1]) if self._quoted else (body,)
+
+    def body_within(self, place: Place, frontier: Nodes, allowance: int) -> Piece:
+        (state, pending, room), extra = self._simplify_for_steering(place)
+        graded = self._graded(state, pending, frontier, (NEED, DISTANCE))
+        return graded.up_to(NEVER if room is None else room, allowance - extra)
+
+    def lead(self, place: Place) -> Onward:
+        state, pending, room = place
+        text = b"" if pending or room == 0 else self.automaton.only_next(state)
+        if not state.accepting or pending:
+            return [((), text)] if text else []
+        is_over = room == 0 or not any(self.automaton.row(state).targets)
+        return [((), b'"' if self._quoted else b"")] if is_over else []
+
+    def _simplify_for_steering(self, place: Place) -> tuple[Place, int]:
+        """A simpler place, and how many bytes nearer to the end it is."""
+        state, room = self.automaton.simplify(place[0], place[2], True)
+        return (state, place[1], room), (place[0].weight - state.weight) % CHARACTER
+
+    def _found(self, state: State, pending: int, nodes: Nodes, columns: tuple[int, ...]) -> _Found:
+        """If it takes a walk, grade that by `columns` as well, to save another."""
+        known = self.memo.get((state, pending, nodes, ()))
+        return known or self._walk(state, pending, nodes, columns)[0]
+
+    def _graded(self, state: State, pending: int, nodes: Nodes, columns: tuple[int, ...]) -> Graded:
+        known = self.memo.get((state, pending, nodes, columns))
+        return known or self._walk(state, pending, nodes, columns)[1]
+
+    def _walk(
+        self, state: State, pending: int, frontier: Nodes, columns: tuple[int, ...]
+    ) -> tuple[_Found, Graded]:
+        trie, meter = self.scope.trie, Meter("mask_work", self.scope.limits.mask_work)
+        with walking(trie, self.automaton, state, pending, frontier, meter) as walk:
+            body, ends = piece_of(trie, walk.found[:, 0]), walk.exits[:, 0].tobytes()
+            found = _Found(body, ends, *walk[1:])
+            graded = Graded(trie, walk.found[: None if columns else 0], columns, len(frontier) == 4)
+        held = body, ends, frontier
+        self.memo.put((state, pending, frontier, ()), found, walk.exits.nbytes + 300, held)
+        if columns:
+            self.memo.put((state, pending, frontier, columns), graded, graded.size + 400)
+        return found, graded
+
+
+class Numeral(Text):
+    remembers_feeds = True
+
+    def simplify(self, place: Place) -> Place:
+        return place
+
+
+class Gap(Text):
+    """Whitespace between the parts of a JSON value."""
+
+    remembers_feeds = True
+
+    def __init__(self, scope: Scope, automaton: Automaton, usual: bytes) -> None:
+        super().__init__(scope, automaton)
+        self.name = "gap", usual
+        self._usual = usual
+
+    def simplify(self, place: Place) -> Place:
+        return place
+
+    def scan(self, place: Place, frontier: Nodes) -> tuple[Sequence[Piece], Onward]:
+        body, ends = self.split(super().simplify(place), frontier)
+        return (body,), [((), ends)] if ends else []
+
+    def lead(self, place: Place) -> Onward:
+        """Nothing is forced here, but a draft may as well guess the usual layout."""
+        return [((), self._usual if place[0] is self.automaton.start else b"")]

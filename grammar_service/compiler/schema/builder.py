@@ -1,0 +1,192 @@
+"""Makes a rule of every shape that a schema can reach."""
+
+import math
+from itertools import product
+
+from replique.constraints import JsonSchema
+from replique.grammar_service.compiler.frames.containers import (
+    Array,
+    Kind,
+    TalliedArray,
+    UniqueArray,
+)
+from replique.grammar_service.compiler.frames.keys import Keys, measure_keys
+from replique.grammar_service.compiler.frames.objects import Member, Object
+from replique.grammar_service.compiler.frames.rule import NEVER, Alternatives, Fixed, Part, Series
+from replique.grammar_service.compiler.frames.text import Text
+from replique.grammar_service.compiler.frames.workshop import Workshop
+from replique.grammar_service.compiler.schema.document import Document, Node
+from replique.grammar_service.compiler.schema.members import Layout, Members
+from replique.grammar_service.compiler.schema.reader import Reader
+from replique.grammar_service.compiler.schema.shapes import (
+    IMPOSSIBLE,
+    Arrays,
+    Claims,
+    Literal,
+    Numbers,
+    Objects,
+    Shape,
+    Strings,
+    Tally,
+    both,
+)
+from replique.grammar_service.compiler.schema.values import Values
+from replique.grammar_service.compiler.work import Refusal
+
+_MOST_UNIQUE_NUMBERS = 4096
+
+
+class Builder:
+    def __init__(self, schema: JsonSchema, workshop: Workshop) -> None:
+        limits = workshop.scope.limits
+        self._workshop = workshop
+        self._lexicon = workshop.lexicon
+        self._document = Document(schema.source, schema.field, limits, workshop.meter)
+        self._reader = Reader(self._document, limits, workshop.meter)
+        self._values = Values(workshop, schema.plain_integers or self._document.draft <= 4)
+        self._members = Members(self._reader, self._values, schema.listed_keys_only)
+        self._by_claims: dict[Claims, Alternatives] = {}
+        self._by_shape: dict[object, list[Part]] = {}
+        self._pending: list[Claims] = []
+
+    def build(self) -> Part:
+        if not self._lexicon.spells_json:
+            raise Refusal("this vocabulary lacks tokens for JSON's punctuation, digits or letters")
+        root = self._value(self._reader.claims(self._document.root, True))
+        for claims in self._pending:
+            try:
+                self._by_claims[claims].choices = self._parts(self._reader.shapes(claims))
+            except Refusal as error:
+                (claims[0][0] if claims else self._document.root).refuse(error)
+        self._workshop.settle()
+        if root.weight == NEVER:
+            raise Refusal("no JSON value satisfies this schema")
+        return root
+
+    def _value(self, claims: Claims) -> Part:
+        if claims not in self._by_claims:
+            self._by_claims[claims] = self._workshop.make(Alternatives)
+            if claims != IMPOSSIBLE:
+                self._pending.append(claims)
+        return self._by_claims[claims]
+
+    def _parts(self, shapes: list[Shape]) -> list[Part]:
+        parts: list[Part] = []
+        finite = []
+        for shape in shapes:
+            if isinstance(shape, Literal) or getattr(shape, "values", None) is not None:
+                finite.append(shape)
+                continue
+            if (known := self._by_shape.get(shape)) is None:
+                known = self._by_shape[shape] = self._rules(shape)
+            parts += known
+        if finite and (key := ("words", *finite)) not in self._by_shape:
+            spellings = (self._values.spellings(each).values() for each in finite)  # type: ignore[arg-type]
+            words = [word for values in spellings for words in values for word in words]
+            self._by_shape[key] = [self._workshop.literals(words)]
+        return parts + self._by_shape[key] if finite else parts
+
+    def _rules(self, shape: Shape) -> list[Part]:
+        if isinstance(shape, Objects):
+            return [self._object(shape, layout) for layout in self._members.layouts(shape)]
+        if isinstance(shape, Arrays):
+            return [self._array(shape)]
+        if isinstance(shape, Numbers):
+            return [Fixed(frame)] if (frame := self._values.number(shape)) else []
+        assert isinstance(shape, Strings)
+        if shape == Strings():
+            return [self._lexicon.whole_string]
+        if not (frame := self._values.string(shape)):
+            return []
+        return [self._workshop.make(Series, [Fixed(self._lexicon.quote), Fixed(frame)])]
+
+    def _object(self, shape: Objects, layout: Layout) -> Part:
+        members, words = [], {}
+        self._workshop.meter.spend(4 + len(layout.listed))
+        for name, claims in layout.listed.items():
+            if word := self._values.word(name):
+                words[name] = word[1:]
+            if (word and claims != IMPOSSIBLE) or name in layout.required:
+                value = self._value(claims if word else IMPOSSIBLE)
+                members.append(Member(word or b"", value, name in layout.required))
+        others = []
+        for number, (names, claims) in enumerate(layout.unlisted):
+            if keys := self._keys(names, words, shape.least):
+                # Sets that may overlap with earlier ones must not be counted on for more keys.
+                keys = keys if number < layout.disjoint else keys._replace(supply=0)
+                others.append((keys, self._value(claims)))
+        counts = shape.least, shape.most
+        make = self._workshop.make
+        return make(Object, self._lexicon, members, others, counts, layout.needs_unlisted)
+
+    def _keys(self, names: Strings, listed: dict[str, bytes], wanted: int) -> Keys | None:
+        if not (frame := self._values.string(names, is_key=True)):
+            return None
+        text, place = frame
+        assert isinstance(text, Text)
+        taken = listed if names == Strings() else filter(self._values.matcher(names), listed)
+        excluded = sorted([listed[name] for name in taken])
+        keys = measure_keys(text, place, excluded, wanted, self._workshop.meter)
+        return keys if keys.supply else None
+
+    def _array(self, shape: Arrays) -> Part:
+        make, counts = self._workshop.make, (shape.least, shape.most)
+        items = [*shape.prefix, shape.rest][: None if shape.most is None else shape.most + 1]
+        length = items.index(IMPOSSIBLE) if IMPOSSIBLE in items else math.inf
+        if shape.unique and min(length, math.inf if shape.most is None else shape.most) > 1:
+            used = items[: shape.most]
+            values = {
+                key: words for each in used for key, words in self._finite(each, shape.unique)
+            }
+            if len(items) == 1 and not shape.tallies and all(values.values()):
+                return make(UniqueArray, self._lexicon, list(values.values()), *counts)
+            once = [Tally((_constant(shape.unique, key), True), 0, 0, 1) for key in values]
+            shape = shape._replace(tallies=(*shape.tallies, *once))
+        if not shape.tallies:
+            return make(Array, self._lexicon, [self._value(each) for each in items], *counts)
+        length = max(len(shape.prefix), *(tally.start for tally in shape.tallies))
+        kinds = [self._kinds(shape, index) for index in range(length + 1)]
+        bounds = [(tally.least, tally.most) for tally in shape.tallies]
+        return make(TalliedArray, self._lexicon, kinds, counts, bounds)
+
+    def _kinds(self, shape: Arrays, index: int) -> list[Kind]:
+        kinds: list[tuple[Claims, tuple[bool, ...]]] = [(shape.item(index), ())]
+        for (node, wanted), start, _, most in shape.tallies:
+            # With no most, an item need not fail the claim in order to go uncounted.
+            cases = [(() if most is None or index < start else ((node, not wanted),), False)]
+            cases += [(((node, wanted),), True)] * (index >= start)
+            split = [
+                (both(claims, more), (*counted, counts))
+                for (claims, counted), (more, counts) in product(kinds, cases)
+            ]
+            self._workshop.meter.spend(2 * len(split))
+            kinds = [kind for kind in split if self._reader.possible(self._reader.shapes(kind[0]))]
+        return [Kind(self._value(claims), counted) for claims, counted in kinds]
+
+    def _finite(self, claims: Claims, keyword: Node) -> list[tuple[object, list[bytes]]]:
+        """Every value, with its spellings if it is a scalar."""
+        found: list[tuple[object, list[bytes]]] = []
+        for shape in self._reader.shapes(claims):
+            if isinstance(shape, Numbers) and shape.low and shape.high and shape.step:
+                first, last = math.ceil(shape.low[0] / shape.step), shape.high[0] // shape.step
+                if shape.values is None and last - first < _MOST_UNIQUE_NUMBERS:
+                    steps = range(first - 1, last + 1)
+                    shape = shape._replace(values=tuple(count * shape.step for count in steps))
+            if isinstance(shape, Arrays | Objects) and shape.constant:
+                found.append((shape.constant, []))
+            elif isinstance(shape, Literal) or getattr(shape, "values", None) is not None:
+                found += self._values.spellings(shape).items()  # type: ignore[arg-type]
+            else:
+                keyword.refuse(
+                    "is enforced only when items is an enum, a boolean or a short range of "
+                    "integers; drop it or list the values"
+                )
+        return found
+
+
+def _constant(keyword: Node, value: object) -> Node:
+    """A subschema for one of the values that `_finite` gives."""
+    plain = value.value if isinstance(value, Node | Literal) else value
+    if not isinstance(value, Node | Literal | str | int):
+        plain = float(value)  # type: ignore[arg-type]
+    return keyword.derived(value, {"const": plain})
