@@ -10,7 +10,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import urlsplit
 
 import pytest
-from huggingface_hub import constants
+from huggingface_hub import constants, snapshot_download
 
 from replique.errors import StartupError
 from replique.hub import resolve_model, weight_files
@@ -110,6 +110,15 @@ def test_a_downloaded_model_needs_no_request_and_no_write(hub, revision, file_li
     before = state(hub.cache)
     assert resolve_model(MODEL, revision) == resolve_model(MODEL, revision, weights=False) == folder
     assert (hub.requests, state(hub.cache)) == ([], before)
+
+
+def test_a_newer_commit_is_used_only_when_named_or_downloaded(hub):
+    resolve_model(MODEL)
+    hub.main = NEW
+    assert resolve_model(MODEL, NEW).name == NEW
+    assert resolve_model(MODEL).name == OLD
+    snapshot_download(MODEL)  # What `hf download` calls.
+    assert resolve_model(MODEL).name == NEW
 
 
 def test_a_partial_snapshot_is_completed_at_its_own_commit(hub):

@@ -11,6 +11,12 @@ from tests.support.checkpoints import write_checkpoint
 
 GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 128}
 AWQ = {"quant_method": "awq", "bits": 4, "group_size": 128}
+LONGROPE = {
+    "type": "longrope",
+    "short_factor": [1.0] * 64,
+    "long_factor": [2.0] * 64,
+    "factor": 2.0,
+}
 
 
 @pytest.fixture
@@ -32,6 +38,7 @@ def read(tmp_path):
         ({"model_type": None, "architectures": None}, "not supported"),
         ({"hidden_act": "gelu"}, "'gelu' is not supported"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2.0}}, "'dynamic' is not supported"),
+        ({"rope_scaling": LONGROPE}, "'longrope' is not supported"),
         ({"rope_scaling": {"type": "llama3", "factor": 2.0}}, "invalid.*freq_factor"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"hidden_size": "wide"}, "invalid.*hidden_size"),
@@ -40,6 +47,7 @@ def read(tmp_path):
         ({"name": "mixtral-8x7b", "num_experts_per_tok": 9}, "num_experts_per_tok"),
         ({"dtype": "int8"}, "'int8' is not supported.*bfloat16"),
         ({"quantization_config": {"quant_method": "fp8"}}, "fp8.*GPTQ at 4 or 8 bits and AWQ"),
+        ({"quantization_config": {"quant_method": "compressed-tensors"}}, "tensors.*not supported"),
         ({"quantization_config": {"load_in_4bit": True}}, "not supported.*GPTQ"),
         ({"quantization_config": {**GPTQ, "bits": 3}}, "3 bits.*4 or 8"),
         ({"quantization_config": {**GPTQ, "checkpoint_format": "marlin"}}, "marlin format"),
@@ -101,6 +109,7 @@ def test_scaling_lengthens_the_context(read):
     yarn = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32768}
     assert read("qwen1.5-14b-gptq-int4", rope_scaling=yarn).max_positions == 131072
     assert read().max_positions == 131072
+    assert read(rope_scaling={"type": "linear", "factor": 2.0}).max_positions == 262144
 
 
 @pytest.mark.parametrize("size", [0, 3, 64])

@@ -61,9 +61,9 @@ CASES = [(variant, "cpu") for variant in VARIANTS] + [
 def test_variant_agrees_with_transformers_on_its_dequantised_twin(tmp_path, variant, device):
     twin, tokens = tmp_path / "twin", random_tokens(20)
     folder = write_quantized_checkpoint(tmp_path / "packed", twin=twin, **VARIANTS[variant])
-    dtype = "float32" if device == "cpu" else "float16"
-    logits = logits_of(load(folder, dtype, device), tokens)
-    assert_close(logits, transformers_logits(twin, tokens), dtype)
+    expected = transformers_logits(twin, tokens)
+    for dtype in ("float32", "float16") if device == "cpu" else ("float16",):
+        assert_close(logits_of(load(folder, dtype, device), tokens), expected, dtype)
 
 
 @pytest.mark.parametrize(
@@ -92,7 +92,11 @@ def test_every_group_size_gets_the_same_bits(tmp_path, variant, dummy):
     ],
 )
 def test_layers_packed_by_the_quantisers_themselves_unpack_exactly(name, declared):
-    """Random layers as GPTQModel 7.3 and AutoAWQ 0.2 packed them, and as they dequantised them."""
+    """`packed/model.safetensors` is ours, and holds random numbers from no published model.
+
+    GPTQModel 7.3 packed its `gptq` layers and AutoAWQ 0.2 its `awq` one. Each `dequantized` tensor
+    is what that tool unpacks them to, in fp32.
+    """
     folder = Path(__file__).with_name("packed")
     expected = load_file(folder / "model.safetensors")[f"{name}.dequantized"]
     scheme = read_quantization(folder, declared, None)
