@@ -10,6 +10,9 @@ RUNTIME := .venv/runtime-installed
 DEV := .venv/dev-installed
 endif
 INSTALL := $(PYTHON) -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
+# Named, so that a GPU host's Python does not need the clients that other tests import.
+GPU_TESTS := tests/mesh/test_same_bits_on_gpu.py tests/inference/test_invariance.py \
+	tests/inference/execution tests/inference/models tests/kernels
 
 .PHONY: serve test lint test-slow test-gpu format stubs pins redis-server
 
@@ -30,7 +33,7 @@ test-slow: $(DEV) redis-server
 
 test-gpu: $(DEV)
 	$(PYTHON) -c 'import sys, torch; torch.cuda.is_available() or sys.exit("No CUDA device found.")'
-	$(PYTHON) -m pytest tests -m 'gpu and not slow' --numprocesses 8 --dist worksteal $(FLAGS)
+	$(PYTHON) -m pytest $(GPU_TESTS) -m 'gpu and not slow' --numprocesses 8 --dist worksteal $(FLAGS)
 
 format: $(DEV)
 	$(PYTHON) -m ruff check --fix .
