@@ -33,7 +33,7 @@ test-slow: $(DEV) redis-server
 
 test-gpu: $(DEV)
 	$(PYTHON) -c 'import sys, torch; torch.cuda.is_available() or sys.exit("No CUDA device found.")'
-	$(PYTHON) -m pytest $(GPU_TESTS) -m 'gpu and not slow' --numprocesses 8 --dist worksteal $(FLAGS)
+	$(PYTHON) -m pytest $(GPU_TESTS) -m 'gpu and not slow' --numprocesses 8 --maxschedchunk 1 $(FLAGS)
 
 format: $(DEV)
 	$(PYTHON) -m ruff check --fix .
