@@ -58,7 +58,7 @@ class Memo:
         self.get = self._entries.get
 
     def put(self, key: Hashable, value: object, size: int = 0, held: Iterable[Sized] = ()) -> None:
-        """`held` are large things that the entry keeps alive, whoever made them. Each counts once."""
+        """`held` is what the entry keeps alive, whoever made it. Each thing counts once."""
         if self._size > self._limit:
             self.forget()
         self._entries[key] = value

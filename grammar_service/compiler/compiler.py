@@ -26,7 +26,7 @@ from replique.vocabulary import Vocabulary
 
 
 class CompilerStats(NamedTuple):
-    """Parts of masks, by where they came from. Counted only by a compiler that records or adopts."""
+    """Parts of masks, by where they came from. Counted only while recording or adopting."""
 
     masks_computed: int
     masks_adopted: int

@@ -128,7 +128,7 @@ class Matcher:
         return stacks
 
     def _steer(self, words: Integers) -> Integers:
-        """Keep a token for each byte of some ending, after the next token and before the end one."""
+        """Between the next token and the end token, keep one for each byte of some ending."""
         assert self._tokens_left is not None
         self._distances = steering.measure(self._stacks, self._distances)
         pieces = steering.steer(self._stacks, self._distances, self._tokens_left - 2)

@@ -73,7 +73,7 @@ class PatternAutomaton(Automaton):
         assert isinstance(state, Term)
         reach = self.terms.reach
         if isinstance(state, Repeat) and isinstance(state.parts[0], Leaf):
-            # A last run of characters is bounded just as maxLength is, with one walk for all counts.
+            # A last run of characters is bounded just as maxLength is, so one walk serves all.
             leaf, least, most = state.parts
             if most is not None or least > reach:
                 room = most if room is None else room if most is None else min(room, most)

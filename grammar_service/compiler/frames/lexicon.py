@@ -48,6 +48,8 @@ class Search(NamedTuple):
 
     pattern: str
     wanted: bool
+    surely: bool = True
+    """Whether that must hold in both Python and ECMAScript, rather than in either."""
 
 
 class Lexicon:
@@ -57,7 +59,7 @@ class Lexicon:
         self.spells_json = trie.single_bytes >= _JSON_BYTES
         self._cache = cache
         self._identity = object()  # In keys, where `self` would keep the trie alive.
-        # No character is offered unless each of its bytes is a token, so none can be left half done.
+        # No character is offered unless each of its bytes is a token: none is left half done.
         raw = characters.spelled_with(trie.single_bytes)
         self._alphabets = {RAW: raw, CANONICAL: characters.union([raw, characters.span(0, 0x1F)])}
         self._alphabets[ANY_ESCAPE] = self._alphabets[CANONICAL]
@@ -128,8 +130,8 @@ class Lexicon:
     def string(self, searches: tuple[Search, ...], least: int, excluded: tuple[str, ...]) -> Text:
         def term(terms: Terms, meter: Meter) -> Term:
             conditions = []
-            for pattern, wanted in searches:
-                dialect = Dialect.BOTH if wanted else Dialect.EITHER
+            for pattern, wanted, surely in searches:
+                dialect = Dialect.BOTH if wanted == surely else Dialect.EITHER
                 conditions.append((self._parse(pattern, terms, dialect, meter, True), wanted))
             sure = [
                 each.weight for each, wanted in conditions if wanted and not each.traits & ASSERTS

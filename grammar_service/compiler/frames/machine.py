@@ -6,7 +6,7 @@ from replique.grammar_service.compiler.tokens.trie import Nodes, pack, unpack
 from replique.grammar_service.compiler.work import PastLimit, checkpoint
 
 Scan = tuple[tuple[Piece, ...], Nodes, Nodes]
-"""The tokens that fit a frame, as large pieces and as loose nodes; and the frontier past its end."""
+"""The tokens that fit a frame, as large pieces and as loose nodes, and the frontier past it."""
 
 Feed = tuple[tuple[Frames, ...], tuple[bytes, ...]]
 """What may stand in a frame's place after some text; and what may be left of it past the end."""

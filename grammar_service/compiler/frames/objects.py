@@ -5,7 +5,7 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from replique.grammar_service.compiler.frames.containers import Container
-from replique.grammar_service.compiler.frames.keys import Keys, Unlisted
+from replique.grammar_service.compiler.frames.distinct import Distinct, Stock, charge_for
 from replique.grammar_service.compiler.frames.lexicon import Lexicon
 from replique.grammar_service.compiler.frames.rule import NEVER, Frames, Part, Scope
 from replique.grammar_service.compiler.frames.words import Words
@@ -33,7 +33,7 @@ class Object(Container):
         name: object,
         lexicon: Lexicon,
         members: Sequence[Member],
-        others: Sequence[tuple[Keys, Part]],
+        others: Sequence[tuple[Stock, Part]],
         counts: tuple[int, int | None],
         needs_unlisted: bool,
     ) -> None:
@@ -42,13 +42,14 @@ class Object(Container):
         self._all_members = members
         self._least, self._most = counts
         self._listed = _Listed(self)
-        self._all_others = [
-            Unlisted(scope, (name, number), keys, value, self)
-            for number, (keys, value) in enumerate(others)
+        self._others = others
+        self._unlisted = [
+            (Distinct(scope, name, self, number, stock), value)
+            for number, (stock, value) in enumerate(others)
         ]
 
     def parts(self) -> Iterable[Part]:
-        return [each.value for each in (*self._all_members, *self._all_others)]
+        return [each.value for each in self._all_members] + [value for _, value in self._others]
 
     def weigh(self) -> int:
         members = [each for each in self._all_members if each.required or each.value.weight < NEVER]
@@ -61,12 +62,11 @@ class Object(Container):
         self._due_counts = [0, *accumulate(map(bool, due))][::-1]
 
         # So many distinct unlisted keys, as far as they are needed, cost at most so much each.
-        self._others = [other for other in self._all_others if other.value.weight < NEVER]
         self._supply = self._other_cost = 0
-        offers = [(each.keys.size + each.value.weight + 2, each.keys) for each in self._others]
-        for cost, keys in sorted(offers, key=lambda offer: offer[0]):
-            if keys.supply and self._supply < max(self._least, 1):
-                self._supply, self._other_cost = self._supply + keys.supply, cost
+        offers = [(stock.size + value.weight + 2, stock.supply) for stock, value in self._others]
+        for cost, supply in sorted(offers):
+            if supply and cost < NEVER and self._supply < max(self._least, 1):
+                self._supply, self._other_cost = self._supply + supply, cost
         return self.empty_weight() if self._fits(self.start[1][1]) else NEVER
 
     def entries(self, progress: Progress) -> Sequence[Frames]:
@@ -74,8 +74,13 @@ class Object(Container):
         entries: list[Frames] = []
         if self.next_words(progress, limit=1):
             entries.append(((self._listed, (progress, b"")),))
-        if self._others and not self._due_counts[index] and self._fits(self._past(progress, b"")):
-            begun = (other.begin(progress) for other in self._others)
+        if (
+            self._others
+            and not self._due_counts[index]
+            and self._fits(self._past(progress, b"any"))
+        ):
+            charge_for(progress[3], self.memo)
+            begun = [rule.begin(progress) for rule, value in self._unlisted if value.weight < NEVER]
             entries += [(self._quote, *frames) for frames in begun if frames]
         return entries
 
@@ -110,10 +115,14 @@ class Object(Container):
         after = self.after_entry(self._moved(progress, index + 1))
         return self._colon, self._members[index].value.start, after
 
-    def after_unlisted(self, progress: Progress, value: Part, key: bytes) -> Frames:
-        return self._colon, value.start, self.after_entry(self._past(progress, key))
+    def after_string(self, progress: Progress, number: int, text: bytes) -> Frames:
+        after = self.after_entry(self._past(progress, text))
+        return self._colon, self._others[number][1].start, after
 
-    def remembers_key(self, progress: Progress) -> bool:
+    def seen(self, progress: Progress) -> frozenset[bytes]:
+        return progress[3]
+
+    def remembers(self, progress: Progress) -> bool:
         return progress[1] + 1 < self._least
 
     def _past(self, progress: Progress, key: bytes) -> Progress:

@@ -84,6 +84,10 @@ class Rule(Digestible):
         """Bytes enough to finish. Unless it is 0, some byte leads to a smaller distance."""
         return min(map(distance_of, self.options(place)))
 
+    def onward(self, place: Any, frontier: Nodes) -> Onward:
+        """As from `scan`, which may cut corners that change distances but no mask."""
+        return self.scan(place, frontier)[1]
+
     def farthest(self, place: Any, frontier: Nodes) -> int:
         """At least the distance after any token of `scan`."""
         return 0

@@ -1,10 +1,10 @@
-"""Every stack that the output so far may have led to, as one graph that shares their common parts."""
+"""Every stack that the output so far may have led to, as one graph of shared parts."""
 
 from collections.abc import Callable, Iterator
-from os.path import commonprefix
 
 from replique.grammar_service.compiler.frames.machine import Scan, feed
 from replique.grammar_service.compiler.frames.rule import Frame, Frames
+from replique.grammar_service.compiler.frames.words import shared_beginning
 from replique.grammar_service.compiler.tokens.sets import Piece
 from replique.grammar_service.compiler.tokens.trie import ROOT, Nodes
 
@@ -64,7 +64,7 @@ def _is_new(pending: list[tuple[Stacks, bytes]], stacks: Stacks, left: bytes) ->
 
 
 def allowed(stacks: Stacks, scan: Scanner) -> tuple[tuple[Piece, ...], Nodes]:
-    """The next tokens, as large pieces and loose nodes. It looks only as deep as a token reaches."""
+    """The next tokens, as large pieces and loose nodes. It goes only as deep as a token does."""
     large: tuple[Piece, ...] = ()
     loose = b""
     pending = [(stacks, ROOT)]
@@ -90,7 +90,7 @@ def reached(stacks: Stacks, scan: Scanner) -> Iterator[tuple[Frame, Nodes, Stack
 
 def forced_text(stacks: Stacks) -> bytes:
     """The bytes with which every way on begins, as far as one rule's own bytes go."""
-    leads = []
+    leads: list[bytes] = []
     pending = [stacks]
     for stacks in pending:
         for (rule, place), beneath in stacks:
@@ -104,4 +104,4 @@ def forced_text(stacks: Stacks) -> bytes:
                     return b""
                 else:
                     leads.append(text)
-    return commonprefix(leads) or b""
+    return shared_beginning(min(leads), max(leads)) if leads else b""

@@ -1,7 +1,7 @@
 """Which tokens leave an ending that is short enough."""
 
 from replique.grammar_service.compiler.frames.machine import scan
-from replique.grammar_service.compiler.frames.rule import Frame, Onward, distance_of
+from replique.grammar_service.compiler.frames.rule import Frame, distance_of
 from replique.grammar_service.compiler.frames.stacks import Stacks, reached
 from replique.grammar_service.compiler.tokens.sets import Piece
 from replique.grammar_service.compiler.tokens.trie import Nodes
@@ -70,9 +70,8 @@ def _farthest(frame: Frame, frontier: Nodes) -> int:
 def _inner(frame: Frame, frontier: Nodes) -> list[tuple[Frame, Nodes, int]]:
     """The frames that tokens reach inside this one, each with the distance of what follows it."""
     rule, place = frame
-    onward: Onward = rule.scan(place, frontier)[1]
     found = []
-    for frames, nodes in onward:
+    for frames, nodes in rule.onward(place, frontier):
         for done, inner in enumerate(frames, 1):
             found.append((inner, nodes, distance_of(frames[done:])))
             if not (nodes := scan(inner, nodes)[2]):

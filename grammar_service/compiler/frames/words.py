@@ -2,7 +2,6 @@
 
 from bisect import bisect_left
 from collections.abc import Iterable, Sequence
-from os.path import commonprefix
 from typing import Any
 
 from replique.grammar_service.compiler.frames.rule import (
@@ -29,6 +28,13 @@ def beginning_with(words: Sequence[bytes], text: bytes) -> Sequence[bytes]:
         return words
     low = bisect_left(words, text)
     return words[low : bisect_left(words, text + PAST_TEXT, low)]
+
+
+def shared_beginning(first: bytes, last: bytes) -> bytes:
+    """Of all the words that sort between these."""
+    if last.startswith(first):
+        return first
+    return first[: next(index for index, byte in enumerate(first) if byte != last[index])]
 
 
 class Words(Rule):
@@ -81,7 +87,7 @@ class Words(Rule):
     def lead(self, place: Place) -> Onward:
         context, typed = place
         words = self.words(context, typed)
-        shared = commonprefix([words[0], words[-1]])[len(typed) :]
+        shared = shared_beginning(words[0], words[-1])[len(typed) :]
         return [((), shared)] if shared or words[-1] == typed else []
 
     def _distances(self, context: Any, typed: bytes) -> Iterable[int]:

@@ -1,19 +1,17 @@
 """Makes a rule of every shape that a schema can reach."""
 
 import math
+from collections.abc import Iterable
 from itertools import product
+from typing import TypeGuard
 
 from replique.constraints import JsonSchema
-from replique.grammar_service.compiler.frames.containers import (
-    Array,
-    Kind,
-    TalliedArray,
-    UniqueArray,
-)
-from replique.grammar_service.compiler.frames.keys import Keys, measure_keys
+from replique.grammar_service.compiler.frames.arrays import Array, Kind, TalliedArray
+from replique.grammar_service.compiler.frames.distinct import Stock, take_stock
 from replique.grammar_service.compiler.frames.objects import Member, Object
 from replique.grammar_service.compiler.frames.rule import NEVER, Alternatives, Fixed, Part, Series
 from replique.grammar_service.compiler.frames.text import Text
+from replique.grammar_service.compiler.frames.unique import UniqueArray
 from replique.grammar_service.compiler.frames.workshop import Workshop
 from replique.grammar_service.compiler.schema.document import Document, Node
 from replique.grammar_service.compiler.schema.members import Layout, Members
@@ -34,6 +32,10 @@ from replique.grammar_service.compiler.schema.values import Values
 from replique.grammar_service.compiler.work import Refusal
 
 _MOST_UNIQUE_NUMBERS = 4096
+_NOT_UNIQUE = (
+    "is enforced only when items are strings, an enum or a short range of integers; "
+    "drop it or list the values"
+)
 
 
 class Builder:
@@ -72,16 +74,18 @@ class Builder:
 
     def _parts(self, shapes: list[Shape]) -> list[Part]:
         parts: list[Part] = []
-        finite = []
+        finite: list[Literal | Numbers | Strings] = []
         for shape in shapes:
-            if isinstance(shape, Literal) or getattr(shape, "values", None) is not None:
+            if isinstance(shape, Literal) or (
+                isinstance(shape, Numbers | Strings) and shape.values is not None
+            ):
                 finite.append(shape)
                 continue
             if (known := self._by_shape.get(shape)) is None:
                 known = self._by_shape[shape] = self._rules(shape)
             parts += known
         if finite and (key := ("words", *finite)) not in self._by_shape:
-            spellings = (self._values.spellings(each).values() for each in finite)  # type: ignore[arg-type]
+            spellings = (self._values.spellings(each).values() for each in finite)
             words = [word for values in spellings for words in values for word in words]
             self._by_shape[key] = [self._workshop.literals(words)]
         return parts + self._by_shape[key] if finite else parts
@@ -111,7 +115,7 @@ class Builder:
                 members.append(Member(word or b"", value, name in layout.required))
         others = []
         for number, (names, claims) in enumerate(layout.unlisted):
-            if keys := self._keys(names, words, shape.least):
+            if keys := self._stock(names, words, shape.least):
                 # Sets that may overlap with earlier ones must not be counted on for more keys.
                 keys = keys if number < layout.disjoint else keys._replace(supply=0)
                 others.append((keys, self._value(claims)))
@@ -119,14 +123,14 @@ class Builder:
         make = self._workshop.make
         return make(Object, self._lexicon, members, others, counts, layout.needs_unlisted)
 
-    def _keys(self, names: Strings, listed: dict[str, bytes], wanted: int) -> Keys | None:
+    def _stock(self, names: Strings, listed: dict[str, bytes], wanted: int) -> Stock | None:
         if not (frame := self._values.string(names, is_key=True)):
             return None
         text, place = frame
         assert isinstance(text, Text)
         taken = listed if names == Strings() else filter(self._values.matcher(names), listed)
         excluded = sorted([listed[name] for name in taken])
-        keys = measure_keys(text, place, excluded, wanted, self._workshop.meter)
+        keys = take_stock(text, place, excluded, wanted, self._workshop.meter)
         return keys if keys.supply else None
 
     def _array(self, shape: Arrays) -> Part:
@@ -134,12 +138,17 @@ class Builder:
         items = [*shape.prefix, shape.rest][: None if shape.most is None else shape.most + 1]
         length = items.index(IMPOSSIBLE) if IMPOSSIBLE in items else math.inf
         if shape.unique and min(length, math.inf if shape.most is None else shape.most) > 1:
-            used = items[: shape.most]
-            values = {
-                key: words for each in used for key, words in self._finite(each, shape.unique)
-            }
-            if len(items) == 1 and not shape.tallies and all(values.values()):
-                return make(UniqueArray, self._lexicon, list(values.values()), *counts)
+            used = [self._reader.shapes(claims) for claims in items[: shape.most]]
+            is_uniform = len(items) == 1 and not shape.tallies
+            open_ended = [each for each in used[0] if is_uniform and _is_open_string(each)]
+            finite = [each for shapes in used for each in shapes if each not in open_ended]
+            values = dict(pair for each in finite for pair in self._finite(each, shape.unique))
+            if is_uniform and all(values.values()):
+                stocks = [self._stock(each, {}, shape.least) for each in open_ended]
+                found = list(values.values()), list(filter(None, stocks))
+                return make(UniqueArray, self._lexicon, *found, counts)
+            if open_ended:
+                shape.unique.refuse(_NOT_UNIQUE)
             once = [Tally((_constant(shape.unique, key), True), 0, 0, 1) for key in values]
             shape = shape._replace(tallies=(*shape.tallies, *once))
         if not shape.tallies:
@@ -163,25 +172,22 @@ class Builder:
             kinds = [kind for kind in split if self._reader.possible(self._reader.shapes(kind[0]))]
         return [Kind(self._value(claims), counted) for claims, counted in kinds]
 
-    def _finite(self, claims: Claims, keyword: Node) -> list[tuple[object, list[bytes]]]:
+    def _finite(self, shape: Shape, keyword: Node) -> Iterable[tuple[object, list[bytes]]]:
         """Every value, with its spellings if it is a scalar."""
-        found: list[tuple[object, list[bytes]]] = []
-        for shape in self._reader.shapes(claims):
-            if isinstance(shape, Numbers) and shape.low and shape.high and shape.step:
-                first, last = math.ceil(shape.low[0] / shape.step), shape.high[0] // shape.step
-                if shape.values is None and last - first < _MOST_UNIQUE_NUMBERS:
-                    steps = range(first - 1, last + 1)
-                    shape = shape._replace(values=tuple(count * shape.step for count in steps))
-            if isinstance(shape, Arrays | Objects) and shape.constant:
-                found.append((shape.constant, []))
-            elif isinstance(shape, Literal) or getattr(shape, "values", None) is not None:
-                found += self._values.spellings(shape).items()  # type: ignore[arg-type]
-            else:
-                keyword.refuse(
-                    "is enforced only when items is an enum, a boolean or a short range of "
-                    "integers; drop it or list the values"
-                )
-        return found
+        if isinstance(shape, Arrays | Objects):
+            return [(shape.constant, [])] if shape.constant else keyword.refuse(_NOT_UNIQUE)
+        if isinstance(shape, Numbers) and shape.low and shape.high and shape.step:
+            first, last = shape.low[0] // shape.step, shape.high[0] // shape.step
+            if shape.values is None and last - first < _MOST_UNIQUE_NUMBERS:
+                multiples = (count * shape.step for count in range(first, last + 1))
+                shape = shape._replace(values=tuple(multiples))
+        if not isinstance(shape, Literal) and shape.values is None:
+            keyword.refuse(_NOT_UNIQUE)
+        return self._values.spellings(shape).items()
+
+
+def _is_open_string(shape: Shape) -> TypeGuard[Strings]:
+    return isinstance(shape, Strings) and shape.values is None
 
 
 def _constant(keyword: Node, value: object) -> Node:

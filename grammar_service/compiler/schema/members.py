@@ -1,7 +1,7 @@
 """Works out which keys an object's shape allows, and what it claims of their values."""
 
 from collections.abc import Callable, Iterator
-from itertools import product
+from itertools import combinations, product
 from typing import NamedTuple
 
 from replique.grammar_service.compiler.schema.document import Node
@@ -60,15 +60,16 @@ class Members:
         ]
         for chosen in product(*witnesses):
             self._reader.meter.spend(1 + len(listed) // 4)
-            claims, due = dict(listed) if chosen else listed, []
+            chosen_claims, due = dict(listed), []
             for witness, clause in zip(chosen, shape.once, strict=True):
                 if witness is None:
                     due.append(clause)
                 else:
-                    claims[witness] = both(claims[witness], clause.value)
+                    chosen_claims[witness] = both(chosen_claims[witness], clause.value)
             required = frozenset([*shape.required, *(each for each in chosen if each is not None)])
-            if all(claims[name] != IMPOSSIBLE for name in required):
-                yield Layout(claims, required, *self._unlisted(shape, naming, due), bool(due))
+            if all(chosen_claims[name] != IMPOSSIBLE for name in required):
+                unlisted = self._unlisted(shape, naming, due)
+                yield Layout(chosen_claims, required, *unlisted, needs_unlisted=bool(due))
 
     def _is_closed(self, shape: Objects) -> bool:
         """Whether keys that the schema is silent on are left out."""
@@ -117,37 +118,50 @@ class Members:
         if value == IMPOSSIBLE:
             return [], 0
         patterns = {node.value: node for clause in shape.always for node, _ in clause.tests}
-        groups = [
-            [
-                (keys, claims)
-                for keys, found in self._split(names._replace(tests=names.tests + tests), patterns)
-                if any(found.values()) or not self._is_closed(shape)
-                if (claims := both(value, _claims_under(shape.always, found))) != IMPOSSIBLE
-            ]
+        kinds = [
+            (more, claims)
+            for more, matched in self._split(list(patterns.values()))
+            if matched or not self._is_closed(shape)
+            if (claims := both(value, _claims_under(shape.always, matched))) != IMPOSSIBLE
+        ]
+        return [
+            (names._replace(tests=names.tests + tests + more), claims)
             for names in self._names(naming)
             if names.values is None
+            for more, claims in kinds
+        ], len(kinds)
+
+    def _split(self, patterns: list[Node]) -> list[tuple[tuple[Claim, ...], set[str]]]:
+        """Divide keys by which patterns they match. Gives the tests for each part, and those."""
+        for pattern in patterns:
+            self._values.string(Strings(tests=((pattern, True),)))  # Refuses it, if need be.
+        overlaps = {
+            frozenset(pair)
+            for pair in combinations(patterns, 2)
+            if self._values.may_both_match(*pair)
+        }
+
+        def fits(pattern: Node, group: tuple[Node, ...]) -> bool:
+            self._reader.meter.spend(1 + len(group) // 4)
+            return all(frozenset((pattern, other)) in overlaps for other in group)
+
+        groups: list[tuple[Node, ...]] = [()]
+        for pattern in patterns:
+            groups += [(*group, pattern) for group in groups if fits(pattern, group)]
+        return [
+            (
+                tuple(
+                    (each, each in group) for each in patterns if each in group or fits(each, group)
+                ),
+                {each.value for each in group},
+            )
+            for group in groups
         ]
-        return [each for group in groups for each in group], len(groups[0]) if groups else 0
-
-    def _split(
-        self, names: Strings, patterns: dict[str, Node]
-    ) -> list[tuple[Strings, dict[str, bool]]]:
-        """Divide keys by which of the patterns they match."""
-        groups: list[tuple[Strings, dict[str, bool]]] = [(names, {})]
-        for pattern, node in patterns.items():
-            if len(groups) > 1:
-                groups = [group for group in groups if self._values.string(group[0], is_key=True)]
-            groups = [
-                (keys._replace(tests=(*keys.tests, (node, wanted))), {**found, pattern: wanted})
-                for keys, found in groups
-                for wanted in (True, False)
-            ]
-        return groups
 
 
-def _claims_under(clauses: tuple[Clause, ...], found: dict[str, bool]) -> Claims:
+def _claims_under(clauses: tuple[Clause, ...], matched: set[str]) -> Claims:
     claims: Claims = ()
     for clause in clauses:
-        if all(found[node.value] == wanted for node, wanted in clause.tests):
+        if all((node.value in matched) == wanted for node, wanted in clause.tests):
             claims = both(claims, clause.value)
     return claims

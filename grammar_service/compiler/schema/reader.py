@@ -158,7 +158,8 @@ class Reader:
     def _failing(self, shapes: list[Shape], node: Node) -> list[Shape]:
         names = self._keywords(node, False)
         outer, self.annotating = self.annotating, False
-        found, overlapping = [], []
+        found: list[Shape] = []
+        overlapping: list[Shape] = []
         for shape in shapes:
             meets = self.possible(self._loose.refine([shape], (node, True)))
             (overlapping if meets else found).append(shape)

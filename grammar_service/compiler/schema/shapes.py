@@ -1,6 +1,6 @@
 """A schema means a list of shapes: sets of values of one type, with no choice left inside them.
 
-What a shape holds is given by *claims*, read only when they are needed, so schemas may be recursive.
+What a shape holds is given by *claims*, read only when needed, so schemas may be recursive.
 Shapes are exact. Where the builder cannot be, it leaves values out and never lets any in.
 """
 
@@ -18,7 +18,7 @@ Claims = tuple[Claim, ...]
 
 IMPOSSIBLE: Claims = ((Node(False, None, ""), True),)
 
-Number = int | Fraction
+Number = Fraction | int
 Bound = tuple[Number, int]
 """A number, and 1 or -1 if the bound lies just above or below it."""
 

@@ -11,6 +11,7 @@ from replique.grammar_service.compiler.frames.rule import Frame
 from replique.grammar_service.compiler.frames.text import Text
 from replique.grammar_service.compiler.frames.workshop import Workshop
 from replique.grammar_service.compiler.schema import formats
+from replique.grammar_service.compiler.schema.document import Node
 from replique.grammar_service.compiler.schema.shapes import (
     Bound,
     Claim,
@@ -79,6 +80,11 @@ class Values:
             place = self._lexicon.at_least(text, shape.least), 0, most
         return (text, place) if place else None
 
+    def may_both_match(self, first: Node, second: Node) -> bool:
+        """Whether any string might match these two patterns."""
+        searches = tuple(Search(node.value, True, surely=False) for node in (first, second))
+        return self._workshop.using(self._lexicon.string(searches, 0, ())).begin() is not None
+
     def number(self, shape: Numbers) -> Frame | None:
         if shape == Numbers():
             return self._lexicon.any_number.start
@@ -98,7 +104,7 @@ class Values:
             written = repr(float(value))
             return [written.encode(), format(Decimal(written), "f").encode()]
         words = [b"%d" % value.numerator]
-        if not self._plain_integers and abs(value) <= 2**53:
+        if not self._plain_integers and abs(value.numerator) <= 2**53:
             words.append(words[0] + b".0")
         return words
 
@@ -135,9 +141,11 @@ def _search(test: Claim) -> Search:
 def _inclusive(bound: Bound, inwards: int) -> Number:
     """A bound that holds for a numeral both as a decimal and when it is read as a double."""
     value, is_exclusive = bound
-    if abs(value) >= _EXACT_INTEGERS:  # Only whole numbers are written at this size.
+    if (
+        not -_EXACT_INTEGERS < value < _EXACT_INTEGERS
+    ):  # Only whole numbers are written at this size.
         whole = math.floor(value * inwards) + 1 if is_exclusive else math.ceil(value * inwards)
-        if abs(value) < 1e308 and Fraction(repr(float(value))) == value:  # It may be a double.
+        if -1e308 < value < 1e308 and Fraction(repr(float(value))) == value:  # It may be a double.
             whole = max(whole, int(float(value)) * inwards + bool(is_exclusive))
         return whole * inwards
     if not is_exclusive:

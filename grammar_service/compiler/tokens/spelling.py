@@ -86,7 +86,7 @@ def read_byte(spelling: int, pending: int, byte: int) -> tuple[int, int]:
             return INVALID, NO_CHARACTER
         left = 1 if byte < 0xE0 else 2 if byte < 0xF0 else 3
         return (byte & 0x3F >> left) << 8 | left << 6, NO_CHARACTER
-    if spelling != RAW and (byte < 0x20 or byte == _QUOTE or byte == _BACKSLASH):
+    if spelling != RAW and (byte < 0x20 or byte in (_QUOTE, _BACKSLASH)):
         return (INVALID if byte < 0x20 else CLOSED if byte == _QUOTE else spelling), NO_CHARACTER
     return 0, byte
 

@@ -83,6 +83,16 @@ class Trie:
     def is_leaf(self, node: int) -> bool:
         return self._first[node] == self._first[node + 1]
 
+    def leads_to(self, node: int, marks: bytes) -> bool:
+        """Whether some token goes on from `node` through these bytes, with any others between."""
+        pending = [(node, marks)]
+        for node, marks in pending:
+            if not marks:
+                return True
+            for child in range(self._first[node], self._first[node + 1]):
+                pending.append((child, marks[self._labels[child] == marks[0] :]))
+        return False
+
     def text_between(self, frontier: Nodes, node: int) -> bytes:
         """The bytes that lead to `node` from the nearest node of `frontier` above it."""
         origins, text = unpack(frontier), bytearray()

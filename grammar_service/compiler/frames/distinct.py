@@ -1,50 +1,68 @@
-"""Keys that an object does not list: any text of an automaton, except for some words.
+"""Strings that must differ from some words: an object's unlisted keys, or an array's unique items.
 
-The words are taken out of the automaton's shared masks, so no object needs an automaton of its own.
+The words are taken out of an automaton's shared masks, so no grammar needs an automaton of its own.
 """
 
 import heapq
 from collections import Counter
 from collections.abc import Sequence
 from itertools import count
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from replique.grammar_service.compiler.automata.automaton import CHARACTER
+from replique.grammar_service.compiler.cache import Memo
 from replique.grammar_service.compiler.frames import text as texts
-from replique.grammar_service.compiler.frames.rule import Frames, Onward, Part, Rule, Scope
+from replique.grammar_service.compiler.frames.rule import Frames, Onward, Rule, Scope, distance_of
 from replique.grammar_service.compiler.frames.words import beginning_with
 from replique.grammar_service.compiler.tokens.sets import Piece, without
 from replique.grammar_service.compiler.tokens.spelling import CANONICAL, spell
 from replique.grammar_service.compiler.tokens.trie import Nodes, pack, unpack
 from replique.grammar_service.compiler.work import Meter, checkpoint
 
-if TYPE_CHECKING:
-    from replique.grammar_service.compiler.frames.objects import Object
-
 Place = tuple[texts.Place, bytes, Any]
-"""The place in the text, the bytes since the opening quote, and the object's progress."""
+"""The place in the text, the bytes since the opening quote, and the owner's progress."""
 
 _LIKELIEST_FIRST = [bytes([byte]) for byte in (*b'"', *range(0x23, 0xF5), *b" !")]
-_BEFORE_A_VALUE = b": \t\n\r"
+_QUOTE = ord('"')
+_SEEN_BYTES = 100
 
 
-class Keys(NamedTuple):
+class Owner(Protocol):
+    def seen(self, progress: Any) -> frozenset[bytes]:
+        """The strings written so far that may not come again, each with its closing quote."""
+
+    def remembers(self, progress: Any) -> bool:
+        """Whether the next string will join those."""
+
+    def after_string(self, progress: Any, number: int, text: bytes) -> Frames:
+        """What follows a string of the stock with this number."""
+
+
+def charge_for(seen: frozenset[bytes], memo: Memo) -> None:
+    """Count a set once, however many entries come to hold it."""
+    if seen and memo.get(seen) is None:
+        memo.put(seen, True, _SEEN_BYTES * len(seen))
+
+
+class Stock(NamedTuple):
+    """The strings to choose from."""
+
     text: texts.Text
     start: texts.Place
     excluded: Sequence[bytes]
     """Sorted, each with its closing quote."""
     supply: int
     size: int
-    """There are `supply` keys of at most `size` bytes, quotes included."""
+    """There are `supply` strings of at most `size` bytes, quotes included."""
 
 
-def measure_keys(
+def take_stock(
     text: texts.Text, start: texts.Place, excluded: Sequence[bytes], wanted: int, meter: Meter
-) -> Keys:
-    """Count the lightest keys, until there are as many as `wanted` or no more."""
+) -> Stock:
+    """Count the lightest strings, until there are as many as `wanted` or no more."""
     if wanted <= 1:
         weight = _lightest(text, start, b"", excluded, meter)
-        return Keys(text, start, excluded, weight is not None, (weight or 0) % CHARACTER + 1)
+        return Stock(text, start, excluded, weight is not None, (weight or 0) % CHARACTER + 1)
     automaton, (state, _, room) = text.automaton, start
     spellings = _spellings_by_class(text)
     order = count()
@@ -64,13 +82,13 @@ def measure_keys(
                 if (target, after) not in ways:
                     heapq.heappush(pending, (after + target.weight, after, next(order), target))
                 ways[target, after] += number * members
-    return Keys(text, start, excluded, min(max(supply, 0), wanted), size)
+    return Stock(text, start, excluded, min(max(supply, 0), wanted), size)
 
 
 def _spellings_by_class(text: texts.Text) -> Counter[tuple[int, int]]:
     """How many characters of each class are spelled at each length."""
     partition, counts = text.automaton.partition, Counter[tuple[int, int]]()
-    for start, stop, found in zip(partition.starts, partition.starts[1:], partition.classes):  # noqa: B905, RUF007
+    for start, stop, found in zip(partition.starts, partition.starts[1:], partition.classes):  # noqa: B905
         for edge in (0x800, 0x10000, stop):
             if found and start < min(edge, stop):
                 counts[found, len(spell(chr(start), CANONICAL))] += min(edge, stop) - start
@@ -104,21 +122,19 @@ def _lightest(
     return None
 
 
-class Unlisted(Rule):
-    """One key, from after its opening quote. It hands over to the text's rule as soon as it can."""
+class Distinct(Rule):
+    """One string, from after its opening quote. It hands over to the text's rule once it can."""
 
-    def __init__(
-        self, scope: Scope, name: object, keys: Keys, value: Part, owner: "Object"
-    ) -> None:
-        super().__init__(scope, name)
-        self.keys = keys
-        self.value = value
-        self._text = keys.text
+    def __init__(self, scope: Scope, name: object, owner: Owner, number: int, stock: Stock) -> None:
+        super().__init__(scope, (name, number))
         self._owner = owner
-        self._is_endless = keys.start == (keys.text.free, 0, None)
+        self._number = number
+        self._stock = stock
+        self._text = stock.text
+        self._is_endless = stock.start == (stock.text.free, 0, None)
 
     def begin(self, progress: Any) -> Frames:
-        return self._frames((self.keys.start, b"", progress))
+        return self._frames((self._stock.start, b"", progress))
 
     def feed(self, place: Place, text: bytes) -> Onward:
         inside, typed, progress = place
@@ -126,26 +142,21 @@ class Unlisted(Rule):
             if frames:
                 frames = self._frames((frames[0][1], typed + text, progress))
                 return [(frames, b"")] if frames else []
-            key = typed + text[: len(text) - len(rest)]
-            if not self._excluded(key, progress):
-                return [(self._after(progress, key), rest)]
+            whole = typed + text[: len(text) - len(rest)]
+            if not self._excluded(whole, progress):
+                return [(self._after(progress, whole), rest)]
         return []
 
     def scan(self, place: Place, frontier: Nodes) -> tuple[Sequence[Piece], Onward]:
-        inside, typed, progress = place
-        trie = self.scope.trie
         body, ends, passed = self._split(place, frontier)
-        if not self._is_endless:
-            dead = [node for node, text in passed if self._ending(place, text) is None]
-            body = without(trie, body, pack(dead))
-        if not self._owner.remembers_key(progress):
-            return (body, ends), [(self._after(progress, b""), ends)] if ends else []
-        onward = [
-            (self._after(progress, typed + trie.text_between(frontier, node)), pack([node]))
-            for node in unpack(ends)
-            if any(trie.child(node, byte) >= 0 for byte in _BEFORE_A_VALUE)
-        ]
-        return (body, ends), onward
+        if self._is_endless:  # Only by closing another string can a token tell what this one was.
+            return (body, ends), self._onward(place, frontier, ends, quotes=2)
+        dead = [node for node, text in passed if self._ending(place, text) is None]
+        body = without(self.scope.trie, body, pack(dead))
+        return (body, ends), self._onward(place, frontier, ends, quotes=1)
+
+    def onward(self, place: Place, frontier: Nodes) -> Onward:
+        return self._onward(place, frontier, self._split(place, frontier)[1], quotes=1)
 
     def distance(self, place: Place) -> int:
         return (self._ending(place, place[1]) or 0) + self._later(place[2])
@@ -166,11 +177,26 @@ class Unlisted(Rule):
     def lead(self, place: Place) -> Onward:
         return []
 
+    def _onward(self, place: Place, frontier: Nodes, ends: Nodes, quotes: int) -> Onward:
+        """Tokens that hold so many more quotes go on knowing the text, and the rest without."""
+        _, typed, progress = place
+        trie, telling = self.scope.trie, []
+        if self._owner.remembers(progress):
+            if (known := self._text.memo.get((ends, quotes))) is None:
+                telling = [node for node in unpack(ends) if trie.leads_to(node, b'"' * quotes)]
+                known = telling, pack(sorted(set(unpack(ends)).difference(telling)))
+                self._text.memo.put((ends, quotes), known, 40 * len(telling), (ends, known[1]))
+            telling, ends = known
+        return [(self._after_any(progress), ends)] * bool(ends) + [
+            (self._after(progress, typed + trie.text_between(frontier, node)), pack([node]))
+            for node in telling
+        ]
+
     def _frames(self, place: Place) -> Frames:
         """What stands for `place`: nothing at a dead end."""
         inside, typed, progress = place
-        if not self._excluded(typed, progress) and not self._owner.remembers_key(progress):
-            return (self._text, inside), *self._after(progress, b"")
+        if not self._excluded(typed, progress) and not self._owner.remembers(progress):
+            return (self._text, inside), *self._after_any(progress)
         return ((self, place),) if self._is_endless or self._ending(place, typed) else ()
 
     def _split(self, place: Place, frontier: Nodes) -> tuple[Piece, Nodes, list[tuple[int, bytes]]]:
@@ -189,13 +215,13 @@ class Unlisted(Rule):
         return body, kept, [(node, text) for node, text in passed if node not in banned]
 
     def _ending(self, place: Place, text: bytes) -> int | None:
-        """The bytes that finish the key once it has grown to `text`, if it can be finished."""
+        """The bytes that finish the string once it has grown to `text`, if it can be finished."""
         inside, typed, progress = place
         if len(text) > len(typed):
             if not (onward := self._text.feed(inside, text[len(typed) :])):
                 return None
             inside = onward[0][0][0][1]
-        key = self, text, progress[3], "ending"
+        key = self, text, self._owner.seen(progress), "ending"
         if (known := self.memo.get(key)) is None:
             checkpoint()
             meter = Meter("mask_work", self.scope.limits.mask_work)
@@ -204,13 +230,20 @@ class Unlisted(Rule):
         return known % CHARACTER or None
 
     def _excluded(self, typed: bytes, progress: Any) -> Sequence[bytes]:
-        words = beginning_with(self.keys.excluded, typed)
-        seen = [key for key in progress[3] if key.startswith(typed)]
+        words = beginning_with(self._stock.excluded, typed)
+        seen = [
+            text
+            for text in self._owner.seen(progress)
+            if text.startswith(typed) and text[-1] == _QUOTE
+        ]
         return sorted([*words, *seen]) if seen else words
 
-    def _after(self, progress: Any, key: bytes) -> Frames:
-        return self._owner.after_unlisted(progress, self.value, key)
+    def _after(self, progress: Any, text: bytes) -> Frames:
+        return self._owner.after_string(progress, self._number, text)
+
+    def _after_any(self, progress: Any) -> Frames:
+        """After a string whose text makes no difference yet. With no quote, it is like no other."""
+        return self._after(progress, b"%d" % len(self._owner.seen(progress)))
 
     def _later(self, progress: Any) -> int:
-        rule, place = self._after(progress, b"")[-1]
-        return 1 + self.value.weight + rule.distance(place)
+        return distance_of(self._after_any(progress))
