@@ -6,15 +6,18 @@ numba's own pools wait for every thread at a barrier, and one of them aborts on 
 """
 
 import ctypes
+import mmap
 import os
 import platform
 import threading
 import weakref
 from collections.abc import Callable
 
+import numpy as np
 import torch
 from llvmlite import ir
 from numba.core import types
+from numpy.typing import NDArray
 
 from replique.kernels.cpu.native import CFunction, Job, Task, helper, instruction, longs
 from replique.kernels.cpu.vectors import I8, I64, Builder, Value, emit_call, emit_pointer
@@ -127,9 +130,11 @@ _LEAD, _FOLLOW = (CFunction(function, *[types.int64] * 3) for function in (_lead
 _without_gil = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 3)
 
 
-def _run_follower(follow: Callable[..., None], state: torch.Tensor, thread: int, pipe: int) -> None:
+def _run_follower(
+    follow: Callable[..., None], words: NDArray[np.int64], thread: int, pipe: int
+) -> None:
     try:
-        follow(state.data_ptr(), thread, pipe)
+        follow(words.ctypes.data, thread, pipe)
     finally:
         os.close(pipe)
 
@@ -140,9 +145,9 @@ class Pool:
     def __init__(self, threads: int) -> None:
         self.threads = threads
         self._lock = threading.Lock()
-        self._state = torch.zeros(_WORDS, dtype=torch.int64, device="cpu")
-        self._address = self._state.data_ptr()
-        self._words = self._state.numpy()
+        # Not a tensor: a daemon thread that frees one while Python exits aborts the process.
+        self._words = np.frombuffer(mmap.mmap(-1, 8 * _WORDS, flags=mmap.MAP_PRIVATE), np.int64)
+        self._address = self._words.ctypes.data
         self._words[_CLAIM_DIVISOR] = 2 * threads - 1
         self._job = self._words[_JOB:].data
         self._grow(1 << 16)
@@ -153,7 +158,7 @@ class Pool:
         # Not at exit: a daemon thread may still be running jobs then.
         weakref.finalize(self, os.close, wake_end).atexit = False
         for thread in range(1, threads):
-            arguments = (_without_gil(_FOLLOW.address), self._state, thread, os.dup(sleep_end))
+            arguments = (_without_gil(_FOLLOW.address), self._words, thread, os.dup(sleep_end))
             name = f"replique-kernels-{thread}"
             threading.Thread(target=_run_follower, args=arguments, name=name, daemon=True).start()
         os.close(sleep_end)
