@@ -40,6 +40,12 @@ def cpu_seconds(service: mesh.Service) -> float:
     return sum(psutil.Process(service.pid).cpu_times()[:2])
 
 
+async def cores_used(service: mesh.Service, seconds: float) -> float:
+    before = cpu_seconds(service)
+    await asyncio.sleep(seconds)
+    return (cpu_seconds(service) - before) / seconds
+
+
 def mebibytes(service: mesh.Service) -> int:
     return psutil.Process(service.pid).memory_info().rss >> 20
 
@@ -47,10 +53,13 @@ def mebibytes(service: mesh.Service) -> int:
 async def streams(arguments: argparse.Namespace) -> dict[str, Any]:
     pace = ("--step-seconds", arguments.step_seconds, "--vocab-size", 49152)
     with (
-        mesh.start_scripted_worker(*pace) as worker,
-        mesh.start_gateway(mesh.SMOL_MODEL, worker) as gateway,
+        mesh.start_scripted_worker(*pace, copies=arguments.workers) as workers,
+        mesh.start_gateway(mesh.SMOL_MODEL, workers) as gateway,
     ):
-        mesh.wait_until_healthy(gateway)
+        mesh.wait_until(
+            lambda: gateway.metric("replique_gateway_workers", state="serving") == arguments.workers
+        )
+        idle_cores = await cores_used(gateway, seconds=5)
         requests = requests_for(gateway, arguments.streams, arguments.tokens)
         began, cpu_before = time.perf_counter(), cpu_seconds(gateway)
         opened = await send_all(gateway.url, requests)
@@ -69,6 +78,7 @@ async def streams(arguments: argparse.Namespace) -> dict[str, Any]:
         "tokens_per_event": round(tokens / sum(stream.events for stream in opened), 2),
         "between_tokens_p99_ms": milliseconds_at(gaps, 0.99),
         "gateway_mib": memory,
+        "idle_cores": round(idle_cores, 3),
     }
 
 
@@ -113,6 +123,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=experiments, default=list(experiments))
     parser.add_argument("--streams", type=int, default=1000)
+    parser.add_argument("--workers", type=int, default=1, help="that share the streams")
     parser.add_argument("--tokens", type=int, default=256, help="of each stream")
     parser.add_argument("--step-seconds", type=float, default=0.08, help="the worker's pace")
     parser.add_argument("--queue", type=int, default=256, help="the worker's queue limit")

@@ -3,7 +3,8 @@
 python benchmarks/streaming.py URL [--only mid throughput] [--json FILE]
 
 Prompts are distinct random token ids, sent all at once. The rate is output tokens over the whole
-wall time. The time between tokens is that between a stream's chunks.
+wall time. The time between tokens is that between a stream's chunks. Random weights repeat
+themselves, so serve them with --disable-speculation, which is how serving.py runs.
 """
 
 import argparse
@@ -11,6 +12,7 @@ import asyncio
 import json
 import os
 import random
+import re
 import sys
 import time
 from itertools import pairwise
@@ -25,6 +27,7 @@ from benchmarks.http_client import completion_request, milliseconds_at, send_all
 
 WORKLOADS = {"mid": (32, 1024, 256), "throughput": (256, 1024, 256)}
 _PROMPT_TOKENS = range(32, 512)  # In every vocabulary. Which tokens they are costs nothing.
+_START_SECONDS = 300
 
 
 async def measure(arguments: argparse.Namespace, shape: tuple[int, int, int]) -> dict[str, float]:
@@ -67,6 +70,22 @@ async def measure_all(
     return figures
 
 
+def served_model(url: str, api_key: str | None) -> str:
+    """The model's name, once the server is healthy. It may still be loading."""
+    deadline = time.monotonic() + _START_SECONDS
+    headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
+    with httpx.Client(base_url=url, headers=headers, timeout=30, trust_env=False) as client:
+        while True:
+            try:
+                client.get("/health").raise_for_status()
+                break
+            except httpx.HTTPError as error:
+                if time.monotonic() > deadline:
+                    sys.exit(f"{url} is not healthy after {_START_SECONDS} s: {error}")
+                time.sleep(0.25)
+        return client.get("/v1/models").raise_for_status().json()["data"][0]["id"]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("url", help="as in http://127.0.0.1:8000")
@@ -81,11 +100,14 @@ def main() -> None:
     parser.add_argument("--json", type=Path, help="write the figures here too")
     arguments = parser.parse_args()
     arguments.api_key = os.environ.get("REPLIQUE_API_KEY")
-    headers = {"Authorization": f"Bearer {arguments.api_key}"} if arguments.api_key else {}
-    models = httpx.get(f"{arguments.url}/v1/models", headers=headers).raise_for_status()
-    arguments.model = models.json()["data"][0]["id"]
+    arguments.url = arguments.url.rstrip("/").removesuffix("/v1")
+    names = ",".join(arguments.only).split(",")
+    for name in names:
+        if name not in WORKLOADS and not re.fullmatch(r"\d+x\d+x\d+", name):
+            parser.error(f"--only: {name!r} is neither {', '.join(WORKLOADS)} nor like 8x256x64")
+    arguments.model = served_model(arguments.url, arguments.api_key)
 
-    figures = uvloop.run(measure_all(arguments, ",".join(arguments.only).split(",")))
+    figures = uvloop.run(measure_all(arguments, names))
     if arguments.json:
         arguments.json.write_text(json.dumps(figures, indent=2) + "\n")
 

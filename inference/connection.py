@@ -58,7 +58,7 @@ class Connection:
         else:
             self._live.add(request_id)
             facts = {"prompt_tokens": len(message.prompt_ids), "resumed": len(message.resume_ids)}
-            logger.debug("request queued", extra={"request_id": request_id, **facts})
+            logger.info("request queued", extra={"request_id": request_id, **facts})
 
     def refuse(self, request_id: str, error: RepliqueError) -> None:
         self.abort(request_id)  # An id used twice ends both requests, since one event answers it.

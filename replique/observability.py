@@ -28,7 +28,7 @@ LATENCY_BUCKETS = (
 """Seconds: from one mask to one long request."""
 
 _RECORD_FIELDS = {*vars(logging.makeLogRecord({})), "message", "asctime", "color_message"}
-_ATTEMPT_NUMBER = re.compile(r"#\d+$")  # A gateway adds it; logs keep one id across services.
+_CHOICE_AND_ATTEMPT = re.compile(r"\.\d+#\d+$")  # A gateway numbers them; logs keep one id.
 _URL_PASSWORD = re.compile(r"(\w://[^/\s:@]*:)[^/\s]*@")
 
 
@@ -70,7 +70,7 @@ class LogFormatter(logging.Formatter):
             if name not in _RECORD_FIELDS
         }
         if "request_id" in facts:
-            facts["request_id"] = _ATTEMPT_NUMBER.sub("", str(facts["request_id"]))
+            facts["request_id"] = _CHOICE_AND_ATTEMPT.sub("", str(facts["request_id"]))
         trace = self._redact(self._traceback(record))
         if self._json:
             head = {"time": time, "level": level, "service": self._service, "message": message}

@@ -18,7 +18,7 @@ def line(log_format, message, secrets=(), exc_info=None, **facts):
 
 
 def test_json_line_holds_the_facts_and_the_gateways_request_id():
-    record = json.loads(line("json", "done", request_id="abc#17", tokens=3))
+    record = json.loads(line("json", "done", request_id="abc.4#17", tokens=3))
     del record["time"]
     assert record == {
         "level": "info",

@@ -10,7 +10,7 @@ from typing import Self
 from prometheus_client import CollectorRegistry, Counter
 
 from replique.errors import OverloadedError, RepliqueError, UnavailableError
-from replique.gateway.workers.attempt import Interruption
+from replique.gateway.workers.attempt import Attempt, Interruption
 from replique.gateway.workers.config import PoolConfig
 from replique.gateway.workers.fleet import Fleet
 from replique.gateway.workers.link import WorkerLink
@@ -32,10 +32,16 @@ class _Setbacks:
     """What has gone wrong for one request so far."""
 
     links: list[WorkerLink] = field(default_factory=list)
-    losses: int = 0
+    losses: list[int] = field(default_factory=list)
+    """How many tokens it had each time that it lost a worker."""
     full_queues: int = 0
     deadline: float = 0.0
     """Until when it waits for a worker. A new request does not wait."""
+
+    @property
+    def is_suspect(self) -> bool:
+        """Two workers were lost at the same token, so the request may be what kills them."""
+        return len(self.losses) > 1 and self.losses[-1] == self.losses[-2]
 
 
 class WorkerPool:
@@ -57,6 +63,11 @@ class WorkerPool:
         )
         for reason in Interruption:
             self._failovers.labels(reason.value)
+        self._cached_tokens = Counter(
+            "replique_gateway_cached_tokens",
+            "Prompt tokens that workers found in their prefix caches.",
+            registry=registry,
+        )
 
     async def __aenter__(self) -> Self:
         self._task = asyncio.create_task(self._fleet.run())
@@ -87,6 +98,8 @@ class WorkerPool:
             attempt = link.submit(transcript.remainder())
             try:
                 while isinstance(event := await attempt.take(), TokenEvent) and not event.error:
+                    if event.cached_tokens and not transcript.token_ids:
+                        self._cached_tokens.inc(event.cached_tokens)
                     if transcript.record(event):
                         yield event
                     if event.finish_reason:
@@ -99,11 +112,11 @@ class WorkerPool:
             if isinstance(cause, OverloadedError):
                 await self._after_full_queue(cause, len(candidates), setbacks)
             elif isinstance(cause, Interruption):
-                self._after_interruption(cause, request, transcript, setbacks)
+                self._after_interruption(cause, attempt, transcript, setbacks)
             elif isinstance(cause, UnavailableError) and link.state == "draining":
-                self._after_interruption(Interruption.DRAINED, request, transcript, setbacks)
+                self._after_interruption(Interruption.DRAINED, attempt, transcript, setbacks)
             elif isinstance(cause, UnavailableError) and self._has_untried(transcript, setbacks):
-                self._after_interruption(Interruption.LOST, request, transcript, setbacks)
+                self._after_interruption(Interruption.LOST, attempt, transcript, setbacks)
             else:
                 assert cause is not None
                 raise cause
@@ -112,15 +125,21 @@ class WorkerPool:
         self, request: GenerationRequest, transcript: Transcript, setbacks: _Setbacks
     ) -> list[WorkerLink]:
         needs_masks = request.grammar is not None
-        while not (
-            links := self._fleet.candidates(transcript.fingerprint, needs_masks, setbacks.links)
-        ):
+        while True:
+            links = self._fleet.candidates(transcript.fingerprint, needs_masks, setbacks.links)
+            if not links:
+                trouble = "lost its worker, and no other with the same fingerprint is ready"
+            elif setbacks.is_suspect and self._is_last_survivor(transcript, setbacks):
+                trouble = "lost two workers at the same token, and is not given the last one"
+            else:
+                return links
             if (patience := setbacks.deadline - time.monotonic()) <= 0:
-                raise UnavailableError(
-                    "the request lost its worker, and no other with the same fingerprint is ready"
-                )
+                raise UnavailableError(f"the request {trouble}")
             await self._fleet.wait_for_change(patience)
-        return links
+
+    def _is_last_survivor(self, transcript: Transcript, setbacks: _Setbacks) -> bool:
+        links = self._fleet.candidates(transcript.fingerprint, False, ())
+        return len(links) == 1 and links[0] not in setbacks.links
 
     async def _after_full_queue(
         self, error: RepliqueError, candidates: int, setbacks: _Setbacks
@@ -137,21 +156,18 @@ class WorkerPool:
         return any(link not in setbacks.links for link in links)
 
     def _after_interruption(
-        self,
-        reason: Interruption,
-        request: GenerationRequest,
-        transcript: Transcript,
-        setbacks: _Setbacks,
+        self, reason: Interruption, attempt: Attempt, transcript: Transcript, setbacks: _Setbacks
     ) -> None:
         self._failovers.labels(reason.value).inc()
         facts = {"worker": setbacks.links[-1].address, "tokens": len(transcript.token_ids)}
         logger.info(
             "request interrupted",
-            extra={"request_id": request.request_id, "reason": reason.value, **facts},
+            extra={"request_id": attempt.wire_id, "reason": reason.value, **facts},
         )
-        setbacks.losses += reason is Interruption.LOST
-        if setbacks.losses > self._config.max_failovers:
+        if reason is Interruption.LOST:
+            setbacks.losses.append(len(transcript.token_ids))
+        if (losses := len(setbacks.losses)) > self._config.max_failovers:
             raise UnavailableError(
-                f"the request lost its worker {setbacks.losses} times, and is not tried again"
+                f"the request lost its worker {losses} times, and is not tried again"
             )
         setbacks.deadline = time.monotonic() + self._config.failover_timeout

@@ -145,8 +145,9 @@ print({{"torch", "numba", "transformers", "grpc"}} & set(sys.modules))
     assert output.splitlines()[-1] == "set()"
 
 
-def test_docs_name_every_flag_of_the_services():
-    docs = "".join((REPO / "docs" / page).read_text() for page in ("cli.md", "grammar.md"))
-    for command in ("serve", "gateway", "worker", "grammar", "check", "health"):
-        listed = re.findall(r"^  (--[a-z-]+)", parser_of(command).format_help(), re.MULTILINE)
-        assert [flag for flag in listed if flag not in docs] == []
+def test_docs_name_every_flag_of_the_services_and_no_other():
+    flag = r"(?<![\w-])--[a-z][a-z-]*"
+    commands = ("serve", "gateway", "worker", "grammar", "check", "health")
+    helps = "".join(parser_of(command).format_help() for command in commands)
+    real = set(re.findall(flag, "".join(re.findall(r"^  -.*?(?:  |\n)", helps, re.MULTILINE))))
+    assert set(re.findall(flag, (REPO / "docs" / "cli.md").read_text())) == real - {"--help"}

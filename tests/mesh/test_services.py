@@ -41,7 +41,7 @@ def test_logs_share_one_request_id_and_hold_no_prompt_or_secret(secured):
     for service in (secured.gateway, secured.worker, secured.pod):
         wait_until(lambda service=service: "traced-request" in service.log(), timeout=10)
         records = [json.loads(line) for line in service.log().splitlines()]
-        assert any(record.get("request_id", "").startswith("traced-request") for record in records)
+        assert any((r.get("request_id"), r["level"]) == ("traced-request", "info") for r in records)
         for words in ("private words", "confidential", "between-services", "for-clients"):
             assert words not in service.log()
 
@@ -59,6 +59,20 @@ def test_every_service_counts_its_work(secured):
     gateway, worker, masks = (after - was for was, after in zip(before, counts(), strict=True))
     assert gateway == worker == 8
     assert masks >= 8
+
+
+def test_gateway_and_worker_count_the_same_cache_hits(secured):
+    def hits():
+        return (
+            secured.gateway.metric("replique_gateway_cached_tokens_total", secured.headers),
+            secured.worker.metric("replique_worker_cached_tokens_total"),
+        )
+
+    before = hits()
+    for _ in range(2):
+        complete(secured, prompt=[77] * 200).raise_for_status()
+    gateway, worker = (after - was for was, after in zip(before, hits(), strict=True))
+    assert 100 < gateway == worker < 200
 
 
 def test_health_command_probes_http_and_grpc(secured):

@@ -184,11 +184,14 @@ def start_gateway(model, workers, *flags, wait=True, **options):
     return _started(Service(command, port, _ready_text(flags), model=model, **options), wait)
 
 
-def start_scripted_worker(*flags):
-    """See `tests.support.scripted_worker`."""
-    port = free_port()
+def start_scripted_worker(*flags, copies=1):
+    """See `tests.support.scripted_worker`. `.address` lists all copies, which share a process."""
+    ports = [free_port() for _ in range(copies)]
+    addresses = ",".join(f"127.0.0.1:{port}" for port in ports)
     module = (sys.executable, "-P", "-m", "tests.support.scripted_worker")
-    return Service([*module, "--listen", f"127.0.0.1:{port}", *flags], port, "serving").wait_ready()
+    service = Service([*module, "--listen", addresses, *flags], ports[0], "serving")
+    service.address = addresses
+    return service.wait_ready()
 
 
 def start_redis(*flags):

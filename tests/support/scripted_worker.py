@@ -8,7 +8,7 @@ import argparse
 import asyncio
 import threading
 import time
-from contextlib import asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager
 from types import SimpleNamespace
 
 from replique.errors import OverloadedError, UnavailableError
@@ -136,11 +136,14 @@ async def until(condition, timeout=20):
 
 async def _main():
     parser = argparse.ArgumentParser()
-    parser.add_argument("--listen", required=True)
+    parser.add_argument("--listen", required=True, help="one worker for each of HOST:PORT,...")
     parser.add_argument("--vocab-size", type=int, default=512)
     parser.add_argument("--places", type=int, default=10_000)
     parser.add_argument("--step-seconds", type=float, default=0.001)
-    async with serving(**vars(parser.parse_args())):
+    options = vars(parser.parse_args())
+    async with AsyncExitStack() as stack:
+        for address in options.pop("listen").split(","):
+            await stack.enter_async_context(serving(address, **options))
         print("serving", flush=True)
         await asyncio.Event().wait()
 

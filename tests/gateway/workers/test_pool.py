@@ -165,6 +165,33 @@ async def test_request_that_kills_workers_is_not_given_all_of_them():
         assert not any(worker.live for worker in workers)
 
 
+async def test_request_that_kills_two_workers_at_one_token_is_not_given_the_last():
+    async with cluster(*"aaa", failover_timeout=0.2) as (pool, workers):
+        stream, _, first = await held_midway(pool, workers, request())
+        for worker in workers:
+            worker.hold_at = 10
+        reply = asyncio.create_task(collect(stream))
+        await lose(first)
+        await until(lambda: any(worker.live for worker in workers if worker is not first))
+        await lose(next(worker for worker in workers if worker.live and worker is not first))
+        with pytest.raises(UnavailableError, match="the last one"):
+            await reply
+
+
+async def test_request_that_advances_between_two_losses_gets_the_last_worker():
+    async with cluster(*"aaa") as (pool, workers):
+        stream, events, first = await held_midway(pool, workers, request())
+        others = [worker for worker in workers if worker is not first]
+        for worker in others:
+            worker.hold_at = 11
+        await lose(first)
+        events += await read_tokens(stream, 1)
+        second, last = sorted(others, key=lambda worker: not worker.live)
+        last.hold_at = None
+        await lose(second)
+        assert token_ids(events + await collect(stream)) == scripted_output(request())
+
+
 async def test_request_waits_for_its_only_worker_to_return():
     async with cluster("a", failover_timeout=20) as (pool, workers):
         stream, events, holder = await held_midway(pool, workers, request())
