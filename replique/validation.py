@@ -30,9 +30,9 @@ def validate(request: GenerationRequest, model: WorkerInfo) -> None:
     """Raise a `RequestError` naming the first field that this model cannot serve."""
     _check_sampling(request.sampling, model.vocab_size)
     _check_lengths(request, model.max_model_len)
-    _check_token_ids("prompt", request.prompt_ids, model.vocab_size)
-    _check_token_ids("resume_ids", request.resume_ids, model.vocab_size)
-    _check_token_ids("draft_token_ids", request.draft_ids, model.vocab_size)
+    check_token_ids("prompt", request.prompt_ids, model.vocab_size)
+    check_token_ids("resume_ids", request.resume_ids, model.vocab_size)
+    check_token_ids("draft_token_ids", request.draft_ids, model.vocab_size)
     if request.grammar is not None and request.sampling.min_tokens:
         raise RequestError(
             "min_tokens",
@@ -48,12 +48,20 @@ def output_limit(request: GenerationRequest, max_model_len: int) -> int:
     return max_model_len - len(request.prompt_ids) if limit is None else limit
 
 
+def check_token_ids(field: str, token_ids: Collection[int], vocab_size: int) -> None:
+    if token_ids and not 0 <= min(token_ids) <= max(token_ids) < vocab_size:
+        stray = next(token for token in token_ids if not 0 <= token < vocab_size)
+        raise RequestError(
+            field, f"token id {stray} is outside the vocabulary (0 to {vocab_size - 1})"
+        )
+
+
 def _check_sampling(sampling: SamplingParams, vocab_size: int) -> None:
     for name, (low, high) in _RANGES.items():
         value = getattr(sampling, name)
         if value is not None and not low <= value <= high:
             raise RequestError(name, f"must be between {low} and {high}, got {value}")
-    _check_token_ids("logit_bias", sampling.logit_bias, vocab_size)
+    check_token_ids("logit_bias", sampling.logit_bias, vocab_size)
     for token_id, bias in sampling.logit_bias.items():
         if not -100 <= bias <= 100:
             raise RequestError(
@@ -61,7 +69,7 @@ def _check_sampling(sampling: SamplingParams, vocab_size: int) -> None:
             )
     if len(sampling.stop_token_ids) > MAX_STOP_TOKEN_IDS:
         raise RequestError("stop_token_ids", f"at most {MAX_STOP_TOKEN_IDS} are allowed")
-    _check_token_ids("stop_token_ids", sampling.stop_token_ids, vocab_size)
+    check_token_ids("stop_token_ids", sampling.stop_token_ids, vocab_size)
 
 
 def _check_lengths(request: GenerationRequest, max_model_len: int) -> None:
@@ -85,11 +93,3 @@ def _check_lengths(request: GenerationRequest, max_model_len: int) -> None:
         raise RequestError("min_tokens", f"must not be above the output limit of {limit}")
     if request.resume_ids and len(request.resume_ids) >= limit:
         raise RequestError("resume_ids", f"already fills the output limit of {limit}")
-
-
-def _check_token_ids(field: str, token_ids: Collection[int], vocab_size: int) -> None:
-    if token_ids and not 0 <= min(token_ids) <= max(token_ids) < vocab_size:
-        stray = next(token for token in token_ids if not 0 <= token < vocab_size)
-        raise RequestError(
-            field, f"token id {stray} is outside the vocabulary (0 to {vocab_size - 1})"
-        )

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import ClassVar, Literal
 
 from replique.errors import RequestError
-from replique.frontend import Chat, Completion, Delta, Options, Scoring
+from replique.frontend import Chat, Completion, Delta, Scoring
 from replique.frontend.fields import Flag
 from replique.frontend.options import TopCount
 from replique.gateway.encoding import Json
@@ -25,7 +25,7 @@ class ChatRequest(ChoicesRequest, Chat):
     modalities: list[Literal["text"]] | None = None
 
     unsupported: ClassVar[Mapping[str, str]] = {
-        **Options.unsupported,
+        **ChoicesRequest.unsupported,
         "audio": "audio is not supported",
         "chat_template": "cannot be set by a request; start the server with --chat-template",
         "echo": "is not supported in chat; use /v1/completions",

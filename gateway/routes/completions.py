@@ -5,7 +5,7 @@ from typing import Annotated, Any, ClassVar
 
 from pydantic import BeforeValidator, PlainValidator
 
-from replique.frontend import Completion, Delta, Options, Scoring
+from replique.frontend import Completion, Delta, Scoring
 from replique.frontend.fields import Flag, token_id_lists
 from replique.frontend.frontend import Prompt
 from replique.frontend.options import TopCount
@@ -42,7 +42,7 @@ class CompletionsRequest(ChoicesRequest):
     logprobs: Annotated[TopCount | None, BeforeValidator(_count)] = None
 
     unsupported: ClassVar[Mapping[str, str]] = {
-        **Options.unsupported,
+        **ChoicesRequest.unsupported,
         "suffix": "is not supported; write the model's fill-in-the-middle tokens in the prompt",
         "tools": "are for /v1/chat/completions",
         "top_logprobs": "is for /v1/chat/completions; here, logprobs is the count",

@@ -2,8 +2,9 @@
 
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import ClassVar
 
 from pydantic import Field
 
@@ -62,6 +63,12 @@ class ChoicesRequest(Options):
     prompt_logprobs: TopCount | None = None
     return_token_ids: Flag = False
     return_tokens_as_token_ids: Flag = False
+
+    unsupported: ClassVar[Mapping[str, str]] = {
+        **Options.unsupported,
+        "sampling_params": "is for /generate; here, send its fields at the top level",
+        "input_ids": "is for /generate; send token ids as the prompt of /v1/completions",
+    }
 
 
 class ChoicesExchange(Exchange):

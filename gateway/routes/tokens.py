@@ -1,53 +1,62 @@
-"""/tokenize and /detokenize, with vLLM's fields and SGLang's."""
+"""/tokenize and /detokenize, with vLLM's fields and SGLang's, which may be batches."""
+
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, Field, PlainValidator
 
 from replique.errors import RequestError
 from replique.frontend import Chat
-from replique.frontend.fields import Fields, Flag, Text, TokenIds
+from replique.frontend.fields import Fields, Flag, Text, listed, token_id_lists
 from replique.gateway.encoding import Json
 from replique.gateway.routes.exchange import Context
+from replique.validation import check_token_ids
 
 
 class TokenizeRequest(Fields):
-    prompt: Text | None = None
+    prompt: Annotated[list[Text], Field(fail_fast=True), BeforeValidator(listed)] | None = None
     add_special_tokens: Flag | None = None
     return_token_strs: Flag = False
 
 
 class DetokenizeRequest(Fields):
-    tokens: TokenIds
+    tokens: Annotated[list[list[int]], PlainValidator(token_id_lists)]
     skip_special_tokens: Flag = False
 
 
 def tokenize(context: Context, body: Json) -> Json:
     request, frontend = TokenizeRequest.parse(body), context.frontend
-    max_model_len = frontend.stream.info().max_model_len
+    tokenizer, max_model_len = frontend.tokenizer, frontend.stream.info().max_model_len
     if (request.prompt is None) == (body.get("messages") is None):
         raise RequestError("prompt", "give either prompt or messages")
     if request.prompt is not None:
         special = request.add_special_tokens is not False
-        tokens = frontend.tokenizer.encode(request.prompt, add_special_tokens=special)
+        tokens = [tokenizer.encode(each, add_special_tokens=special) for each in request.prompt]
     else:
         prompt, _ = frontend.render_chat(Chat.parse(body))
         special = bool(request.add_special_tokens)
-        tokens = frontend.tokenizer.encode_escaped(prompt, add_special_tokens=special)
-    labels = list(map(frontend.tokenizer.label, tokens)) if request.return_token_strs else None
+        tokens = [tokenizer.encode_escaped(prompt, add_special_tokens=special)]
+
+    is_batch = isinstance(body.get("prompt"), list)
+    labels = None
+    if request.return_token_strs:
+        labels = _shaped([list(map(tokenizer.label, each)) for each in tokens], is_batch)
     return {
-        "count": len(tokens),
+        "count": _shaped(list(map(len, tokens)), is_batch),
         "max_model_len": max_model_len,
-        "tokens": tokens,
+        "tokens": _shaped(tokens, is_batch),
         "token_strs": labels,
     }
 
 
 def detokenize(context: Context, body: Json) -> Json:
     request, frontend = DetokenizeRequest.parse(body), context.frontend
-    size = frontend.stream.info().vocab_size
-    stray = next((token for token in request.tokens if not 0 <= token < size), None)
-    if stray is not None:
-        raise RequestError(
-            "tokens", f"token id {stray} is outside the vocabulary (0 to {size - 1})"
-        )
-    text = frontend.tokenizer.decode(
-        request.tokens, skip_special_tokens=request.skip_special_tokens
-    )
+    vocab_size, skip = frontend.stream.info().vocab_size, request.skip_special_tokens
+    for tokens in request.tokens:
+        check_token_ids("tokens", tokens, vocab_size)
+    texts = [frontend.tokenizer.decode(each, skip_special_tokens=skip) for each in request.tokens]
+    text = _shaped(texts, is_batch=request.tokens == body["tokens"])
     return {"prompt": text, "text": text}
+
+
+def _shaped(values: list[Any], is_batch: bool) -> Any:
+    return values if is_batch else values[0]

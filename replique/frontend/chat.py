@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
-from replique.constraints import Regex
+from replique.constraints import Choice, Regex
 from replique.errors import RequestError
 from replique.frontend.fields import Fields, Flag, Text
 from replique.frontend.messages import ChatMessage
@@ -68,7 +68,7 @@ class ChatRenderer:
                 raise RequestError(
                     "continue_final_message", "cannot be combined with add_generation_prompt"
                 )
-            messages[-1]["content"] += _END_OF_PREFILL
+            messages[-1]["content"] += f"{_END_OF_PREFILL} "
         opens_reply = not chat.continue_final_message and chat.add_generation_prompt is not False
         try:
             prompt = self._template.render(
@@ -81,9 +81,7 @@ class ChatRenderer:
         except TemplateRefusal as error:
             raise RequestError(field, f"the model's chat template refuses them: {error}") from None
         if chat.continue_final_message:
-            prompt, found, _ = prompt.rpartition(_END_OF_PREFILL)
-            if not found:
-                raise RequestError("continue_final_message", "the template drops the last message")
+            prompt = _up_to_end_of_prefill(prompt)
         if plan and plan.opening:
             marker = self._format.opening
             prompt += marker + self._escape(plan.opening.removeprefix(marker))
@@ -96,11 +94,23 @@ class ChatRenderer:
             return self._grammar.forced(toolbox.callable, parallel=parallel and not toolbox.named)
         if answer is None:
             return self._grammar.calls_or_text(toolbox.callable, parallel=parallel)
-        if isinstance(answer, Regex):
+        if isinstance(answer, Regex) or self._may_open_a_call(answer):
             raise RequestError(
                 answer.field, 'a match could be taken for a tool call; set tool_choice to "none"'
             )
         return self._grammar.calls_or_answer(toolbox.callable, answer, parallel=parallel)
+
+    def _may_open_a_call(self, answer: Answer) -> bool:
+        options = answer.options if isinstance(answer, Choice) else ()
+        return any(option.startswith(self._format.markers) for option in options)
+
+
+def _up_to_end_of_prefill(prompt: str) -> str:
+    prompt, found, rest = prompt.rpartition(_END_OF_PREFILL)
+    if not found:
+        raise RequestError("continue_final_message", "the template drops the last message")
+    # A template that trims messages has lost the space after the mark, and would trim this one.
+    return prompt if rest.startswith(" ") else prompt.rstrip()
 
 
 def _variables(chat: Chat) -> dict[str, Any]:

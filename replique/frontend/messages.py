@@ -10,6 +10,8 @@ from replique.frontend.fields import Fields, Text
 from replique.text.template import Message
 
 _TEXT_KEYS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
+# Another model's, carried along in the history.
+_REASONING_PARTS = ("reasoning", "thinking", "redacted_thinking")
 _ROLES = {"developer": "system", "function": "tool", "ipython": "tool"}
 
 
@@ -18,7 +20,11 @@ def _content_text(content: Any) -> str:
         return content
     if not isinstance(content, list):
         raise ValueError("must be a string or an array of content parts")
-    return "\n".join(_part_text(part, f"[{index}]") for index, part in enumerate(content))
+    return "\n".join(
+        _part_text(part, f"[{index}]")
+        for index, part in enumerate(content)
+        if not (isinstance(part, dict) and part.get("type") in _REASONING_PARTS)
+    )
 
 
 def _part_text(part: Any, path: str) -> str:

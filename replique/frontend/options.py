@@ -20,7 +20,7 @@ from replique.frontend.fields import (
     listed,
     token_id_lists,
 )
-from replique.frontend.structured import NO_GRAMMARS, NO_TAGS, NO_WHITESPACE, ConstraintFields
+from replique.frontend.structured import NO_GRAMMARS, NO_TAGS, ConstraintFields
 from replique.validation import MAX_LOGPROBS
 
 MAX_CHOICES = 1024
@@ -81,7 +81,8 @@ class Options(ConstraintFields):
         "grammar": NO_GRAMMARS,
         "guided_grammar": NO_GRAMMARS,
         "structural_tag": NO_TAGS,
-        "guided_whitespace_pattern": NO_WHITESPACE,
+        "guided_decoding": "is not supported; use structured_outputs",
+        "extra_body": "is an argument of OpenAI's SDK; send its fields at the top level",
         "use_beam_search": "beam search is not supported; sample with n",
         "lora_path": "LoRA adapters are not supported; serve the merged model",
         "lora_request": "LoRA adapters are not supported; serve the merged model",
@@ -92,6 +93,11 @@ class Options(ConstraintFields):
         "logits_processors": "custom logits processors are not supported",
         "custom_logit_processor": "custom logits processors are not supported",
         "return_hidden_states": "hidden states are not returned",
+        "return_routed_experts": "routed experts are not returned",
+        "logprob_token_ids": "is not supported; ask for the likeliest tokens' logprobs",
+        "repetition_detection": "is not supported; use a penalty or a token limit",
+        "thinking_token_budget": "is not supported; reasoning is part of the reply's content",
+        "session_params": "sessions are not supported; send the whole prompt, which is cached",
     }
     """Options of other servers that would change the answer, with the reason for refusing each."""
 

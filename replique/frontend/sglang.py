@@ -20,7 +20,6 @@ _UNSUPPORTED = {
     "video_data": "video is not supported",
     "input_embeds": Options.unsupported["prompt_embeds"],
     "token_ids_logprob": "is not supported; use top_logprobs_num",
-    "session_params": "sessions are not supported; send the whole prompt, whose prefix is cached",
     **Options.unsupported,
 }
 

@@ -14,7 +14,7 @@ Answer = JsonSchema | Regex | Choice
 
 NO_GRAMMARS = "EBNF grammars are not supported; use a JSON Schema, a regex or a choice"
 NO_TAGS = "structural tags are not supported; use tools"
-NO_WHITESPACE = "is not supported; whitespace in JSON is always bounded, so drop it"
+_NO_WHITESPACE = "is not supported; whitespace in JSON is always bounded, so drop it"
 
 _Strings = Annotated[list[Text], Field(fail_fast=True)]
 
@@ -77,8 +77,8 @@ class StructuredOutputs(Fields):
         for name, reason in (
             ("grammar", NO_GRAMMARS),
             ("structural_tag", NO_TAGS),
-            ("whitespace_pattern", NO_WHITESPACE),
-            ("disable_any_whitespace", NO_WHITESPACE),
+            ("whitespace_pattern", _NO_WHITESPACE),
+            ("disable_any_whitespace", _NO_WHITESPACE),
         ):
             if getattr(self, name) not in (None, False):
                 raise RequestError(f"{path}.{name}", reason)
@@ -98,6 +98,7 @@ class ConstraintFields(Fields):
     guided_json: Any = None
     guided_regex: Text | None = None
     guided_choice: _Strings | None = None
+    guided_whitespace_pattern: Any = None
     json_schema: Any = None
     regex: Text | None = None
 
@@ -111,6 +112,8 @@ class ConstraintFields(Fields):
         return answers[0] if answers else None
 
     def _answers(self, path: str) -> Iterator[Answer]:
+        if self.guided_whitespace_pattern is not None:
+            raise RequestError(join_path(path, "guided_whitespace_pattern"), _NO_WHITESPACE)
         for name in ("response_format", "structured_outputs"):
             if (nested := getattr(self, name)) is not None:
                 yield from nested.answers(join_path(path, name))

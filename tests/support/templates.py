@@ -156,7 +156,7 @@ def _write_sentencepiece(folder):
     return folder
 
 
-def tool(name, **properties):
+def tool(name, /, **properties):
     parameters = {"type": "object", "properties": properties, "required": list(properties)}
     function = {"name": name, "description": f"Does {name}.", "parameters": parameters}
     return {"type": "function", "function": function}
