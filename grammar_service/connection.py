@@ -1,6 +1,7 @@
 """The pod's end of one worker's stream, once the handshake is over."""
 
 import asyncio
+from collections import deque
 from collections.abc import Callable, Iterator
 
 import grpc
@@ -13,7 +14,7 @@ from replique.grammar_service.compiler import GrammarCompiler
 from replique.grammar_service.lane import SlowLane
 from replique.grammar_service.sessions import SessionGroup
 from replique.grammar_service.stats import Stats
-from replique.grammar_service.wire import AnswerWriter
+from replique.grammar_service.wire import AnswerWriter, read_calls
 from replique.proto import grammar_pb2 as messages
 from replique.proto.grammar_conversions import spec_from_message
 
@@ -21,7 +22,6 @@ HEARTBEAT_SECONDS = 0.5
 
 _TURN_SECONDS = 0.005
 """After this long on one message, what is ready is sent and other workers get a turn."""
-_MESSAGE_BYTES = 2**22
 _MAX_REQUEST_ID_LENGTH = 256
 
 
@@ -67,30 +67,34 @@ class Connection:
         self._stirred.set()
 
     async def _answer(self, message: messages.Calls) -> None:
-        entries = message.calls[:]
-        entries.reverse()
-        while entries:
-            outcomes = self._sessions.answer(self._take_calls(entries), _TURN_SECONDS)
-            self._unsent += outcomes
+        try:
+            calls = deque(read_calls(message))
+        except ValueError:
+            raise RequestError("calls", "its columns must be as long as its counts say") from None
+        opens = {each.session: each for each in message.opens}
+        while calls:
+            self._unsent += self._sessions.answer(self._take(calls, opens), _TURN_SECONDS)
             # Waiting here also stops a worker that does not read from piling up answers.
             await (self._send() if self._unsent else asyncio.sleep(0))
         for session in message.closed:
             self._sessions.close(session)
 
-    def _take_calls(self, entries: list[messages.Call]) -> Iterator[Call]:
-        while entries:
-            entry = entries.pop()
-            if not entry.HasField("open") or self._open(entry.session, entry.open):
-                yield Call(entry.session, entry.tokens[:], entry.draft[:], entry.max_forced)
+    def _take(self, calls: deque[Call], opens: dict[int, messages.Open]) -> Iterator[Call]:
+        """Open each new session as its call comes up, so that this too counts against the turn."""
+        while calls:
+            call = calls.popleft()
+            if call.session not in opens or self._open(opens.pop(call.session)):
+                yield call
 
-    def _open(self, session: int, message: messages.Open) -> bool:
+    def _open(self, message: messages.Open) -> bool:
+        session = message.session
         self._sessions.close(session)
         try:
             if self._stats.sessions >= self._max_sessions:
                 raise UnavailableError(f"the pod is at its limit of {self._max_sessions} sessions")
             spec = _parse_spec(message.spec)
         except (GrammarError, UnavailableError) as error:
-            self._unsent.append(Failure(session, error))
+            self._unsent.append(Failure(session, error.with_traceback(None)))
             return False
         self._sessions.open(session, spec, message.request_id[:_MAX_REQUEST_ID_LENGTH])
         return True
@@ -122,17 +126,12 @@ class Connection:
         # Slots are assigned under the lock, so that they are written in the order they are read.
         async with self._writing:
             outcomes, self._unsent = iter(self._unsent), []
-            size = _MESSAGE_BYTES
-            while size >= _MESSAGE_BYTES:
-                message, size = messages.PodMessage(), 0
-                answers = message.answers
-                answers.SetInParent()
-                for outcome in outcomes:
-                    if written := self._writer.write(outcome, answers):
-                        self._stats.slot_writes += len(written)
-                        size += sum(written)
-                        if size >= _MESSAGE_BYTES:
-                            break
+            has_more = True
+            while has_more:
+                message = messages.PodMessage()
+                message.answers.SetInParent()
+                has_more = self._writer.write(outcomes, message.answers)
+                self._stats.slot_writes += len(message.answers.writes)
                 await self._context.write(message)
             self._spoke_at = self._loop.time()
 

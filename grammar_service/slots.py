@@ -25,9 +25,9 @@ class Mask(NamedTuple):
 
 def pack_mask(words: NDArray[np.int32]) -> bytes:
     """Every word; or, if shorter than that, the non-zero words' indices and then those words."""
-    if 2 * np.count_nonzero(words) >= len(words):
-        return words.tobytes()
     indices = (words != 0).nonzero()[0]
+    if 2 * len(indices) >= len(words):
+        return words.tobytes()
     return indices.astype(np.int32).tobytes() + words[indices].tobytes()
 
 

@@ -1,40 +1,76 @@
-"""Both ends of a stream's slots: outcomes to messages at the pod, and back at the worker."""
+"""Calls and their outcomes, to and from the columns in which they travel."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import accumulate, chain
+from typing import TypeVar
 
 from replique.errors import GrammarError, RequestError, UnavailableError
-from replique.grammar_service.calls import Answer, Failure, Outcome
+from replique.grammar_service.calls import Answer, Call, Failure, Outcome
 from replique.grammar_service.slots import Mask, SlotTable, pack_mask, unpack_mask
 from replique.proto import grammar_pb2 as messages
+
+_MESSAGE_BYTES = 2**22
+
+_Item = TypeVar("_Item")
+
+
+def write_calls(calls: Sequence[Call], message: messages.Calls) -> None:
+    if calls:
+        sessions, tokens, drafts, max_forced = zip(*calls, strict=True)
+        message.sessions.extend(sessions)
+        message.token_counts.extend(map(len, tokens))
+        message.draft_counts.extend(map(len, drafts))
+        message.max_forced.extend(max_forced)
+        message.tokens.extend(chain.from_iterable(tokens))
+        message.drafts.extend(chain.from_iterable(drafts))
+
+
+def read_calls(message: messages.Calls) -> list[Call]:
+    """Raise `ValueError` if the columns do not agree."""
+    # Slicing copies a repeated field several times faster than iterating over it.
+    tokens = _split(message.tokens[:], message.token_counts[:])
+    drafts = _split(message.drafts[:], message.draft_counts[:])
+    rows = zip(message.sessions[:], tokens, drafts, message.max_forced[:], strict=True)
+    return list(map(Call._make, rows))
 
 
 class AnswerWriter:
     """Sends a mask's words only when the stream's slots do not hold it.
 
-    The reader looks each answer's slots up on arrival, so none needs pinning.
+    The reader looks each slot up on arrival, so none needs pinning.
     """
 
     def __init__(self, slots: int) -> None:
         self._table = SlotTable(slots)
 
-    def write(self, outcome: Outcome, message: messages.Answers) -> list[int]:
-        """Add `outcome` to `message`, and return the size of each mask that had to travel."""
-        if isinstance(outcome, Failure):
-            message.failures.append(_failure_to_message(outcome))
-            return []
-        entry = message.answers.add(
-            session=outcome.session,
-            draft=outcome.draft,
-            complete=outcome.complete,
-            steered=outcome.steered,
-        )
-        sizes = []
-        for key, words in outcome.masks:
-            slot, is_new = self._table.place(key)
-            entry.slots.append(slot)
-            if is_new:
-                packed = pack_mask(words)
-                entry.writes.add(slot=slot, mask=packed)
-                sizes.append(len(packed))
-        return sizes
+    def write(self, outcomes: Iterator[Outcome], message: messages.Answers) -> bool:
+        """Fill `message`. True means that it grew too large, and `outcomes` may hold more."""
+        answers: list[Answer] = []
+        slots: list[int] = []
+        size, place = 0, self._table.place
+        for outcome in outcomes:
+            if isinstance(outcome, Failure):
+                message.failures.append(_failure_to_message(outcome))
+                continue
+            answers.append(outcome)
+            for key, words in outcome.masks:
+                slot, is_new = place(key)
+                if is_new:
+                    packed = pack_mask(words)
+                    message.writes.add(position=len(slots), mask=packed)
+                    size += len(packed)
+                slots.append(slot)
+            if size >= _MESSAGE_BYTES:
+                break
+        if answers:
+            sessions, drafts, _, complete, steered = zip(*answers, strict=True)
+            message.sessions.extend(sessions)
+            message.draft_counts.extend(map(len, drafts))
+            message.drafts.extend(chain.from_iterable(drafts))
+            message.slots.extend(slots)
+            message.complete.extend(chain.from_iterable(complete))
+            message.steered.extend(chain.from_iterable(steered))
+        return size >= _MESSAGE_BYTES
 
 
 class AnswerReader:
@@ -46,26 +82,37 @@ class AnswerReader:
 
     def read(self, message: messages.Answers) -> list[Outcome]:
         """Raise `ValueError` if the message contradicts itself, or the ones before it."""
-        outcomes: list[Outcome] = [self._answer(entry) for entry in message.answers]
-        outcomes += map(_failure_from_message, message.failures)
-        return outcomes
-
-    def _answer(self, entry: messages.Answer) -> Answer:
-        for write in entry.writes:
-            if write.slot >= self._slots:
-                raise ValueError(f"slot {write.slot} is outside the table")
-            self._masks[write.slot] = Mask.of(unpack_mask(write.mask, self._width))
-        try:
-            masks = [self._masks[slot] for slot in entry.slots[:]]
-        except KeyError as error:
-            raise ValueError(f"slot {error} was never written") from None
-        # Slicing copies a repeated field several times faster than iterating over it.
-        draft, complete, steered = entry.draft[:], entry.complete[:], entry.steered[:]
-        if not len(masks) == len(complete) == len(steered) == len(draft) + 1:
-            raise ValueError("an answer needs one mask more than it has drafted tokens")
-        if draft and max(draft) >= self._size:
+        drafts, draft_counts = tuple(message.drafts[:]), message.draft_counts[:]
+        if drafts and max(drafts) >= self._size:
             raise ValueError("a drafted token is outside the vocabulary")
-        return Answer(entry.session, tuple(draft), masks, tuple(complete), tuple(steered))
+        mask_counts = [count + 1 for count in draft_counts]
+        rows = zip(
+            message.sessions[:],
+            _split(drafts, draft_counts),
+            _split(self._look_up(message), mask_counts),
+            _split(tuple(message.complete[:]), mask_counts),
+            _split(tuple(message.steered[:]), mask_counts),
+            strict=True,
+        )
+        return [*map(Answer._make, rows), *map(_failure_from_message, message.failures)]
+
+    def _look_up(self, message: messages.Answers) -> list[Mask]:
+        writes = {write.position: write.mask for write in message.writes}
+        masks = []
+        for position, slot in enumerate(message.slots[:]):
+            if position in writes and slot < self._slots:
+                self._masks[slot] = Mask.of(unpack_mask(writes[position], self._width))
+            if slot not in self._masks:
+                raise ValueError(f"slot {slot} was never written, or is outside the table")
+            masks.append(self._masks[slot])
+        return masks
+
+
+def _split(joined: Sequence[_Item], counts: list[int]) -> Iterable[Sequence[_Item]]:
+    bounds = list(accumulate(counts, initial=0))
+    if bounds[-1] != len(joined):
+        raise ValueError(f"a column has {len(joined)} entries and its counts say {bounds[-1]}")
+    return map(joined.__getitem__, map(slice, bounds, bounds[1:]))
 
 
 def _failure_to_message(failure: Failure) -> messages.Failure:

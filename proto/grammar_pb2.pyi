@@ -132,66 +132,62 @@ class Vocabulary(_message.Message):
     def __init__(self, spellings: _Optional[bytes] = ..., lengths: _Optional[_Iterable[int]] = ..., eos_token_ids: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Calls(_message.Message):
-    __slots__ = ("calls", "closed")
-    CALLS_FIELD_NUMBER: _ClassVar[int]
-    CLOSED_FIELD_NUMBER: _ClassVar[int]
-    calls: _containers.RepeatedCompositeFieldContainer[Call]
-    closed: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, calls: _Optional[_Iterable[_Union[Call, _Mapping]]] = ..., closed: _Optional[_Iterable[int]] = ...) -> None: ...
-
-class Call(_message.Message):
-    __slots__ = ("session", "open", "tokens", "draft", "max_forced")
-    SESSION_FIELD_NUMBER: _ClassVar[int]
-    OPEN_FIELD_NUMBER: _ClassVar[int]
-    TOKENS_FIELD_NUMBER: _ClassVar[int]
-    DRAFT_FIELD_NUMBER: _ClassVar[int]
+    __slots__ = ("opens", "sessions", "token_counts", "draft_counts", "max_forced", "tokens", "drafts", "closed")
+    OPENS_FIELD_NUMBER: _ClassVar[int]
+    SESSIONS_FIELD_NUMBER: _ClassVar[int]
+    TOKEN_COUNTS_FIELD_NUMBER: _ClassVar[int]
+    DRAFT_COUNTS_FIELD_NUMBER: _ClassVar[int]
     MAX_FORCED_FIELD_NUMBER: _ClassVar[int]
-    session: int
-    open: Open
+    TOKENS_FIELD_NUMBER: _ClassVar[int]
+    DRAFTS_FIELD_NUMBER: _ClassVar[int]
+    CLOSED_FIELD_NUMBER: _ClassVar[int]
+    opens: _containers.RepeatedCompositeFieldContainer[Open]
+    sessions: _containers.RepeatedScalarFieldContainer[int]
+    token_counts: _containers.RepeatedScalarFieldContainer[int]
+    draft_counts: _containers.RepeatedScalarFieldContainer[int]
+    max_forced: _containers.RepeatedScalarFieldContainer[int]
     tokens: _containers.RepeatedScalarFieldContainer[int]
-    draft: _containers.RepeatedScalarFieldContainer[int]
-    max_forced: int
-    def __init__(self, session: _Optional[int] = ..., open: _Optional[_Union[Open, _Mapping]] = ..., tokens: _Optional[_Iterable[int]] = ..., draft: _Optional[_Iterable[int]] = ..., max_forced: _Optional[int] = ...) -> None: ...
+    drafts: _containers.RepeatedScalarFieldContainer[int]
+    closed: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, opens: _Optional[_Iterable[_Union[Open, _Mapping]]] = ..., sessions: _Optional[_Iterable[int]] = ..., token_counts: _Optional[_Iterable[int]] = ..., draft_counts: _Optional[_Iterable[int]] = ..., max_forced: _Optional[_Iterable[int]] = ..., tokens: _Optional[_Iterable[int]] = ..., drafts: _Optional[_Iterable[int]] = ..., closed: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Open(_message.Message):
-    __slots__ = ("spec", "request_id")
+    __slots__ = ("session", "spec", "request_id")
+    SESSION_FIELD_NUMBER: _ClassVar[int]
     SPEC_FIELD_NUMBER: _ClassVar[int]
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+    session: int
     spec: bytes
     request_id: str
-    def __init__(self, spec: _Optional[bytes] = ..., request_id: _Optional[str] = ...) -> None: ...
+    def __init__(self, session: _Optional[int] = ..., spec: _Optional[bytes] = ..., request_id: _Optional[str] = ...) -> None: ...
 
 class Answers(_message.Message):
-    __slots__ = ("answers", "failures")
-    ANSWERS_FIELD_NUMBER: _ClassVar[int]
-    FAILURES_FIELD_NUMBER: _ClassVar[int]
-    answers: _containers.RepeatedCompositeFieldContainer[Answer]
-    failures: _containers.RepeatedCompositeFieldContainer[Failure]
-    def __init__(self, answers: _Optional[_Iterable[_Union[Answer, _Mapping]]] = ..., failures: _Optional[_Iterable[_Union[Failure, _Mapping]]] = ...) -> None: ...
-
-class Answer(_message.Message):
-    __slots__ = ("session", "writes", "draft", "slots", "complete", "steered")
-    SESSION_FIELD_NUMBER: _ClassVar[int]
-    WRITES_FIELD_NUMBER: _ClassVar[int]
-    DRAFT_FIELD_NUMBER: _ClassVar[int]
+    __slots__ = ("sessions", "draft_counts", "drafts", "slots", "complete", "steered", "writes", "failures")
+    SESSIONS_FIELD_NUMBER: _ClassVar[int]
+    DRAFT_COUNTS_FIELD_NUMBER: _ClassVar[int]
+    DRAFTS_FIELD_NUMBER: _ClassVar[int]
     SLOTS_FIELD_NUMBER: _ClassVar[int]
     COMPLETE_FIELD_NUMBER: _ClassVar[int]
     STEERED_FIELD_NUMBER: _ClassVar[int]
-    session: int
-    writes: _containers.RepeatedCompositeFieldContainer[SlotWrite]
-    draft: _containers.RepeatedScalarFieldContainer[int]
+    WRITES_FIELD_NUMBER: _ClassVar[int]
+    FAILURES_FIELD_NUMBER: _ClassVar[int]
+    sessions: _containers.RepeatedScalarFieldContainer[int]
+    draft_counts: _containers.RepeatedScalarFieldContainer[int]
+    drafts: _containers.RepeatedScalarFieldContainer[int]
     slots: _containers.RepeatedScalarFieldContainer[int]
     complete: _containers.RepeatedScalarFieldContainer[bool]
     steered: _containers.RepeatedScalarFieldContainer[bool]
-    def __init__(self, session: _Optional[int] = ..., writes: _Optional[_Iterable[_Union[SlotWrite, _Mapping]]] = ..., draft: _Optional[_Iterable[int]] = ..., slots: _Optional[_Iterable[int]] = ..., complete: _Optional[_Iterable[bool]] = ..., steered: _Optional[_Iterable[bool]] = ...) -> None: ...
+    writes: _containers.RepeatedCompositeFieldContainer[SlotWrite]
+    failures: _containers.RepeatedCompositeFieldContainer[Failure]
+    def __init__(self, sessions: _Optional[_Iterable[int]] = ..., draft_counts: _Optional[_Iterable[int]] = ..., drafts: _Optional[_Iterable[int]] = ..., slots: _Optional[_Iterable[int]] = ..., complete: _Optional[_Iterable[bool]] = ..., steered: _Optional[_Iterable[bool]] = ..., writes: _Optional[_Iterable[_Union[SlotWrite, _Mapping]]] = ..., failures: _Optional[_Iterable[_Union[Failure, _Mapping]]] = ...) -> None: ...
 
 class SlotWrite(_message.Message):
-    __slots__ = ("slot", "mask")
-    SLOT_FIELD_NUMBER: _ClassVar[int]
+    __slots__ = ("position", "mask")
+    POSITION_FIELD_NUMBER: _ClassVar[int]
     MASK_FIELD_NUMBER: _ClassVar[int]
-    slot: int
+    position: int
     mask: bytes
-    def __init__(self, slot: _Optional[int] = ..., mask: _Optional[bytes] = ...) -> None: ...
+    def __init__(self, position: _Optional[int] = ..., mask: _Optional[bytes] = ...) -> None: ...
 
 class Failure(_message.Message):
     __slots__ = ("session", "kind", "field", "reason")

@@ -13,7 +13,8 @@ from dataclasses import dataclass
 
 from replique.constraints import GrammarSpec
 from replique.errors import GrammarError, RepliqueError, UnavailableError
-from replique.grammar_service.calls import Answer, Outcome
+from replique.grammar_service.calls import Answer, Call, Outcome
+from replique.grammar_service.wire import write_calls
 from replique.inference.masks.pods import PodPool
 from replique.inference.masks.rows import RowTable
 from replique.inference.masks.source import MaskUpdate
@@ -112,19 +113,22 @@ class RemoteMasks:
 
     def flush(self) -> None:
         batches: defaultdict[PodStream, _Batch] = defaultdict(_Batch)
-        for session, state in list(self._unsent.items()):
-            opening = state.stream is None
-            stream = state.stream or self._place(session, state)
-            if stream is not None:
-                del self._unsent[session]
-                batches[stream].add(session, state, opening)
+        unsent, self._unsent = self._unsent, {}
+        for session, state in unsent.items():
+            if (stream := state.stream) is None:
+                if (stream := self._place(session, state)) is None:
+                    self._unsent[session] = state
+                    continue
                 if batches[stream].spec_bytes > _MAX_SPEC_BYTES:
-                    stream.send(batches.pop(stream).message)
+                    stream.send(batches.pop(stream).finish())
+                batches[stream].open(session, state)
+            tokens, state.sent_tokens = state.tokens[state.sent_tokens :], len(state.tokens)
+            batches[stream].calls.append(Call(session, tokens, state.draft, state.max_forced))
         for stream, closed in self._closed.items():
-            batches[stream].calls.closed.extend(closed)
+            batches[stream].closed = closed
         self._closed.clear()
         for stream, batch in batches.items():
-            stream.send(batch.message)
+            stream.send(batch.finish())
 
     def poll(self, timeout: float) -> MaskUpdate:
         deadline = time.monotonic() + timeout
@@ -237,20 +241,20 @@ class _Batch:
     """One message to one pod, as it is filled."""
 
     def __init__(self) -> None:
-        self.message = messages.WorkerMessage()
-        self.calls = self.message.calls
+        self.calls: list[Call] = []
+        self.closed: list[int] = []
         self.spec_bytes = 0
+        self._message = messages.WorkerMessage()
 
-    def add(self, session: int, state: _Session, opening: bool) -> None:
-        call = self.calls.calls.add(session=session, tokens=state.tokens[state.sent_tokens :])
-        state.sent_tokens = len(state.tokens)
-        if state.draft or state.max_forced:
-            call.draft.extend(state.draft)
-            call.max_forced = state.max_forced
-        if opening:
-            call.open.spec = state.spec
-            call.open.request_id = state.request_id.encode(errors="replace").decode()
-            self.spec_bytes += len(state.spec)
+    def open(self, session: int, state: _Session) -> None:
+        request_id = state.request_id.encode(errors="replace").decode()
+        self._message.calls.opens.add(session=session, spec=state.spec, request_id=request_id)
+        self.spec_bytes += len(state.spec)
+
+    def finish(self) -> messages.WorkerMessage:
+        write_calls(self.calls, self._message.calls)
+        self._message.calls.closed.extend(self.closed)
+        return self._message
 
 
 def _serialise(spec: GrammarSpec) -> bytes:

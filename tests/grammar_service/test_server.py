@@ -8,12 +8,23 @@ import grpc
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
+from replique.grammar_service.calls import Call
 from replique.grammar_service.compiler.version import GRAMMAR_VERSION
+from replique.grammar_service.wire import write_calls
 from replique.proto.grammar_conversions import spec_to_message, vocabulary_to_message
-from replique.proto.grammar_pb2 import Failure, PodMessage, WorkerMessage
+from replique.proto.grammar_pb2 import Calls, Failure, PodMessage, WorkerMessage
 from replique.rpc import Security, open_blocking_channel
 from replique.vocabulary import Vocabulary
-from tests.support.masks import SPECS, VOCABULARY, connected, people, reference, schema, slow_spec
+from tests.support.masks import (
+    END,
+    SPECS,
+    VOCABULARY,
+    connected,
+    people,
+    reference,
+    schema,
+    slow_spec,
+)
 from tests.support.mesh import start_grammar, wait_until
 
 
@@ -45,7 +56,10 @@ class Stream:
 
     def ask(self, *calls):
         """The next message that is more than a sign of life."""
-        self.send(calls={"calls": calls})
+        message = Calls(opens=[call["open"] for call in calls if "open" in call])
+        fields = ({name: call[name] for name in call.keys() - {"open"}} for call in calls)
+        write_calls([Call(**{"tokens": ()} | each) for each in fields], message)
+        self.send(calls=message)
         return next(message.answers for message in self.call if message.answers.ByteSize())
 
     def refusal(self):
@@ -73,21 +87,24 @@ def hello(vocabulary=VOCABULARY):
 
 def opening(session, spec, **fields):
     serialised = spec if isinstance(spec, bytes) else spec_to_message(spec).SerializeToString()
-    return {"session": session, "open": {"spec": serialised, "request_id": "ticket-7"}, **fields}
+    message = {"session": session, "spec": serialised, "request_id": "ticket-7"}
+    return {"session": session, "open": message, **fields}
 
 
 def test_one_message_answers_a_step_and_a_mask_travels_once(pod, new_stream):
     stream = new_stream()
     stream.shake_hands()
-    [first] = stream.ask(opening(0, people())).answers
-    assert [write.slot for write in first.writes] == list(first.slots)
-    others = stream.ask(*(opening(session, people()) for session in range(1, 4))).answers
-    assert [(each.slots, list(each.writes)) for each in others] == [(first.slots, [])] * 3
+    first = stream.ask(opening(0, people()))
+    assert len(first.writes) == len(first.slots) == 1
+    others = stream.ask(*(opening(session, people()) for session in range(1, 4)))
+    assert (others.sessions, others.slots, others.writes) == ([1, 2, 3], [*first.slots] * 3, [])
     assert "request_id=ticket-7" in pod.log()
 
 
 def test_vocabularies_are_learnt_once_and_unused_ones_make_room(pod, new_stream):
-    first, second, third = (Vocabulary((letter, b""), (1,)) for letter in (b"a", b"b", b"c"))
+    first, second, third = (
+        Vocabulary((*VOCABULARY.tokens, word), (END,)) for word in (b"x1", b"x2", b"x3")
+    )
     streams = [new_stream() for _ in range(3)]
     asked = [s.shake_hands(v) for s, v in zip(streams, (first, first, second), strict=True)]
     assert asked == [True, False, True]
@@ -141,15 +158,24 @@ def test_bad_call_ends_its_session_and_not_the_stream(new_stream, calls, field):
     stream.shake_hands()
     [failure] = stream.ask(*calls).failures
     assert (failure.session, failure.kind, failure.field) == (1, Failure.KIND_REFUSED, field)
-    assert stream.ask(opening(2, people())).answers[0].session == 2
+    assert stream.ask(opening(2, people())).sessions == [2]
+
+
+@pytest.mark.parametrize("column", ["sessions", "token_counts", "max_forced", "tokens", "drafts"])
+def test_columns_that_disagree_end_the_stream(new_stream, column):
+    stream = new_stream()
+    stream.shake_hands()
+    stream.send(calls={column: [1]})
+    code, details = stream.refusal()
+    assert (code, details.partition(":")[0]) == ("INVALID_ARGUMENT", "calls")
 
 
 def test_draft_is_cut_to_the_streams_slots(new_stream):
     stream = new_stream()
     stream.shake_hands(slots=3)
     draft = [step[0] for step in reference(people(), 0, 40)]
-    [answer] = stream.ask(opening(0, people(), draft=draft, max_forced=2**32 - 1)).answers
-    assert list(answer.draft) == draft[:2]
+    answers = stream.ask(opening(0, people(), draft=draft, max_forced=2**32 - 1))
+    assert answers.drafts == draft[:2]
 
 
 def test_random_calls_harm_no_other_worker(pod, new_stream):
@@ -173,9 +199,8 @@ def test_random_calls_harm_no_other_worker(pod, new_stream):
             )
             call |= {"tokens": numbers(), "draft": numbers(), "max_forced": rng.choice([0, 2**31])}
             outcome = stream.ask(call)
-            assert [each.session for each in (*outcome.answers, *outcome.failures)] == [
-                call["session"]
-            ]
+            failed = [failure.session for failure in outcome.failures]
+            assert [*outcome.sessions, *failed] == [call["session"]]
             decoder.step(timeout=0)
         decoder.finish()
 

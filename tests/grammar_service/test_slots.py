@@ -47,7 +47,8 @@ def test_reader_sees_the_writers_masks_however_few_the_slots(slots):
             for session in range(8)
         ]
         message = grammar_pb2.Answers()
-        travelled += sum(len(writer.write(each, message)) for each in sent)
+        assert not writer.write(iter(sent), message)
+        travelled += len(message.writes)
         for before, after in zip(sent, reader.read(message), strict=True):
             assert [mask.words.tolist() for mask in after.masks] == [
                 mask.words.tolist() for mask in before.masks
@@ -57,24 +58,37 @@ def test_reader_sees_the_writers_masks_however_few_the_slots(slots):
 
 def test_failures_keep_their_kind_and_field():
     message, writer = grammar_pb2.Answers(), AnswerWriter(1)
-    writer.write(Failure(1, GrammarError("schema.\ud800", "is odd")), message)
-    writer.write(Failure(2, UnavailableError("full")), message)
+    errors = [GrammarError("schema.\ud800", "is odd"), UnavailableError("full")]
+    writer.write(map(Failure, (1, 2), errors), message)
     refused, unavailable = (failure.error for failure in AnswerReader(1, 32).read(message))
     assert (type(refused), refused.field) == (GrammarError, r"schema.\ud800")
     assert (type(unavailable), str(unavailable)) == (UnavailableError, "full")
 
 
+def test_answers_that_would_make_a_huge_message_are_left_for_the_next():
+    rng, writer = np.random.default_rng(0), AnswerWriter(4)
+    outcomes = (answer(each, [Mask.of(random_words(rng, 2**18, 2**18))]) for each in range(6))
+    first, second = grammar_pb2.Answers(), grammar_pb2.Answers()
+    assert [writer.write(outcomes, first), writer.write(outcomes, second)] == [True, False]
+    assert [*first.sessions, *second.sessions] == list(range(6))
+
+
 @pytest.mark.parametrize(
     "fields",
     [
-        {"slots": [1]},
+        {"writes": []},
         {"slots": [0, 0]},
-        {"writes": [{"slot": 4}]},
-        {"draft": [32], "slots": [0, 0], "complete": [0, 0], "steered": [0, 0]},
+        {"slots": [4]},
+        {"sessions": [0, 1]},
+        {"steered": []},
+        {"drafts": [1]},
+        {"draft_counts": [1], "drafts": [32]}
+        | dict.fromkeys(["slots", "complete", "steered"], (0, 0)),
     ],
 )
 def test_contradictory_answer_is_rejected(fields):
-    sound = {"writes": [{"slot": 0}], "slots": [0], "complete": [False], "steered": [False]}
-    assert AnswerReader(4, 32).read(grammar_pb2.Answers(answers=[sound]))
-    with pytest.raises(ValueError, match=r"slot|draft"):
-        AnswerReader(4, 32).read(grammar_pb2.Answers(answers=[sound | fields]))
+    sound = {name: [0] for name in ("sessions", "draft_counts", "slots", "complete", "steered")}
+    sound["writes"] = [{"position": 0}]
+    assert AnswerReader(4, 32).read(grammar_pb2.Answers(**sound))
+    with pytest.raises(ValueError, match=r"slot|draft|column|shorter"):
+        AnswerReader(4, 32).read(grammar_pb2.Answers(**sound | fields))

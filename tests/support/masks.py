@@ -96,6 +96,8 @@ class Decoder:
         self.accepted_drafts = 0
         self._lengths = {}
         self._held = []
+        self._parked = []
+        self._stop_at = None
         self._drafting = drafting
         self._random = random.Random(0)
 
@@ -118,7 +120,9 @@ class Decoder:
         # Some answers are used late, as when a sequence sits out: their rows must keep.
         answers, self._held = self._held + update.ready, []
         for masks in answers:
-            if self._random.random() < 0.2:
+            if self._stop_at and len(self.steps[masks.session]) >= self._stop_at:
+                self._parked.append(masks)
+            elif self._random.random() < 0.2:
                 self._held.append(masks)
             elif masks.session in self.live:
                 self._sample(masks)
@@ -130,15 +134,20 @@ class Decoder:
             self.step()
 
     def run_to(self, position):
-        """Until every session that is still open has this many tokens."""
+        """Until every open session has this many tokens. None goes on until it is told to."""
+        self._release(position)
         self.run_until(lambda: all(len(self.steps[each]) >= position for each in self.live))
 
     def finish(self):
         """Run every session to its end, and compare all that it saw with the compiler's own."""
+        self._release(None)
         self.run_until(lambda: not self.live)
         self.source.flush()
         assert not self.errors
         assert self.steps == self.expected
+
+    def _release(self, stop_at):
+        self._held, self._parked, self._stop_at = self._held + self._parked, [], stop_at
 
     def _sample(self, masks):
         session, steps = masks.session, self.steps[masks.session]

@@ -76,8 +76,9 @@ def test_draining_pod_hands_its_sessions_over_and_exits(pods):
         begin(decoder)
         pods[0].process.terminate()
         wait_for_streams(decoder.source, 1)
+        decoder.run_until(lambda: pods[0].process.poll() is not None, timeout=20)
+        assert pods[0].process.returncode == 0
         decoder.run_to(20)
-        assert pods[0].process.wait(20) == 0
         wait_until(lambda: decoder.step() or pods[1].metric(SESSIONS) == len(decoder.live))
         assert decoder.live
         decoder.finish()
@@ -113,8 +114,7 @@ def test_sessions_follow_a_name_to_its_new_pods(pods, monkeypatch):
                 == [pods[1].address]
             )
         )
-        decoder.run_to(20)
-        wait_until(lambda: pods[0].metric("replique_grammar_streams") == 0)
+        decoder.run_until(lambda: pods[0].metric("replique_grammar_streams") == 0)
         assert decoder.live
         decoder.finish()
 
@@ -187,7 +187,7 @@ def test_pod_of_another_grammar_version_is_refused():
         assert not calls
 
 
-@pytest.mark.parametrize("reply", [None, {"answers": [{"session": 0, "slots": [3]}]}])
+@pytest.mark.parametrize("reply", [None, {"sessions": [0], "slots": [3]}])
 def test_call_that_brings_pods_down_is_not_retried_for_ever(reply):
     with faulty_pod(reply=reply) as (address, calls):
         source = RemoteMasks(VOCABULARY, 8, lambda: None, addresses=[address])
