@@ -4,9 +4,11 @@ python benchmarks/mask_latency.py TOKENIZER [--cases FILE]
 
 64 sessions under 64 schemas take random tokens in step. `cold` is a new pod; `warm` is the same
 walk again; `beside_compiles` is that, while another worker has the pod compile without a pause.
+CPU times are means for a step; the pod's includes opening sessions and compiling.
 """
 
 import argparse
+import gc
 import itertools
 import multiprocessing
 import random
@@ -36,9 +38,12 @@ def all_answers(client: pod_load.Client, count: int) -> list[SessionMasks]:
     return answers
 
 
-def measure(client: pod_load.Client, specs: list[GrammarSpec]) -> dict[str, float]:
+def measure(
+    client: pod_load.Client, pod: pod_load.Pod, specs: list[GrammarSpec]
+) -> dict[str, float]:
     upcoming, rng, times = itertools.cycle(specs), random.Random(0), []
     answers: list[SessionMasks] = []
+    worker_cpu, pod_cpu = 0.0, -pod_load.cpu_seconds(pod.pid)
     while len(times) < STEPS:
         tokens = {}
         for masks in sorted(answers):
@@ -49,16 +54,21 @@ def measure(client: pod_load.Client, specs: list[GrammarSpec]) -> dict[str, floa
         # New sessions join between steps, as they do when their prompts are being read.
         joining = [client.open(next(upcoming)) for _ in range(SESSIONS - len(tokens))]
         answers = all_answers(client, len(joining))
+        worker_cpu -= time.process_time()
         began = time.perf_counter()
         for session, token in tokens.items():
             client.source.advance(session, (token,))
         answers += all_answers(client, len(tokens))
         if tokens:
             times.append(1000 * (time.perf_counter() - began))
+        worker_cpu += time.process_time()
+    pod_cpu += pod_load.cpu_seconds(pod.pid)
     for masks in answers:
         client.source.close(masks.session)
     cuts = statistics.quantiles(times, n=100)
-    return {f"p{share}_ms": round(cuts[share - 1], 2) for share in (50, 90, 99)}
+    figures = {f"p{share}_ms": cuts[share - 1] for share in (50, 90, 99)}
+    figures |= {"pod_cpu_ms": 1000 * pod_cpu / STEPS, "worker_cpu_ms": 1000 * worker_cpu / STEPS}
+    return {name: round(value, 2) for name, value in figures.items()}
 
 
 def keep_compiling(tokenizer: Path, pods: list[pod_load.Pod], started: Event) -> None:
@@ -80,14 +90,15 @@ def main() -> None:
     context = multiprocessing.get_context("spawn")
     with pod_load.start_pods(1) as pods:
         client = pod_load.Client(Vocabulary.from_folder(arguments.tokenizer), pods)
-        figures = {"cold": measure(client, specs), "warm": measure(client, specs)}
+        gc.freeze()  # As a worker does.
+        figures = {name: measure(client, pods[0], specs) for name in ("cold", "warm")}
         started = context.Event()
         task = (arguments.tokenizer, pods, started)
         rival = context.Process(target=keep_compiling, args=task, daemon=True)
         rival.start()
         if not started.wait(300):
             raise SystemExit("The second worker did not start.")
-        figures["beside_compiles"] = measure(client, specs)
+        figures["beside_compiles"] = measure(client, pods[0], specs)
         rival.kill()
         client.source.shutdown()
     pod_load.report(figures, arguments.json)

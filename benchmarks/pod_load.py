@@ -2,8 +2,11 @@
 
 import argparse
 import contextlib
+import functools
 import json
+import logging
 import random
+import re
 import socket
 import subprocess
 import sys
@@ -13,6 +16,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import psutil
 from numpy.typing import NDArray
 
 from replique.constraints import GrammarSpec, JsonSchema
@@ -32,6 +36,13 @@ _WORDS = (
 class Pod(NamedTuple):
     address: str
     pid: int
+
+    def is_running(self) -> bool:
+        return psutil.Process(self.pid).status() != psutil.STATUS_ZOMBIE
+
+
+def cpu_seconds(pid: int | None) -> float:
+    return sum(psutil.Process(pid).cpu_times()[:2])
 
 
 def add_input_arguments(parser: argparse.ArgumentParser) -> None:
@@ -81,20 +92,26 @@ class Client:
     """A worker's `RemoteMasks`, with random picks in place of a model."""
 
     def __init__(self, vocabulary: Vocabulary, pods: Sequence[Pod]) -> None:
+        logging.disable(logging.WARNING)  # A pod that is still starting is no news.
         addresses = [pod.address for pod in pods]
         self.source = RemoteMasks(vocabulary, 4096, lambda: None, addresses=addresses)
         self.refusals = 0
         self._table: dict[int, NDArray[np.int32]] = {}
         self._ends = vocabulary.eos_token_ids
         self._sessions = 0
-        closers = [any(mark in token for mark in b'",]}') for token in vocabulary.tokens]
-        closers += [False] * (-len(closers) % 32)
-        self._closers = np.packbits(closers, bitorder="little").view(np.int32)
+        self._tokens = vocabulary.tokens
         deadline = time.monotonic() + 300
         while len(self.source.pods.usable()) < len(pods):
-            if time.monotonic() > deadline:
+            if time.monotonic() > deadline or not all(pod.is_running() for pod in pods):
                 raise SystemExit(f"A pod did not start: {self.source.pods.trouble}")
             time.sleep(0.05)
+
+    @functools.cached_property
+    def _closers(self) -> NDArray[np.int32]:
+        marks = re.compile(rb'[",\]}]')
+        closers = [bool(marks.search(token)) for token in self._tokens]
+        closers += [False] * (-len(closers) % 32)
+        return np.packbits(closers, bitorder="little").view(np.int32)
 
     def open(self, spec: GrammarSpec) -> int:
         self._sessions += 1
