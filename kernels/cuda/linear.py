@@ -131,6 +131,8 @@ class Products:
         programs = ceil_div(rows, tile.rows) * ceil_div(matrix.outputs, tile.outputs)
         target = out
         if tile.persistent:
+            if matrix.outputs % ALIGNMENT:  # Unaligned rows need more shared memory to store.
+                tile = replace(tile, strips=2 * tile.strips)
             programs = min(programs, self.launch.chip.processors)
             if out.itemsize == 2 and out.shape[1] * 2 % ALIGNMENT == 0:
                 target = _blocks(out, tile.rows, tile.outputs // tile.strips // (1 + matrix.gated))

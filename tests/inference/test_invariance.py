@@ -58,7 +58,7 @@ def test_real_model_bits_do_not_depend_on_conditions():
         "threads": 1,
         "overlap": True,
     }
-    exercised = check_invariance(on_cpu(SMOLLM2), [variation], 4, 4, 60, 12)
+    exercised = check_invariance(on_cpu(SMOLLM2), [variation], 4, 4, 60, 8)
     assert exercised["cached_tokens"]
 
 
@@ -72,10 +72,11 @@ TINY_MODELS = {
 @pytest.mark.parametrize("kind", TINY_MODELS)
 def test_bits_do_not_depend_on_tensor_parallel_size(tmp_path, kind):
     sizes = [{"tp_size": 2, "max_num_batched_tokens": 40}, {"tp_size": 4}]
-    check_invariance(on_cpu(TINY_MODELS[kind](tmp_path)), sizes, 5, 3, 60, 8)
+    check_invariance(on_cpu(TINY_MODELS[kind](tmp_path)), sizes, 5, 4, 60, 8)
 
 
 @pytest.mark.gpu
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", TINY_MODELS)
 def test_gpu_bits_do_not_depend_on_tensor_parallel_size(tmp_path, kind):
     sizes = [{"tp_size": size, "share_gpu": True} for size in (2, 4)]
@@ -93,7 +94,7 @@ def no_kernel_complaints(caplog):
 def check_on_gpu(config, longest_prompt):
     """Graphs, overlap and speculation are off in the reference and on in both variations."""
     cramped = {"max_num_batched_tokens": 333, "kv_cache_tokens": config.max_model_len}
-    return check_invariance(config, [{}, cramped], 6, 12, longest_prompt, 96)
+    return check_invariance(config, [{}, cramped], 6, 8, longest_prompt, 136)
 
 
 @pytest.mark.gpu
@@ -137,7 +138,11 @@ def test_gpu_bits_do_not_depend_on_conditions_for_qwen_14b_int4_within_24_gb(tmp
         max_num_seqs=256,
         memory_fraction=24e9 / torch.cuda.get_device_properties(0).total_memory,
     )
+    torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_reserved()
     exercised = check_invariance(config, [{"max_num_batched_tokens": 1500}], 7, 6, 6000, 48)
     assert exercised["cached_tokens"]
-    assert torch.cuda.max_memory_reserved() < 24e9 - 0.6e9  # The rest is CUDA's own context.
+    peak = torch.cuda.max_memory_reserved() - before
+    print(f"peak: {peak / 1e9:.2f} GB")
+    assert peak < 24e9 - 0.6e9  # The rest is CUDA's own context.

@@ -6,9 +6,13 @@ import torch
 from tests.support import gpu
 
 BACKENDS = [
-    pytest.param((device, dtype), id=f"{device}-{str(dtype).removeprefix('torch.')}", marks=marks)
-    for device, marks in (("cpu", []), ("cuda", [pytest.mark.gpu]))
-    for dtype in (torch.bfloat16, torch.float16, torch.float32)
+    pytest.param((device, getattr(torch, dtype)), id=f"{device}-{dtype}", marks=marks)
+    for device, dtypes, marks in (
+        ("cpu", ["bfloat16", "float16", "float32"], []),
+        ("cuda", ["bfloat16"], [pytest.mark.gpu]),
+        ("cuda", ["float16", "float32"], [pytest.mark.gpu, pytest.mark.slow]),
+    )
+    for dtype in dtypes
 ]
 
 

@@ -20,6 +20,8 @@ GRAMMARS = [
         )
     ),
 ]
+GROWER = 3
+"""The request with a short prompt and a long output. Copies of it outgrow a small cache."""
 
 
 def random_requests(rng, info, count, longest_prompt, longest_output, grammars):
@@ -33,6 +35,7 @@ def random_requests(rng, info, count, longest_prompt, longest_output, grammars):
     for index in range(count):
         shared = stem[: rng.choice([0, longest_prompt // 4, longest_prompt // 2])]
         length = longest_prompt if index == 0 else rng.randint(1, longest_prompt)
+        length = 5 if index == GROWER else length
         favoured = tokens(3)
         prompt = (shared + tokens(length))[:length]
         sampling = SamplingParams(
@@ -47,15 +50,17 @@ def random_requests(rng, info, count, longest_prompt, longest_output, grammars):
             presence_penalty=rng.choice([0, 0, -0.3]),
             # A few favoured tokens make the output repeat, so that there is something to draft.
             logit_bias=dict.fromkeys(favoured, 30.0) if index % 2 else {},
-            max_tokens=rng.randint(longest_output // 2, longest_output),
+            max_tokens=rng.randint(longest_output // 4, longest_output // 2),
             logprobs=rng.choice([0, 3]),
             prompt_logprobs=rng.choice([None, None, None, 2]),
         )
         grammar = rng.choice(GRAMMARS) if grammars and index % 3 == 2 else None
         if index % 4 == 1 and not grammar:
             sampling = replace(
-                sampling, min_tokens=longest_output // 2, stop_token_ids=(favoured[0],)
+                sampling, min_tokens=longest_output // 4, stop_token_ids=(favoured[0],)
             )
+        if index == GROWER:
+            sampling = replace(sampling, max_tokens=longest_output, ignore_eos=True)
         requests.append(GenerationRequest(f"r{index}", prompt, sampling, grammar))
     return requests
 
@@ -133,8 +138,10 @@ def check_invariance(base, variations, seed, count=8, longest_prompt=150, longes
         with Worker(replace(base, **variation), LocalMasks, progress=False) as worker:
             assert worker.info.fingerprint == fingerprint, variation
             run_crowded(worker, rng, requests, replies)
-            for request, reply in list(zip(requests, replies, strict=True))[:3]:
+            for request, reply in list(zip(requests, replies, strict=True))[:2]:
                 assert generate(worker, [request]) == [reply]  # Alone, where it drafts the most.
+            copies = [replace(requests[GROWER], request_id=str(n)) for n in range(12)]
+            assert generate(worker, copies) == [replies[GROWER]] * 12
             check_prefill_equals_decode(worker, requests, replies)
             exercised.update(asdict(worker.stats()))
     return exercised

@@ -43,12 +43,13 @@ def test_the_path_without_tma_compiles_within_shared_memory(capability):
     assert_fits(kernels)
 
 
-def test_the_largest_hopper_tile_fits_with_every_ending():
+@pytest.mark.parametrize("outputs", [512, 8])
+def test_the_largest_hopper_tile_fits_with_every_ending(outputs):
     kernels = without_a_gpu(90)
     inputs = Inputs(kernels)
-    x, weight = inputs.values(1024, 512), kernels.pack([inputs.weight(512, 512)])
+    x, weight = inputs.values(1024, 512), kernels.pack([inputs.weight(outputs, 512)])
     with kernels.launch.rehearsal():
-        kernels.linear(x, weight, x)
+        kernels.linear(x, weight, inputs.values(1024, outputs))
         kernels.logits(x, weight)
     sizes = [binary.metadata.shared for binary in kernels.launch.compiled.values()]
     assert len(sizes) == 2
