@@ -163,7 +163,7 @@ class WorkerLink:
             await asyncio.sleep(_TICK_SECONDS)
             self._silent_ticks += 1
             if self._silent_ticks * _TICK_SECONDS > self._config.worker_timeout:
-                return "it does not answer"
+                return "it does not answer" if self.status.fingerprint else "it may be loading"
         return "it is no longer listed"
 
     def _take_status(self, status: messages.WorkerStatus) -> None:

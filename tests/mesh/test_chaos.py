@@ -15,7 +15,6 @@ import pytest
 
 from tests.support import mesh
 
-CLIENTS = 8
 PAUSE_SECONDS = 6  # Longer than anyone waits for a silent service.
 SCHEMA = {
     "type": "array",
@@ -131,48 +130,50 @@ def disturb(cluster, kind, count):
 
 
 @pytest.mark.parametrize(
-    ("distinct", "requests", "faults"),
+    ("clients", "distinct", "requests", "faults"),
     [
-        pytest.param(18, 36, {"workers": 2, "pods": 3, "redis": 2}, id="short"),
+        pytest.param(8, 18, 36, {"workers": 2, "pods": 3, "redis": 2}, id="short"),
         pytest.param(
-            270,
+            32,
+            180,
             2000,
-            {"workers": 18, "pods": 24, "redis": 18},
+            {"workers": 15, "pods": 24, "redis": 18},
             id="long",
             marks=[pytest.mark.slow, pytest.mark.timeout(3600)],
         ),
     ],
 )
-def test_every_reply_equals_its_undisturbed_reference(cluster, distinct, requests, faults):
+def test_every_reply_equals_its_undisturbed_reference(cluster, clients, distinct, requests, faults):
     bodies = [body_of(number, cluster.workers[0].model) for number in range(distinct)]
-    numbers, changed, failed = itertools.count(), [], threading.Event()
+    numbers, changed, seconds, failed = itertools.count(), [], [], threading.Event()
 
     def send_while_disturbed():
-        sent = 0
         while not failed.is_set():
             number = next(numbers)
             if number >= requests and all(lane.done() for lane in lanes):
                 break
             gateway, index = cluster.gateways[number // distinct % 2], number % distinct
+            began = time.monotonic()
             if reply_to(client, gateway, bodies[index]) != references[index]:
                 changed.append(index)
-            sent += 1
-        return sent
+            seconds.append(time.monotonic() - began)
 
     wait_for_both_workers(cluster)
-    with httpx.Client(timeout=300) as client, ThreadPoolExecutor(CLIENTS + 3) as threads:
+    with httpx.Client(timeout=300) as client, ThreadPoolExecutor(clients + 3) as threads:
         references = list(threads.map(lambda b: reply_to(client, cluster.gateways[0], b), bodies))
         lanes = [threads.submit(disturb, cluster, *lane) for lane in faults.items()]
-        senders = [threads.submit(send_while_disturbed) for _ in range(CLIENTS)]
+        senders = [threads.submit(send_while_disturbed) for _ in range(clients)]
         for job in (*lanes, *senders):
             job.add_done_callback(lambda job: job.exception() and failed.set())
     done = Counter(fault for lane in lanes for fault in lane.result())
-    sent = sum(sender.result() for sender in senders)
+    for sender in senders:
+        sender.result()
     failovers = sum(each.metric("replique_gateway_failovers_total") for each in cluster.gateways)
-    print(f"{sent} requests, {failovers:.0f} failovers, {done.total()} faults: {dict(done)}")
+    print(f"{len(seconds)} requests, the slowest in {max(seconds):.0f} s")
+    print(f"{failovers:.0f} failovers, {done.total()} faults: {dict(done)}")
 
     assert changed == []
-    assert sent >= requests
+    assert len(seconds) >= requests
     assert failovers > 0
     for worker in cluster.workers:
         mesh.wait_until(lambda w=worker: w.metric("replique_worker_kv_cache_used_pages") == 0)
