@@ -37,9 +37,9 @@ class Followers:
         self.rendezvous = Path(self._scratch.name) / "rendezvous"
 
         settings = json.dumps(asdict(replace(config, model=str(folder))))
-        # The caller may have found this package through a path that only it knows.
+        # The caller may have found this package or its libraries through paths only it knows.
         home = str(Path(replique.__file__).parents[1])
-        search_path = [os.environ.get("PYTHONPATH"), None if "-packages" in home else home]
+        search_path = [*map(str, sys.path), home]
         command = [sys.executable, "-P", "-m", "replique.inference.execution.follower"]
         self._processes = [
             subprocess.Popen(
