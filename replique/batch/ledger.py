@@ -108,8 +108,8 @@ class Ledger:
             ).fetchone()
             if first != number:
                 raise RequestError("custom_id", f"is already used on line {first}")
-            if str(value.get("method") or "POST").upper() != "POST":
-                raise RequestError("method", "must be POST")
+            if str(method := value.get("method") or "POST").strip().upper() != "POST":
+                raise RequestError("method", f"must be POST, got {method!r:.40}")
             request = Request.read(value).with_seed(derive_seed(self._seed, custom_id))
             if strays := value.keys() & _BODY_FIELDS:
                 raise RequestError(min(strays), "would have no effect here; move it into body")

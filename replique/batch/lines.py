@@ -57,7 +57,10 @@ def read_lines(path: Path) -> Iterator[Line]:
                 if head.startswith(magic):
                     raise StartupError(f"{path} {problem}.")
             with io.TextIOWrapper(file, json.detect_encoding(head), errors=__name__) as text:
-                yield from _numbered(text)
+                for line in _numbered(text):
+                    if line == (1, "["):
+                        raise StartupError(f"{path} is one JSON array; split it with jq -c '.[]'.")
+                    yield line
     except OSError as error:
         raise StartupError(f"{path} cannot be read: {error.strerror}.") from error
 

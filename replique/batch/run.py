@@ -1,6 +1,7 @@
 """One run of a batch, from opening its files to its last record."""
 
 import asyncio
+import json
 import logging
 import sqlite3
 import sys
@@ -108,6 +109,10 @@ class Batch:
     async def _reply(self, request: Request) -> Json:
         body = decode(encode(request.body))  # The server's own limits on a body.
         reply = await self._api.call(request.url, body | {"return_token_ids": True})
+        try:
+            json.dumps(body, allow_nan=False)  # Only now, so that a field can refuse it by name.
+        except ValueError:
+            raise RequestError("body", "has NaN or Infinity, which JSON lacks; use null") from None
         if not body.get("return_token_ids"):  # The request is recorded, so these would repeat it.
             for part in (reply, *reply.get("choices", ())):
                 part.pop("prompt_token_ids", None)

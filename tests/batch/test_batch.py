@@ -128,6 +128,7 @@ def test_bad_lines_get_records_with_their_numbers_and_the_rest_go_on(answer, cap
         (good | {"custom_id": "stray", "temperature": 0}, "temperature: would have no effect"),
         ({"custom_id": "bare", "prompt": "a"}, "body: is required"),
         (batch_line("long", messages=user("x" * 9000)), "messages: has"),
+        (batch_line("nan", **good["body"], user=float("nan")), "body: has NaN"),
         (batch_line("half", messages=user("\ud83d")), "messages[0].content: is not valid Unicode"),
         (batch_line("typo", messages=user("a"), temprature=0), "temprature: is not a known"),
     ]
@@ -137,7 +138,7 @@ def test_bad_lines_get_records_with_their_numbers_and_the_rest_go_on(answer, cap
     for number, (record, (_, message)) in enumerate(zip(failed, faults, strict=True), 3):
         assert (record["response"]["status_code"], record["error"]["line"]) == (400, number)
         assert record["error"]["message"].startswith(f"line {number}: {message}")
-    assert "2 answered, 10 failed" in capsys.readouterr().err
+    assert "2 answered, 11 failed" in capsys.readouterr().err
 
 
 def test_file_with_no_good_line_fails_the_job(tiny_model, tmp_path, output):

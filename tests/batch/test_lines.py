@@ -65,6 +65,8 @@ def test_bad_line_says_what_is_wrong(text, message):
 def test_unreadable_files_are_refused_whole(tmp_path):
     with pytest.raises(StartupError, match="is compressed"):
         read(tmp_path, gzip.compress(b"{}\n"))
+    with pytest.raises(StartupError, match="is one JSON array"):
+        read(tmp_path, json.dumps(VALUES, indent=2).encode())
     for path in (tmp_path / "missing", tmp_path):
         with pytest.raises(StartupError, match="cannot be read"):
             list(read_lines(path))

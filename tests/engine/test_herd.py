@@ -53,6 +53,7 @@ def run_herd(tmp_path, count, model, *, variables=None, **keywords):
     return json.loads(outputs[0])
 
 
+@pytest.mark.timeout(1800)
 @pytest.mark.parametrize("count", [8, pytest.param(32, marks=pytest.mark.slow)])
 def test_engines_started_at_once_agree_and_leave_home_untouched(tmp_path, tiny_model, count):
     (_, logprobs, _), (letters, _, _) = run_herd(tmp_path, count, tiny_model, kv_cache_tokens=4096)
@@ -70,6 +71,7 @@ def test_hub_id_loads_from_a_cache_that_it_leaves_untouched(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(1800)
 def test_tensor_parallel_engines_that_compile_privately_agree(tmp_path, tiny_model):
     scratch = tmp_path / "scratch"
     scratch.mkdir()

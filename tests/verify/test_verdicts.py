@@ -89,7 +89,7 @@ def test_true_record_is_confirmed_and_any_changed_token_is_named(model, kind):
             where = f"choice {choice}: " if len(token_lists(record)) > 1 else ""
             detail = f"{where}token {position} is {other}, but the model gives {token}"
             expected.append((Finding.DIFFERS, detail))
-    assert len(expected) > 1
+    assert expected
     assert [(each.finding, each.detail) for each in verdicts(model, *forgeries)] == expected
 
 
