@@ -1,5 +1,5 @@
-"""Which tile serves which product. The tables come from `benchmarks/kernels.py`, never from timing
-at run time. A tile changes speed and no bit; selftest.py holds every one of them to that."""
+"""Which tile serves which product. Hopper's were timed inside whole layers on an H100, and none is
+chosen by timing at run time. A tile changes speed and no bit; selftest.py holds each to that."""
 
 from dataclasses import dataclass
 from typing import TypeAlias
