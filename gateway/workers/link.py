@@ -11,6 +11,7 @@ import grpc
 from replique.discovery import Endpoint
 from replique.gateway.workers.attempt import Attempt, Interruption
 from replique.gateway.workers.config import PoolConfig
+from replique.gateway.workers.pacing import Pacer
 from replique.proto import worker_pb2 as messages
 from replique.proto.worker_conversions import encodable, events_from_message, request_to_message
 from replique.proto.worker_pb2_grpc import WorkerStub
@@ -109,7 +110,8 @@ class WorkerLink:
         """Use one stream until it ends, and say why it did."""
         call = WorkerStub(channel).Multiplex(metadata=self._security.metadata)
         self._silent_ticks = 0
-        jobs = self._read(call), self._write(call), self._watch()
+        pacer = Pacer(self._deliver)
+        jobs = self._read(call, pacer), pacer.run(), self._write(call), self._watch()
         tasks = [asyncio.create_task(job) for job in jobs]
         try:
             done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
@@ -125,22 +127,28 @@ class WorkerLink:
                 task.cancel()
             await asyncio.gather(*tasks, return_exceptions=True)
 
-    async def _read(self, call: Any) -> str:
-        attempts = self._attempts
-        while (message := await call.read()) is not grpc.aio.EOF:
-            self._silent_ticks = 0
-            if message.HasField("status"):
-                self._take_status(message.status)
-            for event in events_from_message(message):
-                if (attempt := attempts.get(event.request_id)) is None:
-                    continue
-                has_room = attempt.push(event)
-                if event.finish_reason or event.error:
-                    del attempts[attempt.wire_id]
-                elif not has_room:
-                    self.abort(attempt)
-                    attempt.interrupt(Interruption.UNREAD)
+    async def _read(self, call: Any, pacer: Pacer[messages.Events]) -> str:
+        try:
+            while (message := await call.read()) is not grpc.aio.EOF:
+                self._silent_ticks = 0
+                pacer.put(message)
+        finally:
+            pacer.flush()
         return "it closed the stream"
+
+    def _deliver(self, message: messages.Events) -> None:
+        attempts = self._attempts
+        if message.HasField("status"):
+            self._take_status(message.status)
+        for event in events_from_message(message):
+            if (attempt := attempts.get(event.request_id)) is None:
+                continue
+            has_room = attempt.push(event)
+            if event.finish_reason or event.error:
+                del attempts[attempt.wire_id]
+            elif not has_room:
+                self.abort(attempt)
+                attempt.interrupt(Interruption.UNREAD)
 
     async def _write(self, call: Any) -> str:
         try:
