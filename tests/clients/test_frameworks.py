@@ -60,7 +60,8 @@ def test_pydantic_ai_runs_a_tool_loop(pydantic_model):
     from pydantic_ai import Agent, NativeOutput
 
     def settings(context):
-        return {"tool_choice": ["read_lamp"] if context.run_step <= 1 else "none"}
+        choice = ["read_lamp"] if context.run_step <= 1 else "none"
+        return {"tool_choice": choice, "parallel_tool_calls": False}
 
     function, rooms = lamp_reader()
     agent = Agent(

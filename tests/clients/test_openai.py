@@ -31,7 +31,7 @@ def test_chat_runs_a_tool_loop(client, mesh):
 
     asked = {"model": mesh.model, "tools": [pydantic_function_tool(Lamp)], "temperature": 0}
     with client.chat.completions.stream(
-        **asked, messages=[USER], tool_choice="required", max_tokens=120
+        **asked, messages=[USER], tool_choice="required", parallel_tool_calls=False
     ) as stream:
         first = stream.get_final_completion().choices[0]
     (call,) = first.message.tool_calls
