@@ -10,11 +10,17 @@ import time
 from collections import deque
 from collections.abc import Callable, Hashable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from replique.grammar_service.compiler.work import pacing
 
-_THREADS = 16
+MAX_STARTED_JOBS = 64
+"""Of each kind, urgent or not. A started job holds a thread, and further ones wait their turn."""
+
+_HEAD_START_SECONDS = 0.05
+"""Of an urgent job over the others."""
+_LONG_SECONDS = 0.1
+"""Jobs that have had this long finish in order of arrival, so that few hold much memory at once."""
 _SLICE_SECONDS = 0.005
 """How long a job runs before one that has had less time may take over."""
 _BREATH_SECONDS = 0.00025
@@ -33,15 +39,24 @@ class Job:
     """Takes a checkpoint, to call in loops of its own."""
     prepare: Callable[[], None] | None = None
     """Runs first, without holding up other jobs. It may wait, but not compute."""
+    urgent: bool = False
+    """Somebody's output is under way, and waits for it."""
     cancelled: bool = False
     seconds: float = 0.0
+    arrival: float = field(default_factory=time.monotonic)
+
+    def rank(self) -> tuple[float, float]:
+        """The lowest runs next."""
+        return min(self.seconds - self.urgent * _HEAD_START_SECONDS, _LONG_SECONDS), self.arrival
 
 
 class SlowLane:
-    """Runs one job at a time, in slices, always the one that has had the least time so far."""
+    """Runs one job at a time, in slices, preferring those that have had the least time so far."""
 
     def __init__(self) -> None:
-        self._threads = ThreadPoolExecutor(_THREADS, "grammar")
+        self._threads = {
+            urgent: ThreadPoolExecutor(MAX_STARTED_JOBS, "grammar") for urgent in (False, True)
+        }
         self._lock = threading.Lock()
         self._chains: dict[Hashable, deque[Job]] = {}
         self._waiting: dict[Job, threading.Event] = {}
@@ -57,7 +72,7 @@ class SlowLane:
             chain = self._chains.setdefault(key, deque())
             chain.append(job)
             if len(chain) == 1:
-                self._threads.submit(self._run_chain, key, chain)
+                self._threads[job.urgent].submit(self._run_chain, key, chain)
 
     @contextlib.contextmanager
     def giving_way(self) -> Iterator[None]:
@@ -71,7 +86,8 @@ class SlowLane:
     def close(self) -> None:
         """Interrupt every job, and wait for the threads."""
         self._closed = True
-        self._threads.shutdown(cancel_futures=True)
+        for threads in self._threads.values():
+            threads.shutdown(cancel_futures=True)
 
     def _run_chain(self, key: Hashable, chain: deque[Job]) -> None:
         while True:
@@ -122,7 +138,7 @@ class SlowLane:
             if joining is not None:
                 self._waiting[joining] = turn
             if self._running is leaving:
-                self._running = min(self._waiting, key=lambda job: job.seconds, default=None)
+                self._running = min(self._waiting, key=Job.rank, default=None)
                 if self._running is not None:
                     self._waiting.pop(self._running).set()
         if joining is not None:

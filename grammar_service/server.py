@@ -32,6 +32,7 @@ MAX_SLOTS = 2**16
 
 _HANDSHAKE_SECONDS = 30.0
 _SWITCH_SECONDS = 0.0005
+_OBJECT_BYTES = 100
 
 logger = logging.getLogger(__name__)
 
@@ -48,8 +49,7 @@ async def serve_grammar(
     registry.register(PodCollector(stats, library, config.limits.cache_bytes))
     await asyncio.to_thread(warm_up)
     logger.info("compiler warmed up", extra={"grammar_version": GRAMMAR_VERSION})
-    # What exists now lasts, so collections need not stop every session to walk it.
-    gc.freeze()
+    _spare_full_collections(config.limits.cache_bytes)
     # Redis calls and new vocabularies have no checkpoints at which to give way.
     sys.setswitchinterval(_SWITCH_SECONDS)
 
@@ -66,6 +66,15 @@ async def serve_grammar(
         await server.stop()
         await asyncio.to_thread(lane.close)
         await asyncio.to_thread(library.close)
+
+
+def _spare_full_collections(cache_bytes: int) -> None:
+    """A full garbage collection stops every session while it walks the cache."""
+    gc.freeze()  # What exists now lasts.
+    young, middle, old = gc.get_threshold()
+    # Wait for new objects worth about a fifth of the budget.
+    objects = cache_bytes // 5 // _OBJECT_BYTES
+    gc.set_threshold(young, middle, max(old, objects // (young * middle)))
 
 
 class GrammarServicer:

@@ -123,7 +123,7 @@ class SessionGroup:
 
         opening = state.matcher is None
         prepare = partial(self._prefetch, state.spec) if opening and self._prefetch else None
-        job = state.job = Job(work, prepare)
+        job = state.job = Job(work, prepare, urgent=not opening)
         self._stats.slow_calls += not opening
         self._lane.submit(job, key=state.spec if opening else None)
 

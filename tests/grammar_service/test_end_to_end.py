@@ -60,14 +60,15 @@ def test_slow_grammar_does_not_stall_an_unconstrained_stream(services):
 
 def test_killing_a_pod_in_the_middle_of_a_request_changes_no_token(services):
     gateway, pods = services
-    undisturbed = list(tokens(gateway, people()))
-    wait_until(lambda: not any(pod.metric(SESSIONS) for pod in pods))
-    masks_before = [pod.metric("replique_grammar_masks_total") for pod in pods]
+
+    def openings():
+        return [pod.log().count("grammar session opened") for pod in pods]
+
+    undisturbed, before = list(tokens(gateway, people())), openings()
     stream = tokens(gateway, people())
     first_token = next(stream)
-    serving = int(pods[1].metric(SESSIONS))
-    pods[serving].kill()
+    pods[openings()[1] - before[1]].kill()
     assert [first_token, *stream] == undisturbed
     assert len(undisturbed) == 400
-    assert pods[1 - serving].metric("replique_grammar_masks_total") > masks_before[1 - serving]
-    assert "replique_gateway_failovers_total{" not in httpx.get(gateway.metrics_url).text
+    assert openings() == [count + 1 for count in before]
+    assert gateway.metric("replique_gateway_failovers_total") == 0

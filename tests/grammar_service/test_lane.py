@@ -2,7 +2,7 @@ import threading
 
 import pytest
 
-from replique.grammar_service.lane import Job, SlowLane
+from replique.grammar_service.lane import MAX_STARTED_JOBS, Job, SlowLane
 
 
 @pytest.fixture
@@ -31,6 +31,26 @@ def test_short_job_passes_endless_ones(lane):
         lane.submit(endless(started))
     assert all(started.acquire(timeout=60) for _ in range(8))
     lane.submit(Job(lambda _: done.set()))
+    assert done.wait(60)
+
+
+def test_urgent_job_passes_more_endless_ones_than_can_start(lane):
+    started, done = threading.Semaphore(0), threading.Event()
+    for _ in range(MAX_STARTED_JOBS + 8):
+        lane.submit(endless(started))
+    lane.submit(Job(lambda _: done.set(), urgent=True))
+    assert done.wait(60)
+
+
+def test_long_jobs_finish_in_order_of_arrival(lane):
+    started, done = threading.Semaphore(0), threading.Event()
+    first, second = endless(started), Job(lambda _: done.set())
+    first.seconds, second.seconds = 2.0, 1.0
+    lane.submit(first)
+    assert started.acquire(timeout=60)
+    lane.submit(second)
+    assert not done.wait(0.2)
+    first.cancelled = True
     assert done.wait(60)
 
 

@@ -3,7 +3,9 @@
 import pytest
 import redis
 
-from tests.support.masks import connected, people
+from replique.grammar_service.store import FORMAT_VERSION
+from tests.support import redis_samples
+from tests.support.masks import compiler, connected, people
 from tests.support.mesh import start_grammar, start_redis, wait_until
 
 REUSED = "replique_grammar_redis_reused_masks_total"
@@ -66,6 +68,20 @@ def test_entries_swapped_between_states_change_no_mask(pods, client):
     client.hset(key, mapping=dict(zip(states, masks[1:] + masks[:1], strict=True)))
     serve(pods[1], "swapped")
     assert pods[1].metric("replique_grammar_redis_corrupt_entries_total") >= len(states) > 1
+
+
+@pytest.mark.parametrize("path", redis_samples.PATHS, ids=lambda path: path.stem)
+def test_entries_of_any_release_are_used_or_missed_but_change_no_mask(pods, client, path):
+    """If masks differ here, the compiler has changed what it shares: raise its revision."""
+    pod = pods[1].restart()
+    client.flushall()
+    sample = redis_samples.restore(path, client)
+    is_readable = sample["format"] == FORMAT_VERSION
+    is_current = sample["grammar"] == compiler().grammar_key(people(redis_samples.NAME))
+    serve(pod, redis_samples.NAME)
+    assert pod.metric(LOOKUPS, kind="vocabulary", result="hit") == is_readable
+    assert (pod.metric(REUSED) > 0) == (is_readable and is_current)
+    assert pod.metric("replique_grammar_redis_corrupt_entries_total") == pod.metric(ERRORS) == 0
 
 
 def test_flushed_slow_and_dead_redis_change_no_mask(pods, server, client):

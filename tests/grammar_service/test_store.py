@@ -8,7 +8,8 @@ import redis
 
 from replique.errors import StartupError
 from replique.grammar_service.stats import Stats
-from replique.grammar_service.store import MAX_STATES, RedisStore
+from replique.grammar_service.store import FORMAT_VERSION, MAX_STATES, RedisStore
+from tests.support import redis_samples
 from tests.support.masks import VOCABULARY
 from tests.support.mesh import free_port, start_redis
 
@@ -48,6 +49,13 @@ def test_entries_are_versioned_and_expire_unless_used(store, client):
     assert store.load_vocabulary(VOCABULARY.digest) == VOCABULARY
     assert store.load_states("abc") == STATES
     assert all(client.ttl(key) > 50 for key in keys)
+
+
+def test_committed_sample_of_this_format_is_read_whole(store, client):
+    sample = redis_samples.restore(redis_samples.path_of(FORMAT_VERSION), client)
+    [states] = sample["hashes"].values()
+    assert store.load_vocabulary(VOCABULARY.digest) == VOCABULARY
+    assert {state.hex() for state in store.load_states(sample["grammar"])} == set(states)
 
 
 def test_any_changed_byte_is_noticed(store, client, stats):
