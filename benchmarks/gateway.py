@@ -5,7 +5,7 @@ python benchmarks/gateway.py [--only streams overload] [--json FILE]
 streams   holds 1,000 streams open, fed by a worker with no model at a set pace, and divides the
           tokens by the gateway's CPU time. It detokenises with SmolLM2's vocabulary.
 overload  sends waves of ten times what a real worker on a tiny model can hold, and reads both
-          processes' memory after each.
+          processes' memory after each. Then the clients hang up, and it times the worker's pages.
 """
 
 import argparse
@@ -110,12 +110,13 @@ async def wave(gateway: mesh.Service, worker: mesh.Service, size: int) -> dict[s
         "gateway_mib": mebibytes(gateway),
         "worker_mib": mebibytes(worker),
     }
+    hung_up = time.perf_counter()
     for stream in opened:
         stream.hang_up()
     await asyncio.gather(*(stream.ended for stream in opened))
-    gauges = "replique_worker_waiting_requests", "replique_worker_running_requests"
+    gauges = "replique_worker_waiting_requests", "replique_worker_kv_cache_used_pages"
     mesh.wait_until(lambda: not any(map(worker.metric, gauges)))
-    return figures
+    return figures | {"pages_freed_after_ms": round(1000 * (time.perf_counter() - hung_up))}
 
 
 def main() -> None:

@@ -7,6 +7,7 @@ import re
 from argparse import ArgumentTypeError, Namespace
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from datetime import date
 from typing import Any, TypeVar
 
 from replique.errors import StartupError
@@ -121,6 +122,13 @@ def one_of(*choices: str, aliases: Mapping[str, str] | None = None) -> Callable[
         return chosen
 
     return choice
+
+
+def day(text: str) -> date:
+    try:
+        return date.fromisoformat(text)
+    except ValueError:
+        raise ArgumentTypeError(f"must be a date as YYYY-MM-DD, got {text!r}") from None
 
 
 def address(text: str) -> str:

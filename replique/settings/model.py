@@ -2,7 +2,6 @@
 
 import dataclasses
 from argparse import Namespace
-from datetime import date
 from typing import TYPE_CHECKING
 
 from replique.grammar_service.compiler.limits import Limits
@@ -12,6 +11,7 @@ from replique.settings.flags import (
     build,
     count,
     count_or_auto,
+    day,
     number_between,
     one_of,
     whole_number,
@@ -146,7 +146,7 @@ TEXT_FLAGS = (
     Flag(
         "--template-date",
         "The YYYY-MM-DD that templates print as today. Default: a fixed one.",
-        date.fromisoformat,
+        day,
     ),
     Flag(
         "--sampling-defaults --generation-config",

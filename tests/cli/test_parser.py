@@ -118,6 +118,7 @@ def test_flags_that_mean_nothing_here_get_one_line_each(capsys):
         ("m --port 70000", "--port"),
         ("m --gpu-memory-utilization 90", "between"),
         ("m --drain-timeout nan", "--drain-timeout"),
+        ("m --template-date today", "YYYY-MM-DD"),
         ("m --model other", "one model"),
         ("", "one model"),
     ],

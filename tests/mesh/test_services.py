@@ -34,6 +34,15 @@ def test_constrained_request_crosses_tls_and_only_with_the_key(secured):
     assert complete(secured, {"Authorization": "Bearer wrong"}).status_code == 401
 
 
+@pytest.mark.parametrize(
+    ("flags", "warns"),
+    [((), False), (("--host", "0.0.0.0"), True), (("--host", "0.0.0.0", "--api-key", "k1"), False)],
+)
+def test_only_a_gateway_exposed_without_a_key_warns(tiny_model, flags, warns):
+    with start_gateway(tiny_model, f"127.0.0.1:{free_port()}", *flags) as gateway:
+        assert ("open to anyone" in gateway.log()) == warns
+
+
 def test_logs_share_one_request_id_and_hold_no_prompt_or_secret(secured):
     traced = {"X-Request-Id": "traced-request"}
     complete(secured, traced, prompt="private words", regex="confidential").raise_for_status()
