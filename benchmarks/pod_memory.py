@@ -2,7 +2,8 @@
 
 python benchmarks/pod_memory.py TOKENIZER [--cases FILE]
 
-It exits 1 if the pod ever holds more than 1.5 times its cache budget above idle.
+It exits 1 if the pod ever holds more than 1.5 times its cache budget above idle. At the end it
+times the refusal of a schema past each limit.
 """
 
 import argparse
@@ -16,6 +17,7 @@ import psutil
 sys.path.insert(0, str(Path(__file__).parents[1]))  # So that it runs from a bare checkout.
 
 from benchmarks import pod_load
+from replique.grammar_service.compiler.limits import Limits
 from replique.vocabulary import Vocabulary
 
 MEGABYTE = 2**20
@@ -32,6 +34,33 @@ def variant(schema: Any, number: int) -> Any:
     if isinstance(varied.get("properties"), dict) and "type" in varied:
         varied["properties"] = {f"key {number}": {"const": f"v{number}"}} | varied["properties"]
     return varied
+
+
+def past_limits() -> dict[str, Any]:
+    """For each of the compiler's limits on its input, a schema beyond it."""
+    limits = Limits()
+    nested: Any = {}
+    for _ in range(3 * limits.depth):
+        nested = {"items": nested}
+    split = [{"anyOf": [{"required": [f"a{n}"]}, {"required": [f"b{n}"]}]} for n in range(20)]
+    keys = {str(key): {"maximum": key} for key in range(limits.source_bytes // 32)}
+    return {
+        "source_bytes": {"const": "a" * limits.source_bytes},
+        "depth": nested,
+        "alternatives": {"type": "object", "allOf": split},
+        "compile_work": {"properties": keys},
+    }
+
+
+def seconds_to_refuse(client: pod_load.Client, pod: pod_load.Pod, limit: str, schema: Any) -> str:
+    spec = pod_load.as_served(schema)
+    began, cpu = time.monotonic(), pod_load.cpu_seconds(pod.pid)
+    client.open(spec)
+    client.source.flush()
+    failed = client.source.poll(60).failed
+    if not (failed and limit in str(failed[0][1])):
+        raise SystemExit(f"A schema past {limit} was not refused for that: {failed}")
+    return f"{time.monotonic() - began:.2f} ({pod_load.cpu_seconds(pod.pid) - cpu:.2f} of CPU)"
 
 
 def main() -> int:
@@ -59,6 +88,11 @@ def main() -> int:
             ]
             tokens += sum(map(len, client.walk(specs, arguments.tokens, seed=first)))
             above_idle.append(round((process.memory_info().rss - idle) / MEGABYTE))
+        seconds = round(time.monotonic() - began)
+        refusals = {
+            limit: seconds_to_refuse(client, pods[0], limit, schema)
+            for limit, schema in past_limits().items()
+        }
         client.source.shutdown()
 
     tenths = [above_idle[max(0, len(above_idle) * tenth // 10 - 1)] for tenth in range(1, 11)]
@@ -66,11 +100,12 @@ def main() -> int:
         "variants": arguments.variants,
         "refused": client.refusals,
         "tokens": tokens,
-        "seconds": round(time.monotonic() - began),
+        "seconds": seconds,
         "idle_mb": round(idle / MEGABYTE),
         "mb_above_idle_after_each_tenth": " ".join(map(str, tenths)),
         "most_mb_above_idle": max(above_idle),
         "allowed_mb_above_idle": 1.5 * arguments.budget,
+        "seconds_to_refuse": refusals,
     }
     pod_load.report(figures, arguments.json)
     return int(max(above_idle) > 1.5 * arguments.budget)
