@@ -47,7 +47,7 @@ class GrammarCompiler:
         self.limits = limits or Limits()
         self._cache = cache or Cache(self.limits.cache_bytes)
         self._identity = object()  # In keys, where `self` would keep the trie alive.
-        trie = Trie(vocabulary)
+        trie = Trie(vocabulary, Memo(self._cache, self.limits.grammar_bytes))
         self._lexicon = Lexicon(trie, self.limits, self._cache)
         self._masks = Masks(trie, Memo(self._cache, self._cache.budget // 8))
         self._discoveries = Discoveries(trie, self._cache, record)

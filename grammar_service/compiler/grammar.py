@@ -23,6 +23,8 @@ from replique.grammar_service.compiler.frames.workshop import Workshop
 from replique.grammar_service.compiler.schema.builder import Builder
 from replique.grammar_service.compiler.work import PastLimit, Refusal
 
+_LAST_TEXT_BYTE = 0xF4
+
 
 class Grammar:
     def __init__(self, constraint: Constraint, lexicon: Lexicon) -> None:
@@ -34,7 +36,7 @@ class Grammar:
         try:
             if length > limits.source_bytes:
                 raise PastLimit("is too long", "source_bytes", limits.source_bytes)
-            root = _Assembler(workshop).part(constraint)
+            root = _Assembler(workshop).part(constraint, is_last=True)
         except Refusal as error:
             raise GrammarError(self.field, str(error)) from None
         except RecursionError:
@@ -70,23 +72,24 @@ class _Assembler:
         self._lexicon = workshop.lexicon
         self._known: dict[Constraint, Part] = {}
 
-    def part(self, constraint: Constraint) -> Part:
-        if isinstance(constraint, JsonSchema | Regex | Choice):
+    def part(self, constraint: Constraint, is_last: bool = False) -> Part:
+        """If it `is_last`, nothing follows it but tokens that spell no text."""
+        if not isinstance(constraint, JsonSchema | Regex | Choice):
+            part = self._composed(constraint, is_last)
+            self._workshop.settle()
+            return part
+        try:
+            if isinstance(constraint, Regex):
+                return self._text(self._lexicon.regex(constraint.pattern, is_last))
             if constraint not in self._known:
-                try:
-                    self._known[constraint] = self._written(constraint)
-                except Refusal as error:
-                    raise GrammarError(constraint.field, str(error)) from None
-            return self._known[constraint]
-        part = self._composed(constraint)
-        self._workshop.settle()
-        return part
+                self._known[constraint] = self._written(constraint)
+        except Refusal as error:
+            raise GrammarError(constraint.field, str(error)) from None
+        return self._known[constraint]
 
-    def _written(self, constraint: JsonSchema | Regex | Choice) -> Part:
+    def _written(self, constraint: JsonSchema | Choice) -> Part:
         if isinstance(constraint, JsonSchema):
             return Builder(constraint, self._workshop).build()
-        if isinstance(constraint, Regex):
-            return self._text(self._lexicon.regex(constraint.pattern))
         if not constraint.options:
             raise Refusal("must hold at least one string")
         self._workshop.meter.spend(len(constraint.options) // 2)
@@ -98,20 +101,22 @@ class _Assembler:
             raise Refusal("holds a character that this vocabulary cannot spell")
         return self._workshop.literals(words)
 
-    def _composed(self, constraint: ControlToken | Concat | Either | Repeat | FreeText) -> Part:
+    def _composed(
+        self, constraint: ControlToken | Concat | Either | Repeat | FreeText, is_last: bool
+    ) -> Part:
         make, lexicon = self._workshop.make, self._lexicon
         match constraint:
-            case ControlToken(token):
-                if not 0 <= token < len(lexicon.trie.spellings):
-                    raise Refusal(f"token id {token} is outside the vocabulary")
-                word = lexicon.trie.spellings[token]
-                return make(Control, [word]) if word[0] > 0xF4 else self._workshop.literals([word])
+            case ControlToken():
+                if (word := self._spelling(constraint))[0] > _LAST_TEXT_BYTE:
+                    return make(Control, [word])
+                return self._workshop.literals([word])
             case Concat(parts):
-                return make(Series, [self.part(part) for part in parts])
+                last = len(parts) - 1 if is_last else None
+                return make(Series, [self.part(each, at == last) for at, each in enumerate(parts)])
             case Either(options):
                 if not options:
                     raise Refusal("a choice between constraints has no options")
-                return make(Alternatives, [self.part(option) for option in options])
+                return make(Alternatives, [self.part(option, is_last) for option in options])
             case Repeat(inner):
                 if not (part := self.part(inner)).weight:
                     raise Refusal("a repeated part must not match the empty text")
@@ -119,13 +124,19 @@ class _Assembler:
             case FreeText(str(trigger), then):
                 if not trigger:
                     raise Refusal("the trigger of free text must not be empty")
-                opening = self._text(lexicon.free_text(trigger, reached=True))
-                only_text = self._text(lexicon.free_text(trigger, reached=False))
+                opening = self._text(lexicon.free_text(trigger, reached=True, is_last=False))
+                only_text = self._text(lexicon.free_text(trigger, reached=False, is_last=is_last))
                 return make(Alternatives, [only_text, make(Series, [opening, self.part(then)])])
             case FreeText(ControlToken() as control, then):
                 rest = Either((Concat(()), Concat((control, then))))
-                return make(Series, [self._text(lexicon.regex("(?s).*")), self.part(rest)])
+                is_last &= self._spelling(control)[0] > _LAST_TEXT_BYTE
+                return make(Series, [self._text(lexicon.regex("(?s).*", is_last)), self.part(rest)])
         raise TypeError(f"{constraint!r} is not a constraint")
+
+    def _spelling(self, control: ControlToken) -> bytes:
+        if not 0 <= control.token_id < len(self._lexicon.trie.spellings):
+            raise Refusal(f"token id {control.token_id} is outside the vocabulary")
+        return self._lexicon.trie.spellings[control.token_id]
 
     def _text(self, text: Text) -> Part:
         text = self._workshop.using(text)

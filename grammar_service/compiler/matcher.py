@@ -86,9 +86,11 @@ class Matcher:
         stacks = self._after(spellings[token_id]) if 0 <= token_id < len(spellings) else ()
         if not stacks:
             raise GrammarError("tokens", f"token id {token_id} is not allowed here")
-        self._stacks, self._mask = stacks, None
         if self._tokens_left is not None:
             self._tokens_left -= 1
+        elif stacks is self._stacks:
+            return
+        self._stacks, self._mask = stacks, None
 
     def copy(self) -> "Matcher":
         twin = Matcher(self._grammar, self._masks, self._scan, self._tokens_left)

@@ -9,6 +9,7 @@ from functools import cache, cached_property, lru_cache
 import numpy as np
 import regex
 
+from replique.grammar_service.compiler.tokens.groups import EDGES
 from replique.grammar_service.compiler.work import Refusal
 
 Characters = tuple[int, ...]
@@ -129,6 +130,18 @@ class Partition:
         counts = Counter(self.classes)
         pairs = zip(self.starts, self.starts[1:], self.classes, strict=False)
         return {found: start for start, stop, found in pairs if counts[found] == stop - start == 1}
+
+    @cached_property
+    def groups(self) -> list[int]:
+        """For each class, the groups of characters that it meets, as bits."""
+        starts, classes = self.arrays
+        edges = np.union1d(starts, EDGES)[:-1]
+        found = classes[np.searchsorted(starts, edges, side="right") - 1]
+        pairs = np.unique(found << 7 | np.searchsorted(EDGES, edges, side="right") - 1)
+        groups = [0] * len(self.signatures)
+        for pair in pairs.tolist():
+            groups[pair >> 7] |= 1 << (pair & 127)
+        return groups
 
     def members(self, number: int) -> Characters:
         pairs = zip(self.starts, self.starts[1:], self.classes, strict=False)

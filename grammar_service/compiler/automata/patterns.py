@@ -154,11 +154,14 @@ class _Derivation:
 
     def targets(self, signatures: list[int]) -> list[Term | None]:
         terms, term = self._terms, self._term
-        relevant = -1  # Classes that differ only in sets that no move mentions lead the same way.
-        if not term.traits & ASSERTS:
-            relevant = sum({bit for _, bit, _ in self._form(term)[0]})
         self._meter.spend(1 + len(signatures) // 8)
-        targets = [self._derive(term, signature & relevant) for signature in signatures]
+        if not term.traits & ASSERTS:
+            # Classes that differ only in sets that no move mentions lead the same way.
+            relevant = sum({bit for _, bit, _ in self._form(term)[0]})
+            kinds = [signature & relevant for signature in signatures]
+            found = {kind: self._derive(term, kind) for kind in dict.fromkeys(kinds)}
+            return [None if found[kind] is terms.nothing else found[kind] for kind in kinds]
+        targets = [self._derive(term, signature) for signature in signatures]
         return [
             None if target is terms.nothing else terms.after(target, signature)
             for target, signature in zip(targets, signatures, strict=True)

@@ -8,8 +8,14 @@ import numpy as np
 
 from replique.grammar_service.compiler.automata.automaton import CHARACTER, Automaton, State
 from replique.grammar_service.compiler.tokens import walks
+from replique.grammar_service.compiler.tokens.groups import EVERY_GROUP, as_words, groups_of
+from replique.grammar_service.compiler.tokens.spelling import RAW
 from replique.grammar_service.compiler.tokens.trie import Integers, Nodes, Trie
 from replique.grammar_service.compiler.work import Meter
+
+_ESCAPED = groups_of('"\\' + "".join(map(chr, range(0x20))))
+_LETTERS = groups_of("etaoinshr")
+_MOST_SAFE_STATES = 48
 
 
 class Walk(NamedTuple):
@@ -21,29 +27,58 @@ class Walk(NamedTuple):
     most_distance: int
 
 
+def safe_groups(automaton: Automaton, start: State) -> tuple[int, list[State]]:
+    """Groups of characters on any run of which `start` stays alive, and where such runs lead.
+
+    None are given unless they are likely to make up many tokens.
+    """
+    safe = EVERY_GROUP if automaton.spelling == RAW else EVERY_GROUP & ~_ESCAPED
+    states, by_class = [start], None
+    for state in states:
+        if len(states) > _MOST_SAFE_STATES or automaton.step(state, ord("e")) is None:
+            return 0, []
+        by_class = by_class or automaton.partition.groups
+        pairs = list(zip(automaton.row(state).targets, by_class, strict=True))
+        for target, groups in pairs:
+            safe &= -1 if target else ~groups
+        if _LETTERS & ~safe:
+            return 0, []
+        states += dict.fromkeys(t for t, groups in pairs if groups & safe and t and t not in states)
+    return safe, states
+
+
 @contextmanager
 def walking(
-    trie: Trie, automaton: Automaton, state: State, pending: int, frontier: Nodes, meter: Meter
+    trie: Trie,
+    automaton: Automaton,
+    start: tuple[State, int],
+    frontier: Nodes,
+    meter: Meter,
+    skipped: int,
+    most_exits: int | None,
 ) -> Iterator[Walk]:
-    table = _Table(automaton, state, meter)
-    reading = (automaton.spelling, *automaton.partition.arrays)
+    """From a state and its pending character. Tokens of `skipped` groups may be left out."""
+    table = _Table(automaton, start[0], meter)
+    reading, skips = (automaton.spelling, *automaton.partition.arrays), as_words(skipped)
     with trie.queue() as queue:
-        head, tail = 0, len(frontier) // 4
-        queue[:tail] = 0, 0, 0, pending
+        head = 0
+        tail = origins = len(frontier) // 4
+        queue[:tail] = 0, 0, 0, start[1]
         queue[:tail, walks.NODE] = np.frombuffer(frontier, np.int32)
         table.build([0])
         while True:
-            head, tail = walks.walk_text(
-                trie.first, trie.labels, *reading, table.rows, queue, head, tail
-            )
+            head, tail = walks.walk_text(trie.arrays, reading, table.rows, skips, queue, head, tail)
             if head == tail:
                 break
             table.build((table.rows[:, walks.STATUS] == walks.WANTED).nonzero()[0].tolist())
             if tail + 256 > len(queue):  # Nodes of the frontier lie below one another.
                 meter.spend(len(queue) // 64)
                 queue = np.concatenate([queue, queue])
-        found, *rest = walks.collect(trie.first, trie.tokens, *reading, table.rows, queue[:tail])
-        yield Walk(queue[:found], *rest)
+        exits = np.empty((tail if most_exits is None else most_exits, 2), np.int32)
+        found, ends, *highest = walks.collect(
+            trie.arrays, reading, table.rows, queue[:tail], origins, exits
+        )
+        yield Walk(queue[:found], exits[:ends].copy(), *highest)
 
 
 class _Table:

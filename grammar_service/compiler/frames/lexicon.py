@@ -16,7 +16,7 @@ from replique.grammar_service.compiler.automata.parser import Dialect, Parser
 from replique.grammar_service.compiler.automata.patterns import PatternAutomaton
 from replique.grammar_service.compiler.automata.terms import ASSERTS, Term, Terms
 from replique.grammar_service.compiler.cache import Cache, Memo
-from replique.grammar_service.compiler.frames.rule import Fixed, Frame, Part, Scope, Series
+from replique.grammar_service.compiler.frames.rule import NEVER, Fixed, Frame, Part, Scope, Series
 from replique.grammar_service.compiler.frames.text import Gap, Numeral, Text
 from replique.grammar_service.compiler.frames.words import Ending, Literals
 from replique.grammar_service.compiler.limits import Limits
@@ -34,6 +34,8 @@ _NUMBER = (
     r"([eE](-[0-9]{1,3}|\+?([0-9]{1,2}|[01][0-9]{2}|2[0-6][0-9])))?"
 )
 _AUTOMATON_BYTES = 4000
+
+_Recipe = Callable[[Terms, Meter], Term]
 
 
 class Brackets(NamedTuple):
@@ -66,6 +68,10 @@ class Lexicon:
 
         scope = self.scope()
         self.ending = Ending(scope).start
+        if self.spells_json:
+            self._add_json(scope)
+
+    def _add_json(self, scope: Scope) -> None:
         self.quote = Literals(scope, '"', [b'"']).start
         self.any_string = self._fixed(Text, "string", ANY_ESCAPE, "(?s).*")
         self.whole_string = Series(
@@ -107,13 +113,13 @@ class Lexicon:
         terms = text.automaton.terms
         return terms.repeat(terms.any_character, least, None)
 
-    def regex(self, pattern: str) -> Text:
+    def regex(self, pattern: str, is_last: bool) -> Text:
         def term(terms: Terms, meter: Meter) -> Term:
             return self._parse(pattern, terms, Dialect.PYTHON, meter, search=False)
 
-        return self._pattern(("regex", pattern), RAW, term)
+        return self._pattern(("regex", pattern, is_last), RAW, term, is_last)
 
-    def free_text(self, trigger: str, reached: bool) -> Text:
+    def free_text(self, trigger: str, reached: bool, is_last: bool) -> Text:
         """Text that ends with the first `trigger`, or else holds none."""
 
         def term(terms: Terms, meter: Meter) -> Term:
@@ -125,7 +131,7 @@ class Lexicon:
                 terms.ahead([(banned, False)]), ending if reached else terms.any_text
             )
 
-        return self._pattern(("free text", trigger, reached), RAW, term)
+        return self._pattern(("free text", trigger, reached, is_last), RAW, term, is_last)
 
     def string(self, searches: tuple[Search, ...], least: int, excluded: tuple[str, ...]) -> Text:
         def term(terms: Terms, meter: Meter) -> Term:
@@ -154,34 +160,31 @@ class Lexicon:
         parsed = Parser(text, terms, dialect, meter, self.limits.depth).parse()
         return whole_text(terms, parsed, search)
 
-    def _pattern(self, name: Hashable, spelling: int, term: Callable[[Terms, Meter], Term]) -> Text:
-        meter = Meter("compile_work", self.limits.compile_work)
-        return self._shared(
-            name, lambda scope: self._text(Text, scope, name, spelling, term, meter)
-        )
+    def _pattern(self, name: Hashable, spelling: int, term: _Recipe, is_last: bool = False) -> Text:
+        def build(scope: Scope) -> Text:
+            meter = Meter("compile_work", self.limits.compile_work)
+            return Text(scope, *self._automaton(scope, name, spelling, term, meter), is_last)
+
+        return self._shared(name, build)
 
     def _fixed(self, kind: type[Text], name: str, spelling: int, pattern: str) -> Text:
         """A rule of our own, which the limits on users' patterns do not apply to."""
 
         def term(terms: Terms, meter: Meter) -> Term:
-            return Parser(pattern, terms, Dialect.PYTHON, meter, 100).parse()
+            return Parser(pattern, terms, Dialect.PYTHON, meter, Limits().depth).parse()
 
-        return self._text(kind, self.scope(), name, spelling, term, Meter("", 1 << 30))
+        scope = self.scope()._replace(limits=Limits())
+        return kind(scope, *self._automaton(scope, name, spelling, term, Meter("", NEVER)))
 
-    def _text(
-        self,
-        kind: type[Text],
-        scope: Scope,
-        name: Hashable,
-        spelling: int,
-        term: Callable[[Terms, Meter], Term],
-        meter: Meter,
-    ) -> Text:
+    def _automaton(
+        self, scope: Scope, name: Hashable, spelling: int, term: _Recipe, meter: Meter
+    ) -> tuple[PatternAutomaton, Term | None]:
+        """With its free state, unless the vocabulary lacks some plain character."""
         terms = Terms(self._alphabets[spelling], spelling, self.trie.reach)
-        root, row_work = term(terms, meter), self.limits.mask_work
+        root, row_work = term(terms, meter), scope.limits.mask_work
         automaton = PatternAutomaton(name, spelling, scope.memo, terms, root, meter, row_work)
         takes_ascii = self.trie.single_bytes.issuperset(range(0x20, 0x7F))
-        return kind(scope, automaton, terms.any_text if takes_ascii else None)
+        return automaton, terms.any_text if takes_ascii else None
 
     def _shared(self, name: Hashable, build: Callable[[Scope], Text]) -> Text:
         key = self._identity, name

@@ -1,7 +1,7 @@
 """Objects: the listed keys in their order, and unlisted ones once no required key is due."""
 
 from collections.abc import Iterable, Sequence
-from itertools import accumulate
+from itertools import accumulate, islice
 from typing import NamedTuple
 
 from replique.grammar_service.compiler.frames.containers import Container
@@ -59,6 +59,10 @@ class Object(Container):
         # From each index on: how many keys are required, and what they cost.
         due = [cost * each.required for cost, each in zip(self._costs, members, strict=True)][::-1]
         self._due_costs = [0, *accumulate(due)][::-1]
+        self._words = [member.word for member in members]
+        self._stops = [len(members)] * (len(members) + 1)  # Just past the next required key.
+        for index in reversed(range(len(members))):
+            self._stops[index] = index + 1 if members[index].required else self._stops[index + 1]
         self._due_counts = [0, *accumulate(map(bool, due))][::-1]
 
         # So many distinct unlisted keys, as far as they are needed, cost at most so much each.
@@ -100,15 +104,12 @@ class Object(Container):
 
     def next_words(self, progress: Progress, limit: int = NEVER) -> list[bytes]:
         """The listed keys that may come next."""
-        words = []
-        is_counted = self._least or self._most is not None
-        for index in range(progress[0], len(self._members)):
-            word, _, required = self._members[index]
-            if not is_counted or self._fits(self._moved(progress, index + 1)):
-                words.append(word)
-            if required or len(words) == limit:
-                break
-        return words
+        start = progress[0]
+        if not self._least and self._most is None:
+            return self._words[start : min(self._stops[start], start + limit)]
+        indices = range(start, self._stops[start])
+        fitting = (index for index in indices if self._fits(self._moved(progress, index + 1)))
+        return [self._words[index] for index in islice(fitting, limit)]
 
     def after_listed(self, progress: Progress, word: bytes) -> Frames:
         index = self._places[word]

@@ -72,6 +72,10 @@ class Rule(Digestible):
     def feed(self, place: Any, text: bytes) -> Onward:
         return [(frames, text) for frames in self.options(place)]
 
+    def ignores(self, place: Any, text: bytes) -> bool:
+        """A quick test for text that only leads back to `place`. It may miss some."""
+        return False
+
     def scan(self, place: Any, frontier: Nodes) -> tuple[Sequence[Piece], Onward]:
         """The tokens that end within this rule's own bytes, and where the longer ones go on."""
         return (), [(frames, frontier) for frames in self.options(place)]

@@ -24,10 +24,12 @@ def push(frames: Frames, stacks: Stacks) -> Stacks:
 
 def advance(stacks: Stacks, text: bytes) -> Stacks:
     """The stacks after `text`: none if it is not allowed."""
+    if len(stacks) == 1 and (idle := stacks[0][0])[0].ignores(idle[1], text):
+        return stacks  # As in most of a string. The caller can then keep its mask.
     found: Stacks = ()
     pending = [(stacks, text)]
-    for stacks, text in pending:
-        for frame, beneath in stacks:
+    for current, text in pending:
+        for frame, beneath in current:
             stays, rests = feed(frame, text)
             for frames in stays:
                 found += push(frames, beneath)
@@ -36,7 +38,9 @@ def advance(stacks: Stacks, text: bytes) -> Stacks:
                     found += beneath
                 elif _is_new(pending, beneath, rest):
                     pending.append((beneath, rest))
-    return found if len(found) < 2 else _merge([found], {})
+    if len(found) < 2 or len(dict(found)) == len(found):
+        return found
+    return _merge([found], {})
 
 
 def _merge(several: list[Stacks], merged: dict[frozenset[int], Stacks]) -> Stacks:

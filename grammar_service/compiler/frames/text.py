@@ -1,11 +1,10 @@
 """Rules that read what an automaton accepts: strings, numbers, whitespace and patterns."""
 
-import re
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from replique.grammar_service.compiler.automata.automaton import CHARACTER, Automaton, State
-from replique.grammar_service.compiler.automata.tables import walking
+from replique.grammar_service.compiler.automata.tables import safe_groups, walking
 from replique.grammar_service.compiler.frames.rule import NEVER, Frames, Onward, Rule, Scope
 from replique.grammar_service.compiler.tokens.sets import Graded, Piece, piece_of
 from replique.grammar_service.compiler.tokens.spelling import (
@@ -15,14 +14,14 @@ from replique.grammar_service.compiler.tokens.spelling import (
     RAW,
     read_byte,
 )
-from replique.grammar_service.compiler.tokens.trie import Integers, Nodes
+from replique.grammar_service.compiler.tokens.trie import ROOT, Integers, Nodes
 from replique.grammar_service.compiler.tokens.walks import DISTANCE, NEED
 from replique.grammar_service.compiler.work import Meter
 
 Place = tuple[State, int, int | None]
 """The state, the character under way, and how many more characters there may be."""
 
-_PLAIN = re.compile(rb"[ !#-\[\]-~]*").match
+_PLAIN = bytes(range(0x20, 0x7F)).translate(None, b'"\\')
 
 
 class _Found(NamedTuple):
@@ -40,11 +39,18 @@ class Text(Rule):
 
     remembers_feeds = False  # There are too many tokens, and each is quickly read.
 
-    def __init__(self, scope: Scope, automaton: Automaton, free: State | None = None) -> None:
-        """`free` is the state that every character leads back to, if there is one."""
+    def __init__(
+        self, scope: Scope, automaton: Automaton, free: State | None = None, is_last: bool = False
+    ) -> None:
+        """`free` is the state that every character leads back to, if there is one.
+
+        If it `is_last`, no text follows it, so it need not look for ends inside tokens.
+        """
         super().__init__(scope, automaton.name)
         self.automaton = automaton
         self.free = free
+        self._is_last = is_last
+        self._idle = (free, 0, None) if is_last or automaton.spelling != RAW else None
         self._quoted = automaton.spelling != RAW
 
     def begin(self, room: int | None = None) -> Place | None:
@@ -53,12 +59,16 @@ class Text(Rule):
         fits = start is not None and (room is None or start.weight // CHARACTER <= room)
         return (start, 0, room) if start is not None and fits else None
 
+    def ignores(self, place: Place, text: bytes) -> bool:
+        return place == self._idle and not text.lstrip(_PLAIN)
+
     def feed(self, place: Place, text: bytes) -> Onward:
         state, pending, room = place
-        automaton, onward = self.automaton, list[tuple[Frames, bytes]]()
+        automaton = self.automaton
+        onward: list[tuple[Frames, bytes]] = []
         position = 0
         if state is self.free and self._quoted and not pending:
-            position = _PLAIN(text).end()  # type: ignore[union-attr]
+            position = len(text) - len(text.lstrip(_PLAIN))
             if room is not None and (room := room - position) < 0:
                 return onward
         for byte in text[position:]:
@@ -142,15 +152,21 @@ class Text(Rule):
 
     def _walk(
         self, state: State, pending: int, frontier: Nodes, columns: tuple[int, ...]
-    ) -> tuple[_Found, Graded]:
+    ) -> tuple[_Found, Any]:
         trie, meter = self.scope.trie, Meter("mask_work", self.scope.limits.mask_work)
-        with walking(trie, self.automaton, state, pending, frontier, meter) as walk:
-            body, ends = piece_of(trie, walk.found[:, 0]), walk.exits[:, 0].tobytes()
-            found = _Found(body, ends, *walk[1:])
-            graded = Graded(trie, walk.found[: None if columns else 0], columns, len(frontier) == 4)
+        # Skipped tokens are neither graded nor followed past the end of the text.
+        may_skip = frontier == ROOT and not (pending or columns) and (self._quoted or self._is_last)
+        safe, states = safe_groups(self.automaton, state) if may_skip else (0, [])
+        start, exits = (state, pending), int(state.accepting) if self._is_last else None
+        with walking(trie, self.automaton, start, frontier, meter, safe, exits) as walk:
+            body, ends = piece_of(trie, walk.found[:, 0], safe), walk.exits[:, 0].tobytes()
+            graded = Graded(trie, walk.found, columns, len(frontier) == 4) if columns else None
+        need = max([walk.most_need, *(trie.reach + each.weight // CHARACTER for each in states)])
+        distance = max([walk.most_distance, *(1 + each.weight % CHARACTER for each in states)])
+        found = _Found(body, ends, walk.exits, need, distance)
         held = body, ends, frontier
         self.memo.put((state, pending, frontier, ()), found, walk.exits.nbytes + 300, held)
-        if columns:
+        if graded:
             self.memo.put((state, pending, frontier, columns), graded, graded.size + 400)
         return found, graded
 

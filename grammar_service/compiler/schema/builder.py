@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable
 from itertools import product
-from typing import TypeGuard
+from typing import NoReturn, TypeGuard
 
 from replique.constraints import JsonSchema
 from replique.grammar_service.compiler.frames.arrays import Array, Kind, TalliedArray
@@ -27,6 +27,7 @@ from replique.grammar_service.compiler.schema.shapes import (
     Strings,
     Tally,
     both,
+    required_claims,
 )
 from replique.grammar_service.compiler.schema.values import Values
 from replique.grammar_service.compiler.work import Refusal
@@ -62,8 +63,24 @@ class Builder:
                 (claims[0][0] if claims else self._document.root).refuse(error)
         self._workshop.settle()
         if root.weight == NEVER:
-            raise Refusal("no JSON value satisfies this schema")
+            self._explain(self._reader.claims(self._document.root, True), self._document.root)
         return root
+
+    def _explain(self, claims: Claims, place: Node) -> NoReturn:
+        """Refuse a schema that nothing satisfies, at the innermost required value to blame."""
+        visited = {claims}
+        while claims != IMPOSSIBLE:
+            place, shapes = claims[0][0], self._reader.shapes(claims)
+            due = [each for shape in shapes for each in required_claims(shape)]
+            built = (each for each in due if each != IMPOSSIBLE and each in self._by_claims)
+            inner = next((each for each in built if self._by_claims[each].weight == NEVER), None)
+            if inner is None:
+                break
+            if inner in visited:
+                place.refuse("no JSON value satisfies this: its $ref is required without end")
+            visited.add(claims := inner)
+        keywords = ", ".join(self._reader.keywords(place)) if place.value else "false"
+        place.refuse(f"no JSON value satisfies this ({keywords})")
 
     def _value(self, claims: Claims) -> Part:
         if claims not in self._by_claims:

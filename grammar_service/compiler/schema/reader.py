@@ -17,11 +17,12 @@ from replique.grammar_service.compiler.schema.shapes import (
     Shape,
     Strings,
     is_plainly_empty,
+    required_claims,
 )
 from replique.grammar_service.compiler.work import Meter, PastLimit
 
 _STAGES = [
-    {**scalars.KEYWORDS},
+    scalars.KEYWORDS,
     {**containers.KEYWORDS, **logic.KEYWORDS},
     logic.SPLITTING,
     containers.UNEVALUATED,
@@ -54,7 +55,7 @@ class Reader:
     def claims(self, node: Node, wanted: bool) -> Claims:
         """In a form that is equal for all references to one subschema."""
         for _ in range(self._limits.depth):
-            if node.value is False or not (names := self._keywords(node, True)):
+            if node.value is False or not (names := self.keywords(node)):
                 return () if (node.value is not False) == wanted else IMPOSSIBLE
             if names != ["$ref"]:
                 break
@@ -122,7 +123,7 @@ class Reader:
     def branches(self, node: Node) -> list[Node]:
         return self._branches.get(node) or node.elements()
 
-    def _keywords(self, node: Node, with_siblings: bool) -> list[str]:
+    def keywords(self, node: Node, with_siblings: bool = True) -> list[str]:
         schema = node.value
         if not isinstance(schema, dict):
             return (
@@ -140,7 +141,7 @@ class Reader:
         return names
 
     def _satisfying(self, shapes: list[Shape], node: Node) -> list[Shape]:
-        names = self._keywords(node, not self._is_loose)
+        names = self.keywords(node, with_siblings=not self._is_loose)
         if self._is_loose:
             names = [name for name in names if _STAGE_OF[name] != _LAST_STAGE]
         if not names or _STAGE_OF[names[-1]] != _LAST_STAGE:
@@ -156,7 +157,7 @@ class Reader:
         return list(dict.fromkeys(found))
 
     def _failing(self, shapes: list[Shape], node: Node) -> list[Shape]:
-        names = self._keywords(node, False)
+        names = self.keywords(node, with_siblings=False)
         outer, self.annotating = self.annotating, False
         found: list[Shape] = []
         overlapping: list[Shape] = []
@@ -188,15 +189,12 @@ class Reader:
 
     def _is_hollow(self, shape: Shape, depth: int) -> bool:
         self.meter.spend()
-        if isinstance(shape, Arrays):
-            due = [shape.item(index) for index in range(min(shape.least, len(shape.prefix) + 1))]
-        elif isinstance(shape, Objects):
+        if isinstance(shape, Objects):
+            self.meter.spend(len(shape.members + shape.checks) // 16)
             if any(self._has_no_key_for(shape, clause.listed) for clause in shape.once):
                 return True
-            self.meter.spend(len(shape.required) * (8 + len(shape.members + shape.checks)) // 40)
-            due = [shape.claims_on(name) for name in shape.required]
-        else:
-            return is_plainly_empty(shape)
+        due = required_claims(shape)
+        self.meter.spend(len(due) // 2)
         return IMPOSSIBLE in due or any(self._holds_nothing(claims, depth) for claims in due)
 
     def _has_no_key_for(self, shape: Objects, listed: frozenset[str]) -> bool:
@@ -220,11 +218,11 @@ class Reader:
 
     def _is_simple(self, node: Node) -> bool:
         """Whether what fails it can be found exactly, with no look into other subschemas."""
-        names = self._keywords(node, False)
+        names = self.keywords(node, with_siblings=False)
         return all(_STAGE_OF[name] == 0 for name in names)
 
     def _simply_failing(self, shapes: list[Shape], node: Node) -> list[Shape]:
-        names = self._keywords(node, False)
+        names = self.keywords(node, with_siblings=False)
         return [shape for name in names for shape in self._apply(shapes, node, [name], False)]
 
     def _marks(self, shape: Shape) -> tuple[object, dict[str | None, set[object]]]:

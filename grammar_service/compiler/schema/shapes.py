@@ -123,17 +123,6 @@ class Objects(NamedTuple):
     evaluated: tuple[str | Node | None, ...] = ()
     """For `unevaluatedProperties`: names, patterns, and None for every key."""
 
-    def claims_on(self, name: str) -> Claims:
-        """Those that hold whatever patterns the name matches."""
-        claims: Claims = ()
-        for key, more in self.members + self.checks:
-            if key == name:
-                claims = both(claims, more)
-        for clause in self.always:
-            if not clause.tests and name not in clause.listed:
-                claims = both(claims, clause.value)
-        return claims
-
 
 Shape = Literal | Numbers | Strings | Arrays | Objects
 
@@ -146,6 +135,22 @@ EVERY_SHAPE: list[Shape] = [
     Literal(False),
     Literal(None),
 ]
+
+
+def required_claims(shape: Shape) -> list[Claims]:
+    """On the items or members that every value of the shape has."""
+    if isinstance(shape, Arrays):
+        return [shape.item(index) for index in range(min(shape.least, len(shape.prefix) + 1))]
+    if not isinstance(shape, Objects):
+        return []
+    claims: dict[str, Claims] = dict.fromkeys(shape.required, ())
+    for name, more in shape.members + shape.checks if claims else ():
+        if name in claims:
+            claims[name] = both(claims[name], more)
+    for clause in shape.always:
+        for name in () if clause.tests else claims.keys() - clause.listed:
+            claims[name] = both(claims[name], clause.value)
+    return list(claims.values())
 
 
 def is_plainly_empty(shape: Shape) -> bool:

@@ -27,9 +27,14 @@ Piece = Nodes | Bitset
 """A few tokens, by their nodes, or many. A node at which no token ends stands for nothing."""
 
 
-def piece_of(trie: Trie, nodes: Integers) -> Piece:
+def piece_of(trie: Trie, nodes: Integers, groups: int) -> Piece:
+    """With every token that is made of these groups of characters."""
     packed = nodes.tobytes()
-    return packed if len(nodes) <= trie.words else Bitset(unite(trie, [packed]))
+    if not groups:
+        return packed if len(nodes) <= trie.words else Bitset(unite(trie, [packed]))
+    words = trie.made_of(groups)
+    flip_bits(words, trie.tokens, trie.twins, packed, True)
+    return Bitset(words)
 
 
 def unite(trie: Trie, pieces: Iterable[Piece]) -> Integers:

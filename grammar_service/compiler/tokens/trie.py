@@ -2,12 +2,15 @@
 
 from array import array
 from bisect import bisect_left, bisect_right
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 import numpy as np
 from numpy.typing import NDArray
 
+from replique.grammar_service.compiler.cache import Memo
+from replique.grammar_service.compiler.tokens.groups import as_words, find_groups, mark_tokens_of
 from replique.vocabulary import Vocabulary
 
 Integers = NDArray[np.int32]
@@ -27,6 +30,7 @@ PAST_TEXT = b"\xff"
 """Sorts after any text."""
 _NEVER_IN_TEXT = range(0xF5, 0x100)
 
+_FEW_NODES = 6
 _SPARE_QUEUES = 2
 
 
@@ -43,7 +47,8 @@ def control_spelling(token: int) -> bytes:
 
 
 class Trie:
-    def __init__(self, vocabulary: Vocabulary) -> None:
+    def __init__(self, vocabulary: Vocabulary, memo: Memo) -> None:
+        self._memo = memo
         self.spellings = [
             text or control_spelling(token) for token, text in enumerate(vocabulary.tokens)
         ]
@@ -69,12 +74,21 @@ class Trie:
         self.twins[order[:-1][repeated]] = order[1:][repeated]
         heads = order[np.concatenate([[True], ~repeated])]
         self.tokens[homes[heads]] = heads
+        self._groups = np.full((2, self.words * 32), np.iinfo(np.uint64).max, np.uint64)
+        groups = find_groups(self.first, self.labels, self.tokens, self.twins, self._groups)
+        self.arrays = self.first, self.labels, self.tokens, groups
         self._queues: list[Integers] = []
         # Python indexes these several times faster than it does arrays.
         self._first, self._tokens = self.first.data, self.tokens.data
         self._labels = self.labels.tobytes()
         self.ends = vocabulary.eos_token_ids
         self.end_nodes = pack([self.child(0, END[0])] if self.ends else [])
+
+    def made_of(self, groups: int) -> Integers:
+        """The mask of the tokens that hold only these groups of characters."""
+        marks = np.empty(self.words * 32, np.bool_)
+        mark_tokens_of(self._groups, as_words(groups), marks)
+        return np.packbits(marks, bitorder="little").view(np.int32)
 
     def child(self, node: int, byte: int) -> int:
         """Or -1."""
@@ -122,8 +136,14 @@ class Trie:
         Returns the tokens passed and the nodes at which a word ends, each with the text so far.
         """
         first, find, tokens = self._first, self._labels.find, self._tokens
-        passed, ends = [], []
-        pending = [(node, 0, len(words), skip) for node in unpack(frontier)] if words else []
+        passed: list[tuple[int, bytes]] = []
+        ends: list[tuple[int, bytes]] = []
+        if not words:
+            return passed, ends
+        origins = unpack(frontier)
+        if len(origins) > _FEW_NODES and len(words[0]) > skip:
+            origins = self._with_children(frontier, {word[skip] for word in words})
+        pending = [(node, 0, len(words), skip) for node in origins]
         for node, low, high, depth in pending:
             if len(words[low]) == depth:
                 ends.append((node, words[low]))
@@ -131,15 +151,30 @@ class Trie:
             start, stop = first[node], first[node + 1]
             while low < high and start < stop:
                 word, after = words[low], low + 1
-                text = word[: depth + 1]
-                if after < high and words[after][depth] == word[depth]:
-                    after = bisect_left(words, text + PAST_TEXT, after, high)
-                if (child := find(word[depth], start, stop)) >= 0:
+                if words[high - 1][depth] == (byte := word[depth]):
+                    after = high
+                elif words[after][depth] == byte:
+                    after = bisect_left(words, word[: depth + 1] + PAST_TEXT, after, high)
+                if (child := find(byte, start, stop)) >= 0:
                     pending.append((child, low, after, depth + 1))
                     if tokens[child] >= 0:
-                        passed.append((child, text))
+                        passed.append((child, word[: depth + 1]))
                 low = after
         return passed, ends
+
+    def _with_children(self, frontier: Nodes, labels: set[int]) -> Sequence[int]:
+        """The nodes that have a child with one of these labels. Large frontiers are much reused."""
+        if (parents := self._memo.get(frontier)) is None:
+            found = defaultdict(list)
+            for node in unpack(frontier):
+                for label in self._labels[self._first[node] : self._first[node + 1]]:
+                    found[label].append(node)
+            parents = {label: pack(nodes) for label, nodes in found.items()}
+            self._memo.put(
+                frontier, parents, sum(80 + len(each) for each in parents.values()), [frontier]
+            )
+        chosen = [parents[label] for label in labels if label in parents]
+        return unpack(chosen[0]) if len(chosen) == 1 else sorted(set(unpack(b"".join(chosen))))
 
     @contextmanager
     def queue(self) -> Iterator[Integers]:

@@ -1,7 +1,8 @@
 """The loops over the trie, compiled by numba.
 
 The trie is stored breadth first: the children of node n are `first[n]` up to `first[n + 1]`, in the
-order of their `labels`, and `tokens[n]` is a token that ends at n, or -1.
+order of their `labels`, and `tokens[n]` is a token that ends at n, or -1. A `trie` here is those
+three and `groups`; a `reading` is a spelling with a partition's starts and classes.
 """
 
 from typing import Any
@@ -32,7 +33,20 @@ FAR = 1 << 29
 """Lengths in a table are cut off here, so that their sums fit 32 bits."""
 
 
-@njit(nogil=True)
+# These allocate nothing, and counting references to their arrays would take most of their time.
+_loop = njit(nogil=True, _nrt=False)
+
+
+@_loop
+def _can_finish(starts: Any, classes: Any, table: Any, state: int, pending: int) -> bool:
+    low, high = possible_intervals(starts, pending)
+    for interval in range(low, high):
+        if table[state, TARGETS + classes[interval]] >= 0 and bytes_to_finish(pending, interval):
+            return True
+    return False
+
+
+@_loop
 def _best_ending(starts: Any, classes: Any, table: Any, state: int, pending: int) -> Any:
     """The fewest characters, then bytes, that finish a begun character and the text; or -1."""
     characters = size = -1
@@ -47,29 +61,27 @@ def _best_ending(starts: Any, classes: Any, table: Any, state: int, pending: int
     return characters, size
 
 
-@njit(nogil=True)
+@_loop
 def walk_text(
-    first: Any,
-    labels: Any,
-    spelling: int,
-    starts: Any,
-    classes: Any,
-    table: Any,
-    queue: Any,
-    head: int,
-    tail: int,
+    trie: Any, reading: Any, table: Any, skipped: Any, queue: Any, head: int, tail: int
 ) -> tuple[int, int]:
     """Run an automaton down the trie, queueing every node at which it is still alive.
 
+    It passes over branches whose tokens hold only `skipped` groups of characters.
     Returns the queue's new head and tail. It stops early when the queue is full or a state has no
     row yet, and then marks all such states WANTED; call it again once they are built.
     """
+    first, labels, _, groups = trie
+    spelling, starts, classes = reading
+    low, high = ~skipped[0], ~skipped[1]
     while head < tail and tail + 256 <= len(queue):
         node, state, pending = queue[head, NODE], queue[head, STATE], queue[head, PENDING]
         if pending != CLOSED and first[node] < first[node + 1]:
             if table[state, STATUS] != BUILT:
                 break
             for child in range(first[node], first[node + 1]):
+                if not (groups[child, 0] & low or groups[child, 1] & high):
+                    continue
                 target, count = state, queue[head, COUNT]
                 following, character = read_byte(spelling, pending, np.int64(labels[child]))
                 if character != NO_CHARACTER:
@@ -79,7 +91,7 @@ def walk_text(
                     alive = table[state, ACCEPTING] != 0
                 else:
                     alive = following != INVALID
-                    alive = alive and _best_ending(starts, classes, table, state, following)[0] > 0
+                    alive = alive and _can_finish(starts, classes, table, state, following)
                 if alive:
                     queue[tail, NODE], queue[tail, STATE] = child, target
                     queue[tail, COUNT], queue[tail, PENDING] = count, following
@@ -92,20 +104,24 @@ def walk_text(
     return head, tail
 
 
-@njit(nogil=True)
+@_loop
 def collect(
-    first: Any, tokens: Any, spelling: int, starts: Any, classes: Any, table: Any, queue: Any
-) -> tuple[int, Any, int, int]:
-    """Move a finished walk's tokens to the front of its queue.
+    trie: Any, reading: Any, table: Any, queue: Any, origins: int, exits: Any
+) -> tuple[int, int, int, int]:
+    """Move a finished walk's tokens, other than those of its `origins`, to the front of its queue.
 
     Each gets its NEED, the fewest characters that the text will then have had, and its DISTANCE,
-    the bytes of that ending. Returns their number, (node, need) wherever the text may end, and the
-    highest need and distance. A token that ends with a string's closing quote is only an exit.
+    the bytes of that ending. Writes (node, need) wherever the text may end to `exits`, while there
+    is room. A token that ends with a string's closing quote is only an exit. Returns the numbers
+    of tokens and of exits, and the highest need and distance.
     """
-    exits = [0][:0]
-    found = most_need = most_distance = 0
+    first, _, tokens, _ = trie
+    spelling, starts, classes = reading
+    found = ends = most_need = most_distance = 0
     for entry in range(len(queue)):
         node, state, pending = queue[entry, NODE], queue[entry, STATE], queue[entry, PENDING]
+        if pending > 0 and tokens[node] < 0:
+            continue
         characters, size = table[state, CHARACTERS], table[state, BYTES]
         if pending > 0:
             characters, size = _best_ending(starts, classes, table, state, pending)
@@ -113,20 +129,22 @@ def collect(
             size += 1
         need = queue[entry, COUNT] + characters
         most_need = max(most_need, need)
-        if size == 0 and (pending == CLOSED or first[node] < first[node + 1]):
-            exits.append(node)
-            exits.append(need)
-        if tokens[node] >= 0 and pending != CLOSED:
+        if size == 0 and ends < len(exits) and (pending == CLOSED or first[node] < first[node + 1]):
+            exits[ends, 0], exits[ends, 1] = node, need
+            ends += 1
+        if tokens[node] >= 0 and pending != CLOSED and entry >= origins:
             queue[found, NODE], queue[found, NEED], queue[found, DISTANCE] = node, need, size
             most_distance = max(most_distance, size)
             found += 1
-    return found, np.array(exits, np.int32).reshape(-1, 2), most_need, most_distance
+    return found, ends, most_need, most_distance
 
 
-@njit(nogil=False)  # Too short to be worth the wait for the GIL afterwards.
+@njit(_nrt=False)  # Too short to be worth the wait for the GIL afterwards.
 def flip_bits(words: Any, tokens: Any, twins: Any, nodes: bytes, on: bool) -> None:
-    for node in np.frombuffer(nodes, np.int32):
-        token = tokens[node]
+    for start in range(0, len(nodes), 4):
+        token = tokens[
+            nodes[start] | nodes[start + 1] << 8 | nodes[start + 2] << 16 | nodes[start + 3] << 24
+        ]
         while token >= 0:
             if on:
                 words[token >> 5] |= 1 << (token & 31)
@@ -135,7 +153,7 @@ def flip_bits(words: Any, tokens: Any, twins: Any, nodes: bytes, on: bool) -> No
             token = twins[token]
 
 
-@njit(nogil=True)
+@_loop
 def spread(by_token: Any, tokens: Any, twins: Any, queue: Any, column: int) -> None:
     for entry in range(len(queue)):
         token = tokens[queue[entry, NODE]]

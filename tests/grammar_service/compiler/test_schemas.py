@@ -1,0 +1,160 @@
+"""What each keyword lets through, and how a schema is refused."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from replique.errors import GrammarError
+from tests.support.grammars import accepts, compiler, spec_of
+
+SHARED = Path(__file__).parents[4] / "shared" / "grammar"
+DRAFT_4 = {"$schema": "http://json-schema.org/draft-04/schema#"}
+INTEGER, STRING = {"type": "integer"}, {"type": "string"}
+PAIR = {"type": "object", "properties": {"a": INTEGER, "b": STRING}, "required": ["b"]}
+
+
+def verdicts(schema, texts, **options):
+    matcher = compiler().compile(spec_of(schema, **options))
+    return {text: accepts(matcher, text) for text in texts}
+
+
+def expected(good, bad):
+    return dict.fromkeys(good, True) | dict.fromkeys(bad, False)
+
+
+@pytest.mark.parametrize(
+    ("schema", "good", "bad"),
+    [
+        (PAIR, ['{"b":""}', '{"a":1,"b":"","c":[]}'], ['{"b":"","a":1}', '{"b":"","b":1}', "{}"]),
+        ({}, ["[" + " " * 16 + "]", '{ "a"\t:\n1 ,"b":2\r}'], ["[" + " " * 17 + "]", " 1", "1 "]),
+        ({"type": "number"}, ["-0.5", "1e-07", "9" * 32], ["01", "1.", "9" * 33, "1e999", "+1"]),
+        (INTEGER, ["1", "1.0", "-20.00"], ["1.5", "1.", "-"]),
+        (DRAFT_4 | {"minimum": 1, "exclusiveMinimum": True} | INTEGER, ["2"], ["1", "2.0"]),
+        ({"exclusiveMaximum": 0.3}, ["0.2999"], ["0.3", "0.29999999999999999999"]),
+        ({"multipleOf": 0.01}, ["19.99", "-3"], ["1.005"]),
+        ({"maximum": 2**63 - 1, "minimum": 2**63 - 2}, [str(2**63 - 1)], [str(2**63)]),
+        (STRING, [r'"\ud83d\ude00\/"', '"\x7f"'], [r'"\ud83d"', r'"\x"', '"\n"']),
+        ({"minLength": 2, "maxLength": 2}, ['"😀é"', r'"\ud83d\ude00\n"'], ['"😀"', '"abc"']),
+        ({"pattern": "b+c", "maxLength": 3}, ['"abc"', '"bc\\""'], ['"abbc"', '"ac"']),
+        ({"pattern": r"^\d$"}, ['"7"'], ['"٣"', '"7\\n"']),
+        ({"not": {"pattern": r"^\d$"}}, ['"x"'], ['"7"', '"٣"', '"7\\n"']),
+        ({"minProperties": 2}, ['{"a":1,"b":1}'], ['{"a":1,"a":1}', r'{"a":1,"\u0061":1}']),
+        ({"items": STRING, "uniqueItems": True}, ['["a","ab",""]'], ['["a","b","a"]']),
+        ({"items": {"enum": [1, [1]]}, "uniqueItems": True}, ["[[1],1]"], ["[1,1.0]", "[[1],[1]]"]),
+        ({"items": [INTEGER], "additionalItems": False} | DRAFT_4, ["[1]"], ["[1,2]", '[""]']),
+        ({"dependencies": {"a": ["b"], "c": {"maxProperties": 1}}}, ['{"c":1}'], ['{"a":1}']),
+        ({"$ref": "#x", "$defs": {"y": {"$anchor": "x", "const": 1}}}, ["1"], ["2"]),
+        (DRAFT_4 | {"$ref": "#x", "definitions": {"y": {"id": "#x"} | STRING}}, ['""'], ["2"]),
+        ({"format": "colour", "x-note": 1, "title": 7}, ['"a"'], []),
+    ],
+)
+def test_keyword_is_enforced(schema, good, bad):
+    assert verdicts(schema, good + bad) == expected(good, bad)
+
+
+@pytest.mark.parametrize(
+    ("name", "good", "bad"),
+    [
+        ("date", ["2024-02-29", "2000-02-29", "0001-12-31"], ["2100-02-29", "2023-04-31"]),
+        ("time", ["23:59:59.5+05:30", "00:00:00z"], ["24:00:00Z", "12:00:00", "12:00:60Z"]),
+        ("date-time", ["1999-01-01T10:00:00Z"], ["1999-01-01 10:00:00Z", "0000-01-01T10:00:00Z"]),
+        ("duration", ["P1Y2M3DT4H5M6S", "PT5M", "P2W"], ["P", "PT", "P1W2D", "P1H"]),
+        ("email", ["a.b+c@d-e.org"], ["a..b@c.org", "a@-b.org", "a", "a@b@c.org"]),
+        ("hostname", ["a-1.b", "a" * 63], ["a" * 64, "-a", "a_b", ".".join(["a" * 63] * 4)]),
+        ("ipv4", ["0.10.199.255"], ["256.0.0.1", "01.0.0.1", "1.2.3"]),
+        ("ipv6", ["::", "1::", "1:2:3:4:5:6:7:8", "::ffff:1.2.3.4"], ["1::2::3", "1:2", ":1::"]),
+        ("uri", ["https://u@[::1]:80/a%20b?c#d", "urn:a:b"], ["/a", "a://b c", "a:%zz"]),
+        ("uri-reference", ["", "../a?b", "//host", "#a", "a:b"], ["a b", "\\a", "#a#b"]),
+        ("uuid", ["123e4567-e89b-12d3-A456-426614174000"], ["123e4567e89b12d3a456426614174000"]),
+    ],
+)
+def test_format_is_enforced(name, good, bad):
+    good, bad = (list(map(json.dumps, texts)) for texts in (good, bad))
+    assert verdicts({"format": name}, good + bad) == expected(good, bad)
+
+
+@pytest.mark.parametrize(
+    ("schema", "good", "bad"),
+    [
+        (PAIR, ['{"a":1,"b":""}'], ['{"b":"","c":1}', '{"a":1.0,"b":""}']),
+        (PAIR | {"required": ["c"]}, ['{"a":1,"c":[]}'], ['{"c":1,"d":1}']),
+        (PAIR | {"additionalProperties": True}, ['{"b":"","c":1}'], []),
+        (PAIR | {"patternProperties": {"^x": {}}}, ['{"b":"","x":1}'], ['{"b":"","y":1}']),
+        (PAIR | {"minProperties": 3}, ['{"a":1,"b":"","c":1}'], ['{"a":1,"b":""}']),
+        ({"type": "object"}, ['{"c":1.0}'], []),
+    ],
+)
+def test_the_server_writes_listed_keys_and_plain_integers(schema, good, bad):
+    found = verdicts(schema, good + bad, listed_keys_only=True, plain_integers=True)
+    assert found == expected(good, bad)
+
+
+@pytest.mark.parametrize(
+    ("subschema", "path", "words"),
+    [
+        ({"$ref": "https://example.com/a.json"}, ".$ref", "never fetched"),
+        ({"$ref": "#/$defs/none"}, ".$ref", "leads to nothing"),
+        ({"$ref": "#/properties/a"}, "", "too deeply"),
+        ({"type": "text"}, ".type", "not a type"),
+        ({"format": "iri"}, ".format", "not enforced"),
+        ({"pattern": "(a"}, ".pattern", "missing )"),
+        ({"pattern": r"(a)\1", "format": "uri"}, ".pattern", "backreferences"),
+        ({"patternProperties": {"[": {}}}, ".patternProperties.[", "missing ]"),
+        ({"uniqueItems": True}, ".uniqueItems", "list the values"),
+        ({"not": {"uniqueItems": True}}, ".not.uniqueItems", "must fail"),
+        ({"anyOf": [{}, 3]}, ".anyOf[1]", "must be an object"),
+        ({"minItems": -1}, ".minItems", "whole number"),
+        ({"multipleOf": 0}, ".multipleOf", "above 0"),
+        ({"required": "a"}, ".required", "array of names"),
+        ({"enum": []}, "", "(enum)"),
+        ({"type": "array", "minItems": 3, "maxItems": 1}, "", "minItems, maxItems"),
+        ({"type": "array", "minItems": 1, "items": {"$ref": "#"}}, "", "without end"),
+    ],
+)
+def test_refusal_names_the_place_and_the_cause(subschema, path, words):
+    with pytest.raises(GrammarError) as refusal:
+        compiler().json_schema(
+            {"type": "object", "properties": {"a": subschema}, "required": ["a"]}
+        )
+    assert refusal.value.field == f"schema.properties.a{path}"
+    assert words in refusal.value.reason
+
+
+def test_alternatives_that_nest_do_not_multiply():
+    options = [{"properties": {"in": {"$ref": "#"}, name: INTEGER}} for name in "abc"]
+    text = '{"in":' * 200 + "0" + ',"b":1}' * 200
+    assert verdicts({"anyOf": options}, [text, text + "}"]) == {text: True, text + "}": False}
+
+
+@pytest.mark.parametrize(
+    ("name", "least"), [("maskbench", 285), ("json-schema-suite", 300), ("hard", 15)]
+)
+def test_published_cases_pass_and_no_invalid_instance_does(name, least):
+    if not SHARED.is_dir():
+        pytest.skip(f"{SHARED} holds other people's cases, and is not part of the repository")
+    passes = 0
+    for line in (SHARED / f"{name}.jsonl").read_bytes().splitlines():
+        case = json.loads(line)
+        try:
+            kind = "regex" if "regex" in case else "schema"
+            start = (compiler().regex if kind == "regex" else compiler().json_schema)(case[kind])
+        except GrammarError:
+            continue
+        right = True
+        for test in case["tests"]:
+            text = test["text"] if "text" in test else json.dumps(test["data"], ensure_ascii=False)
+            is_accepted = takes(start.copy(), text)
+            assert test["valid"] or not is_accepted, case["id"]
+            right &= is_accepted == test["valid"]
+        passes += right
+    assert passes >= least
+
+
+def takes(matcher, text):
+    try:
+        for byte in text.encode():
+            matcher.advance(byte)
+    except GrammarError:
+        return False
+    return matcher.can_end()
