@@ -9,7 +9,13 @@ from replique.errors import RequestError
 from replique.frontend import Chat, Options
 from replique.frontend.chat import ChatSettings
 from replique.frontend.fields import Fields, Flag, Text
-from replique.frontend.messages import CalledFunction, ChatMessage, Content, EarlierCall
+from replique.frontend.messages import (
+    MAX_MESSAGES,
+    CalledFunction,
+    ChatMessage,
+    Content,
+    EarlierCall,
+)
 from replique.frontend.options import TopCount
 from replique.frontend.structured import Answer, ResponseFormat
 
@@ -38,7 +44,11 @@ def _items(value: Any) -> Any:
 
 
 class ResponsesRequest(Options, ChatSettings):
-    input: Annotated[list[dict[str, Any]], Field(fail_fast=True), BeforeValidator(_items)]
+    input: Annotated[
+        list[dict[str, Any]],
+        Field(max_length=MAX_MESSAGES, fail_fast=True),
+        BeforeValidator(_items),
+    ]
     instructions: Text | None = None
     text: _TextSettings = Field(default_factory=_TextSettings)
     reasoning: _Reasoning = Field(default_factory=_Reasoning)
@@ -54,6 +64,7 @@ class ResponsesRequest(Options, ChatSettings):
         "previous_response_id": NOT_STORED,
         "conversation": NOT_STORED,
         "background": NOT_STORED,
+        "logprobs": "is for /v1/chat/completions; here, use top_logprobs",
         "prompt": "stored prompts are not supported; send instructions and input",
     }
 

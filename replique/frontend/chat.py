@@ -9,7 +9,7 @@ from pydantic import Field
 from replique.constraints import Choice, Regex
 from replique.errors import RequestError
 from replique.frontend.fields import Fields, Flag, Text
-from replique.frontend.messages import ChatMessage
+from replique.frontend.messages import MAX_MESSAGES, ChatMessage
 from replique.frontend.structured import Answer
 from replique.frontend.tools import MAX_TOOLS, Toolbox
 from replique.text.conversation import ConversationAdapter
@@ -36,7 +36,7 @@ class ChatSettings(Fields):
 
 
 class Chat(ChatSettings):
-    messages: list[ChatMessage] = Field(min_length=1, fail_fast=True)
+    messages: list[ChatMessage] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
 
 
 class ChatRenderer:

@@ -1,6 +1,8 @@
 """Reading callers' JSON into typed models, with errors that name the field as they spelt it."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from difflib import get_close_matches
+from itertools import islice
 from numbers import Integral, Real
 from typing import Annotated, Any, Self
 
@@ -42,6 +44,23 @@ _REASONS = {
     "list_type": "must be an array",
     "extra_forbidden": "is not a known option",
 }
+
+
+def check_names(
+    value: Mapping[str, Any], known: Collection[str], unsupported: Mapping[str, str], path: str
+) -> None:
+    """Refuse what asks for something `unsupported`, giving its reason, and misspelt names."""
+    for name, reason in unsupported.items():
+        if value.get(name):
+            raise RequestError(join_path(path, name), reason)
+    # Clients add fields of their own, which are harmless. A near miss is a lost option.
+    unknown = (name for name in value if name not in known and name not in unsupported)
+    for name in islice(unknown, 64):
+        close = get_close_matches(str(name)[:64], known, n=1, cutoff=0.87)
+        if close and value[name] is not None:
+            raise RequestError(
+                join_path(path, name), f"is not a known option; did you mean {close[0]}?"
+            )
 
 
 def join_path(path: str, *steps: str | int) -> str:

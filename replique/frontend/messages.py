@@ -9,6 +9,9 @@ from replique.errors import RequestError
 from replique.frontend.fields import Fields, Text
 from replique.text.template import Message
 
+MAX_MESSAGES = 32_768
+MAX_CALLS_IN_A_MESSAGE = 1024
+
 _TEXT_KEYS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
 # Another model's, carried along in the history.
 _REASONING_PARTS = ("reasoning", "thinking", "redacted_thinking")
@@ -79,7 +82,9 @@ class ChatMessage(Fields):
     reasoning_content: Any = Field(
         default=None, validation_alias=AliasChoices("reasoning_content", "reasoning")
     )
-    tool_calls: list[EarlierCall] = Field(default_factory=list, fail_fast=True)
+    tool_calls: list[EarlierCall] = Field(
+        default_factory=list, max_length=MAX_CALLS_IN_A_MESSAGE, fail_fast=True
+    )
     function_call: CalledFunction | None = None
     tool_call_id: Text | None = None
 

@@ -2,20 +2,18 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from difflib import get_close_matches
 from functools import cache
-from itertools import islice
 from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import AliasChoices, BeforeValidator, Field, PlainValidator, PrivateAttr
 
-from replique.errors import RequestError
 from replique.frontend.fields import (
     Flag,
     Integer,
     Number,
     Text,
     TokenIds,
+    check_names,
     join_path,
     listed,
     token_id_lists,
@@ -108,7 +106,8 @@ class Options(ConstraintFields):
     @classmethod
     def parse(cls, value: Any, path: str = "") -> Self:
         if isinstance(value, Mapping):
-            cls._check_names(value, path)
+            known = {each for names in _spellings(cls).values() for each in names}
+            check_names(value, known, cls.unsupported, path)
         options = super().parse(value, path)
         options._path = path
         options._given = frozenset(name for name, item in value.items() if item is not None)
@@ -130,21 +129,6 @@ class Options(ConstraintFields):
         if names is None:
             return name
         return join_path(self._path, next((each for each in names if each in self._given), name))
-
-    @classmethod
-    def _check_names(cls, value: Mapping[str, Any], path: str) -> None:
-        for name, reason in cls.unsupported.items():
-            if value.get(name):
-                raise RequestError(join_path(path, name), reason)
-        # Clients add fields of their own, which are harmless. A near miss is a lost option.
-        known = {each for names in _spellings(cls).values() for each in names}
-        unknown = (name for name in value if name not in known and name not in cls.unsupported)
-        for name in islice(unknown, 64):
-            close = get_close_matches(str(name)[:64], known, n=1, cutoff=0.87)
-            if close and value[name] is not None:
-                raise RequestError(
-                    join_path(path, name), f"is not a known option; did you mean {close[0]}?"
-                )
 
 
 @cache

@@ -7,7 +7,16 @@ from pydantic import BeforeValidator, ConfigDict, Field, PlainValidator, Private
 
 from replique.errors import RequestError
 from replique.frontend.completion import Completion
-from replique.frontend.fields import Fields, Flag, Integer, Text, listed, plain, token_id_lists
+from replique.frontend.fields import (
+    Fields,
+    Flag,
+    Integer,
+    Text,
+    check_names,
+    listed,
+    plain,
+    token_id_lists,
+)
 from replique.frontend.frontend import Frontend, Prompt
 from replique.frontend.options import Options, Scoring, TopCount
 from replique.request import TokenLogprobs
@@ -20,6 +29,7 @@ _UNSUPPORTED = {
     "video_data": "video is not supported",
     "input_embeds": Options.unsupported["prompt_embeds"],
     "token_ids_logprob": "is not supported; use top_logprobs_num",
+    "tools": "are for /v1/chat/completions",
     **Options.unsupported,
 }
 
@@ -67,9 +77,7 @@ class GenerateRequest(Fields):
     @classmethod
     def parse(cls, value: Any, path: str = "") -> Self:
         request = super().parse(value, path)
-        for name, reason in _UNSUPPORTED.items():
-            if value.get(name):
-                raise RequestError(name, reason)
+        check_names(value, cls.model_fields, _UNSUPPORTED, path)
         for name in Options.model_fields.keys() | {"max_new_tokens"}:
             if value.get(name) is not None:
                 raise RequestError(name, "belongs in sampling_params")

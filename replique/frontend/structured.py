@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal
 
-from pydantic import ConfigDict, Field
+from pydantic import BeforeValidator, ConfigDict, Field
 
 from replique.constraints import Choice, JsonSchema, Regex
 from replique.errors import RequestError
@@ -32,6 +32,12 @@ def json_schema(schema: Any, field: str) -> JsonSchema:
     return JsonSchema(source, field, listed_keys_only=True, plain_integers=True)
 
 
+def _supported(kind: Any) -> Any:
+    if kind in ("grammar", "structural_tag"):
+        raise ValueError(NO_GRAMMARS if kind == "grammar" else NO_TAGS)
+    return kind
+
+
 class _NamedSchema(Fields):
     body: Any = Field(None, alias="schema")
 
@@ -39,7 +45,7 @@ class _NamedSchema(Fields):
 class ResponseFormat(_NamedSchema):
     """Chat's `response_format`, or the Responses API's flatter `text.format`."""
 
-    type: Literal["text", "json_object", "json_schema"]
+    type: Annotated[Literal["text", "json_object", "json_schema"], BeforeValidator(_supported)]
     json_schema: _NamedSchema | None = None
 
     def answers(self, path: str) -> Iterator[Answer]:

@@ -7,13 +7,16 @@ from typing import Annotated, Any
 from pydantic import Field
 
 from replique.errors import RequestError
-from replique.frontend.fields import Fields, Text
+from replique.frontend.fields import Fields, Text, check_names
 from replique.frontend.structured import json_schema
 from replique.text.tools.grammar import Function
 
 MAX_TOOLS = 512
 
 _NO_PARAMETERS = {"type": "object", "properties": {}, "additionalProperties": False}
+_OTHER_SCHEMA_NAMES = dict.fromkeys(
+    ("input_schema", "inputSchema", "schema"), "is not a known option; did you mean parameters?"
+)
 
 
 class _Definition(Fields):
@@ -70,6 +73,7 @@ def _unwrap(tool: Any, path: str) -> tuple[dict[str, Any], str]:
 
 
 def _function(definition: dict[str, Any], path: str) -> Function:
+    check_names(definition, _Definition.model_fields, _OTHER_SCHEMA_NAMES, path)
     parsed = _Definition.parse(definition, path)
     schema = parsed.parameters or _NO_PARAMETERS
     kinds = schema.get("type", "object")

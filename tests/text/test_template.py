@@ -72,7 +72,7 @@ def test_prompts_equal_transformers(frontends, oracle, name):
         assert prompt_ids(frontends[name], messages) == oracle(name, messages)
     closed = {"add_generation_prompt": False}
     assert prompt_ids(frontends[name], messages, **closed) == oracle(name, messages, **closed)
-    started = [say("user", "Count"), say("assistant", "One, two,")]
+    started = [say("user", "Count"), say("assistant", "One, two, ")]
     expected = oracle(name, started, continue_final_message=True, **closed)
     assert prompt_ids(frontends[name], started, continue_final_message=True) == expected
 

@@ -107,6 +107,7 @@ def test_nulls_and_other_clients_fields_are_accepted(http, stream):
             "audio": None,
             "annotations": [],
         },
+        {"role": "assistant", "content": [{"type": "thinking", "thinking": "Hm"}, "Yes"]},
         {"role": "user", "content": [{"type": "text", "text": "A", "cache_control": {}}]},
     ]
     body = {**dict.fromkeys(nulls.split()), **extras, "messages": history}

@@ -83,3 +83,13 @@ def test_tokenize_gives_the_ids_that_generation_uses(http, stream):
     assert (
         http.post("/detokenize", json={"tokens": raw["tokens"]}).json()["prompt"] == "<|im_end|> é"
     )
+
+
+def test_tokenize_and_detokenize_take_batches(http):
+    batch = http.post("/tokenize", json={"prompt": ["a", "é 🦉"]}).json()
+    assert (batch["tokens"][0], batch["count"]) == ([81], [1, len(batch["tokens"][1])])
+    assert http.post("/detokenize", json={"tokens": batch["tokens"]}).json()["text"] == [
+        "a",
+        "é 🦉",
+    ]
+    assert http.post("/detokenize", json={"tokens": []}).json()["text"] == ""

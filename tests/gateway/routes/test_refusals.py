@@ -88,6 +88,13 @@ REFUSALS = [
     (CHAT, {"modalities": ["text", "audio"]}, "modalities[1]"),
     (CHAT, {"chat_template_kwargs": {"messages": []}}, "chat_template_kwargs.messages"),
     (CHAT, {"model": 5}, "model"),
+    (CHAT, {"messages": [say("user", "")] * 32_769}, "messages"),
+    (CHAT, {"extra_body": {"guided_regex": "a"}}, "extra_body"),
+    (CHAT, {"sampling_params": {"temperature": 0}}, "sampling_params"),
+    (CHAT, {"guided_json": {}, "guided_whitespace_pattern": ""}, "guided_whitespace_pattern"),
+    (CHAT, {"tools": [{"name": "a", "input_schema": {"type": "object"}}]}, "tools[0].input_schema"),
+    (CHAT, {"tools": [{"name": "a", "paramters": {}}]}, "tools[0].paramters"),
+    (CHAT, {"tools": [TOOL], "guided_choice": ["a", "<tool_call>{}"]}, "guided_choice"),
     (COMPLETIONS, {"prompt": ""}, "prompt"),
     (COMPLETIONS, {"prompt": []}, "prompt"),
     (COMPLETIONS, {"prompt": ["a", 1]}, "prompt"),
@@ -107,6 +114,7 @@ REFUSALS = [
     (RESPONSES, {"max_output_tokens": 10**6}, "max_output_tokens"),
     (RESPONSES, {"text": {"format": {"type": "json_schema"}}}, "text.format.schema"),
     ("/generate", {"text": []}, "text"),
+    ("/generate", {"sampling_param": {}}, "sampling_param"),
     ("/tokenize", {}, "prompt"),
     ("/detokenize", {"tokens": [2**40]}, "tokens"),
 ]
@@ -132,6 +140,33 @@ def test_a_body_that_is_no_json_object_is_refused(http, body):
     reply = http.post(CHAT, content=body)
     assert reply.status_code == 400
     assert reply.json()["error"]["message"].startswith("The body ")
+
+
+@pytest.mark.parametrize(
+    ("fields", "missing"),
+    [
+        ({"guided_grammar": "root ::= a"}, "EBNF"),
+        ({"response_format": {"type": "structural_tag"}}, "structural tags"),
+        ({"messages": [say("user", [IMAGE])]}, "images"),
+        ({"use_beam_search": True}, "beam search"),
+        ({"lora_path": "adapter"}, "LoRA"),
+    ],
+)
+def test_what_is_missing_is_named(http, fields, missing):
+    assert missing in http.post(CHAT, json={**MINIMAL[CHAT], **fields}).json()["error"]["message"]
+
+
+def test_no_field_of_openais_sdk_is_taken_for_a_misspelling(http):
+    from openai.types import chat, completion_create_params, responses
+
+    for route, fields in [
+        (CHAT, chat.completion_create_params.CompletionCreateParamsBase),
+        (COMPLETIONS, completion_create_params.CompletionCreateParamsBase),
+        (RESPONSES, responses.response_create_params.ResponseCreateParamsBase),
+    ]:
+        assert len(fields.__annotations__) > 10
+        for name in fields.__annotations__:
+            assert "did you mean" not in http.post(route, json={name: "x"}).text
 
 
 def test_unknown_models_and_routes_are_not_found(http):
