@@ -45,12 +45,12 @@ class GrammarCompiler:
         """Compilers may share a `cache`. With `record`, call `take_discoveries` now and then."""
         self.vocabulary = vocabulary
         self.limits = limits or Limits()
-        self._cache = cache or Cache(self.limits.cache_bytes)
+        self.cache = cache or Cache(self.limits.cache_bytes)
         self._identity = object()  # In keys, where `self` would keep the trie alive.
-        trie = Trie(vocabulary, Memo(self._cache, self.limits.grammar_bytes))
-        self._lexicon = Lexicon(trie, self.limits, self._cache)
-        self._masks = Masks(trie, Memo(self._cache, self._cache.budget // 8))
-        self._discoveries = Discoveries(trie, self._cache, record)
+        trie = Trie(vocabulary, Memo(self.cache, self.limits.grammar_bytes))
+        self._lexicon = Lexicon(trie, self.limits, self.cache)
+        self._masks = Masks(trie, Memo(self.cache, self.cache.budget // 8))
+        self._discoveries = Discoveries(trie, self.cache, record)
         self._has_adopted = False
 
     @classmethod
@@ -87,12 +87,12 @@ class GrammarCompiler:
         if matcher := self.cached(spec):
             return matcher
         grammar = Grammar(spec.constraint, self._lexicon)
-        self._cache.put((self._identity, spec.constraint), grammar, grammar.size)
+        self.cache.put((self._identity, spec.constraint), grammar, grammar.size)
         return self._matcher(grammar, spec)
 
     def cached(self, spec: GrammarSpec) -> Matcher | None:
         """As `compile`, or None if that would take any work."""
-        grammar = self._cache.get((self._identity, spec.constraint))
+        grammar = self.cache.get((self._identity, spec.constraint))
         return None if grammar is None else self._matcher(grammar, spec)
 
     def grammar_key(self, spec: GrammarSpec) -> str:
@@ -119,7 +119,7 @@ class GrammarCompiler:
                 f"no valid output is sure to fit in {spec.finish_within} tokens; "
                 f"allow at least {grammar.shortest + 1}",
             )
-        self._cache.get(grammar.memo)  # Keeps it from being the next to go.
+        self.cache.get(grammar.memo)  # Keeps it from being the next to go.
         scanner: Scanner = scan
         if self._discoveries.record or self._has_adopted:
             grammar.key = grammar.key or self.grammar_key(spec)

@@ -2,6 +2,7 @@
 
 import heapq
 from collections import defaultdict
+from functools import cached_property
 from itertools import count
 
 from replique.grammar_service.compiler.automata.automaton import CHARACTER, Automaton, Row, State
@@ -33,7 +34,9 @@ class PatternAutomaton(Automaton):
     """A term without assertions can always be finished and knows its own weight, so it stays lazy.
 
     With assertions, which is also how patterns are intersected and negated, only a search can tell
-    a dead end. Those states are explored at once, as far as their assertions stay undecided.
+    a dead end. Those states are explored at once, as far as their assertions stay undecided, so
+    that one that costs too much is refused up front. Text that merely avoids some patterns can
+    nearly always end at once or soon, so its states are searched from as they are reached.
     """
 
     def __init__(
@@ -53,10 +56,12 @@ class PatternAutomaton(Automaton):
         self._row_work = row_work
         self._explored: dict[State, Row] = {}
         start = terms.after(term, 0)
-        if start.traits & ASSERTS:
+        self.start = None if start is terms.nothing else start
+        if _only_avoids(terms, start):
+            self.start = self._weighed(start, meter)
+        elif start.traits & ASSERTS:
             self._explore(start, meter)
-        alive = start in self._explored if start.traits & ASSERTS else start is not terms.nothing
-        self.start = start if alive else None
+            self.start = start if start in self._explored else None
         self.work = meter.spent
 
     def build_row(self, state: State) -> Row:
@@ -65,6 +70,9 @@ class PatternAutomaton(Automaton):
             return self._explored[state]
         meter = Meter("mask_work", self._row_work)
         targets = _Derivation(self.terms, state, meter).targets(self.partition.signatures)
+        if state.traits & ASSERTS:
+            live = {each: self._weighed(each, meter) for each in dict.fromkeys(targets) if each}
+            targets = [target and live[target] for target in targets]
         return Row(tuple(targets), meter.spent)
 
     def simplify(
@@ -102,12 +110,34 @@ class PatternAutomaton(Automaton):
             term = terms.repeat(self._clamp(body, keep_weight), least, most)
         return terms.sequence([*heads, term])
 
+    @cached_property
+    def _steps(self) -> list[int]:
+        """The weight of each class's lightest character."""
+        members = map(self.partition.members, range(1, len(self.partition.signatures)))
+        return [0] + [CHARACTER + self.terms.fewest_bytes(each) for each in members]
+
+    def _weighed(self, start: Term, meter: Meter) -> Term | None:
+        """`start` with its weight set by Dijkstra's search forwards, or None if it is a dead end."""
+        order, seen = count(), set()
+        pending = [(0, 0, start)] if start.traits & ASSERTS else []
+        while pending:
+            weight, _, state = heapq.heappop(pending)
+            if state in seen:
+                continue
+            seen.add(state)
+            derivation = _Derivation(self.terms, state, meter)
+            if not state.traits & ASSERTS or derivation.accepts():
+                start.weight, start.accepting = weight, weight == 0
+                return start
+            targets = derivation.targets(self.partition.signatures)
+            for target, step in zip(targets, self._steps, strict=True):
+                if target is not None:
+                    rest = 0 if target.traits & ASSERTS else target.weight
+                    heapq.heappush(pending, (weight + step + rest, next(order), target))
+        return None if seen else start
+
     def _explore(self, start: Term, meter: Meter) -> None:
-        partition = self.partition
-        steps = [0] + [
-            CHARACTER + self.terms.fewest_bytes(partition.members(number))
-            for number in range(1, len(partition.signatures))
-        ]
+        partition, steps = self.partition, self._steps
         rows: dict[Term, list[Term | None]] = {}
         sources: defaultdict[Term, list[tuple[Term, int]]] = defaultdict(list, {start: []})
         endings: list[tuple[int, int, Term]] = []
@@ -140,6 +170,13 @@ class PatternAutomaton(Automaton):
             state.weight, state.accepting = weights[state], weights[state] == 0
             targets = tuple(target if target in weights else None for target in rows[state])
             self._explored[state] = Row(targets, 1)
+
+
+def _only_avoids(terms: Terms, term: Term) -> bool:
+    if not isinstance(term, Chain) or term.parts[1] is not terms.any_text:
+        return False
+    head = term.parts[0]
+    return isinstance(head, Ahead) and not any(wanted for _, wanted in head.parts[0])
 
 
 class _Derivation:

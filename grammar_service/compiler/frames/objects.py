@@ -1,4 +1,4 @@
-"""Objects: the listed keys in their order, and unlisted ones once no required key is due."""
+"""Objects: the listed keys in their order, with unlisted ones among or after them."""
 
 from collections.abc import Iterable, Sequence
 from itertools import accumulate, islice
@@ -36,10 +36,13 @@ class Object(Container):
         others: Sequence[tuple[Stock, Part]],
         counts: tuple[int, int | None],
         needs_unlisted: bool,
+        required_first: bool,
     ) -> None:
+        """With `required_first`, no unlisted key comes while a required one is due."""
         super().__init__(scope, name, lexicon.braces, lexicon.comma, (0, 0, needs_unlisted, _NONE))
         self._colon, self._quote = lexicon.colon, lexicon.quote
         self._all_members = members
+        self._required_first = required_first
         self._least, self._most = counts
         self._listed = _Listed(self)
         self._others = others
@@ -74,15 +77,11 @@ class Object(Container):
         return self.empty_weight() if self._fits(self.start[1][1]) else NEVER
 
     def entries(self, progress: Progress) -> Sequence[Frames]:
-        index = progress[0]
         entries: list[Frames] = []
         if self.next_words(progress, limit=1):
             entries.append(((self._listed, (progress, b"")),))
-        if (
-            self._others
-            and not self._due_counts[index]
-            and self._fits(self._past(progress, b"any"))
-        ):
+        must_wait = self._required_first and self._due_counts[progress[0]]
+        if self._others and not must_wait and self._fits(self._past(progress, b"any")):
             charge_for(progress[3], self.memo)
             begun = [rule.begin(progress) for rule, value in self._unlisted if value.weight < NEVER]
             entries += [(self._quote, *frames) for frames in begun if frames]

@@ -17,6 +17,7 @@ from replique.grammar_service.compiler.schema.document import Document, Node
 from replique.grammar_service.compiler.schema.members import Layout, Members
 from replique.grammar_service.compiler.schema.reader import Reader
 from replique.grammar_service.compiler.schema.shapes import (
+    EVERY_SHAPE,
     IMPOSSIBLE,
     Arrays,
     Claims,
@@ -48,6 +49,7 @@ class Builder:
         self._reader = Reader(self._document, limits, workshop.meter)
         self._values = Values(workshop, schema.plain_integers or self._document.draft <= 4)
         self._members = Members(self._reader, self._values, schema.listed_keys_only)
+        self._is_served = schema.listed_keys_only
         self._by_claims: dict[Claims, Alternatives] = {}
         self._by_shape: dict[object, list[Part]] = {}
         self._pending: list[Claims] = []
@@ -138,7 +140,9 @@ class Builder:
                 others.append((keys, self._value(claims)))
         counts = shape.least, shape.most
         make = self._workshop.make
-        return make(Object, self._lexicon, members, others, counts, layout.needs_unlisted)
+        return make(
+            Object, self._lexicon, members, others, counts, layout.needs_unlisted, self._is_served
+        )
 
     def _stock(self, names: Strings, listed: dict[str, bytes], wanted: int) -> Stock | None:
         if not (frame := self._values.string(names, is_key=True)):
@@ -156,6 +160,7 @@ class Builder:
         length = items.index(IMPOSSIBLE) if IMPOSSIBLE in items else math.inf
         if shape.unique and min(length, math.inf if shape.most is None else shape.most) > 1:
             used = [self._reader.shapes(claims) for claims in items[: shape.most]]
+            used = [_as_meant(shapes) for shapes in used]
             is_uniform = len(items) == 1 and not shape.tallies
             open_ended = [each for each in used[0] if is_uniform and _is_open_string(each)]
             finite = [each for shapes in used for each in shapes if each not in open_ended]
@@ -201,6 +206,14 @@ class Builder:
         if not isinstance(shape, Literal) and shape.values is None:
             keyword.refuse(_NOT_UNIQUE)
         return self._values.spellings(shape).items()
+
+
+def _as_meant(shapes: list[Shape]) -> list[Shape]:
+    """A schema that has rules for strings, and none even for its type, is meant for strings."""
+    strings: list[Shape] = [shape for shape in shapes if isinstance(shape, Strings)]
+    others = [shape for shape in EVERY_SHAPE if not isinstance(shape, Strings)]
+    is_silent = len(shapes) == len(strings) + len(others) and all(each in shapes for each in others)
+    return strings if is_silent and strings and Strings() not in strings else shapes
 
 
 def _is_open_string(shape: Shape) -> TypeGuard[Strings]:

@@ -107,16 +107,16 @@ def retained(work):
 
 @pytest.mark.parametrize("kind", ["schemas", "patterns"])
 def test_the_cache_holds_no_more_memory_than_it_counts(kind):
-    cache = Cache(1 << 20)
+    cache = Cache(300_000)
     bounded = GrammarCompiler(VOCABULARY, cache=cache)
 
     def work(chosen):
-        for rng in map(random.Random, range(150)):
+        for rng in map(random.Random, range(50)):
             is_schema = kind == "schemas"
             constraint = (
                 spec_of(random_schema(rng)).constraint
                 if is_schema
-                else Regex(random_pattern(rng, 4))
+                else Regex(random_pattern(rng))
             )
             try:
                 list(walk(chosen.compile(GrammarSpec(constraint)), rng, 20))
