@@ -37,11 +37,11 @@ class PodCollector(Collector):
         counts = library.counts()
         for name, meaning, value in (
             ("masks", "Masks answered.", stats.masks),
-            ("computed_masks", "Masks that no cache held.", counts["masks_computed"]),
             ("slot_writes", "Masks sent whole, and not as a slot number.", stats.slot_writes),
             ("slow_calls", "Calls, opens aside, that went to the slow lane.", stats.slow_calls),
             ("refusals", "Sessions ended by a grammar error.", stats.refusals),
-            ("redis_reused_masks", "Masks taken from Redis.", counts["masks_adopted"]),
+            ("redis_reused_masks", "Parts of masks taken from Redis.", counts["masks_adopted"]),
+            ("redis_missed_masks", "Parts of masks that Redis lacked.", counts["masks_computed"]),
             ("redis_corrupt_entries", "Redis entries rejected.", stats.redis_corrupt_entries),
             ("redis_errors", "Redis calls that failed or timed out.", stats.redis_errors),
         ):

@@ -51,7 +51,7 @@ def test_second_pod_reuses_the_first_ones_vocabulary_and_masks(pods, client):
     assert first.metric(REUSED) == 0
     assert second.metric(REUSED) > 0
     assert second.metric(LOOKUPS, kind="vocabulary", result="hit") == 1
-    computed = [pod.metric("replique_grammar_computed_masks_total") for pod in pods]
+    computed = [pod.metric("replique_grammar_redis_missed_masks_total") for pod in pods]
     assert computed[1] < computed[0]
 
 
