@@ -1,11 +1,13 @@
 """The contract as a property: a request's bits alone are its bits under any conditions."""
 
 import random
+import time
 from collections import Counter
 from dataclasses import asdict, replace
 
 from replique.constraints import GrammarSpec, JsonSchema, Regex
 from replique.inference.masks.local import LocalMasks
+from replique.inference.masks.source import MaskUpdate
 from replique.inference.worker import Worker
 from replique.request import GenerationRequest, SamplingParams
 from tests.support.worker import Caller, generate
@@ -22,6 +24,26 @@ GRAMMARS = [
 ]
 GROWER = 3
 """The request with a short prompt and a long output. Copies of it outgrow a small cache."""
+
+
+class LateMasks(LocalMasks):
+    """Holds back every few answers for long enough that their rows sit a step out."""
+
+    calls = 0
+    held_until = 0
+
+    def advance(self, *arguments):
+        self.calls += 1
+        if self.calls % 5 == 0:
+            self.held_until = time.monotonic() + 0.02
+        super().advance(*arguments)
+
+    def poll(self, timeout):
+        if time.monotonic() >= self.held_until:
+            return super().poll(timeout)
+        time.sleep(timeout)
+        self._wake()
+        return MaskUpdate()
 
 
 def random_requests(rng, info, count, longest_prompt, longest_output, grammars):
@@ -135,7 +157,7 @@ def check_invariance(base, variations, seed, count=8, longest_prompt=150, longes
 
     exercised = Counter()
     for variation in variations:
-        with Worker(replace(base, **variation), LocalMasks, progress=False) as worker:
+        with Worker(replace(base, **variation), LateMasks, progress=False) as worker:
             assert worker.info.fingerprint == fingerprint, variation
             run_crowded(worker, rng, requests, replies)
             for request, reply in list(zip(requests, replies, strict=True))[:2]:
