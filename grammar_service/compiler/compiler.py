@@ -47,7 +47,7 @@ class GrammarCompiler:
         self.limits = limits or Limits()
         self.cache = cache or Cache(self.limits.cache_bytes)
         self._identity = object()  # In keys, where `self` would keep the trie alive.
-        trie = Trie(vocabulary, Memo(self.cache, self.limits.grammar_bytes))
+        trie = Trie(vocabulary, Memo(self.cache, self.limits.state_bytes))
         self._lexicon = Lexicon(trie, self.limits, self.cache)
         self._masks = Masks(trie, Memo(self.cache, self.cache.budget // 8))
         self._discoveries = Discoveries(trie, self.cache, record)

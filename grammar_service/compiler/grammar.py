@@ -14,10 +14,9 @@ from replique.constraints import (
     Repeat,
 )
 from replique.errors import GrammarError
-from replique.grammar_service.compiler.frames.lexicon import Lexicon
+from replique.grammar_service.compiler.frames.lexicon import Lexicon, Recipe
 from replique.grammar_service.compiler.frames.rule import Alternatives, Fixed, Loop, Part, Series
 from replique.grammar_service.compiler.frames.stacks import push
-from replique.grammar_service.compiler.frames.text import Text
 from replique.grammar_service.compiler.frames.words import Control
 from replique.grammar_service.compiler.frames.workshop import Workshop
 from replique.grammar_service.compiler.schema.builder import Builder
@@ -138,8 +137,8 @@ class _Assembler:
             raise Refusal(f"token id {control.token_id} is outside the vocabulary")
         return self._lexicon.trie.spellings[control.token_id]
 
-    def _text(self, text: Text) -> Part:
-        text = self._workshop.using(text)
+    def _text(self, recipe: Recipe) -> Part:
+        text = self._workshop.using(recipe)
         if (place := text.begin()) is None:
             raise Refusal("matches no text that this vocabulary can spell")
         return Fixed((text, place))

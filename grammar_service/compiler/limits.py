@@ -18,9 +18,9 @@ class Limits:
     source_bytes: int = _limit(2 << 20, "size of one request's schemas, patterns and choices")
     depth: int = _limit(100, "nesting of subschemas, of references, or of a pattern's groups")
     alternatives: int = _limit(1024, "cases into which one subschema may split")
-    compile_work: int = _limit(200_000, "steps of work to compile one request's grammar")
-    mask_work: int = _limit(200_000, "steps of work to run one pattern over the vocabulary")
-    grammar_bytes: int = _limit(
+    compile_work: int = _limit(120_000, "steps of work to compile one request's grammar")
+    mask_work: int = _limit(120_000, "steps of work to run one pattern over the vocabulary")
+    state_bytes: int = _limit(
         16 << 20, "memory in which one grammar or pattern remembers its states"
     )
     cache_bytes: int = _limit(256 << 20, "memory for all cached grammars and masks together")

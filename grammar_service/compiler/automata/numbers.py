@@ -9,6 +9,7 @@ from replique.grammar_service.compiler.automata import characters
 from replique.grammar_service.compiler.automata.automaton import CHARACTER, Automaton, Row, State
 from replique.grammar_service.compiler.cache import Memo
 from replique.grammar_service.compiler.tokens.spelling import RAW
+from replique.grammar_service.compiler.work import Meter
 
 MOST_DIGITS = 32
 """In a run of digits, unless the range holds no number that short."""
@@ -44,10 +45,11 @@ class _Prefix(State):
 class NumberAutomaton(Automaton):
     """All sums are on integers: magnitudes in units of the last decimal place allowed."""
 
-    def __init__(self, numerals: Numerals, memo: Memo) -> None:
+    def __init__(self, numerals: Numerals, memo: Memo, meter: Meter) -> None:
         super().__init__(numerals, RAW, memo)
         self.partition = _PARTITION
-        self.work = 20
+        self._meter: Meter | None = meter
+        meter.spend(11 + len(numerals.avoided) ** 2 // 16)
         self._point = numerals.point
         self._known: WeakValueDictionary[object, _Prefix] = WeakValueDictionary()
         for digits in (MOST_DIGITS, _DIGITS_OF_ANY_DOUBLE):
@@ -55,7 +57,7 @@ class NumberAutomaton(Automaton):
             self.start = self._state("")
             if self.start is not None:
                 break
-            self.work += 10 * digits
+        self._meter = None  # What a row takes depends on the states at hand, so it is not counted.
 
     def _measure(self, numerals: Numerals, digits: int) -> None:
         self._digits = digits
@@ -71,7 +73,7 @@ class NumberAutomaton(Automaton):
     def build_row(self, state: State) -> Row:
         assert isinstance(state, _Prefix)
         targets = [self._state(state.sample + symbol) for symbol in _SYMBOLS]
-        return Row((None, *targets), 3 * len(targets))
+        return Row((None, *targets), self._digits * (1 + len(self._avoided)))
 
     def _state(self, text: str) -> _Prefix | None:
         negative = text.startswith("-")
@@ -107,7 +109,11 @@ class NumberAutomaton(Automaton):
     def _shortest(self, negative: bool, whole: str, point: str, fraction: str) -> int | None:
         """How many more characters the shortest numeral with this beginning has."""
         if not whole:
-            lengths = [self._shortest(negative, digit, "", "") for digit in "0123456789"]
+            lengths = []
+            for digit in "0123456789":
+                if (length := self._shortest(negative, digit, "", "")) == 0:
+                    return 1
+                lengths.append(length)
             if not negative:
                 lengths.append(self._shortest(True, "", "", ""))
             return min((length + 1 for length in lengths if length is not None), default=None)
@@ -136,13 +142,17 @@ class NumberAutomaton(Automaton):
             most = 0  # As a double, a longer numeral could round past a bound or off a multiple.
         elif self._avoided:
             most = _EXACT_DIGITS - whole_digits
-        if fewest > most or not self._holds_one(low, high, most):
+        if self._meter:
+            self._meter.spend()
+        if low > high or fewest > most or not self._holds_one(low, high, most):
             return None
         return next(
             places for places in range(fewest, most + 1) if self._holds_one(low, high, places)
         )
 
     def _holds_one(self, low: int, high: int, places: int) -> bool:
+        if self._meter:
+            self._meter.spend(1 + len(self._avoided))
         stride = math.lcm(self._step, self._unit // 10**places)
         if any(stride % avoided == 0 for avoided in self._avoided):
             return False

@@ -52,7 +52,7 @@ class PatternAutomaton(Automaton):
         super().__init__(name, spelling, memo)
         self.terms = terms
         self.partition = Partition(list(terms.sets))
-        meter.spend(len(self.partition.starts) // 8)
+        meter.spend(50 + len(self.partition.starts) // 8 + len(terms.sets) ** 2 // 2048)
         self._row_work = row_work
         self._explored: dict[State, Row] = {}
         start = terms.after(term, 0)
@@ -62,7 +62,6 @@ class PatternAutomaton(Automaton):
         elif start.traits & ASSERTS:
             self._explore(start, meter)
             self.start = start if start in self._explored else None
-        self.work = meter.spent
 
     def build_row(self, state: State) -> Row:
         assert isinstance(state, Term)

@@ -35,7 +35,7 @@ _NUMBER = (
 )
 _AUTOMATON_BYTES = 4000
 
-_Recipe = Callable[[Terms, Meter], Term]
+_MakeTerm = Callable[[Terms, Meter], Term]
 
 
 class Brackets(NamedTuple):
@@ -52,6 +52,13 @@ class Search(NamedTuple):
     wanted: bool
     surely: bool = True
     """Whether that must hold in both Python and ECMAScript, rather than in either."""
+
+
+class Recipe(NamedTuple):
+    """A shared rule's name, and how to build it if it is not cached."""
+
+    name: Hashable
+    build: Callable[[Scope, Meter], Text]
 
 
 class Lexicon:
@@ -102,7 +109,7 @@ class Lexicon:
         )
 
     def scope(self) -> Scope:
-        return Scope(self.trie, self.limits, Memo(self._cache, self.limits.grammar_bytes))
+        return Scope(self.trie, self.limits, Memo(self._cache, self.limits.state_bytes))
 
     def can_spell(self, word: bytes) -> bool:
         return self.trie.single_bytes.issuperset(word)
@@ -113,13 +120,13 @@ class Lexicon:
         terms = text.automaton.terms
         return terms.repeat(terms.any_character, least, None)
 
-    def regex(self, pattern: str, is_last: bool) -> Text:
+    def regex(self, pattern: str, is_last: bool) -> Recipe:
         def term(terms: Terms, meter: Meter) -> Term:
             return self._parse(pattern, terms, Dialect.PYTHON, meter, search=False)
 
         return self._pattern(("regex", pattern, is_last), RAW, term, is_last)
 
-    def free_text(self, trigger: str, reached: bool, is_last: bool) -> Text:
+    def free_text(self, trigger: str, reached: bool, is_last: bool) -> Recipe:
         """Text that ends with the first `trigger`, or else holds none."""
 
         def term(terms: Terms, meter: Meter) -> Term:
@@ -133,7 +140,7 @@ class Lexicon:
 
         return self._pattern(("free text", trigger, reached, is_last), RAW, term, is_last)
 
-    def string(self, searches: tuple[Search, ...], least: int, excluded: tuple[str, ...]) -> Text:
+    def string(self, searches: tuple[Search, ...], least: int, excluded: tuple[str, ...]) -> Recipe:
         def term(terms: Terms, meter: Meter) -> Term:
             conditions = []
             for pattern, wanted, surely in searches:
@@ -144,28 +151,41 @@ class Lexicon:
             ]
             if least > max(sure, default=0) // CHARACTER:
                 conditions.append((terms.repeat(terms.any_character, least, None), True))
-            meter.spend(sum(map(len, excluded)))
+            meter.spend(2 * sum(map(len, excluded)))
             conditions.append((terms.union(map(terms.literal, excluded)), False))
             return terms.chain(terms.ahead(conditions), terms.any_text)
 
         return self._pattern(("string", searches, least, excluded), CANONICAL, term)
 
-    def number(self, numerals: Numerals) -> Text:
-        return self._shared(
-            ("number", numerals),
-            lambda scope: Numeral(scope, NumberAutomaton(numerals, scope.memo)),
-        )
+    def number(self, numerals: Numerals) -> Recipe:
+        def build(scope: Scope, meter: Meter) -> Text:
+            return Numeral(scope, NumberAutomaton(numerals, scope.memo, meter))
+
+        return Recipe(("number", numerals), build)
+
+    def shared(self, recipe: Recipe, meter: Meter) -> Text:
+        """Spends the same work whether or not it has to be done."""
+        key = self._identity, recipe.name
+        if (rule := self._cache.get(key)) is not None:
+            meter.spend(rule.automaton.work)
+            return rule
+        before = meter.spent
+        rule = recipe.build(self.scope(), meter)
+        rule.automaton.work = meter.spent - before
+        self._cache.put(key, rule, size_of(rule))
+        return rule
 
     def _parse(self, text: str, terms: Terms, dialect: Dialect, meter: Meter, search: bool) -> Term:
         parsed = Parser(text, terms, dialect, meter, self.limits.depth).parse()
         return whole_text(terms, parsed, search)
 
-    def _pattern(self, name: Hashable, spelling: int, term: _Recipe, is_last: bool = False) -> Text:
-        def build(scope: Scope) -> Text:
-            meter = Meter("compile_work", self.limits.compile_work)
+    def _pattern(
+        self, name: Hashable, spelling: int, term: _MakeTerm, is_last: bool = False
+    ) -> Recipe:
+        def build(scope: Scope, meter: Meter) -> Text:
             return Text(scope, *self._automaton(scope, name, spelling, term, meter), is_last)
 
-        return self._shared(name, build)
+        return Recipe(name, build)
 
     def _fixed(self, kind: type[Text], name: str, spelling: int, pattern: str) -> Text:
         """A rule of our own, which the limits on users' patterns do not apply to."""
@@ -177,7 +197,7 @@ class Lexicon:
         return kind(scope, *self._automaton(scope, name, spelling, term, Meter("", NEVER)))
 
     def _automaton(
-        self, scope: Scope, name: Hashable, spelling: int, term: _Recipe, meter: Meter
+        self, scope: Scope, name: Hashable, spelling: int, term: _MakeTerm, meter: Meter
     ) -> tuple[PatternAutomaton, Term | None]:
         """With its free state, unless the vocabulary lacks some plain character."""
         terms = Terms(self._alphabets[spelling], spelling, self.trie.reach)
@@ -185,13 +205,6 @@ class Lexicon:
         automaton = PatternAutomaton(name, spelling, scope.memo, terms, root, meter, row_work)
         takes_ascii = self.trie.single_bytes.issuperset(range(0x20, 0x7F))
         return automaton, terms.any_text if takes_ascii else None
-
-    def _shared(self, name: Hashable, build: Callable[[Scope], Text]) -> Text:
-        key = self._identity, name
-        if (rule := self._cache.get(key)) is None:
-            rule = build(self.scope())
-            self._cache.put(key, rule, size_of(rule))
-        return rule
 
     @staticmethod
     def _start(text: Text) -> Frame:

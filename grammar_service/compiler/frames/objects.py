@@ -1,5 +1,6 @@
 """Objects: the listed keys in their order, with unlisted ones among or after them."""
 
+from bisect import bisect_left
 from collections.abc import Iterable, Sequence
 from itertools import accumulate, islice
 from typing import NamedTuple
@@ -97,8 +98,10 @@ class Object(Container):
         if (short := self._least - count - self._due_counts[index] - needs_unlisted) > 0:
             later = zip(self._costs[index:], self._members[index:], strict=True)
             costs = [cost for cost, member in later if not member.required]
-            costs += [self._other_cost] * min(short, self._supply - len(seen) - needs_unlisted)
-            total += sum(sorted(costs)[:short])
+            costs.sort()
+            spare = max(self._supply - len(seen) - needs_unlisted, 0)
+            listed = min(short, max(bisect_left(costs, self._other_cost), short - spare))
+            total += sum(costs[:listed]) + (short - listed) * self._other_cost
         return total
 
     def next_words(self, progress: Progress, limit: int = NEVER) -> list[bytes]:

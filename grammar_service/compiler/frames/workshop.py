@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
-from replique.grammar_service.compiler.frames.lexicon import Lexicon, size_of
+from replique.grammar_service.compiler.frames.lexicon import Lexicon, Recipe, size_of
 from replique.grammar_service.compiler.frames.rule import Part
 from replique.grammar_service.compiler.frames.text import Text
 from replique.grammar_service.compiler.frames.words import Literals
@@ -39,13 +39,12 @@ class Workshop:
         self.size += sum(map(len, listed)) + _WORD_BYTES * len(listed)
         return self.make(Literals, listed)
 
-    def using(self, text: Text) -> Text:
-        """Count a shared rule against this grammar once, whether or not it had to be built."""
-        if text.name not in self._shared:
-            self._shared[text.name] = text
-            self.meter.spend(text.automaton.work)
+    def using(self, recipe: Recipe) -> Text:
+        """A shared rule, which counts against this grammar once."""
+        if (text := self._shared.get(recipe.name)) is None:
+            text = self._shared[recipe.name] = self.lexicon.shared(recipe, self.meter)
             self.size += size_of(text)
-        return self._shared[text.name]
+        return text
 
     def settle(self) -> None:
         """Find the weights of the new rules. Those that only lead back to themselves keep NEVER."""

@@ -125,7 +125,7 @@ class Builder:
 
     def _object(self, shape: Objects, layout: Layout) -> Part:
         members, words = [], {}
-        self._workshop.meter.spend(4 + len(layout.listed))
+        self._workshop.meter.spend(12 + len(layout.listed))
         for name, claims in layout.listed.items():
             if word := self._values.word(name):
                 words[name] = word[1:]

@@ -5,6 +5,7 @@ from typing import Any, TypeVar
 from replique.grammar_service.compiler.limits import Limits
 from replique.grammar_service.compiler.schema import containers, logic, scalars
 from replique.grammar_service.compiler.schema.document import Document, Node
+from replique.grammar_service.compiler.schema.rivals import Marks, find_rivals
 from replique.grammar_service.compiler.schema.shapes import (
     EVERY_SHAPE,
     IMPOSSIBLE,
@@ -19,7 +20,7 @@ from replique.grammar_service.compiler.schema.shapes import (
     is_plainly_empty,
     required_claims,
 )
-from replique.grammar_service.compiler.work import Meter, PastLimit
+from replique.grammar_service.compiler.work import Meter, PastLimit, Refusal
 
 _STAGES = [
     scalars.KEYWORDS,
@@ -99,15 +100,7 @@ class Reader:
         if self._is_loose:
             return [[] for _ in branches]
         marks = [[self._loose._marks(shape) for shape in shapes] for shapes in branches]
-        self.meter.spend(sum(map(len, marks)) ** 2 // 8)
-        return [
-            [
-                other
-                for other, theirs in enumerate(marks)
-                if other != index and any(_may_meet(a, b) for a in ours for b in theirs)
-            ]
-            for index, ours in enumerate(marks)
-        ]
+        return find_rivals(marks, self.meter)
 
     def noting(self, shape: Container, *evaluated: Any) -> Container:
         if not self.annotating:
@@ -183,7 +176,7 @@ class Reader:
                 shapes = _KEYWORDS[name](self, keyword, shapes, wanted)
                 if _STAGE_OF[name] > 1 and len(shapes) > 1:
                     shapes = self.counted(list(dict.fromkeys(shapes)))
-            except PastLimit as error:
+            except Refusal as error:
                 keyword.refuse(error)
         return [shape for shape in shapes if not is_plainly_empty(shape)]
 
@@ -225,8 +218,8 @@ class Reader:
         names = self.keywords(node, with_siblings=False)
         return [shape for name in names for shape in self._apply(shapes, node, [name], False)]
 
-    def _marks(self, shape: Shape) -> tuple[object, dict[str | None, set[object]]]:
-        """Its type, and the only strings that it, or each of its required keys, may be."""
+    def _marks(self, shape: Shape) -> Marks:
+        """Its type, and the only values that it, or each of its required keys, may be."""
         marks: dict[str | None, set[object]] = {}
         if isinstance(shape, Strings | Numbers) and shape.values is not None:
             marks[None] = set(shape.values)
@@ -236,13 +229,8 @@ class Reader:
                 inner: list[Any] = self.shapes(members.get(name, ()))
                 if all(isinstance(each, Strings | Numbers) and each.values for each in inner):
                     marks[name] = {value for each in inner for value in each.values}
+        self.meter.spend(1 + sum(map(len, marks.values())) // 4)
         return shape if isinstance(shape, Literal) else type(shape), marks
-
-
-def _may_meet(first: tuple[object, dict[Any, set[object]]], second: Any) -> bool:
-    return first[0] == second[0] and not any(
-        values.isdisjoint(second[1][name]) for name, values in first[1].items() if name in second[1]
-    )
 
 
 def _evaluated(shape: Shape) -> tuple[Any, ...]:

@@ -23,6 +23,7 @@ from replique.grammar_service.compiler.schema.shapes import (
     common_multiple,
     lower,
 )
+from replique.grammar_service.compiler.work import Refusal
 
 if TYPE_CHECKING:
     from replique.grammar_service.compiler.schema.reader import Reader
@@ -32,6 +33,7 @@ Keyword = Callable[["Reader", Node, list[Shape], bool], list[Shape]]
 _TYPES = {"object": Objects, "array": Arrays, "string": Strings, "number": Numbers}
 _TYPE_NAMES = (*_TYPES, "integer", "boolean", "null")
 _LARGEST_NUMBER = 10**309
+_MOST_STEP_BITS = 4096
 _LARGEST_LEAST = 10**10
 
 
@@ -85,8 +87,9 @@ def _type(reader: "Reader", node: Node, shapes: list[Shape], wanted: bool) -> li
 
 def _constants(reader: "Reader", node: Node, shapes: list[Shape], wanted: bool) -> list[Shape]:
     listed = node.expect(list, "an array") if node.key == "enum" else [node.value]
-    reader.meter.spend(len(listed) * (1 + len(shapes)) // 8)
+    reader.meter.spend(len(listed) * (1 + len(shapes)) // 32)
     strings = dict.fromkeys(value for value in listed if isinstance(value, str))
+    reader.meter.spend(len(listed) - len(strings))
     others = [
         node[index] if node.key == "enum" else node
         for index, value in enumerate(listed)
@@ -137,6 +140,7 @@ def _among_containers(
     result: list[Shape] = [] if wanted else [shape]
     for node in constants:
         value, size = node.value, len(node.value)
+        reader.meter.spend(10 + size // 4)
         if isinstance(value, list):
             items = [{"const": item} for item in value]
             schema = {"minItems": size, "maxItems": size, "prefixItems": items}
@@ -173,7 +177,10 @@ def _bound(reader: "Reader", node: Node, shapes: list[Shape], wanted: bool) -> l
 
 def _with_step(shape: Numbers, step: Number, wanted: bool) -> Numbers:
     if wanted:
-        return shape._replace(step=common_multiple(shape.step, step))
+        step = common_multiple(shape.step, step)
+        if step.numerator.bit_length() + step.denominator.bit_length() > _MOST_STEP_BITS:
+            raise Refusal("has too many digits, together with the other steps that apply")
+        return shape._replace(step=step)
     return shape._replace(avoided=tuple(dict.fromkeys((*shape.avoided, step))))
 
 

@@ -22,7 +22,7 @@ from replique.grammar_service.compiler.schema.shapes import (
     lower,
 )
 from replique.grammar_service.compiler.tokens.spelling import CANONICAL, spell
-from replique.grammar_service.compiler.work import Refusal
+from replique.grammar_service.compiler.work import PastLimit, Refusal
 
 _LITERALS = {True: b"true", False: b"false", None: b"null"}
 _EXACT_INTEGERS = 10**15
@@ -46,7 +46,7 @@ class Values:
         """The ways to write each value of a shape that lists them."""
         if isinstance(shape, Literal):
             return {shape: [_LITERALS[shape.value]]}
-        self._workshop.meter.spend(len(shape.values or ()) * (1 + 2 * isinstance(shape, Numbers)))
+        self._workshop.meter.spend(len(shape.values or ()) * (1 + isinstance(shape, Numbers)))
         if isinstance(shape, Numbers):
             return {each: self._numerals(each) for each in shape.values or () if shape.holds(each)}
         passing = filter(self.matcher(shape._replace(values=None)), shape.values or ())
@@ -86,6 +86,7 @@ class Values:
         return self._workshop.using(self._lexicon.string(searches, 0, ())).begin() is not None
 
     def number(self, shape: Numbers) -> Frame | None:
+        self._workshop.meter.spend(2)
         if shape == Numbers():
             return self._lexicon.any_number.start
         is_whole = shape.step is not None and shape.step.denominator == 1
@@ -122,7 +123,8 @@ class Values:
         except Refusal as error:
             if not tests:
                 raise
-            for test in tests if len(tests) > 1 else ():  # To name the one at fault, if one is.
+            is_invalid = len(tests) > 1 and not isinstance(error, PastLimit)
+            for test in tests if is_invalid else ():  # To name the one at fault.
                 self._text((test,), 0, ())
             tests[-1][0].refuse(error)
 

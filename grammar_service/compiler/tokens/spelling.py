@@ -7,7 +7,7 @@ escape, and otherwise a UTF-8 sequence's bits so far with the number of bytes to
 The functions here run both as Python, to advance over one token, and inside the compiled walk.
 """
 
-import json
+from json.encoder import encode_basestring
 from typing import Any
 
 import numpy as np
@@ -30,7 +30,7 @@ _FIRST_UTF8_PENDING = 64
 
 def spell(text: str, spelling: int) -> bytes:
     """The shortest bytes for `text`, without quotes."""
-    written = text if spelling == RAW else json.dumps(text, ensure_ascii=False)[1:-1]
+    written = text if spelling == RAW else encode_basestring(text)[1:-1]
     return written.encode()
 
 

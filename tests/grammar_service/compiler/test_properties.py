@@ -236,7 +236,7 @@ def test_pattern_languages_equal_those_of_interegular(seeds):
 @pytest.mark.parametrize("make", [a_schema, a_pattern])
 def test_a_tiny_cache_gives_the_masks_of_a_large_one(seeds, make):
     cache = Cache(30_000)
-    forgetful = GrammarCompiler(VOCABULARY, Limits(grammar_bytes=4000), cache)
+    forgetful = GrammarCompiler(VOCABULARY, Limits(state_bytes=4000), cache)
     for rng, _, constraint in compiled(seeds, make):
         spec = GrammarSpec(constraint, rng.choice([None, fewest_tokens(constraint) + 8]))
         runs = [
