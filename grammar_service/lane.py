@@ -100,6 +100,8 @@ class SlowLane:
                     return
 
     def _run(self, job: Job) -> None:
+        slice_began = breathed = 0.0
+
         def check_wanted() -> None:
             if job.cancelled or self._closed:
                 raise Interrupted
@@ -124,7 +126,7 @@ class SlowLane:
         if job.prepare is not None:
             job.prepare()
         self._pass_turn(joining=job)
-        slice_began, breathed = 0.0, time.perf_counter()
+        breathed = time.perf_counter()
         try:
             with pacing(checkpoint):
                 job.work(checkpoint)
