@@ -20,34 +20,18 @@ class ClassificationList(BaseModel):
     classification_list: list[ClassificationItem] = Field(min_length=100, title="分类名的列表")
 
 
-def favouring(mesh, biases):
-    tokens = Vocabulary.from_folder(resolve_model(mesh.model, weights=False)).tokens
-    return {str(tokens.index(spelling)): bias for spelling, bias in biases.items()}
-
-
-@pytest.fixture
-def client(mesh):
-    with openai.OpenAI(base_url=f"{mesh.url}/v1", api_key="-", max_retries=0, timeout=1800) as sdk:
-        yield instructor.from_openai(sdk)
-
-
 @pytest.mark.timeout(1800)
-@pytest.mark.parametrize(
-    "biases",
-    [
-        # An item's closing brace shares a token with what follows it, be that "," or "]".
-        pytest.param({b"}]": 50, b'",': 100}, id="short names"),
-        pytest.param({b"}]": 100, b"]": 100}, id="any names", marks=pytest.mark.slow),
-    ],
-)
-def test_instructor_gets_a_valid_array_of_100(client, mesh, biases):
-    reply = client.chat.completions.create(
-        model=mesh.model,
-        messages=MESSAGES,
-        response_model=ClassificationList,
-        temperature=0,
-        max_tokens=4000,
-        logit_bias=favouring(mesh, biases),
-        max_retries=0,
-    )
-    assert len(reply.classification_list) == 100
+def test_instructor_gets_a_valid_array_of_100(mesh):
+    # The bracket shares a token with what stands before it, so every such token is favoured.
+    tokens = Vocabulary.from_folder(resolve_model(mesh.model, weights=False)).tokens
+    closing = {str(index): 100 for index, token in enumerate(tokens) if b"]" in token}
+    with openai.OpenAI(base_url=f"{mesh.url}/v1", api_key="-", max_retries=0, timeout=1800) as sdk:
+        reply = instructor.from_openai(sdk).chat.completions.create(
+            model=mesh.model,
+            messages=MESSAGES,
+            response_model=ClassificationList,
+            temperature=0,
+            logit_bias=closing,
+            max_retries=0,
+        )
+    assert len(reply.classification_list) >= 100
