@@ -9,7 +9,7 @@ import numpy as np
 
 from replique.grammar_service.compiler.cache import Cache, Memo
 from replique.grammar_service.compiler.digests import digest_of
-from replique.grammar_service.compiler.frames.machine import Scan, scan
+from replique.grammar_service.compiler.frames.machine import Scan, remembered, scan
 from replique.grammar_service.compiler.frames.rule import Frame
 from replique.grammar_service.compiler.tokens.sets import Bitset, Piece
 from replique.grammar_service.compiler.tokens.trie import Nodes, Trie
@@ -46,11 +46,11 @@ class Discoveries:
         """As the machine's. `memo` is the grammar's own, and tells what is new to it."""
         rule, place = frame
         place = rule.simplify(place)
-        if (result := memo.get(key := (frontier, rule, place))) is not None:
+        if (result := memo.get(key := (rule.serial, place, frontier, "discovered"))) is not None:
             return result
         name = digest_of((rule, place, blake2b(frontier, digest_size=16).digest()))
         payload = (self._cache.get(("adopted", grammar)) or {}).get(name)
-        result = rule.memo.get((rule, place, frontier))
+        result = remembered((rule, place), frontier)
         if result is None and payload and (result := self._decode(payload)):
             self.adopted += 1
         elif result is None:

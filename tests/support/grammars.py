@@ -1,4 +1,4 @@
-"""A vocabulary full of awkward tokens, ways to walk a matcher, and random inputs for both parsers."""
+"""A vocabulary of awkward tokens, ways to walk a matcher, and random inputs for both parsers."""
 
 import functools
 import json
@@ -16,8 +16,8 @@ from replique.vocabulary import Vocabulary
 _WORDS = r"""
     {" ": ":" ":{" ":[ "," ", "} "] "}]} }] }, ], ]] [[ [{" [" {} [] "" "": a" a": b":1,"b" "a":
     ab abc aa ba bbb aaaaaaa ","a", ","a","a" ",""] ":0,"a": ":0,"": ":"","" c"," x" 10 12 00 0.5
-    1, 1] 0} .0 -1 e1 25,2 true true, tru null] false} ,null \" \\ \n \u00 \u001f a\ \ud83d 日 日本 é
-    é" aé 😀 <t ol> ol>{ a<tool>
+    1, 1] 0} .0 -1 e1 25,2 true true, tru null] false} ,null \" \\ \n \u00 \u001f a\ \ud83d 日
+    日本 é é" aé 😀 <t ol> ol>{ a<tool>
 """
 _BLANKS = ["  ", "\n ", " " * 9, ' "', ", ", ': "', " }", '", "', "a b"]
 _BROKEN = [
@@ -144,7 +144,7 @@ _SCALARS = [
     "a\n",
     "abc",
 ]
-_KEY_PATTERNS = ["^a", "b", "^[ab]{1,2}$", "^..$", "é$", "^(a|b+)$"]
+_KEY_PATTERNS = ["^a", "b", "^[ab]{1,2}$", "^..$", "é$", "^(a|b+)$", "^[^b]*$"]
 _TYPES = ["object", "array", "string", "number", "integer", "boolean", "null"]
 
 
@@ -229,7 +229,21 @@ def random_pattern(rng, depth=3, assertions=True):
     """Without `assertions`, only syntax that interegular reads correctly."""
     if not depth or rng.random() < 0.2:
         atoms = ["a", "b", "c", "ab", "[ab]", "[^a]", ".", "[a-c0]", "é", "日"]
-        others = ["^", "$", r"\b", r"\d", r"\w", r"\S", "(?i:A)", "(?<=a)", "(?<![ab])", '"', r"\n"]
+        others = [
+            "^",
+            "$",
+            r"\b",
+            r"\d",
+            r"\w*",
+            ".*",
+            "(?s:.*)",
+            r"\S",
+            "(?i:A)",
+            "(?<=a)",
+            "(?<![ab])",
+            '"',
+            r"\n",
+        ]
         return rng.choice(atoms * 2 + others * assertions)
     first, second = (random_pattern(rng, depth - 1, assertions) for _ in range(2))
     count = rng.choice(["*", "+", "?", "{2}", "{0,3}", "{2,}", "{1,2}", *["{3,20}"] * assertions])

@@ -45,7 +45,7 @@ class Automaton(Digestible, ABC):
         self.spelling = spelling
         self.memo = memo
         self.work = 0
-        """The steps that it took to construct."""
+        """The steps that it took to construct, noted by whoever shares it."""
 
     def describe(self) -> object:
         return self.name
@@ -68,6 +68,10 @@ class Automaton(Digestible, ABC):
         With `keep_weight`, the weight after every token falls by as much as the state's does.
         """
         return state, room
+
+    def fallback(self, state: State) -> State | None:
+        """If plainly no text leads from `state` to a dead end: a state as heavy as any it meets."""
+        return None
 
     def step(self, state: State, character: int) -> State | None:
         partition = self.partition

@@ -77,7 +77,7 @@ class Parser:
     def _sequence(self) -> Term:
         parts = []
         while self._skip_comments() not in ("", "|", ")"):
-            self._meter.spend(2)
+            self._meter.spend(3 + len(self._terms.sets) // 256)
             parts.append(self._quantified(self._atom()))
         return self._terms.sequence(parts)
 
@@ -249,7 +249,7 @@ class Parser:
 
     def _cased(self, members: Characters) -> _Readings:
         if "i" in self._flags:
-            self._meter.spend(20 + min(members[-1] - members[0], 400) if members else 0)
+            self._meter.spend(10 + 2 * min(members[-1] - members[0], 1000) if members else 0)
             members = characters.ignoring_case(members, "a" in self._flags)
         return _Readings(members, members)
 

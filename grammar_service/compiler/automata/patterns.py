@@ -93,6 +93,18 @@ class PatternAutomaton(Automaton):
             return clamped, room
         return state, room
 
+    def fallback(self, state: State) -> State | None:
+        assert isinstance(state, Term)
+        options = state.parts[0] if isinstance(state, Union) else [state]
+        searches = []
+        for term in () if state.traits & ASSERTS else options:
+            head = term
+            while isinstance(head, Chain):
+                head = head.parts[0]
+            if head is self.terms.any_text:
+                searches.append(term)
+        return min(searches, key=lambda term: term.weight, default=None)
+
     def _clamp(self, term: Term, keep_weight: bool) -> Term:
         """Cut counts down to what one token can reach."""
         terms = self.terms
@@ -116,7 +128,7 @@ class PatternAutomaton(Automaton):
         return [0] + [CHARACTER + self.terms.fewest_bytes(each) for each in members]
 
     def _weighed(self, start: Term, meter: Meter) -> Term | None:
-        """`start` with its weight set by Dijkstra's search forwards, or None if it is a dead end."""
+        """`start` with its weight set by a search forwards, or None if it is a dead end."""
         order, seen = count(), set()
         pending = [(0, 0, start)] if start.traits & ASSERTS else []
         while pending:

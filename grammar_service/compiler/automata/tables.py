@@ -1,7 +1,6 @@
 """Runs a lazy automaton over the vocabulary, giving the compiled walk each row when it asks."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -9,85 +8,123 @@ import numpy as np
 from replique.grammar_service.compiler.automata.automaton import CHARACTER, Automaton, State
 from replique.grammar_service.compiler.tokens import walks
 from replique.grammar_service.compiler.tokens.groups import EVERY_GROUP, as_words, groups_of
+from replique.grammar_service.compiler.tokens.sets import Graded, Piece, piece_of
 from replique.grammar_service.compiler.tokens.spelling import RAW
-from replique.grammar_service.compiler.tokens.trie import Integers, Nodes, Trie
+from replique.grammar_service.compiler.tokens.trie import ROOT, Integers, Nodes, Trie
 from replique.grammar_service.compiler.work import Meter
 
 _ESCAPED = groups_of('"\\' + "".join(map(chr, range(0x20))))
 _LETTERS = groups_of("etaoinshr")
-_MOST_SAFE_STATES = 48
+_MOST_SAFE_STATES = 24
+_MOST_BYTES_A_CHARACTER = 6
+_NO_WORDS = np.zeros(0, np.int32)
 
 
-class Walk(NamedTuple):
-    found: Integers
-    """A row for each token: NODE, NEED and DISTANCE. Valid only inside `walking`."""
-    exits: Integers
-    """(node, need) wherever the text may end."""
+class Found(NamedTuple):
+    """What one walk found, with no bound on characters."""
+
+    body: Piece
+    """The tokens that end inside the text."""
+    ends: Nodes
+    """Where the text may end."""
+    needs: Integers
+    """For each of those, the characters until then."""
     most_need: int
     most_distance: int
 
 
-def safe_groups(automaton: Automaton, start: State) -> tuple[int, list[State]]:
-    """Groups of characters on any run of which `start` stays alive, and where such runs lead.
+class Walker:
+    def __init__(self, trie: Trie, automaton: Automaton, most_work: int, is_last: bool) -> None:
+        """If the text `is_last`, no other follows it, so ends inside tokens are of no use."""
+        self._trie = trie
+        self._automaton = automaton
+        self._most_work = most_work
+        self._is_last = is_last
 
-    None are given unless they are likely to make up many tokens.
-    """
-    safe = EVERY_GROUP if automaton.spelling == RAW else EVERY_GROUP & ~_ESCAPED
-    states, by_class = [start], None
-    for state in states:
-        if len(states) > _MOST_SAFE_STATES or automaton.step(state, ord("e")) is None:
-            return 0, []
-        by_class = by_class or automaton.partition.groups
-        pairs = list(zip(automaton.row(state).targets, by_class, strict=True))
-        for target, groups in pairs:
-            safe &= -1 if target else ~groups
-        if _LETTERS & ~safe:
-            return 0, []
-        states += dict.fromkeys(t for t, groups in pairs if groups & safe and t and t not in states)
-    return safe, states
+    def walk(
+        self, state: State, pending: int, frontier: Nodes, columns: Sequence[int]
+    ) -> tuple[Found, Graded | None]:
+        """Also grades the tokens by `columns`, if there are any."""
+        trie, automaton = self._trie, self._automaton
+        # Tokens that are passed over are neither graded nor followed past the end of the text.
+        may_skip = frontier == ROOT and not (pending or columns)
+        may_skip &= automaton.spelling != RAW or self._is_last
+        safe, around = self._safe_groups(state) if may_skip else (0, [])
+        table = _Table(automaton, state, Meter("mask_work", self._most_work), bool(safe), around)
+        words = trie.made_of(safe) if around else np.zeros(trie.words, np.int32) if safe else None
+        reading = (automaton.spelling, *automaton.partition.arrays)
+        skipping = as_words(safe), _NO_WORDS if around or words is None else words
 
-
-@contextmanager
-def walking(
-    trie: Trie,
-    automaton: Automaton,
-    start: tuple[State, int],
-    frontier: Nodes,
-    meter: Meter,
-    skipped: int,
-    most_exits: int | None,
-) -> Iterator[Walk]:
-    """From a state and its pending character. Tokens of `skipped` groups may be left out."""
-    table = _Table(automaton, start[0], meter)
-    reading, skips = (automaton.spelling, *automaton.partition.arrays), as_words(skipped)
-    with trie.queue() as queue:
-        head = 0
+        queue, head = trie.take_queue(), 0
         tail = origins = len(frontier) // 4
-        queue[:tail] = 0, 0, 0, start[1]
+        queue[:tail] = 0, 0, 0, pending
         queue[:tail, walks.NODE] = np.frombuffer(frontier, np.int32)
         table.build([0])
         while True:
-            head, tail = walks.walk_text(trie.arrays, reading, table.rows, skips, queue, head, tail)
+            head, tail = walks.walk_text(
+                trie.arrays, reading, table.rows, *skipping, queue, head, tail
+            )
             if head == tail:
                 break
             table.build((table.rows[:, walks.STATUS] == walks.WANTED).nonzero()[0].tolist())
             if tail + 256 > len(queue):  # Nodes of the frontier lie below one another.
-                meter.spend(len(queue) // 64)
+                table.meter.spend(len(queue) // 64)
                 queue = np.concatenate([queue, queue])
-        exits = np.empty((tail if most_exits is None else most_exits, 2), np.int32)
-        found, ends, *highest = walks.collect(
+
+        exits = np.empty((int(state.accepting) if self._is_last else tail, 2), np.int32)
+        count, ends, need, distance = walks.collect(
             trie.arrays, reading, table.rows, queue[:tail], origins, exits
         )
-        yield Walk(queue[:found], exits[:ends].copy(), *highest)
+        if safe:
+            need = max(need, trie.reach + table.heaviest)
+            distance = max(distance, 1 + _MOST_BYTES_A_CHARACTER * table.heaviest)
+        body = piece_of(trie, queue[:count, walks.NODE], words)
+        graded = Graded(trie, queue[:count], columns, origins == 1) if columns else None
+        trie.give_back(queue)
+        return Found(
+            body, exits[:ends, 0].tobytes(), exits[:ends, 1].copy(), need, distance
+        ), graded
+
+    def _safe_groups(self, start: State) -> tuple[int, list[State]]:
+        """Groups of characters whose tokens need no walk, if they are likely to be many.
+
+        With them, states as heavy as any that runs of those lead to from `start`. If no states are
+        given, the groups are safe only from states that have a fallback.
+        """
+        automaton = self._automaton
+        if automaton.step(start, ord("e")) is None:
+            return 0, []
+        by_class = automaton.partition.groups
+        usable = EVERY_GROUP & ~by_class[0] & ~(0 if automaton.spelling == RAW else _ESCAPED)
+        if fallback := automaton.fallback(start):
+            return usable, [fallback]
+        if any(target and automaton.fallback(target) for target in automaton.row(start).targets):
+            return usable, []
+        safe, states = usable, [start]
+        for state in states:
+            pairs = list(zip(automaton.row(state).targets, by_class, strict=True))
+            for target, groups in pairs:
+                safe &= -1 if target else ~groups
+            reached = dict.fromkeys(target for target, groups in pairs if groups & safe)
+            states += [target for target in reached if target and target not in states]
+            if _LETTERS & ~safe or len(states) > _MOST_SAFE_STATES:
+                return 0, []
+        return safe, states
 
 
 class _Table:
     """The states that one walk has met, numbered from 0."""
 
-    def __init__(self, automaton: Automaton, start: State, meter: Meter) -> None:
+    def __init__(
+        self, automaton: Automaton, start: State, meter: Meter, skips: bool, around: list[State]
+    ) -> None:
         self.rows = np.zeros((16, walks.TARGETS + len(automaton.partition.signatures)), np.int32)
+        self.meter = meter
+        self.heaviest = max((state.weight // CHARACTER for state in around), default=0)
+        """In characters, of the states that tokens passed over may lead to."""
         self._automaton = automaton
-        self._meter = meter
+        self._is_safe = bool(around)
+        self._seeks_fallbacks = skips and not around
         self._states: list[State] = []
         self._numbers: dict[State | None, int] = {None: -1}
         self._add([start])
@@ -96,7 +133,7 @@ class _Table:
         numbers = self._numbers
         for number in wanted:
             row = self._automaton.row(self._states[number])
-            self._meter.spend(row.work)
+            self.meter.spend(row.work)
             new = [each for each in dict.fromkeys(row.targets) if each and each not in numbers]
             if new:
                 self._add(new)
@@ -111,6 +148,8 @@ class _Table:
         facts = []
         for number, state in enumerate(states, start):
             self._numbers[state] = number
-            characters, size = divmod(state.weight, CHARACTER)
-            facts.append((state.accepting, min(characters, walks.FAR), min(size, walks.FAR)))
+            characters, size = (min(each, walks.FAR) for each in divmod(state.weight, CHARACTER))
+            if fallback := self._seeks_fallbacks and self._automaton.fallback(state):
+                self.heaviest = max(self.heaviest, fallback.weight // CHARACTER)
+            facts.append((state.accepting, characters, size, self._is_safe or bool(fallback)))
         self.rows[start : len(self._states), walks.ACCEPTING : walks.TARGETS] = facts

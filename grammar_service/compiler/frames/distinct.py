@@ -22,13 +22,15 @@ from replique.grammar_service.compiler.work import Meter, checkpoint
 Place = tuple[texts.Place, bytes, Any]
 """The place in the text, the bytes since the opening quote, and the owner's progress."""
 
+Seen = frozenset[bytes] | tuple[bytes, ...]
+
 _LIKELIEST_FIRST = [bytes([byte]) for byte in (*b'"', *range(0x23, 0xF5), *b" !")]
 _QUOTE = ord('"')
 _SEEN_BYTES = 100
 
 
 class Owner(Protocol):
-    def seen(self, progress: Any) -> frozenset[bytes]:
+    def seen(self, progress: Any) -> Seen:
         """The strings written so far that may not come again, each with its closing quote."""
 
     def remembers(self, progress: Any) -> bool:
@@ -38,10 +40,10 @@ class Owner(Protocol):
         """What follows a string of the stock with this number."""
 
 
-def charge_for(seen: frozenset[bytes], memo: Memo) -> None:
+def charge_for(seen: Seen, memo: Memo) -> None:
     """Count a set once, however many entries come to hold it."""
-    if seen and memo.get(seen) is None:
-        memo.put(seen, True, _SEEN_BYTES * len(seen))
+    if seen and memo.get(("seen", seen)) is None:
+        memo.put(("seen", seen), True, _SEEN_BYTES * len(seen))
 
 
 class Stock(NamedTuple):

@@ -19,7 +19,7 @@ _FRAME_BYTES = 130
 
 def scan(frame: Frame, frontier: Nodes) -> Scan:
     rule, place = frame
-    key = rule, place, frontier
+    key = rule.serial, place, frontier
     if (known := rule.memo.get(key)) is not None:
         return known
     if (simpler := rule.simplify(place)) is not place:
@@ -49,6 +49,10 @@ def scan(frame: Frame, frontier: Nodes) -> Scan:
     return result
 
 
+def remembered(frame: Frame, frontier: Nodes) -> Scan | None:
+    return frame[0].memo.get((frame[0].serial, frame[1], frontier))
+
+
 def join(frontiers: list[Nodes]) -> Nodes:
     if len(frontiers) < 2:
         return frontiers[0] if frontiers else b""
@@ -57,7 +61,8 @@ def join(frontiers: list[Nodes]) -> Nodes:
 
 def feed(frame: Frame, text: bytes) -> Feed:
     rule, place = frame
-    if rule.remembers_feeds and (known := rule.memo.get((frame, text))) is not None:
+    key = text, place, rule.serial
+    if rule.remembers_feeds and (known := rule.memo.get(key)) is not None:
         return known
     stays: list[Frames] = []
     rests: list[bytes] = []
@@ -77,7 +82,7 @@ def feed(frame: Frame, text: bytes) -> Feed:
         result = tuple(stays), tuple(rests)
     # A place that only counts further is not worth remembering: it never comes again.
     if rule.remembers_feeds and rule.simplify(place) is place:
-        rule.memo.put((frame, text), result, _FRAME_BYTES * sum(map(len, stays)))
+        rule.memo.put(key, result, _FRAME_BYTES * sum(map(len, stays)))
     return result
 
 

@@ -11,13 +11,11 @@ from replique.grammar_service.compiler.frames.lexicon import Lexicon
 from replique.grammar_service.compiler.frames.rule import NEVER, Frames, Part, Scope
 from replique.grammar_service.compiler.frames.words import Words
 
-Progress = tuple[int, int, bool, frozenset[bytes]]
+Progress = tuple[int, int, bool, tuple[bytes, ...]]
 """The next listed key, the count of keys, whether an unlisted one is due, and those written.
 
 Unlisted keys are remembered only until there are enough, since a repeat would not add to the count.
 """
-
-_NONE: frozenset[bytes] = frozenset()
 
 
 class Member(NamedTuple):
@@ -40,7 +38,7 @@ class Object(Container):
         required_first: bool,
     ) -> None:
         """With `required_first`, no unlisted key comes while a required one is due."""
-        super().__init__(scope, name, lexicon.braces, lexicon.comma, (0, 0, needs_unlisted, _NONE))
+        super().__init__(scope, name, lexicon.braces, lexicon.comma, (0, 0, needs_unlisted, ()))
         self._colon, self._quote = lexicon.colon, lexicon.quote
         self._all_members = members
         self._required_first = required_first
@@ -122,7 +120,7 @@ class Object(Container):
         after = self.after_entry(self._past(progress, text))
         return self._colon, self._others[number][1].start, after
 
-    def seen(self, progress: Progress) -> frozenset[bytes]:
+    def seen(self, progress: Progress) -> tuple[bytes, ...]:
         return progress[3]
 
     def remembers(self, progress: Progress) -> bool:
@@ -130,12 +128,12 @@ class Object(Container):
 
     def _past(self, progress: Progress, key: bytes) -> Progress:
         index, count, _, seen = self._moved(progress, progress[0])
-        return index, count, False, seen | {key} if count < self._least else _NONE
+        return index, count, False, (*seen, key) if count < self._least else ()
 
     def _moved(self, progress: Progress, index: int) -> Progress:
         _, count, needs_unlisted, seen = progress
         count += self._most is not None or count < self._least
-        return index, count, needs_unlisted, seen if count < self._least else _NONE
+        return index, count, needs_unlisted, seen if count < self._least else ()
 
     def _fits(self, progress: Progress) -> bool:
         index, count, needs_unlisted, seen = progress

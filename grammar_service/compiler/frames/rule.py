@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Iterable, Sequence
+from itertools import count
 from typing import Any, NamedTuple
 
 from replique.grammar_service.compiler.cache import Memo
@@ -21,6 +22,8 @@ Onward = Sequence[tuple[Frames, bytes]]
 
 NEVER = sys.maxsize
 """The weight of what nothing matches."""
+
+_serials = count()
 
 
 class Scope(NamedTuple):
@@ -62,6 +65,8 @@ class Rule(Digestible):
         self.scope = scope
         self.memo = scope.memo
         self.name = name
+        self.serial = next(_serials)
+        """Stands for the rule in keys, which the garbage collector can then leave alone."""
 
     def describe(self) -> object:
         return self.name

@@ -1,12 +1,14 @@
 """Rules that read what an automaton accepts: strings, numbers, whitespace and patterns."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
+
+import numpy as np
 
 from replique.grammar_service.compiler.automata.automaton import CHARACTER, Automaton, State
-from replique.grammar_service.compiler.automata.tables import safe_groups, walking
+from replique.grammar_service.compiler.automata.tables import Found, Walker
 from replique.grammar_service.compiler.frames.rule import NEVER, Frames, Onward, Rule, Scope
-from replique.grammar_service.compiler.tokens.sets import Graded, Piece, piece_of
+from replique.grammar_service.compiler.tokens.sets import Graded, Piece
 from replique.grammar_service.compiler.tokens.spelling import (
     CLOSED,
     INVALID,
@@ -14,24 +16,13 @@ from replique.grammar_service.compiler.tokens.spelling import (
     RAW,
     read_byte,
 )
-from replique.grammar_service.compiler.tokens.trie import ROOT, Integers, Nodes
+from replique.grammar_service.compiler.tokens.trie import Nodes
 from replique.grammar_service.compiler.tokens.walks import DISTANCE, NEED
-from replique.grammar_service.compiler.work import Meter
 
 Place = tuple[State, int, int | None]
 """The state, the character under way, and how many more characters there may be."""
 
 _PLAIN = bytes(range(0x20, 0x7F)).translate(None, b'"\\')
-
-
-class _Found(NamedTuple):
-    """What one walk found, with no bound on characters."""
-
-    body: Piece
-    ends: Nodes
-    exits: Integers
-    most_need: int
-    most_distance: int
 
 
 class Text(Rule):
@@ -42,14 +33,11 @@ class Text(Rule):
     def __init__(
         self, scope: Scope, automaton: Automaton, free: State | None = None, is_last: bool = False
     ) -> None:
-        """`free` is the state that every character leads back to, if there is one.
-
-        If it `is_last`, no text follows it, so it need not look for ends inside tokens.
-        """
+        """`free` is the state that every character leads back to. `is_last` is for the walker."""
         super().__init__(scope, automaton.name)
         self.automaton = automaton
         self.free = free
-        self._is_last = is_last
+        self._walker = Walker(scope.trie, automaton, scope.limits.mask_work, is_last)
         self._idle = (free, 0, None) if is_last or automaton.spelling != RAW else None
         self._quoted = automaton.spelling != RAW
 
@@ -106,7 +94,7 @@ class Text(Rule):
         if room is None or room >= found.most_need:
             return found.body, found.ends
         body = self._graded(state, pending, frontier, (NEED,)).up_to(room)
-        return body, found.exits[found.exits[:, 1] <= room, 0].tobytes()
+        return body, np.frombuffer(found.ends, np.int32)[found.needs <= room].tobytes()
 
     def weight(self, place: Place) -> int:
         """Of the lightest ending, with its quote."""
@@ -141,7 +129,7 @@ class Text(Rule):
         state, room = self.automaton.simplify(place[0], place[2], True)
         return (state, place[1], room), (place[0].weight - state.weight) % CHARACTER
 
-    def _found(self, state: State, pending: int, nodes: Nodes, columns: tuple[int, ...]) -> _Found:
+    def _found(self, state: State, pending: int, nodes: Nodes, columns: tuple[int, ...]) -> Found:
         """If it takes a walk, grade that by `columns` as well, to save another."""
         known = self.memo.get((state, pending, nodes, ()))
         return known or self._walk(state, pending, nodes, columns)[0]
@@ -152,20 +140,10 @@ class Text(Rule):
 
     def _walk(
         self, state: State, pending: int, frontier: Nodes, columns: tuple[int, ...]
-    ) -> tuple[_Found, Any]:
-        trie, meter = self.scope.trie, Meter("mask_work", self.scope.limits.mask_work)
-        # Skipped tokens are neither graded nor followed past the end of the text.
-        may_skip = frontier == ROOT and not (pending or columns) and (self._quoted or self._is_last)
-        safe, states = safe_groups(self.automaton, state) if may_skip else (0, [])
-        start, exits = (state, pending), int(state.accepting) if self._is_last else None
-        with walking(trie, self.automaton, start, frontier, meter, safe, exits) as walk:
-            body, ends = piece_of(trie, walk.found[:, 0], safe), walk.exits[:, 0].tobytes()
-            graded = Graded(trie, walk.found, columns, len(frontier) == 4) if columns else None
-        need = max([walk.most_need, *(trie.reach + each.weight // CHARACTER for each in states)])
-        distance = max([walk.most_distance, *(1 + each.weight % CHARACTER for each in states)])
-        found = _Found(body, ends, walk.exits, need, distance)
-        held = body, ends, frontier
-        self.memo.put((state, pending, frontier, ()), found, walk.exits.nbytes + 300, held)
+    ) -> tuple[Found, Any]:
+        found, graded = self._walker.walk(state, pending, frontier, columns)
+        held = found.body, found.ends, frontier
+        self.memo.put((state, pending, frontier, ()), found, found.needs.nbytes + 300, held)
         if graded:
             self.memo.put((state, pending, frontier, columns), graded, graded.size + 400)
         return found, graded

@@ -133,7 +133,9 @@ class Document:
         index: dict[object, Any] = {self._address_of(self.root): self.root}
         found = [self.root]
         for node in found:
-            self._meter.spend()
+            self._meter.spend(
+                1 + len(node.value) // 2 if isinstance(node.value, list | dict) else 1
+            )
             if isinstance(node.value, list):
                 found += node.elements()
             if not isinstance(node.value, dict):

@@ -68,7 +68,6 @@ class Strings(NamedTuple):
     """`pattern` and `format` keywords."""
     values: tuple[str, ...] | None = None
     excluded: tuple[str, ...] = ()
-    # Shapes of different types must never be equal tuples, which their lengths and values ensure.
 
 
 class Tally(NamedTuple):
@@ -125,6 +124,7 @@ class Objects(NamedTuple):
 
 
 Shape = Literal | Numbers | Strings | Arrays | Objects
+"""They are compared as tuples. Their lengths and first fields keep the types apart."""
 
 EVERY_SHAPE: list[Shape] = [
     Objects(),

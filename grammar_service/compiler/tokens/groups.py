@@ -1,7 +1,7 @@
 """Characters in 127 groups, so that two words tell which of them a token holds.
 
 Where an automaton stays alive on any run of some groups, every token made of those is allowed with
-no walk at all. In most strings that leaves only the tokens with a quote or a backslash to be walked.
+no walk at all. In most strings that leaves only the tokens with a quote or a backslash.
 """
 
 from typing import Any

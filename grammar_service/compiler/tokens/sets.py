@@ -27,12 +27,11 @@ Piece = Nodes | Bitset
 """A few tokens, by their nodes, or many. A node at which no token ends stands for nothing."""
 
 
-def piece_of(trie: Trie, nodes: Integers, groups: int) -> Piece:
-    """With every token that is made of these groups of characters."""
+def piece_of(trie: Trie, nodes: Integers, words: Integers | None) -> Piece:
+    """The tokens at `nodes`, added to any `words`."""
     packed = nodes.tobytes()
-    if not groups:
+    if words is None:
         return packed if len(nodes) <= trie.words else Bitset(unite(trie, [packed]))
-    words = trie.made_of(groups)
     flip_bits(words, trie.tokens, trie.twins, packed, True)
     return Bitset(words)
 

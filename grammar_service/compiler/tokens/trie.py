@@ -3,8 +3,7 @@
 from array import array
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -76,7 +75,7 @@ class Trie:
         self.tokens[homes[heads]] = heads
         self._groups = np.full((2, self.words * 32), np.iinfo(np.uint64).max, np.uint64)
         groups = find_groups(self.first, self.labels, self.tokens, self.twins, self._groups)
-        self.arrays = self.first, self.labels, self.tokens, groups
+        self.arrays = self.first, self.labels, self.tokens, self.twins, groups
         self._queues: list[Integers] = []
         # Python indexes these several times faster than it does arrays.
         self._first, self._tokens = self.first.data, self.tokens.data
@@ -176,15 +175,15 @@ class Trie:
         chosen = [parents[label] for label in labels if label in parents]
         return unpack(chosen[0]) if len(chosen) == 1 else sorted(set(unpack(b"".join(chosen))))
 
-    @contextmanager
-    def queue(self) -> Iterator[Integers]:
+    def take_queue(self) -> Integers:
         """Room for one walk. It is reused, since fresh pages would cost as much as the walk."""
         try:
-            queue = self._queues.pop()
+            return self._queues.pop()
         except IndexError:
-            queue = np.empty((len(self.labels) + 512, 4), np.int32)
-        yield queue
-        if len(self._queues) < _SPARE_QUEUES:
+            return np.empty((len(self.labels) + 512, 4), np.int32)
+
+    def give_back(self, queue: Integers) -> None:
+        if len(self._queues) < _SPARE_QUEUES and len(queue) == len(self.labels) + 512:
             self._queues.append(queue)
 
 

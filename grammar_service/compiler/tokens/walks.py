@@ -2,7 +2,7 @@
 
 The trie is stored breadth first: the children of node n are `first[n]` up to `first[n + 1]`, in the
 order of their `labels`, and `tokens[n]` is a token that ends at n, or -1. A `trie` here is those
-three and `groups`; a `reading` is a spelling with a partition's starts and classes.
+three, `twins` and `groups`; a `reading` is a spelling with a partition's starts and classes.
 """
 
 from typing import Any
@@ -26,7 +26,7 @@ NODE, STATE, COUNT, PENDING = range(4)
 NEED, DISTANCE = STATE, COUNT
 
 # A row of a walk's table holds these, then the next state for each class of characters (or -1).
-STATUS, ACCEPTING, CHARACTERS, BYTES, TARGETS = range(5)
+STATUS, ACCEPTING, CHARACTERS, BYTES, SAFE, TARGETS = range(6)
 UNBUILT, WANTED, BUILT = range(3)
 
 FAR = 1 << 29
@@ -62,25 +62,40 @@ def _best_ending(starts: Any, classes: Any, table: Any, state: int, pending: int
 
 
 @_loop
+def _add_branch(words: Any, first: Any, tokens: Any, twins: Any, top: int) -> None:
+    low, high = top, top + 1
+    while low < high:
+        for node in range(low, high):
+            token = tokens[node]
+            while token >= 0:
+                words[token >> 5] |= 1 << (token & 31)
+                token = twins[token]
+        low, high = first[low], first[high]
+
+
+@_loop
 def walk_text(
-    trie: Any, reading: Any, table: Any, skipped: Any, queue: Any, head: int, tail: int
+    trie: Any, reading: Any, table: Any, safe: Any, words: Any, queue: Any, head: int, tail: int
 ) -> tuple[int, int]:
     """Run an automaton down the trie, queueing every node at which it is still alive.
 
-    It passes over branches whose tokens hold only `skipped` groups of characters.
+    From a SAFE state it passes over branches that hold only `safe` groups of characters, and adds
+    their tokens to `words`, unless that is empty.
     Returns the queue's new head and tail. It stops early when the queue is full or a state has no
     row yet, and then marks all such states WANTED; call it again once they are built.
     """
-    first, labels, _, groups = trie
+    first, labels, tokens, twins, groups = trie
     spelling, starts, classes = reading
-    low, high = ~skipped[0], ~skipped[1]
+    low, high = ~safe[0], ~safe[1]
     while head < tail and tail + 256 <= len(queue):
         node, state, pending = queue[head, NODE], queue[head, STATE], queue[head, PENDING]
         if pending != CLOSED and first[node] < first[node + 1]:
             if table[state, STATUS] != BUILT:
                 break
             for child in range(first[node], first[node + 1]):
-                if not (groups[child, 0] & low or groups[child, 1] & high):
+                if table[state, SAFE] and not (groups[child, 0] & low or groups[child, 1] & high):
+                    if len(words):
+                        _add_branch(words, first, tokens, twins, child)
                     continue
                 target, count = state, queue[head, COUNT]
                 following, character = read_byte(spelling, pending, np.int64(labels[child]))
@@ -115,7 +130,7 @@ def collect(
     is room. A token that ends with a string's closing quote is only an exit. Returns the numbers
     of tokens and of exits, and the highest need and distance.
     """
-    first, _, tokens, _ = trie
+    first, _, tokens, _, _ = trie
     spelling, starts, classes = reading
     found = ends = most_need = most_distance = 0
     for entry in range(len(queue)):

@@ -114,9 +114,7 @@ def test_the_cache_holds_no_more_memory_than_it_counts(kind):
         for rng in map(random.Random, range(50)):
             is_schema = kind == "schemas"
             constraint = (
-                spec_of(random_schema(rng)).constraint
-                if is_schema
-                else Regex(random_pattern(rng))
+                spec_of(random_schema(rng)).constraint if is_schema else Regex(random_pattern(rng))
             )
             try:
                 list(walk(chosen.compile(GrammarSpec(constraint)), rng, 20))

@@ -160,8 +160,9 @@ from replique import GrammarCompiler, GrammarError
 from tests.support.grammars import VOCABULARY, random_schema, spec_of, walk
 compiler = GrammarCompiler(VOCABULARY, record=True)
 for seed in reversed(range(60)):
+    spec = spec_of(random_schema(random.Random(seed)))
     try:
-        list(walk(compiler.compile(spec_of(random_schema(random.Random(seed)))), random.Random(0), 30))
+        list(walk(compiler.compile(spec), random.Random(0), 30))
     except GrammarError:
         pass
 found = compiler.take_discoveries()

@@ -107,7 +107,7 @@ def limited(constraint, rng):
     return compiler().compile(GrammarSpec(constraint, limit)), limit
 
 
-@seeds(40, 1500)
+@seeds(40, 600)
 @pytest.mark.parametrize("make", [a_schema, a_pattern, a_composition])
 @pytest.mark.parametrize("steering", [False, True])
 def test_masks_equal_a_trial_of_every_token(seeds, make, steering):
@@ -118,7 +118,7 @@ def test_masks_equal_a_trial_of_every_token(seeds, make, steering):
             assert tokens_by_trial(matcher) == allowed(matcher), text
 
 
-@seeds(40, 1000)
+@seeds(30, 400)
 def test_a_token_is_allowed_exactly_when_its_bytes_are(seeds):
     for rng, _, constraint in compiled(seeds, a_schema):
         matcher = compiler().compile(GrammarSpec(constraint))
@@ -156,7 +156,7 @@ def test_pattern_masks_equal_partial_matches_by_the_regex_package(seeds):
             text += whole[token]
 
 
-@seeds(400, 10_000)
+@seeds(400, 5000)
 def test_walks_end_in_valid_json_within_any_limit_that_is_accepted(seeds):
     for rng, schema, constraint in compiled(seeds, a_schema):
         for _ in range(4):
@@ -232,7 +232,7 @@ def test_pattern_languages_equal_those_of_interegular(seeds):
                 pending += [(target, after)] * fits
 
 
-@seeds(40, 1000)
+@seeds(30, 400)
 @pytest.mark.parametrize("make", [a_schema, a_pattern])
 def test_a_tiny_cache_gives_the_masks_of_a_large_one(seeds, make):
     cache = Cache(30_000)

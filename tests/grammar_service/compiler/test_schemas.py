@@ -40,7 +40,11 @@ def expected(good, bad):
         ({"pattern": r"^\d$"}, ['"7"'], ['"٣"', '"7\\n"']),
         ({"not": {"pattern": r"^\d$"}}, ['"x"'], ['"7"', '"٣"', '"7\\n"']),
         ({"minProperties": 2}, ['{"a":1,"b":1}'], ['{"a":1,"a":1}', r'{"a":1,"\u0061":1}']),
-        ({"minProperties": 10**9, "minItems": 10**9, "minLength": 10**9}, ["1"], ["{}", "[]", '""']),
+        (
+            {"minProperties": 10**9, "minItems": 10**9, "minLength": 10**9},
+            ["1"],
+            ["{}", "[]", '""'],
+        ),
         ({"items": STRING, "uniqueItems": True}, ['["a","ab",""]'], ['["a","b","a"]']),
         ({"items": {"enum": [1, [1]]}, "uniqueItems": True}, ["[[1],1]"], ["[1,1.0]", "[[1],[1]]"]),
         ({"items": [INTEGER], "additionalItems": False} | DRAFT_4, ["[1]"], ["[1,2]", '[""]']),
