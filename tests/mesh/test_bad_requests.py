@@ -1,5 +1,6 @@
 """Bad requests over HTTP and gRPC cause no 5xx, crash or leak, and change no good request."""
 
+import itertools
 import random
 import threading
 from collections import Counter
@@ -46,10 +47,12 @@ def test_bad_requests_harm_nobody(secured, each_way):
 
     def over_grpc(rng):
         request = grpc_request(rng)
+        call = generate(request, timeout=120, metadata=secured.security.metadata)
         try:
-            list(generate(request, timeout=120, metadata=secured.security.metadata))
+            list(itertools.islice(call, 8))  # Damage may leave a valid request with no limit.
         except grpc.RpcError as error:
             return request, error.code().name
+        call.cancel()
         return request, "OK"
 
     def good_reply():
