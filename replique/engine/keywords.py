@@ -41,9 +41,10 @@ def _keyword(spelling: str) -> str:
     return spelling.removeprefix("--").replace("-", "_")
 
 
-_KEYWORDS: dict[str, Flag | ForeignFlag] = {
+_ALL_FLAGS: tuple[Flag | ForeignFlag, ...] = (*_FOREIGN_FLAGS, *_FLAGS)
+_KEYWORDS = {
     _keyword(spelling): flag
-    for flag in (*_FOREIGN_FLAGS, *_FLAGS)
+    for flag in _ALL_FLAGS
     for spelling in flag.spellings.split()
     if spelling.startswith("--")
 }
