@@ -10,6 +10,7 @@ from replique.frontend import Frontend
 from replique.gateway.config import GatewayConfig
 from replique.gateway.encoding import Json
 from replique.gateway.errors import StatusError
+from replique.gateway.limits import check_totals
 from replique.gateway.routes.chat import ChatExchange
 from replique.gateway.routes.completions import CompletionsExchange
 from replique.gateway.routes.exchange import Context, Exchange
@@ -53,7 +54,10 @@ class Api:
         context = Context(
             self.frontend, model, secrets.token_hex(12), self.config.report_cached_tokens
         )
-        return ROUTES[route](context, body)
+        prepared = ROUTES[route](context, body)
+        if isinstance(prepared, Exchange):
+            check_totals(prepared.completions)
+        return prepared
 
     def model_name(self, asked: Any) -> str:
         """The name that the reply gives the model."""

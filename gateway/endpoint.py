@@ -6,9 +6,11 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from functools import partial
 from typing import TypeVar
 
 from starlette.requests import ClientDisconnect
+from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from replique.gateway.admission import Admission
@@ -22,7 +24,7 @@ from replique.gateway.routes.exchange import Exchange
 logger = logging.getLogger(__name__)
 
 _LARGE_BODY_BYTES = 128 * 2**10
-_LARGE_REPLY_SCORES = 2048
+_MANY_SCORES = 4096
 _CLIENT_LEFT = 499  # As nginx logs it.
 
 _Result = TypeVar("_Result")
@@ -50,7 +52,7 @@ class Endpoint:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         connection = Connection(scope, receive, send, self._api.config)
-        call = _Call(scope["route"].path, scope["request_id"], connection)
+        call = _Call(scope["path"], scope["request_id"], connection)
         status = _CLIENT_LEFT
         try:
             with self._admission.admit() as hold:
@@ -66,10 +68,10 @@ class Endpoint:
 
     async def _answer(self, call: _Call, body: bytes) -> None:
         exchange = await self._off_loop(
-            lambda: self._api.prepare(call.route, decode(body)), len(body) > _LARGE_BODY_BYTES
+            partial(self._prepare, call.route, body), len(body) > _LARGE_BODY_BYTES
         )
-        if not isinstance(exchange, Exchange):
-            await call.connection.respond(json_response(exchange))
+        if isinstance(exchange, Response):
+            await call.connection.respond(exchange)
             return
         call.exchange, completions, connection = exchange, exchange.completions, call.connection
 
@@ -80,19 +82,27 @@ class Endpoint:
                 await connection.start_stream()
                 await connection.write(exchange.opening())
                 async for deltas in generation:
-                    await connection.write(exchange.events(deltas))
+                    events = partial(exchange.events, deltas)
+                    await connection.write(await self._word(events, exchange.scores_in(deltas)))
             else:
                 await generation.finish()
 
-        scores = sum(len(each.logprobs) + len(each.prompt_logprobs) for each in completions)
+        scores = sum(each.prompt_scores + each.output_scores for each in completions)
         if exchange.streams:
-            await connection.write(exchange.closing(), last=True)
-        elif scores > _LARGE_REPLY_SCORES:
-            await connection.respond(
-                await self._off_loop(lambda: json_response(exchange.whole()), True)
-            )
+            closing = await self._word(exchange.closing, scores if exchange.closes_whole else 0)
+            await connection.write(closing, last=True)
         else:
-            await connection.respond(json_response(exchange.whole()))
+            await connection.respond(
+                await self._word(lambda: json_response(exchange.whole()), scores)
+            )
+
+    def _prepare(self, route: str, body: bytes) -> Exchange | Response:
+        prepared = self._api.prepare(route, decode(body))
+        return prepared if isinstance(prepared, Exchange) else json_response(prepared)
+
+    async def _word(self, job: Callable[[], _Result], scores: int) -> _Result:
+        """Logprobs are slow to write, so many of them are written off the event loop."""
+        return await self._off_loop(job, True) if scores > _MANY_SCORES else job()
 
     async def _off_loop(self, job: Callable[[], _Result], large: bool) -> _Result:
         jobs = self._large_jobs if large else self._small_jobs

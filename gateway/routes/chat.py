@@ -1,7 +1,9 @@
 """/v1/chat/completions"""
 
 from collections.abc import Mapping, Sequence
-from typing import ClassVar, Literal
+from typing import Annotated, ClassVar, Literal
+
+from pydantic import Field
 
 from replique.errors import RequestError
 from replique.frontend import Chat, Completion, Delta, Scoring
@@ -22,7 +24,7 @@ from replique.text.tools.parser import CallDelta
 class ChatRequest(ChoicesRequest, Chat):
     logprobs: Flag = False
     top_logprobs: TopCount = 0
-    modalities: list[Literal["text"]] | None = None
+    modalities: Annotated[list[Literal["text"]], Field(fail_fast=True)] | None = None
 
     unsupported: ClassVar[Mapping[str, str]] = {
         **ChoicesRequest.unsupported,

@@ -77,6 +77,11 @@ class CompletionsExchange(ChoicesExchange):
     def delta_choice(self, delta: Delta) -> Json:
         return self._choice(delta.choice, delta.text, delta.logprobs)
 
+    def scores_in(self, deltas: Sequence[Delta]) -> int:
+        beginning = {delta.choice for delta in deltas if delta.choice not in self._begun}
+        echoed = sum(self.completions[index].prompt_scores for index in beginning)
+        return super().scores_in(deltas) + echoed
+
     def _choice(self, index: int, text: str, scores: Sequence[TokenLogprobs]) -> Json:
         """The next piece of a choice. The first also has what is reported of the prompt."""
         choice: Json = {"text": text, "logprobs": None}

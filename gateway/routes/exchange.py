@@ -31,6 +31,8 @@ class Exchange(ABC):
 
     completions: list[Completion]
     streams: bool
+    closes_whole: ClassVar[bool] = False
+    """Whether a stream's last events repeat the whole reply."""
 
     @abstractmethod
     def whole(self) -> Json | list[Json]: ...
@@ -40,6 +42,13 @@ class Exchange(ABC):
 
     @abstractmethod
     def events(self, deltas: Sequence[Delta]) -> bytes: ...
+
+    def scores_in(self, deltas: Sequence[Delta]) -> int:
+        """The logprobs that `events` would write for them. With many, it runs on another thread.
+
+        A route whose events read a completion's growing text must stay on the loop, and says 0.
+        """
+        return 0
 
     def closing(self) -> bytes:
         return END_OF_STREAM
@@ -131,6 +140,9 @@ class ChoicesExchange(Exchange):
             self._streamed_tokens += len(delta.token_ids)
             events.append(self.chunk(choice))
         return b"".join(events)
+
+    def scores_in(self, deltas: Sequence[Delta]) -> int:
+        return sum(len(score.top) + 1 for delta in deltas for score in delta.logprobs)
 
     def closing(self) -> bytes:
         if not self._request.stream_options.include_usage:

@@ -16,6 +16,8 @@ from replique.gateway.routes.responses_request import ResponsesRequest
 class ResponsesExchange(Exchange):
     """The output is a message, then one item for each call. Calls alone have no message."""
 
+    closes_whole = True
+
     def __init__(self, context: Context, body: Json) -> None:
         self._request = request = ResponsesRequest.parse(body)
         check_output_wanted(request)

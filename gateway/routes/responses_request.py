@@ -10,6 +10,7 @@ from replique.frontend import Chat, Options
 from replique.frontend.chat import ChatSettings
 from replique.frontend.fields import Fields, Flag, Text
 from replique.frontend.messages import (
+    MAX_CALLS_IN_A_MESSAGE,
     MAX_MESSAGES,
     CalledFunction,
     ChatMessage,
@@ -81,7 +82,7 @@ class ResponsesRequest(Options, ChatSettings):
         if not messages:
             raise RequestError("input", "must have at least one message")
         settings = {name: getattr(self, name) for name in ChatSettings.model_fields}
-        settings["reasoning_effort"] = self.reasoning.effort
+        settings["reasoning_effort"] = self.reasoning.effort or self.reasoning_effort
         return Chat.model_construct(messages=messages, **settings)
 
     def _answers(self, path: str) -> Iterator[Answer]:
@@ -98,6 +99,8 @@ def _append(messages: list[ChatMessage], item: dict[str, Any], path: str) -> Non
             call = _CallItem.parse(item, path)
             if not messages or messages[-1].role != "assistant":
                 messages.append(ChatMessage(role="assistant"))
+            if len(messages[-1].tool_calls) == MAX_CALLS_IN_A_MESSAGE:
+                raise RequestError(path, f"a turn may have at most {MAX_CALLS_IN_A_MESSAGE} calls")
             function = CalledFunction(name=call.name, arguments=call.arguments)
             messages[-1].tool_calls.append(EarlierCall(id=call.call_id, function=function))
         case "function_call_output":

@@ -11,9 +11,15 @@ from replique.gateway.encoding import Json
 from replique.gateway.routes.exchange import Context
 from replique.validation import check_token_ids
 
+MAX_BATCH = 32_768
+
+_Prompts = Annotated[
+    list[Text], Field(max_length=MAX_BATCH, fail_fast=True), BeforeValidator(listed)
+]
+
 
 class TokenizeRequest(Fields):
-    prompt: Annotated[list[Text], Field(fail_fast=True), BeforeValidator(listed)] | None = None
+    prompt: _Prompts | None = None
     add_special_tokens: Flag | None = None
     return_token_strs: Flag = False
 
@@ -29,10 +35,12 @@ def tokenize(context: Context, body: Json) -> Json:
     if (request.prompt is None) == (body.get("messages") is None):
         raise RequestError("prompt", "give either prompt or messages")
     if request.prompt is not None:
+        frontend.check_overlong(sum(len(each.encode()) for each in request.prompt), "prompt")
         special = request.add_special_tokens is not False
         tokens = [tokenizer.encode(each, add_special_tokens=special) for each in request.prompt]
     else:
         prompt, _ = frontend.render_chat(Chat.parse(body))
+        frontend.check_overlong(len(prompt.encode()), "messages")
         special = bool(request.add_special_tokens)
         tokens = [tokenizer.encode_escaped(prompt, add_special_tokens=special)]
 
@@ -51,6 +59,8 @@ def tokenize(context: Context, body: Json) -> Json:
 def detokenize(context: Context, body: Json) -> Json:
     request, frontend = DetokenizeRequest.parse(body), context.frontend
     vocab_size, skip = frontend.stream.info().vocab_size, request.skip_special_tokens
+    if len(request.tokens) > MAX_BATCH:
+        raise RequestError("tokens", f"must have at most {MAX_BATCH} lists; split it")
     for tokens in request.tokens:
         check_token_ids("tokens", tokens, vocab_size)
     texts = [frontend.tokenizer.decode(each, skip_special_tokens=skip) for each in request.tokens]

@@ -12,7 +12,6 @@ class NoTokenizer(Tokenizer):
 
     def __init__(self) -> None:
         self.digest = ""
-        self.longest_token = 2**31
         self.control_tokens = {}
         self.escape = Escaper({}).escape
         self._tokens = ()

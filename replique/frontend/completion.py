@@ -46,6 +46,7 @@ class Completion:
         options: Options,
         seed: int | None,
         prompt_field: str,
+        size: int,
     ) -> None:
         """`stages` are run in turn, each resuming where the last one reached its limit."""
         self._stages = list(stages)
@@ -57,6 +58,8 @@ class Completion:
         self.prompt_ids = stages[-1].prompt_ids
         self.seed = seed
         """None if none was given and none is needed."""
+        self.size = size
+        """The tokens and characters that a worker is sent."""
 
         self.request_id = ""
         self.fingerprint = ""
@@ -75,6 +78,17 @@ class Completion:
     def text(self) -> str:
         self._text[:] = ["".join(self._text)]
         return self._text[0]
+
+    @property
+    def prompt_scores(self) -> int:
+        """How many logprobs of the prompt were asked for, alternatives included."""
+        top, start = self.sampling.prompt_logprobs, self.sampling.prompt_logprobs_start
+        return 0 if top is None else max(len(self.prompt_ids) - start, 0) * (top + 1)
+
+    @property
+    def output_scores(self) -> int:
+        """The same for the output so far."""
+        return len(self.logprobs) * ((self.sampling.logprobs or 0) + 1)
 
     def next_request(self, request_id: str) -> GenerationRequest | None:
         """What to ask a worker for now, or None if there is nothing more to ask."""

@@ -44,6 +44,8 @@ _REASONS = {
     "list_type": "must be an array",
     "extra_forbidden": "is not a known option",
 }
+_MEANT_WHEN_EMPTY = ("web_search_options", "thinking_token_budget")
+"""Other options ask for nothing when they are 0, false or empty."""
 
 
 def check_names(
@@ -51,7 +53,7 @@ def check_names(
 ) -> None:
     """Refuse what asks for something `unsupported`, giving its reason, and misspelt names."""
     for name, reason in unsupported.items():
-        if value.get(name):
+        if value.get(name) or (name in _MEANT_WHEN_EMPTY and value.get(name) is not None):
             raise RequestError(join_path(path, name), reason)
     # Clients add fields of their own, which are harmless. A near miss is a lost option.
     unknown = (name for name in value if name not in known and name not in unsupported)

@@ -26,6 +26,9 @@ from replique.text.tools.grammar import CallPlan
 TEXT_VERSION = 1
 """Raised whenever this package or `replique.text` gives some request another prompt or grammar."""
 
+MAX_OVERLONG_BYTES = 4 * 2**20
+"""Text that need not fit the context. Tokenising takes some 250 bytes of memory a token."""
+
 Prompt = str | Sequence[int]
 
 _NO_SCORING = Scoring()
@@ -123,15 +126,23 @@ class Frontend:
         request_id = request_id or secrets.token_hex(12)
         return Generation(self.stream, completions, request_id, self.fingerprint, observe)
 
+    def check_overlong(self, size: int, field: str) -> None:
+        """Refuse to tokenise this many bytes for counting or truncating, if it is too many."""
+        if size > (limit := max(MAX_OVERLONG_BYTES, 16 * self.stream.info().max_model_len)):
+            raise RequestError(field, f"has {size} bytes of text; send at most {limit}")
+
     def _check_text(self, text: str, options: Options, field: str) -> None:
         try:
-            text.encode()
+            size = len(text.encode())
         except UnicodeEncodeError:
             raise RequestError(field, "is not valid Unicode: it has a lone surrogate") from None
+        if options.truncate_prompt_tokens:
+            self.check_overlong(size, field)
+            return
         # Megabytes take seconds to tokenise, and their start is enough to refuse them.
         context = self.stream.info().max_model_len
         sample = 16 * context
-        while sample < len(text) and not options.truncate_prompt_tokens:
+        while sample < len(text):
             if len(self.tokenizer.encode_escaped(text[:sample])) > 2 * context:
                 raise RequestError(
                     field,

@@ -12,6 +12,7 @@ from replique.request import TokenStream
 
 # Callers may reuse a request id, but a worker needs each of its own to be unique.
 _serials = count()
+_SIZE_PER_TURN = 2**16
 
 
 class Generation:
@@ -43,11 +44,8 @@ class Generation:
         self._waiter: asyncio.Future[None] | None = None
 
     async def __aenter__(self) -> Self:
-        self._tasks = [
-            asyncio.create_task(self._run(choice, completion))
-            for choice, completion in enumerate(self.completions)
-        ]
         try:
+            await self._start()
             while self._unaccepted:
                 await self._wait()
         except BaseException:
@@ -74,6 +72,18 @@ class Generation:
         while self._unfinished:
             await self._wait()
         return self.completions
+
+    async def _start(self) -> None:
+        """Submitting copies a request, so large ones take turns with the loop's other work."""
+        size = 0
+        for choice, completion in enumerate(self.completions):
+            if size > _SIZE_PER_TURN:
+                size = 0
+                await asyncio.sleep(0)
+                if self._error is not None:
+                    raise self._error
+            self._tasks.append(asyncio.create_task(self._run(choice, completion)))
+            size += completion.size
 
     async def _wait(self) -> None:
         if self._error is not None:

@@ -22,6 +22,7 @@ from replique.frontend.structured import NO_GRAMMARS, NO_TAGS, ConstraintFields
 from replique.validation import MAX_LOGPROBS
 
 MAX_CHOICES = 1024
+MAX_BIASES = 2**19
 MAX_STOP_STRINGS = 128
 MAX_STOP_LENGTH = 1024
 
@@ -38,6 +39,13 @@ class Scoring:
     prompt_logprobs_start: int = 1
 
 
+def _few_biases(value: Any) -> Any:
+    # pydantic would read every entry before it counted them.
+    if isinstance(value, Mapping) and len(value) > MAX_BIASES:
+        raise ValueError(f"must have at most {MAX_BIASES} entries")
+    return value
+
+
 def _spelt(*names: str) -> Any:
     return Field(None, validation_alias=AliasChoices(*names))
 
@@ -52,7 +60,9 @@ class Options(ConstraintFields):
     repetition_penalty: Number | None = None
     frequency_penalty: Number = 0.0
     presence_penalty: Number = 0.0
-    logit_bias: dict[int, Number] = Field(default_factory=dict)
+    logit_bias: Annotated[dict[int, Number], BeforeValidator(_few_biases)] = Field(
+        default_factory=dict
+    )
     seed: Integer | None = _spelt("seed", "sampling_seed")
     n: Annotated[Integer, Field(ge=1, le=MAX_CHOICES)] = 1
 
@@ -87,6 +97,7 @@ class Options(ConstraintFields):
         "prompt_embeds": "embeddings as input are not supported; send text or token ids",
         "allowed_token_ids": "is not supported; use a choice, a regex or logit_bias",
         "bad_words": "is not supported; use logit_bias",
+        "stop_sequences": "is not a known option; did you mean stop?",
         "stop_regex": "is not supported; use stop strings",
         "logits_processors": "custom logits processors are not supported",
         "custom_logit_processor": "custom logits processors are not supported",

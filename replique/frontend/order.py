@@ -10,6 +10,7 @@ from replique.frontend.completion import Completion, respelt
 from replique.frontend.options import Options
 from replique.frontend.reader import OutputReader
 from replique.frontend.sampling import stages_with_optional_calls
+from replique.frontend.sizes import constraint_size, request_size
 from replique.frontend.structured import Answer
 from replique.request import GenerationRequest, SamplingParams, WorkerInfo
 from replique.text.tokenizer import Tokenizer
@@ -35,6 +36,7 @@ class Order:
         self._sampling = sampling
         self._seed = seed
         self._constraint = calls.constraint if calls else answer
+        self._constraint_size = constraint_size(self._constraint)
         self._free_text = calls.allows_free_text if calls else answer is None
         if options.finish_within_limit and self._free_text:
             raise RequestError(
@@ -83,7 +85,8 @@ class Order:
         if self._calls and self._free_text:
             stages = stages_with_optional_calls(request, self._model)
         reader = OutputReader(self._tokenizer, self._options, self._calls, self._free_text)
-        return Completion(stages, reader, self._options, self._seed, field)
+        size = request_size(request) + self._constraint_size
+        return Completion(stages, reader, self._options, self._seed, field, size)
 
     def _drafts(self, completions: int) -> Sequence[Sequence[int]]:
         drafts = self._options.draft_token_ids or [[]]

@@ -1,7 +1,7 @@
 """SGLang's request and result shapes, which /generate and `Engine` share."""
 
 from collections.abc import Sequence
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Self, TypeVar
 
 from pydantic import BeforeValidator, ConfigDict, Field, PlainValidator, PrivateAttr
 
@@ -54,7 +54,9 @@ def _one_or_more(value: Any) -> Any:
     return value if isinstance(value, list | tuple) else [value]
 
 
-_Each = BeforeValidator(_one_or_more)
+_Value = TypeVar("_Value")
+_Each = Annotated[list[_Value], Field(fail_fast=True), BeforeValidator(_one_or_more)]
+_Position = Annotated[Integer, Field(lt=2**31 - 1)]
 
 
 class GenerateRequest(Fields):
@@ -62,11 +64,11 @@ class GenerateRequest(Fields):
 
     text: Annotated[list[Text], Field(fail_fast=True), BeforeValidator(listed)] | None = None
     input_ids: Annotated[list[list[int]], PlainValidator(token_id_lists)] | None = None
-    sampling_params: Annotated[list[Any], _Each] = Field(default_factory=lambda: [{}])
-    return_logprob: Annotated[list[Flag], _Each] = Field(default_factory=lambda: [False])
-    logprob_start_len: Annotated[list[Integer], _Each] = Field(default_factory=lambda: [-1])
-    top_logprobs_num: Annotated[list[TopCount], _Each] = Field(default_factory=lambda: [0])
-    rid: Annotated[list[Text], _Each] = Field(default_factory=lambda: [""])
+    sampling_params: _Each[Any] = Field(default_factory=lambda: [{}])
+    return_logprob: _Each[Flag] = Field(default_factory=lambda: [False])
+    logprob_start_len: _Each[_Position] = Field(default_factory=lambda: [-1])
+    top_logprobs_num: _Each[TopCount] = Field(default_factory=lambda: [0])
+    rid: _Each[Text] = Field(default_factory=lambda: [""])
     return_text_in_logprobs: Flag = False
     stream: Flag = False
 
@@ -101,6 +103,7 @@ class GenerateRequest(Fields):
 
     def options(self) -> list[SamplingOptions]:
         """Each prompt's sampling options."""
+        self._for_each_prompt("sampling_params", self.sampling_params)  # Counting is the quicker.
         several = len(self.sampling_params) > 1
         parsed = [
             SamplingOptions.parse(each or {}, "sampling_params" + (f"[{index}]" if several else ""))

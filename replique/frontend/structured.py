@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, ConfigDict, Field
+from pydantic import BeforeValidator, ConfigDict, Field, PrivateAttr
 
 from replique.constraints import Choice, JsonSchema, Regex
 from replique.errors import RequestError
@@ -108,9 +108,13 @@ class ConstraintFields(Fields):
     json_schema: Any = None
     regex: Text | None = None
 
+    # A batch shares its options, and should hold one copy of their schema.
+    _known_answers: dict[str, list[Answer]] = PrivateAttr(default_factory=dict)
+
     def answer(self, path: str = "") -> Answer | None:
         """The one constraint that these fields ask for, if any."""
-        answers = list(self._answers(path))
+        if (answers := self._known_answers.get(path)) is None:
+            answers = self._known_answers[path] = list(self._answers(path))
         if len(answers) > 1:
             raise RequestError(
                 answers[1].field, f"cannot be combined with {answers[0].field}; give one constraint"

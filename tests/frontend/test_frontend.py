@@ -265,3 +265,16 @@ def test_the_fingerprint_follows_all_that_shapes_a_prompt(tmp_path):
     path.write_text(path.read_text().replace("<|endoftext|>", "<|end|>"))
     prints.append(Frontend(tmp_path, ScriptedStream()).fingerprint())
     assert len(set(prints)) == 5
+
+
+def test_large_choices_are_submitted_in_turns_and_not_after_a_refusal(frontend):
+    frontend.stream.refusal = OverloadedError("The queue is full.")
+    with pytest.raises(OverloadedError):
+        run(frontend, prompts=[[5] * 8000], n=1024)
+    assert 0 < len(frontend.stream.requests) < 16
+
+
+def test_a_batch_holds_one_copy_of_its_schema(frontend):
+    options = Options.parse({"json_schema": {"type": "null"}})
+    first, second = (frontend.prepare(["Hi"], options)[0].next_request("a") for _ in range(2))
+    assert first.grammar.constraint is second.grammar.constraint

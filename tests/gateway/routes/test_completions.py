@@ -1,3 +1,5 @@
+import threading
+
 import pytest
 from openai.types import Completion
 
@@ -93,3 +95,18 @@ def test_tokenize_and_detokenize_take_batches(http):
         "é 🦉",
     ]
     assert http.post("/detokenize", json={"tokens": []}).json()["text"] == ""
+
+
+@pytest.mark.parametrize("streams", [False, True])
+def test_many_logprobs_are_written_off_the_event_loop(http, monkeypatch, streams):
+    threads = set()
+    label = type(smol_tokenizer()).label
+
+    def watched(tokenizer, token_id):
+        threads.add(threading.current_thread().name)
+        return label(tokenizer, token_id)
+
+    monkeypatch.setattr(type(smol_tokenizer()), "label", watched)
+    asked = {"prompt": [5] * 50, "echo": True, "logprobs": 100, "max_tokens": 1, "stream": streams}
+    assert http.post(ROUTE, json=asked).status_code == 200
+    assert threads == {"replique-large_0"}

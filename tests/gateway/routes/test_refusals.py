@@ -95,6 +95,12 @@ REFUSALS = [
     (CHAT, {"tools": [{"name": "a", "input_schema": {"type": "object"}}]}, "tools[0].input_schema"),
     (CHAT, {"tools": [{"name": "a", "paramters": {}}]}, "tools[0].paramters"),
     (CHAT, {"tools": [TOOL], "guided_choice": ["a", "<tool_call>{}"]}, "guided_choice"),
+    (CHAT, {"web_search_options": {}}, "web_search_options"),
+    (CHAT, {"thinking_token_budget": 0}, "thinking_token_budget"),
+    (CHAT, {"stop_sequences": ["a"]}, "stop_sequences"),
+    (CHAT, {"n": 1024, "guided_regex": "a" * 2**17}, "n"),
+    (CHAT, {"n": 1024, "draft_token_ids": [1] * 2**17}, "n"),
+    (CHAT, {"n": 1024, "tools": [TOOL], "guided_json": {"title": "a" * 2**17}}, "n"),
     (COMPLETIONS, {"prompt": ""}, "prompt"),
     (COMPLETIONS, {"prompt": []}, "prompt"),
     (COMPLETIONS, {"prompt": ["a", 1]}, "prompt"),
@@ -113,9 +119,17 @@ REFUSALS = [
     (RESPONSES, {"tools": [{"type": "web_search"}]}, "tools[0].type"),
     (RESPONSES, {"max_output_tokens": 10**6}, "max_output_tokens"),
     (RESPONSES, {"text": {"format": {"type": "json_schema"}}}, "text.format.schema"),
+    (RESPONSES, {"input": [{"type": "function_call", "name": "a"}] * 1025}, "input[1024]"),
     ("/generate", {"text": []}, "text"),
+    ("/generate", {"sampling_params": [{"n": 0}] * 2}, "sampling_params"),
+    ("/generate", {"return_logprob": True, "logprob_start_len": 2**31}, "logprob_start_len[0]"),
+    ("/tokenize", {"prompt": [""] * 32_769}, "prompt"),
+    ("/detokenize", {"tokens": [[]] * 32_769}, "tokens"),
     ("/generate", {"sampling_param": {}}, "sampling_param"),
     ("/tokenize", {}, "prompt"),
+    ("/tokenize", {"prompt": ["a" * 2**21] * 3}, "prompt"),
+    ("/tokenize", {"messages": [say("user", "a" * 2**22)]}, "messages"),
+    (COMPLETIONS, {"prompt": "é" * (2**21 + 1), "truncate_prompt_tokens": 5}, "prompt"),
     ("/detokenize", {"tokens": [2**40]}, "tokens"),
 ]
 
@@ -175,6 +189,12 @@ def test_unknown_models_and_routes_are_not_found(http):
     assert http.get("/v1/models/other").status_code == 404
     assert "must end in /v1" in http.post("/chat/completions").json()["error"]["message"]
     assert http.get(CHAT).status_code == 405
+
+
+def test_more_prompt_logprobs_than_a_gateway_can_hold_are_refused(http, stream):
+    body = {"prompt": [5] * 8000, "n": 16, "echo": True, "logprobs": 128}
+    assert "logprobs of its prompts" in http.post(COMPLETIONS, json=body).json()["error"]["message"]
+    assert not stream.requests
 
 
 def test_a_long_prompt_has_the_code_that_agents_look_for(http):

@@ -2,6 +2,7 @@ import openai
 import pytest
 
 from replique.errors import UnavailableError
+from replique.gateway.routes.responses_request import ResponsesRequest
 from tests.support.templates import call, say, tool
 
 NESTED = tool("add", a={"type": "integer"})
@@ -96,3 +97,8 @@ def test_a_failed_stream_raises(client, stream):
 def test_stored_responses_are_refused(client):
     with pytest.raises(openai.BadRequestError, match="stored responses"):
         client.responses.retrieve("resp_1")
+
+
+@pytest.mark.parametrize("asked", [{"reasoning": {"effort": "low"}}, {"reasoning_effort": "low"}])
+def test_reasoning_effort_reaches_the_template_in_either_spelling(asked):
+    assert ResponsesRequest.parse({"input": "Hi", **asked}).as_chat().reasoning_effort == "low"
