@@ -1,6 +1,7 @@
 """Loading one replica of a model: its ranks, its runner and its identity."""
 
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -48,22 +49,25 @@ class Replica:
                 ends,
             )
         except BaseException:
-            self._end_ranks()
+            self.end_ranks()
             raise
         finally:
             background.shutdown(wait=False)
         self.info = WorkerInfo(fingerprint, model.vocab_size, max_model_len, ends)
 
     def close(self) -> None:
-        self._end_ranks()
+        self.end_ranks()
         del self.runner
+
+    def end_ranks(self) -> None:
+        if self.followers:
+            self.followers.close()
+        self.group.abort()
 
     def _load(self, config: WorkerConfig, model: ModelConfig, progress: bool) -> Shard:
         try:
             if self.followers:
-                self.followers.await_start()
-                own_gpu = self.device.type == "cuda" and not config.share_gpu
-                self.group = join_group(self.followers.rendezvous, 0, config.tp_size, own_gpu)
+                self._join(self.followers, config)
             return Shard(config, model, self.folder, self.device, self.group, progress)
         except (torch.OutOfMemoryError, MemoryError) as error:
             raise StartupError(
@@ -75,15 +79,17 @@ class Replica:
                 raise StartupError(cause) from error
             raise
 
+    def _join(self, followers: Followers, config: WorkerConfig) -> None:
+        followers.await_start()
+        own_gpu = self.device.type == "cuda" and not config.share_gpu
+        join = partial(join_group, followers.rendezvous, 0, config.tp_size, own_gpu)
+        self.group = group = followers.unless_one_dies(join)
+        followers.on_failure(lambda error: group.abort())
+
     def _eos_token_ids(self, model: ModelConfig) -> tuple[int, ...]:
         if self.vocabulary:
             return self.vocabulary.eos_token_ids
         return tuple(end for end in configured_eos_token_ids(self.folder) if end < model.vocab_size)
-
-    def _end_ranks(self) -> None:
-        if self.followers:
-            self.followers.close()
-        self.group.abort()
 
 
 def _read_vocabulary(folder: Path, model: ModelConfig) -> Vocabulary | None:

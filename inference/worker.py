@@ -33,6 +33,8 @@ Sink = Callable[[list[TokenEvent]], None]
 _FREE_ROWS = {"cuda": 32, "cpu": 12}
 """Up to about this many rows, a step's time goes into reading the weights."""
 _IDLE_SECONDS = 0.25
+_LAST_STEP_SECONDS = 2
+"""How long closing waits for a step before it ends the other ranks, one of which may be frozen."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -98,7 +100,7 @@ class Worker:
         self._scheduler = Scheduler(replica.capacity, config.prefix_cache)
         self._loop = self._build_loop()
         if replica.followers:
-            replica.followers.on_failure = self._fail
+            replica.followers.on_failure(self._fail)
         gc.freeze()  # A full collection over torch and transformers would stall a step by 100 ms.
         self._thread = threading.Thread(target=self._run, name="replique-loop", daemon=True)
         self._thread.start()
@@ -165,7 +167,10 @@ class Worker:
         self._stop()
         if not hasattr(self, "_loop"):
             return
-        self._thread.join()
+        self._thread.join(_LAST_STEP_SECONDS)
+        if self._thread.is_alive():
+            self._replica.end_ranks()
+            self._thread.join()
         if self._masks:
             self._masks.shutdown()
         self._commands.clear()
@@ -213,10 +218,14 @@ class Worker:
                 if not worked:
                     self._wake.wait(_IDLE_SECONDS)
         except BaseException as error:
+            if self._stopped:
+                return
             followers = self._replica.followers
-            if not self._stopped and not (followers and followers.explain()):
+            if followers and (cause := followers.explain()):
+                self._fail(UnavailableError(cause))
+            else:
                 logger.exception("The step loop failed")
-            self._fail(error)
+                self._fail(error)
 
     def _report(self, news: News) -> None:
         outboxes: dict[Channel, list[TokenEvent]] = {}

@@ -8,9 +8,11 @@ import sys
 import tempfile
 import threading
 from collections.abc import Callable
+from concurrent.futures import Future, wait
 from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
+from typing import TypeVar
 
 import replique
 from replique.errors import StartupError, UnavailableError
@@ -19,6 +21,8 @@ from replique.inference.execution.batch import Batch
 
 FRAME_HEADER = struct.Struct("<I")
 STARTED = b"started\n"
+
+_Result = TypeVar("_Result")
 
 
 class Followers:
@@ -30,7 +34,7 @@ class Followers:
 
     def __init__(self, config: WorkerConfig, folder: Path) -> None:
         self.failure: str | None = None
-        self.on_failure: Callable[[Exception], None] = lambda error: None
+        self._on_failure: Callable[[Exception], None] = lambda error: None
         self._closing = False
         self._failed = threading.Event()
         self._scratch = tempfile.TemporaryDirectory(prefix="replique-ranks-")
@@ -59,6 +63,28 @@ class Followers:
                 raise StartupError(_obituary(rank, process, line))
         for rank, process in enumerate(self._processes, 1):
             threading.Thread(target=self._watch, args=(rank, process), daemon=True).start()
+
+    def on_failure(self, callback: Callable[[Exception], None]) -> None:
+        """Call this one, in place of any other, when a rank dies or if one already has."""
+        self._on_failure = callback
+        if self.failure:
+            callback(UnavailableError(self.failure))
+
+    def unless_one_dies(self, meet: Callable[[], _Result]) -> _Result:
+        """Run a rendezvous, which cannot tell a dead rank from a slow one."""
+        meeting: Future[_Result] = Future()
+
+        def attend() -> None:
+            try:
+                meeting.set_result(meet())
+            except Exception as error:
+                meeting.set_exception(error)
+
+        threading.Thread(target=attend, name="replique-rendezvous", daemon=True).start()
+        while not wait([meeting], timeout=0.1).done:
+            if self.failure:
+                raise StartupError(self.failure)
+        return meeting.result()
 
     def send(self, batch: Batch) -> None:
         data = batch.to_bytes()
@@ -89,7 +115,7 @@ class Followers:
         if not self._closing and self.failure is None:
             self.failure = obituary
             self._failed.set()
-            self.on_failure(UnavailableError(obituary))
+            self._on_failure(UnavailableError(obituary))
 
 
 def _obituary(rank: int, process: "subprocess.Popen[bytes]", last_words: bytes) -> str:

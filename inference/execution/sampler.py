@@ -25,6 +25,8 @@ class Sampler:
         self._vocab_size = vocab_size
         self._rows = np.zeros(len(history), SAMPLING_ROW)
         self._biases = [_NO_BIASES] * len(history)
+        self._early_biases = [_NO_BIASES] * len(history)
+        """Until `min_tokens` is reached, they also ban the tokens that stop."""
         words = -(-vocab_size // 32)
         self._masks = torch.empty(
             (MASK_TABLE_ROWS, words), dtype=torch.int32, device=kernels.device
@@ -42,6 +44,9 @@ class Sampler:
         row["frequency_penalty"] = sampling.frequency_penalty
         row["presence_penalty"] = sampling.presence_penalty
         self._biases[sequence.slot] = _records(dict(sampling.logit_bias))
+        if sampling.min_tokens:
+            bans = dict.fromkeys(sequence.stop_ids, -np.inf)
+            self._early_biases[sequence.slot] = _records({**sampling.logit_bias, **bans})
 
     def write_masks(self, masks: dict[int, NDArray[np.int32]]) -> None:
         rows, words = np.fromiter(masks, np.int32), np.concatenate(list(masks.values()))
@@ -68,11 +73,9 @@ class Sampler:
         )
 
     def _bias(self, piece: Piece, row: int, position: int) -> NDArray[np.void]:
-        sequence, sampling = piece.sequence, piece.sequence.request.sampling
-        if position - sequence.prompt_length < sampling.min_tokens:
-            records = _records({**sampling.logit_bias, **dict.fromkeys(sequence.stop_ids, -np.inf)})
-        else:
-            records = self._biases[piece.slot].copy()
+        sequence = piece.sequence
+        early = position - sequence.prompt_length < sequence.request.sampling.min_tokens
+        records = (self._early_biases if early else self._biases)[piece.slot].copy()
         records["row"] = row
         return records
 

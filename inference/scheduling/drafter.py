@@ -6,6 +6,8 @@ from replique.inference.scheduling.sequence import Sequence
 
 MAX_DRAFT = 8
 MAX_GIVEN_DRAFT = 512
+_MAX_DRAFTED_BIASES = 2**19
+"""Each drafted row carries its own copy of the request's `logit_bias`."""
 _NGRAM_SIZES = (4, 3, 2)
 _SEARCH_WINDOW = 16384
 _MAX_REST = 32
@@ -62,7 +64,8 @@ def _rest_of_given_draft(sequence: Sequence) -> tuple[int, ...]:
     given, done = sequence.request.draft_ids, sequence.output_length
     if list(given[:done]) != sequence.tokens[sequence.prompt_length :].tolist():
         return ()
-    return tuple(given[done : done + MAX_GIVEN_DRAFT])
+    affordable = _MAX_DRAFTED_BIASES // max(len(sequence.request.sampling.logit_bias), 1)
+    return tuple(given[done : done + min(MAX_GIVEN_DRAFT, affordable)])
 
 
 def _continue_ngram(sequence: Sequence, length: int) -> tuple[int, ...]:

@@ -1,5 +1,6 @@
 import asyncio
 import time
+from collections import UserDict
 from contextlib import aclosing
 from dataclasses import replace
 
@@ -15,11 +16,13 @@ from replique.errors import (
     UnavailableError,
 )
 from replique.inference.config import WorkerConfig
+from replique.inference.execution.ranks import Followers
 from replique.inference.local import LocalStream
 from replique.inference.masks.local import LocalMasks
 from replique.inference.worker import Worker
 from replique.vocabulary import Vocabulary
 from tests.support.checkpoints import write_checkpoint
+from tests.support.mesh import wait_until
 from tests.support.worker import Caller, generate, request
 
 END = 2
@@ -59,6 +62,22 @@ def test_an_end_token_stops_output_unless_it_is_ignored_or_too_early(worker):
     assert reply_to(worker, ignore_eos=True, **eager).token_ids == [END] * 5
     patient = reply_to(worker, min_tokens=3, **eager)
     assert (patient.token_ids.index(END), patient.finish_reason) == (3, "stop")
+
+
+def test_a_long_logit_bias_is_not_read_again_for_each_token_before_min_tokens(worker):
+    class CountedBias(UserDict):
+        reads = 0
+
+        def __getitem__(self, token):
+            self.reads += 1
+            return super().__getitem__(token)
+
+    def reads(length):
+        bias = CountedBias(dict.fromkeys(range(100), 1.0))
+        reply_to(worker, logit_bias=bias, min_tokens=length, max_tokens=length)
+        return bias.reads
+
+    assert reads(20) == reads(2)
 
 
 def test_no_token_limit_means_the_rest_of_the_context(worker):
@@ -208,3 +227,27 @@ def test_a_dead_rank_fails_callers_and_leaves_no_process(config):
         with pytest.raises(UnavailableError):
             caller.submit(endless("later"))
     assert set(psutil.Process().children()) == before
+
+
+def test_a_rank_that_dies_before_the_ranks_meet_stops_the_start(config, monkeypatch):
+    before, await_start = set(psutil.Process().children()), Followers.await_start
+
+    def start_and_kill(followers):
+        await_start(followers)
+        (rank,) = set(psutil.Process().children()) - before
+        rank.kill()
+
+    monkeypatch.setattr(Followers, "await_start", start_and_kill)
+    with pytest.raises(StartupError, match="rank 1"):
+        Worker(replace(config, tp_size=2), progress=False)
+
+
+def test_closing_does_not_wait_for_a_frozen_rank(config):
+    before = set(psutil.Process().children())
+    worker = Worker(replace(config, tp_size=2), progress=False)
+    (rank,) = set(psutil.Process().children()) - before
+    rank.suspend()
+    Caller(worker).submit(endless("stuck"))
+    wait_until(lambda: worker.stats().running)
+    worker.close()
+    assert not rank.is_running()

@@ -1,6 +1,6 @@
 from replique.inference.scheduling.drafter import Drafter
 from replique.inference.scheduling.sequence import Sequence
-from replique.request import GenerationRequest, WorkerInfo
+from replique.request import GenerationRequest, SamplingParams, WorkerInfo
 
 MODEL = WorkerInfo("fake", vocab_size=2**20, max_model_len=64, eos_token_ids=())
 
@@ -26,6 +26,12 @@ def test_a_given_draft_is_followed_until_the_output_leaves_it():
     drafter, given = Drafter(0), [4, 5, 6, 7]
     assert drafter.propose(sequence_of([1], resume_ids=[4], draft_ids=given), 0) == (5, 6, 7)
     assert drafter.propose(sequence_of([1], resume_ids=[9], draft_ids=given), 0) == ()
+
+
+def test_a_given_draft_is_taken_in_short_runs_under_a_long_logit_bias():
+    sampling = SamplingParams(logit_bias=dict.fromkeys(range(2**17), 1.0))
+    sequence = sequence_of([1], sampling=sampling, draft_ids=[4] * 512)
+    assert 0 < len(Drafter(0).propose(sequence, 0)) <= 8
 
 
 def test_drafts_fade_out_under_load():
