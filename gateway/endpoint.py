@@ -82,25 +82,24 @@ class Endpoint:
                 await connection.start_stream()
                 await connection.write(exchange.opening())
                 async for deltas in generation:
-                    events = partial(exchange.events, deltas)
-                    await connection.write(await self._word(events, exchange.scores_in(deltas)))
+                    await connection.write(await self._written(*exchange.events(deltas)))
             else:
                 await generation.finish()
 
         scores = sum(each.prompt_scores + each.output_scores for each in completions)
         if exchange.streams:
-            closing = await self._word(exchange.closing, scores if exchange.closes_whole else 0)
+            closing = await self._written(exchange.closing, scores if exchange.closes_whole else 0)
             await connection.write(closing, last=True)
         else:
             await connection.respond(
-                await self._word(lambda: json_response(exchange.whole()), scores)
+                await self._written(lambda: json_response(exchange.whole()), scores)
             )
 
     def _prepare(self, route: str, body: bytes) -> Exchange | Response:
         prepared = self._api.prepare(route, decode(body))
         return prepared if isinstance(prepared, Exchange) else json_response(prepared)
 
-    async def _word(self, job: Callable[[], _Result], scores: int) -> _Result:
+    async def _written(self, job: Callable[[], _Result], scores: int) -> _Result:
         """Logprobs are slow to write, so many of them are written off the event loop."""
         return await self._off_loop(job, True) if scores > _MANY_SCORES else job()
 

@@ -2,9 +2,10 @@
 
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import ClassVar
+from functools import partial
+from typing import ClassVar, NamedTuple
 
 from pydantic import Field
 
@@ -26,6 +27,14 @@ class Context:
     report_cached_tokens: bool
 
 
+class Events(NamedTuple):
+    """Some events of a stream, yet to be written."""
+
+    write: Callable[[], bytes]
+    scores: int = 0
+    """The logprobs in them. With many, `write` runs on another thread while the output grows."""
+
+
 class Exchange(ABC):
     """One request: the completions it needs, and their wording as a whole reply or a stream."""
 
@@ -41,14 +50,7 @@ class Exchange(ABC):
         return b""
 
     @abstractmethod
-    def events(self, deltas: Sequence[Delta]) -> bytes: ...
-
-    def scores_in(self, deltas: Sequence[Delta]) -> int:
-        """The logprobs that `events` would write for them. With many, it runs on another thread.
-
-        A route whose events read a completion's growing text must stay on the loop, and says 0.
-        """
-        return 0
+    def events(self, deltas: Sequence[Delta]) -> Events: ...
 
     def closing(self) -> bytes:
         return END_OF_STREAM
@@ -126,7 +128,10 @@ class ChoicesExchange(Exchange):
             self._chunk["usage"] = None
         return b""
 
-    def events(self, deltas: Sequence[Delta]) -> bytes:
+    def events(self, deltas: Sequence[Delta]) -> Events:
+        return Events(partial(self._chunks, deltas), self.scores_in(deltas))
+
+    def _chunks(self, deltas: Sequence[Delta]) -> bytes:
         events = []
         for delta in deltas:
             choice = self.delta_choice(delta)

@@ -1,11 +1,12 @@
 """SGLang's /generate."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from functools import partial
 
-from replique.frontend import Delta
+from replique.frontend import Completion, Delta
 from replique.frontend.sglang import GenerateRequest
 from replique.gateway.encoding import Json, event
-from replique.gateway.routes.exchange import Context, Exchange, check_choice_count
+from replique.gateway.routes.exchange import Context, Events, Exchange, check_choice_count
 
 
 class GenerateExchange(Exchange):
@@ -22,14 +23,17 @@ class GenerateExchange(Exchange):
         results = [self._request.result(completion) for completion in self.completions]
         return results if self._request.is_batch else results[0]
 
-    def events(self, deltas: Sequence[Delta]) -> bytes:
+    def events(self, deltas: Sequence[Delta]) -> Events:
         # Each event repeats all that came before, so one for each choice says everything.
+        changed = sorted({delta.choice for delta in deltas} - self._finished)
+        outputs = {index: self.completions[index].snapshot() for index in changed}
+        self._finished.update(index for index in changed if outputs[index].finish_reason)
+        scores = sum(each.prompt_scores + each.output_scores for each in outputs.values())
+        return Events(partial(self._results, outputs), scores)
+
+    def _results(self, outputs: Mapping[int, Completion]) -> bytes:
         events = []
-        for index in sorted({delta.choice for delta in deltas} - self._finished):
-            result = self._request.result(self.completions[index])
-            if self._request.is_batch:
-                result["index"] = index
-            if self.completions[index].finish_reason:
-                self._finished.add(index)
-            events.append(event(result))
+        for index, output in outputs.items():
+            result = self._request.result(output)
+            events.append(event(result | {"index": index} if self._request.is_batch else result))
         return b"".join(events)

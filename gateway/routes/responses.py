@@ -2,13 +2,13 @@
 
 import time
 from collections.abc import Iterator, Sequence
-from itertools import count
+from itertools import chain, count
 from typing import Any
 
 from replique.frontend import Delta, Scoring
 from replique.gateway.encoding import Json, named_event
 from replique.gateway.errors import describe
-from replique.gateway.routes.exchange import Context, Exchange, check_output_wanted
+from replique.gateway.routes.exchange import Context, Events, Exchange, check_output_wanted
 from replique.gateway.routes.logprobs import LogprobsWriter
 from replique.gateway.routes.responses_request import ResponsesRequest
 
@@ -58,8 +58,9 @@ class ResponsesExchange(Exchange):
         response = self._response("in_progress")
         return b"".join(self._event(kind, response=response) for kind in ("created", "in_progress"))
 
-    def events(self, deltas: Sequence[Delta]) -> bytes:
-        return b"".join(event for delta in deltas for event in self._delta_events(delta))
+    def events(self, deltas: Sequence[Delta]) -> Events:
+        # They read the growing completion, so they are always written on the event loop.
+        return Events(lambda: b"".join(chain.from_iterable(map(self._delta_events, deltas))))
 
     def closing(self) -> bytes:
         events = [] if self._place else list(self._open_message())

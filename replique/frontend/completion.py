@@ -3,8 +3,9 @@
 import hashlib
 from array import array
 from collections.abc import Sequence
+from copy import copy
 from dataclasses import dataclass, replace
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, Self
 
 from replique.errors import RequestError
 from replique.frontend.options import Options
@@ -62,6 +63,8 @@ class Completion:
         """The tokens and characters that a worker is sent."""
 
         self.request_id = ""
+        self.rid = ""
+        """The id that the caller gave it, in SGLang's shape."""
         self.fingerprint = ""
         self.token_ids: list[int] = []
         """Up to the token that ended the output, which is included."""
@@ -89,6 +92,13 @@ class Completion:
     def output_scores(self) -> int:
         """The same for the output so far."""
         return len(self.logprobs) * ((self.sampling.logprobs or 0) + 1)
+
+    def snapshot(self) -> Self:
+        """The output so far, for another thread to read while this one grows."""
+        frozen = copy(self)
+        frozen._text, frozen.calls = [self.text], list(map(copy, self.calls))
+        frozen.token_ids, frozen.logprobs = self.token_ids[:], self.logprobs[:]
+        return frozen
 
     def next_request(self, request_id: str) -> GenerationRequest | None:
         """What to ask a worker for now, or None if there is nothing more to ask."""

@@ -74,7 +74,6 @@ class GenerateRequest(Fields):
 
     _is_batch: bool = PrivateAttr(False)
     _label: Any = PrivateAttr(None)
-    _rids: dict[Completion, str] = PrivateAttr(default_factory=dict)
 
     @classmethod
     def parse(cls, value: Any, path: str = "") -> Self:
@@ -125,7 +124,8 @@ class GenerateRequest(Fields):
                 scoring = Scoring(top, top, start + 1) if start >= 0 else Scoring(top)
             field = f"{name}[{index}]" if self._is_batch else name
             choices = frontend.prepare([prompt], options, scoring, field)
-            self._rids.update(dict.fromkeys(choices, rid) if rid else {})
+            for choice in choices:
+                choice.rid = rid
             completions += choices
         self._is_batch |= len(completions) > 1
         self._label = frontend.tokenizer.label if self.return_text_in_logprobs else None
@@ -133,9 +133,7 @@ class GenerateRequest(Fields):
 
     def result(self, completion: Completion) -> dict[str, Any]:
         """What a completion has so far, in SGLang's shape."""
-        shaped = result(completion, self._label)
-        shaped["meta_info"]["id"] = self._rids.get(completion, completion.request_id)
-        return shaped
+        return result(completion, self._label)
 
     def _for_each_prompt(self, name: str, values: list[Any]) -> list[Any]:
         if len(values) not in (1, len(self.prompts)):
@@ -146,7 +144,7 @@ class GenerateRequest(Fields):
 def result(completion: Completion, label: Any = None) -> dict[str, Any]:
     """A completion in SGLang's shape. `label` gives a token's text for its logprob entry."""
     meta_info = {
-        "id": completion.request_id,
+        "id": completion.rid or completion.request_id,
         "finish_reason": _finish_reason(completion),
         "prompt_tokens": len(completion.prompt_ids),
         "completion_tokens": len(completion.token_ids),

@@ -97,8 +97,19 @@ def test_tokenize_and_detokenize_take_batches(http):
     assert http.post("/detokenize", json={"tokens": []}).json()["text"] == ""
 
 
+ECHOED = {"prompt": [5] * 50, "echo": True, "logprobs": 100, "max_tokens": 1}
+SCORED = {
+    "input_ids": [5] * 50,
+    "return_logprob": True,
+    "logprob_start_len": 0,
+    "top_logprobs_num": 100,
+    "return_text_in_logprobs": True,
+}
+
+
 @pytest.mark.parametrize("streams", [False, True])
-def test_many_logprobs_are_written_off_the_event_loop(http, monkeypatch, streams):
+@pytest.mark.parametrize(("route", "asked"), [(ROUTE, ECHOED), ("/generate", SCORED)])
+def test_many_logprobs_are_written_off_the_event_loop(http, monkeypatch, route, asked, streams):
     threads = set()
     label = type(smol_tokenizer()).label
 
@@ -107,6 +118,5 @@ def test_many_logprobs_are_written_off_the_event_loop(http, monkeypatch, streams
         return label(tokenizer, token_id)
 
     monkeypatch.setattr(type(smol_tokenizer()), "label", watched)
-    asked = {"prompt": [5] * 50, "echo": True, "logprobs": 100, "max_tokens": 1, "stream": streams}
-    assert http.post(ROUTE, json=asked).status_code == 200
+    assert http.post(route, json={**asked, "stream": streams}).status_code == 200
     assert threads == {"replique-large_0"}
