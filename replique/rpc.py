@@ -120,7 +120,7 @@ class RpcServer:
         return self.grpc.add_secure_port(listen, grpc.ssl_server_credentials([pair]))
 
 
-class _Health:
+class _Health(health_pb2_grpc.HealthServicer):  # type: ignore[misc]
     """Asks at each check, since a hung loop cannot report itself."""
 
     def __init__(self, service: str, healthy: Callable[[], bool]) -> None:
@@ -131,6 +131,11 @@ class _Health:
         if request.service not in self._services:
             await context.abort(grpc.StatusCode.NOT_FOUND, "unknown service")
         return self._status(request.service)
+
+    async def List(self, request: Any, context: grpc.aio.ServicerContext) -> Any:
+        """Only newer releases of the protocol have it."""
+        statuses = {service: self._status(service) for service in self._services}
+        return health_pb2.HealthListResponse(statuses=statuses)
 
     async def Watch(self, request: Any, context: grpc.aio.ServicerContext) -> AsyncIterator[Any]:
         reported = None
