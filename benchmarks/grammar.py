@@ -7,13 +7,14 @@ Times are this thread's CPU time. Everything starts cold, apart from the compile
 
 import argparse
 import contextlib
+import gc
 import json
+import tracemalloc
 from pathlib import Path
 from time import thread_time
 from typing import Any
 
 import numpy as np
-import psutil
 from tokenizers import Tokenizer
 
 from replique import GrammarCompiler
@@ -76,22 +77,32 @@ def long_array(folder: Path, tokenizer: Tokenizer, items: int, length: int) -> d
     text = json.dumps({"list": values}, ensure_ascii=False)
     tokens = tokenizer.encode(text, add_special_tokens=False).ids
 
-    compiler, process = GrammarCompiler.from_tokenizer(folder), psutil.Process()
-    before, began = process.memory_info().rss, thread_time()
+    compiler = GrammarCompiler.from_tokenizer(folder)
+    gc.collect()
+    first, steps = run_array(compiler, schema, tokens)
+    compiler = GrammarCompiler.from_tokenizer(folder)
+    tracemalloc.start()  # It slows everything down, and so gets a run of its own.
+    run_array(compiler, schema, tokens)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    return {
+        "first_mask_ms": round(first * 1e3, 1),
+        "step_us": round(steps / len(tokens) * 1e6, 1),
+        "peak_mb": round(peak / MEGABYTE, 1),
+    }
+
+
+def run_array(compiler: GrammarCompiler, schema: Any, tokens: list[int]) -> tuple[float, float]:
+    began = thread_time()
     matcher = compiler.json_schema(schema)
     matcher.mask()
-    first = thread_time() - began
+    ready = thread_time()
     for token in tokens:
         matcher.mask()
         matcher.advance(token)
     if not matcher.can_end():
         raise SystemExit("The array was not accepted.")
-    return {
-        "first_mask_ms": round(first * 1e3, 2),
-        "step_us": round((thread_time() - began - first) / len(tokens) * 1e6, 1),
-        "added_mb": round((process.memory_info().rss - before) / MEGABYTE, 1),
-        "cached_mb": round(compiler.cache.size / MEGABYTE, 1),
-    }
+    return ready - began, thread_time() - ready
 
 
 def run_case(engine: Any, case: dict[str, Any]) -> tuple[float, list[float]] | None:

@@ -86,7 +86,7 @@ class PatternAutomaton(Automaton):
                 room = most if room is None else room if most is None else min(room, most)
                 state = self.terms.repeat(leaf, min(least, reach), None)
             return state, room if room is not None and room < reach else None
-        if state.traits == COUNTS_FAR:
+        if state.traits & (ASSERTS | COUNTS_FAR) == COUNTS_FAR:
             key = state, keep_weight or room is not None
             if (clamped := self.memo.get(key)) is None:
                 self.memo.put(key, clamped := self._clamp(*key))
@@ -109,12 +109,12 @@ class PatternAutomaton(Automaton):
         """Cut counts down to what one token can reach."""
         terms = self.terms
         heads = []
-        while term.traits and isinstance(term, Chain):
+        while term.traits & COUNTS_FAR and isinstance(term, Chain):
             heads.append(self._clamp(term.parts[0], keep_weight))
             term = term.parts[1]
-        if term.traits and isinstance(term, Union):
+        if term.traits & COUNTS_FAR and isinstance(term, Union):
             term = terms.union(self._clamp(option, keep_weight) for option in term.parts[0])
-        elif term.traits:
+        elif term.traits & COUNTS_FAR:
             body, least, most = term.parts
             least = least if keep_weight else min(least, terms.reach)
             most = None if most is None or most > terms.reach else most

@@ -5,6 +5,7 @@ A counted repeat stays one term whatever its count: matching one more leaves a t
 
 import threading
 from collections.abc import Iterable
+from itertools import permutations
 from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
@@ -17,11 +18,12 @@ Conditions = frozenset[tuple["Term", bool]]
 """Terms that all the remaining text must match (True) or must not (False)."""
 
 # What a term holds at any depth, as bits.
-LOOKS_AHEAD, LOOKS_BEHIND, COUNTS_FAR = 1, 2, 4
+LOOKS_AHEAD, LOOKS_BEHIND, COUNTS, COUNTS_FAR = 1, 2, 4, 8
 ASSERTS = LOOKS_AHEAD | LOOKS_BEHIND
 
 # The least character of each run that is spelled at one length.
 _CHEAPEST_CANDIDATES = (0x20, 0x23, 0x5D, 0x80, 0x800, 0x10000, 0x08, 0x0C, 0x00)
+_MOST_COMPARED = 12
 
 
 class Term(State):
@@ -138,6 +140,10 @@ class Terms:
             members.update(option.parts[0] if isinstance(option, Union) else (option,))
         if self.any_text in members:
             return self.any_text
+        if 1 < len(members) <= _MOST_COMPARED:
+            # Or `(\w+ ?){1,50}` would keep an option for every count that the text might have.
+            counted = [each for each in members if each.traits & (COUNTS | ASSERTS) == COUNTS]
+            members.difference_update(b for a, b in permutations(counted, 2) if _covers(a, b))
         if len(members) < 2:
             return members.pop() if members else self.nothing
         traits = 0
@@ -156,6 +162,7 @@ class Terms:
         if body.accepting and not body.traits & ASSERTS:
             least = 0
         traits = body.traits | (COUNTS_FAR if max(least, most or 0) > self.reach else 0)
+        traits |= COUNTS if (most or 0) > 1 else 0
         return self._make(Repeat, (body, least, most), least * body.weight, traits)
 
     def ahead(self, conditions: Iterable[tuple[Term, bool]]) -> Term:
@@ -198,3 +205,20 @@ class Terms:
             with self._lock:
                 term = self._known.setdefault(key, term)
         return term
+
+
+def _covers(wide: Term, narrow: Term) -> bool:
+    """Whether they differ only in counts, and `wide` allows all that `narrow` does."""
+    while wide is not narrow:
+        if type(wide) is not type(narrow) or not wide.traits & COUNTS:
+            return False
+        if not isinstance(wide, Chain):
+            if not isinstance(wide, Repeat):
+                return False
+            (body, least, most), (other, its_least, its_most) = wide.parts, narrow.parts
+            fits = most is None or (its_most is not None and its_most <= most)
+            return body is other and least <= its_least and fits
+        if not _covers(wide.parts[0], narrow.parts[0]):
+            return False
+        wide, narrow = wide.parts[1], narrow.parts[1]
+    return True

@@ -150,9 +150,15 @@ class Distinct(Rule):
         return []
 
     def scan(self, place: Place, frontier: Nodes) -> tuple[Sequence[Piece], Onward]:
+        if self._is_endless:
+            # The words to avoid are the same at most of the owner's places.
+            key = self.serial, place[1], frontier, self._owner.seen(place[2])
+            if (pieces := self.memo.get(key)) is None:
+                pieces = self._split(place, frontier)[:2]
+                self.memo.put(key, pieces, 0, (*pieces, frontier))
+            # Only by closing another string can a token tell what this one was.
+            return pieces, self._onward(place, frontier, pieces[1], quotes=2)
         body, ends, passed = self._split(place, frontier)
-        if self._is_endless:  # Only by closing another string can a token tell what this one was.
-            return (body, ends), self._onward(place, frontier, ends, quotes=2)
         dead = [node for node, text in passed if self._ending(place, text) is None]
         body = without(self.scope.trie, body, pack(dead))
         return (body, ends), self._onward(place, frontier, ends, quotes=1)
@@ -182,13 +188,14 @@ class Distinct(Rule):
     def _onward(self, place: Place, frontier: Nodes, ends: Nodes, quotes: int) -> Onward:
         """Tokens that hold so many more quotes go on knowing the text, and the rest without."""
         _, typed, progress = place
-        trie, telling = self.scope.trie, []
-        if self._owner.remembers(progress):
-            if (known := self._text.memo.get((ends, quotes))) is None:
-                telling = [node for node in unpack(ends) if trie.leads_to(node, b'"' * quotes)]
-                known = telling, pack(sorted(set(unpack(ends)).difference(telling)))
-                self._text.memo.put((ends, quotes), known, 40 * len(telling), (ends, known[1]))
-            telling, ends = known
+        trie = self.scope.trie
+        if not self._owner.remembers(progress):
+            return [(self._after(progress, b""), ends)] if ends else []
+        if (known := self._text.memo.get((ends, quotes))) is None:
+            telling = [node for node in unpack(ends) if trie.leads_to(node, b'"' * quotes)]
+            known = telling, pack(sorted(set(unpack(ends)).difference(telling)))
+            self._text.memo.put((ends, quotes), known, 40 * len(telling), (ends, known[1]))
+        telling, ends = known
         return [(self._after_any(progress), ends)] * bool(ends) + [
             (self._after(progress, typed + trie.text_between(frontier, node)), pack([node]))
             for node in telling

@@ -9,7 +9,7 @@ from replique.grammar_service.compiler.frames.containers import Container
 from replique.grammar_service.compiler.frames.distinct import Distinct, Stock, charge_for
 from replique.grammar_service.compiler.frames.lexicon import Lexicon
 from replique.grammar_service.compiler.frames.rule import NEVER, Frames, Part, Scope
-from replique.grammar_service.compiler.frames.words import Words
+from replique.grammar_service.compiler.frames.words import Words, beginning_with
 
 Progress = tuple[int, int, bool, tuple[bytes, ...]]
 """The next listed key, the count of keys, whether an unlisted one is due, and those written.
@@ -150,7 +150,10 @@ class _Listed(Words):
         self._owner = owner
 
     def words(self, progress: Progress, typed: bytes) -> Sequence[bytes]:
-        return sorted([word for word in self._owner.next_words(progress) if word.startswith(typed)])
+        if (words := self.memo.get(key := (self.serial, progress))) is None:
+            words = tuple(sorted(self._owner.next_words(progress)))
+            self.memo.put(key, words, 8 * len(words))
+        return beginning_with(words, typed)
 
     def after(self, progress: Progress, word: bytes) -> Frames:
         return self._owner.after_listed(progress, word)

@@ -32,7 +32,7 @@ def advance(stacks: Stacks, text: bytes) -> Stacks:
         for frame, beneath in current:
             stays, rests = feed(frame, text)
             for frames in stays:
-                found += push(frames, beneath)
+                found += ((frames[0], beneath),) if len(frames) == 1 else push(frames, beneath)
             for rest in rests:
                 if not rest:
                     found += beneath

@@ -144,6 +144,16 @@ class Trie:
             origins = self._with_children(frontier, {word[skip] for word in words})
         pending = [(node, 0, len(words), skip) for node in origins]
         for node, low, high, depth in pending:
+            if high - low == 1:  # One word is left, so there is nothing more to divide.
+                word = words[low]
+                for length, byte in enumerate(word[depth:], depth + 1):
+                    if (node := find(byte, first[node], first[node + 1])) < 0:
+                        break
+                    if tokens[node] >= 0:
+                        passed.append((node, word[:length]))
+                else:
+                    ends.append((node, word))
+                continue
             if len(words[low]) == depth:
                 ends.append((node, words[low]))
                 low += 1

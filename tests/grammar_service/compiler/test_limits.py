@@ -74,6 +74,12 @@ def test_refusals_do_not_depend_on_what_is_cached():
     assert outcomes == {"compile_work", "mask_work"}
 
 
+def test_a_count_that_is_ambiguous_takes_little_work():
+    matcher = GrammarCompiler(VOCABULARY, Limits(mask_work=1000)).regex(r"([a-z]+ ?){1,50}")
+    assert accepts(matcher, "abcdefgh " * 50)
+    assert not accepts(matcher, "abcdefgh " * 51)
+
+
 def test_work_interrupted_anywhere_leaves_later_masks_right():
     fresh, rng = GrammarCompiler(VOCABULARY), random.Random(0)
     spec = spec_of(
