@@ -114,7 +114,7 @@ class Launcher:
                 return
             if self.serving:
                 logger.warning("Compiling %s while serving.", variant.source.name)
-            self.compiled[key] = self._compile(variant)
+            self.compiled[key] = self._load(self._compile(variant))
         if self._wanted is None:
             self.compiled[key][(*grid, 1, 1)](*arguments, *constants.values())
 
@@ -127,7 +127,8 @@ class Launcher:
         finally:
             self._wanted = None
         with ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), 16)) as pool:
-            self.compiled.update(zip(wanted, pool.map(self._compile, wanted.values()), strict=True))
+            binaries = list(pool.map(self._compile, wanted.values()))
+        self.compiled.update(zip(wanted, map(self._load, binaries), strict=True))
 
     def empty(self, *shape: int, dtype: torch.dtype) -> Tensor:
         return torch.empty(shape, dtype=dtype, device=self.device)
@@ -147,9 +148,15 @@ class Launcher:
     def _compile(self, variant: Variant) -> Any:
         target = GPUTarget("cuda", self.chip.capability, 32)
         compiled = triton.compile(variant.source, target, variant.options)
+        if self.device.type == "cuda":  # Build the host stub into the cache, for `_load`.
+            triton.runtime.driver.active.launcher_cls(compiled.src, compiled.metadata)
+        return compiled
+
+    def _load(self, compiled: Any) -> Any:
+        """Not on threads: all host stubs have one module name, so one could get another's code."""
         if self.device.type == "cuda":
             with torch.cuda.device(self.device):
-                compiled[1, 1, 1]  # Builds the host stub and loads the binary.
+                compiled[1, 1, 1]
         return compiled
 
 
