@@ -66,7 +66,9 @@ def grammar_figures(worker: Worker, cases: Path, repeats: int) -> dict[str, floa
     for _ in range(repeats):
         batch = random_requests(worker, rng, SEQUENCES, PROMPT, STEPS, logit_bias=bias)
         batch = [replace(each, grammar=one) for each, one in zip(batch, grammars, strict=True)]
+        steps = worker.stats().steps
         rates.append(run(worker, batch).decode_rate)
+        print(f"{rates[-1]:,.0f} tokens/s in {worker.stats().steps - steps} steps", flush=True)
     return {"constrained_cold": rates[0], "constrained": statistics.median(rates)}
 
 

@@ -5,6 +5,7 @@ from collections.abc import Collection
 from replique.errors import RequestError
 from replique.request import GenerationRequest, SamplingParams, WorkerInfo
 
+MAX_BIASES = 2**15
 MAX_LOGPROBS = 128
 MAX_STOP_TOKEN_IDS = 1024
 
@@ -61,6 +62,8 @@ def _check_sampling(sampling: SamplingParams, vocab_size: int) -> None:
         value = getattr(sampling, name)
         if value is not None and not low <= value <= high:
             raise RequestError(name, f"must be between {low} and {high}, got {value}")
+    if len(sampling.logit_bias) > MAX_BIASES:
+        raise RequestError("logit_bias", f"must have at most {MAX_BIASES} entries")
     check_token_ids("logit_bias", sampling.logit_bias, vocab_size)
     for token_id, bias in sampling.logit_bias.items():
         if not -100 <= bias <= 100:

@@ -19,10 +19,9 @@ from replique.frontend.fields import (
     token_id_lists,
 )
 from replique.frontend.structured import NO_GRAMMARS, NO_TAGS, ConstraintFields
-from replique.validation import MAX_LOGPROBS
+from replique.validation import MAX_BIASES, MAX_LOGPROBS
 
 MAX_CHOICES = 1024
-MAX_BIASES = 2**19
 MAX_STOP_STRINGS = 128
 MAX_STOP_LENGTH = 1024
 
