@@ -32,14 +32,19 @@ def pods(server):
         yield first.wait_ready(), second.wait_ready()
 
 
-def serve(pod, name, client=None):
+def serve(pod, name, client=None, await_fetch=False):
     """Check every mask of a session under a grammar that `name` makes new.
 
     With `client`, wait until the pod has published, and return the grammar's key.
+    A pod does not wait long for Redis, so on a busy machine only `await_fetch` makes reuse sure.
     """
     known = set(client.keys("*grammar*")) if client else set()
     with connected(pod) as decoder:
+        lookups = pod.metric(LOOKUPS, kind="grammar")
         decoder.start(people(name), length=60)
+        if await_fetch:
+            decoder.run_to(1)
+            wait_until(lambda: pod.metric(LOOKUPS, kind="grammar") > lookups)
         decoder.finish()
     return client and wait_until(lambda: set(client.keys("*grammar*")) - known).pop()
 
@@ -47,7 +52,7 @@ def serve(pod, name, client=None):
 def test_second_pod_reuses_the_first_ones_vocabulary_and_masks(pods, client):
     first, second = pods
     serve(first, "shared", client)
-    serve(second, "shared")
+    serve(second, "shared", await_fetch=True)
     assert first.metric(REUSED) == 0
     assert second.metric(REUSED) > 0
     assert second.metric(LOOKUPS, kind="vocabulary", result="hit") == 1
@@ -58,7 +63,7 @@ def test_second_pod_reuses_the_first_ones_vocabulary_and_masks(pods, client):
 def test_restarted_pod_reuses_what_it_published_as_it_stopped(pods):
     serve(pods[0], "restarted")
     assert pods[0].terminate() == 0
-    serve(pods[0].restart(), "restarted")
+    serve(pods[0].restart(), "restarted", await_fetch=True)
     assert pods[0].metric(REUSED) > 0
 
 
@@ -66,7 +71,7 @@ def test_entries_swapped_between_states_change_no_mask(pods, client):
     key = serve(pods[0], "swapped", client)
     states, masks = zip(*client.hgetall(key).items(), strict=True)
     client.hset(key, mapping=dict(zip(states, masks[1:] + masks[:1], strict=True)))
-    serve(pods[1], "swapped")
+    serve(pods[1], "swapped", await_fetch=True)
     assert pods[1].metric("replique_grammar_redis_corrupt_entries_total") >= len(states) > 1
 
 
@@ -78,7 +83,7 @@ def test_entries_of_any_release_are_used_or_missed_but_change_no_mask(pods, clie
     sample = redis_samples.restore(path, client)
     is_readable = sample["format"] == FORMAT_VERSION
     is_current = sample["grammar"] == compiler().grammar_key(people(redis_samples.NAME))
-    serve(pod, redis_samples.NAME)
+    serve(pod, redis_samples.NAME, await_fetch=True)
     assert pod.metric(LOOKUPS, kind="vocabulary", result="hit") == is_readable
     assert (pod.metric(REUSED) > 0) == (is_readable and is_current)
     assert pod.metric("replique_grammar_redis_corrupt_entries_total") == pod.metric(ERRORS) == 0
