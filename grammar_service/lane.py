@@ -74,6 +74,9 @@ class SlowLane:
             if len(chain) == 1:
                 self._threads[job.urgent].submit(self._run_chain, key, chain)
 
+    def is_busy(self) -> bool:
+        return bool(self._chains)
+
     @contextlib.contextmanager
     def giving_way(self) -> Iterator[None]:
         """Pause the lane's jobs during quick work."""

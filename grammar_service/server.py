@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import gc
 import logging
 import re
 import sys
@@ -16,6 +15,7 @@ from replique.errors import RequestError, UnavailableError
 from replique.grammar_service.compiler.version import GRAMMAR_VERSION
 from replique.grammar_service.config import GrammarServiceConfig
 from replique.grammar_service.connection import Connection
+from replique.grammar_service.garbage import keep_collecting
 from replique.grammar_service.lane import SlowLane
 from replique.grammar_service.library import Library
 from replique.grammar_service.metrics import PodCollector
@@ -32,7 +32,6 @@ MAX_SLOTS = 2**16
 
 _HANDSHAKE_SECONDS = 30.0
 _SWITCH_SECONDS = 0.0005
-_OBJECT_BYTES = 100
 
 logger = logging.getLogger(__name__)
 
@@ -49,7 +48,7 @@ async def serve_grammar(
     registry.register(PodCollector(stats, library, config.limits.cache_bytes))
     await asyncio.to_thread(warm_up)
     logger.info("compiler warmed up", extra={"grammar_version": GRAMMAR_VERSION})
-    _spare_full_collections(config.limits.cache_bytes)
+    collecting = asyncio.create_task(keep_collecting(lane, config.limits.cache_bytes))
     # Redis calls and new vocabularies have no checkpoints at which to give way.
     sys.setswitchinterval(_SWITCH_SECONDS)
 
@@ -63,18 +62,10 @@ async def serve_grammar(
         await servicer.drain(config.drain_timeout)
     finally:
         publishing.cancel()
+        collecting.cancel()
         await server.stop()
         await asyncio.to_thread(lane.close)
         await asyncio.to_thread(library.close)
-
-
-def _spare_full_collections(cache_bytes: int) -> None:
-    """A full garbage collection stops every session while it walks the cache."""
-    gc.freeze()  # What exists now lasts.
-    young, middle, old = gc.get_threshold()
-    # Wait for new objects worth about a fifth of the budget.
-    objects = cache_bytes // 5 // _OBJECT_BYTES
-    gc.set_threshold(young, middle, max(old, objects // (young * middle)))
 
 
 class GrammarServicer:
