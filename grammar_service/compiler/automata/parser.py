@@ -254,7 +254,7 @@ class Parser:
         return _Readings(members, members)
 
     def _leaf(self, readings: _Readings) -> Term:
-        self._meter.spend(len(readings.python) // 8)
+        self._meter.spend(len(readings.python) // 4)
         if self._dialect is Dialect.PYTHON or readings.python == readings.ecma:
             return self._terms.leaf(readings.python)
         if self._dialect is Dialect.BOTH:

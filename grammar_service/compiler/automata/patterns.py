@@ -52,7 +52,7 @@ class PatternAutomaton(Automaton):
         super().__init__(name, spelling, memo)
         self.terms = terms
         self.partition = Partition(list(terms.sets))
-        meter.spend(50 + len(self.partition.starts) // 8 + len(terms.sets) ** 2 // 2048)
+        meter.spend(120 + len(self.partition.starts) // 8 + len(terms.sets) ** 2 // 2048)
         self._row_work = row_work
         self._explored: dict[State, Row] = {}
         start = terms.after(term, 0)

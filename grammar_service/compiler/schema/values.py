@@ -90,6 +90,7 @@ class Values:
         if shape == Numbers():
             return self._lexicon.any_number.start
         is_whole = shape.step is not None and shape.step.denominator == 1
+        self._workshop.meter.spend(0 if is_whole else 25)
         numerals = Numerals(
             shape.low and _inclusive(shape.low, 1),
             shape.high and _inclusive(shape.high, -1),
