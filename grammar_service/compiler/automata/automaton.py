@@ -12,6 +12,7 @@ from replique.grammar_service.compiler.tokens.spelling import (
     possible_intervals,
     spell,
 )
+from replique.grammar_service.compiler.work import Meter
 
 CHARACTER = 1 << 64
 """A text's weight is CHARACTER for each character plus 1 for each byte: `divmod` parts them."""
@@ -83,11 +84,15 @@ class Automaton(Digestible, ABC):
         only = self.partition.singles.get(live[0]) if len(live) == 1 else None
         return b"" if only is None else spell(chr(only), self.spelling)
 
-    def accepts(self, text: str) -> bool:
+    def accepts(self, text: str, meter: Meter, met: set[State]) -> bool:
+        """Spends the work of each row once, unless its state is among those `met` before."""
         state = self.start
         for character in text:
             if state is None:
                 return False
+            if state not in met:
+                met.add(state)
+                meter.spend(self.row(state).work)
             state = self.step(state, ord(character))
         return state is not None and state.accepting
 

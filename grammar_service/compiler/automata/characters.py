@@ -64,9 +64,11 @@ def matching(expression: str) -> Characters:
     engine = regex if expression.startswith("\\p") else re
     try:
         runs = engine.finditer(f"{expression}+", _all_characters())
-    except regex.error:
-        raise Refusal(f"{expression} is not a Unicode property") from None
-    return tuple(edge for run in runs for edge in run.span())
+    except (regex.error, OverflowError):
+        runs = iter(())
+    if not (edges := tuple(edge for run in runs for edge in run.span())):
+        raise Refusal(f"{expression} is not a Unicode property")
+    return edges
 
 
 @lru_cache(maxsize=256)

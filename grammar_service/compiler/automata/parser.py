@@ -59,7 +59,7 @@ class Parser:
         self._dialect = dialect
         self._meter = meter
         self._most_depth = most_depth
-        self._position = self._depth = 0
+        self._position = self._depth = self._lookarounds = 0
         self._flags: set[str] = set()
 
     def parse(self) -> Term:
@@ -71,6 +71,7 @@ class Parser:
     def _alternation(self) -> Term:
         options = [self._sequence()]
         while self._take("|"):
+            self._meter.spend()
             options.append(self._sequence())
         return self._terms.union(options)
 
@@ -139,12 +140,15 @@ class Parser:
             pass
         elif found := self._match(_FLAGS):
             self._flags = self._flags.union(found[1]).difference(found[2] or "")
+            self._flags -= {"a"} if "u" in found[1] else set()
             if found[3] == ")":
                 self._depth -= 1
                 return self._terms.empty
         elif not self._match(_GROUP_NAME) and self._take("?"):
             self._fail("backreferences, conditions and atomic groups are not supported")
+        self._lookarounds += bool(kind)
         body = self._alternation()
+        self._lookarounds -= bool(kind)
         if not self._take(")"):
             self._fail("missing )")
         self._flags, self._dialect, self._depth = outer_flags, outer_dialect, self._depth - 1
@@ -164,12 +168,15 @@ class Parser:
         rest = terms.leaf(_NEWLINE)
         if "m" in self._flags:
             rest = terms.chain(rest, terms.any_text)
-        elif self._dialect is not Dialect.EITHER:  # Python's also matches before a last newline.
-            return terms.text_end
+        elif self._dialect is Dialect.BOTH or (
+            self._dialect is Dialect.PYTHON and not self._lookarounds
+        ):
+            return terms.text_end  # Python's also matches before a last newline.
         return terms.ahead([(terms.repeat(rest, 0, 1), True)])
 
     def _boundary(self, wanted: bool) -> Term:
         terms = self._terms
+        self._meter.spend(400)
         readings = []
         for word in self._named_class("w")[: 1 if self._dialect is Dialect.PYTHON else 2]:
             word_next = terms.chain(terms.leaf(word), terms.any_text)

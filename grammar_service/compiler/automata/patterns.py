@@ -217,10 +217,11 @@ class _Derivation:
 
     def accepts(self, term: Term | None = None) -> bool:
         """Whether the text may end here."""
-        return any(
-            all(self.accepts(condition) == wanted for condition, wanted in conditions)
+        # All are looked at, or the work would depend on the order of a set.
+        return True in [
+            False not in [self.accepts(condition) == wanted for condition, wanted in conditions]
             for conditions in self._form(term or self._term)[1]
-        )
+        ]
 
     def _derive(self, term: Term, signature: int) -> Term:
         if (known := self._derivatives.get((term, signature))) is not None:

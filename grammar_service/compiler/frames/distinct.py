@@ -90,7 +90,9 @@ def take_stock(
 def _spellings_by_class(text: texts.Text) -> Counter[tuple[int, int]]:
     """How many characters of each class are spelled at each length."""
     partition, counts = text.automaton.partition, Counter[tuple[int, int]]()
-    for start, stop, found in zip(partition.starts, partition.starts[1:], partition.classes):  # noqa: B905
+    for start, stop, found in zip(
+        partition.starts, partition.starts[1:], partition.classes, strict=False
+    ):
         for edge in (0x800, 0x10000, stop):
             if found and start < min(edge, stop):
                 counts[found, len(spell(chr(start), CANONICAL))] += min(edge, stop) - start
@@ -157,14 +159,14 @@ class Distinct(Rule):
                 pieces = self._split(place, frontier)[:2]
                 self.memo.put(key, pieces, 0, (*pieces, frontier))
             # Only by closing another string can a token tell what this one was.
-            return pieces, self._onward(place, frontier, pieces[1], quotes=2)
+            return pieces, self._onward(place, frontier, pieces[1], b'""')
         body, ends, passed = self._split(place, frontier)
         dead = [node for node, text in passed if self._ending(place, text) is None]
         body = without(self.scope.trie, body, pack(dead))
-        return (body, ends), self._onward(place, frontier, ends, quotes=1)
+        return (body, ends), self._onward(place, frontier, ends, b",")
 
     def onward(self, place: Place, frontier: Nodes) -> Onward:
-        return self._onward(place, frontier, self._split(place, frontier)[1], quotes=1)
+        return self._onward(place, frontier, self._split(place, frontier)[1], b",")
 
     def distance(self, place: Place) -> int:
         return (self._ending(place, place[1]) or 0) + self._later(place[2])
@@ -185,16 +187,16 @@ class Distinct(Rule):
     def lead(self, place: Place) -> Onward:
         return []
 
-    def _onward(self, place: Place, frontier: Nodes, ends: Nodes, quotes: int) -> Onward:
-        """Tokens that hold so many more quotes go on knowing the text, and the rest without."""
+    def _onward(self, place: Place, frontier: Nodes, ends: Nodes, marks: bytes) -> Onward:
+        """Tokens that go on through `marks` do so knowing the text, and the rest without."""
         _, typed, progress = place
         trie = self.scope.trie
         if not self._owner.remembers(progress):
             return [(self._after(progress, b""), ends)] if ends else []
-        if (known := self._text.memo.get((ends, quotes))) is None:
-            telling = [node for node in unpack(ends) if trie.leads_to(node, b'"' * quotes)]
+        if (known := self._text.memo.get((ends, marks))) is None:
+            telling = [node for node in unpack(ends) if trie.leads_to(node, marks)]
             known = telling, pack(sorted(set(unpack(ends)).difference(telling)))
-            self._text.memo.put((ends, quotes), known, 40 * len(telling), (ends, known[1]))
+            self._text.memo.put((ends, marks), known, 40 * len(telling), (ends, known[1]))
         telling, ends = known
         return [(self._after_any(progress), ends)] * bool(ends) + [
             (self._after(progress, typed + trie.text_between(frontier, node)), pack([node]))
@@ -252,7 +254,7 @@ class Distinct(Rule):
 
     def _after_any(self, progress: Any) -> Frames:
         """After a string whose text makes no difference yet. With no quote, it is like no other."""
-        return self._after(progress, b"%d" % len(self._owner.seen(progress)))
+        return self._after(progress, b"#%d" % len(self._owner.seen(progress)))
 
     def _later(self, progress: Any) -> int:
         return distance_of(self._after_any(progress))

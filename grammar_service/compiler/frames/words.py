@@ -15,6 +15,7 @@ from replique.grammar_service.compiler.frames.rule import (
 )
 from replique.grammar_service.compiler.tokens.sets import Piece
 from replique.grammar_service.compiler.tokens.trie import END, PAST_TEXT, Nodes, pack
+from replique.grammar_service.compiler.work import checkpoint
 
 Place = tuple[Any, bytes]
 """Whatever decides which words are on offer, and the bytes read so far."""
@@ -81,8 +82,16 @@ class Words(Rule):
 
     def within(self, place: Place, frontier: Nodes, allowance: int) -> Sequence[Piece]:
         context, typed = place
-        passed, _ = self.scope.trie.follow(self.words(context, typed), len(typed), frontier)
-        return [pack(node for node, text in passed if self.distance((context, text)) <= allowance)]
+        words = self.words(context, typed)
+        passed, _ = self.scope.trie.follow(words, len(typed), frontier)
+        totals = dict(zip(words, self._distances(context, typed), strict=True))
+        nearest = (min(map(totals.__getitem__, beginning_with(words, text))) for _, text in passed)
+        pairs = zip(passed, nearest, strict=True)
+        return [
+            pack(
+                node for (node, text), total in pairs if total - len(text) + len(typed) <= allowance
+            )
+        ]
 
     def lead(self, place: Place) -> Onward:
         context, typed = place
@@ -92,6 +101,7 @@ class Words(Rule):
 
     def _distances(self, context: Any, typed: bytes) -> Iterable[int]:
         for word in self.words(context, typed):
+            checkpoint()
             yield len(word) - len(typed) + distance_of(self.after(context, word))
 
 

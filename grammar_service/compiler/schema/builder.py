@@ -35,7 +35,8 @@ from replique.grammar_service.compiler.work import Refusal
 
 _MOST_UNIQUE_NUMBERS = 4096
 _NOT_UNIQUE = (
-    "is enforced only when items are strings, an enum or a short range of integers; "
+    "is enforced only when items are an enum or a short range of integers, or are strings with "
+    "no contains or prefixItems; "
     "drop it or list the values"
 )
 
@@ -82,7 +83,7 @@ class Builder:
                 place.refuse("no JSON value satisfies this: its $ref is required without end")
             visited.add(claims := inner)
         keywords = ", ".join(self._reader.keywords(place)) if place.value else "false"
-        place.refuse(f"no JSON value satisfies this ({keywords})")
+        place.refuse(f"no JSON value that can be written satisfies this ({keywords})")
 
     def _value(self, claims: Claims) -> Part:
         if claims not in self._by_claims:
@@ -160,8 +161,8 @@ class Builder:
         length = items.index(IMPOSSIBLE) if IMPOSSIBLE in items else math.inf
         if shape.unique and min(length, math.inf if shape.most is None else shape.most) > 1:
             used = [self._reader.shapes(claims) for claims in items[: shape.most]]
-            used = [_as_meant(shapes) for shapes in used]
             is_uniform = len(items) == 1 and not shape.tallies
+            used = [_as_meant(used[0])] if is_uniform else used
             open_ended = [each for each in used[0] if is_uniform and _is_open_string(each)]
             finite = [each for shapes in used for each in shapes if each not in open_ended]
             values = dict(pair for each in finite for pair in self._finite(each, shape.unique))
@@ -169,7 +170,7 @@ class Builder:
                 stocks = [self._stock(each, {}, shape.least) for each in open_ended]
                 found = list(values.values()), list(filter(None, stocks))
                 return make(UniqueArray, self._lexicon, *found, counts)
-            if open_ended:
+            if open_ended or used[0] != self._reader.shapes(items[0]):
                 shape.unique.refuse(_NOT_UNIQUE)
             once = [Tally((_constant(shape.unique, key), True), 0, 0, 1) for key in values]
             shape = shape._replace(tallies=(*shape.tallies, *once))

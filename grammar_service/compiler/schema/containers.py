@@ -51,6 +51,8 @@ def _items(reader: "Reader", node: Node, shapes: list[Shape], wanted: bool) -> l
     earlier = node.parent.value.get("prefixItems" if node.key == "items" else "items")
     if node.key == "additionalItems" and not isinstance(earlier, list):
         return shapes if wanted else []
+    if node.key == "items" and wanted and reader.document.draft <= 2019:
+        earlier = None  # In these drafts, prefixItems exempts no item.
     start, claims = len(earlier) if isinstance(earlier, list) else 0, reader.claims(node, wanted)
 
     def change(shape: Arrays) -> list[Shape]:
@@ -67,6 +69,7 @@ def _contains(reader: "Reader", node: Node, shapes: list[Shape], wanted: bool) -
     assert schema is not None
     least = count_at(schema["minContains"]) if "minContains" in schema.value else 1
     most = count_at(schema["maxContains"]) if "maxContains" in schema.value else None
+    least = max(least, 1) if wanted and reader.document.draft <= 7 else least
     ranges = [(least, most)] if most is None or least <= most else []
     if not wanted:
         ranges = [*[(0, least - 1)] * (least > 0), *([] if most is None else [(most + 1, None)])]

@@ -22,7 +22,7 @@ _BASE = "https://schema.invalid/"  # For a document with no address of its own. 
 class Node:
     __slots__ = ("_children", "depth", "key", "parent", "value")
 
-    def __init__(self, value: Any, parent: "Node | None", key: str | int) -> None:
+    def __init__(self, value: Any, parent: "Node | None", key: str | int | None) -> None:
         self.value = value
         self.parent = parent
         self.key = key
@@ -34,7 +34,7 @@ class Node:
 
     def derived(self, name: object, schema: Any) -> "Node":
         """A schema that is not in the document, but spells out what this node means."""
-        return self._child((name,), schema, "")
+        return self._child((name,), schema, None)
 
     def items(self) -> list[tuple[str, "Node"]]:
         self.expect(dict, "an object")
@@ -51,11 +51,11 @@ class Node:
         path, node = "", self
         while node.parent:
             step = f"[{node.key}]" if isinstance(node.key, int) else f".{node.key}"
-            path, node = step + path if node.key != "" else "", node.parent
+            path, node = step + path if node.key is not None else "", node.parent
         field = f"{node.key}{path}".encode(errors="backslashreplace").decode()
         raise GrammarError(field, str(reason).encode(errors="backslashreplace").decode()) from None
 
-    def _child(self, name: object, value: Any, key: str | int) -> "Node":
+    def _child(self, name: object, value: Any, key: str | int | None) -> "Node":
         if self._children is None:
             self._children = {}
         if (child := self._children.get(name)) is None:

@@ -34,6 +34,7 @@ def _not(reader: "Reader", node: Node, shapes: list[Shape], wanted: bool) -> lis
 
 def _all_of(reader: "Reader", node: Node, shapes: list[Shape], wanted: bool) -> list[Shape]:
     claims = [(branch, wanted) for branch in node.elements()]
+    reader.meter.spend(len(claims) // 4)
     return (_each if wanted else _some)(reader, shapes, claims)
 
 
@@ -53,6 +54,7 @@ def _one_of(reader: "Reader", node: Node, shapes: list[Shape], wanted: bool) -> 
     if not wanted:
         found = _each(reader, shapes, [(branch, False) for branch in branches])
         for pair in combinations(branches, 2):
+            reader.meter.spend()
             found = found + reader.possible(_each(reader, shapes, [(each, True) for each in pair]))
         return found
     found = []

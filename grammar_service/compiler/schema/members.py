@@ -88,6 +88,7 @@ class Members:
     def _claims_on(self, name: str, clauses: tuple[Clause, ...], naming: Claims) -> Claims:
         if naming and not any(self._is_in(name, names) for names in self._names(naming)):
             return IMPOSSIBLE
+        self._reader.meter.spend((len(clauses) + 2) ** 2 // 12)
         claims: Claims = ()
         for clause in clauses:
             # Where Python and ECMAScript read a pattern differently, the clause applies.

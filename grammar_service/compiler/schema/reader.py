@@ -76,6 +76,7 @@ class Reader:
         if not shapes:
             return shapes
         if isinstance(node.value, bool):
+            self.meter.spend()
             return shapes if node.value == wanted else []
         if self._is_loose and not wanted:
             return shapes
@@ -183,7 +184,10 @@ class Reader:
     def _is_hollow(self, shape: Shape, depth: int) -> bool:
         self.meter.spend()
         if isinstance(shape, Objects):
-            self.meter.spend(len(shape.members + shape.checks) // 16)
+            self.meter.spend(
+                len(shape.members + shape.checks) // 16
+                + len(shape.required) * len(shape.always) ** 2 // 16
+            )
             if any(self._has_no_key_for(shape, clause.listed) for clause in shape.once):
                 return True
         due = required_claims(shape)

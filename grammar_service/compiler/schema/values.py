@@ -5,6 +5,7 @@ from collections.abc import Callable
 from decimal import Decimal
 from fractions import Fraction
 
+from replique.grammar_service.compiler.automata.automaton import State
 from replique.grammar_service.compiler.automata.numbers import Numerals
 from replique.grammar_service.compiler.frames.lexicon import Search
 from replique.grammar_service.compiler.frames.rule import Frame
@@ -33,9 +34,11 @@ class Values:
         self._workshop = workshop
         self._lexicon = workshop.lexicon
         self._plain_integers = plain_integers
+        self._met: set[State] = set()
 
     def word(self, text: str) -> bytes | None:
         """A JSON string, if the vocabulary can spell it."""
+        self._workshop.meter.spend(len(text) // 128)
         try:
             word = b'"%b"' % spell(text, CANONICAL)
         except UnicodeEncodeError:
@@ -54,7 +57,7 @@ class Values:
 
     def matcher(self, shape: Strings) -> Callable[[str], bool]:
         """Tells the strings that are sure to be in `shape`."""
-        tests = [(self._text(((node, wanted),), 0, ()), node) for node, wanted in shape.tests]
+        tests = [self._text((test,), 0, ()).automaton for test in shape.tests]
         most = self._most(shape)
         values, excluded = set(shape.values or ()), set(shape.excluded)
 
@@ -64,7 +67,7 @@ class Values:
                 shape.least <= len(value) <= (math.inf if most is None else most)
                 and (shape.values is None or value in values)
                 and value not in excluded
-                and all(text.automaton.accepts(value) for text, _ in tests)
+                and all(test.accepts(value, self._workshop.meter, self._met) for test in tests)
             )
 
         return matches
@@ -105,6 +108,8 @@ class Values:
         if value.denominator != 1:
             written = repr(float(value))
             return [written.encode(), format(Decimal(written), "f").encode()]
+        if 1e22 < abs(value.numerator) < 1e308 and Fraction(repr(float(value))) == value:
+            return [repr(float(value)).encode()]  # In digits, it would differ from the double.
         words = [b"%d" % value.numerator]
         if not self._plain_integers and abs(value.numerator) <= 2**53:
             words.append(words[0] + b".0")
@@ -144,9 +149,8 @@ def _search(test: Claim) -> Search:
 def _inclusive(bound: Bound, inwards: int) -> Number:
     """A bound that holds for a numeral both as a decimal and when it is read as a double."""
     value, is_exclusive = bound
-    if (
-        not -_EXACT_INTEGERS < value < _EXACT_INTEGERS
-    ):  # Only whole numbers are written at this size.
+    # Only whole numbers are written at this size.
+    if not -_EXACT_INTEGERS < value < _EXACT_INTEGERS:
         whole = math.floor(value * inwards) + 1 if is_exclusive else math.ceil(value * inwards)
         if -1e308 < value < 1e308 and Fraction(repr(float(value))) == value:  # It may be a double.
             whole = max(whole, int(float(value)) * inwards + bool(is_exclusive))

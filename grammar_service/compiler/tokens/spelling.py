@@ -73,9 +73,8 @@ def read_byte(spelling: int, pending: int, byte: int) -> tuple[int, int]:
     if pending >= _FIRST_UTF8_PENDING:
         left = pending >> 6 & 3
         bits = pending >> 8 << 6 | byte & 0x3F
-        if byte >> 6 != 2 or bits < (
-            0x80 if left == 1 else 0x80 >> left
-        ):  # Not a continuation, or overlong.
+        # Not a continuation, or overlong.
+        if byte >> 6 != 2 or bits < (0x80 if left == 1 else 0x80 >> left):
             return INVALID, NO_CHARACTER
         return (0, bits) if left == 1 else (bits << 8 | left - 1 << 6, NO_CHARACTER)
     if pending:

@@ -82,6 +82,8 @@ def test_output_is_never_broken_utf8(text):
         (r"(?x) a \  b  # note", "a b", "ab"),
         (r"(?m)a$\n^b", "a\nb", "ab"),
         (r"(?a)\w", "a", "é"),
+        (r"(?a)(?u:\W)", "-", "é"),
+        (r"(?s)(?!foo$).*", "food", "foo\n"),
         (r"(?<year>\d{2})(?P<rest>\u00e9|\u{1F600})", "12😀", "12e"),
         (r"[^\D5]+?\b", "14", "15"),
         (r"(ab){300,1000000000}", "ab" * 300, "ab" * 299),

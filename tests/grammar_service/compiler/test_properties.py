@@ -21,6 +21,7 @@ from replique.constraints import (
 )
 from replique.errors import GrammarError
 from replique.grammar_service.compiler import Cache, GrammarCompiler, Limits
+from replique.vocabulary import Vocabulary
 from tests.support.grammars import (
     CONTROL,
     END,
@@ -183,6 +184,22 @@ def test_walks_end_in_text_that_re_matches(seeds):
         assert len(texts) <= limit
         text = texts[-1].decode()
         assert len(text) > 24 or re.fullmatch(pattern, text)  # Any longer, `re` may never answer.
+
+
+@pytest.mark.parametrize(
+    ("schema", "text"),
+    [
+        ({"items": {"type": "string", "pattern": "^[ab]$"}}, '["b","'),
+        ({"items": {"anyOf": [{"type": "string"}, {"const": 1}]}, "maxItems": 2}, '[1,"'),
+    ],
+)
+def test_no_token_runs_past_the_last_unique_item(schema, text):
+    vocabulary = Vocabulary((*VOCABULARY.tokens, b'a",'), VOCABULARY.eos_token_ids)
+    matcher = GrammarCompiler(vocabulary).json_schema({**schema, "uniqueItems": True})
+    for byte in text.encode():
+        matcher.advance(byte)
+    assert ord("a") in allowed(matcher)
+    assert len(VOCABULARY) not in allowed(matcher)
 
 
 def orders(value):
