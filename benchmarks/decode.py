@@ -1,8 +1,8 @@
-"""What options cost a decode step: sampling, grammars through a pod, drafts and verification.
+"""What options cost a decode step: sampling, grammars through pods, drafts and verification.
 
-python benchmarks/decode.py [--tokenizer FOLDER --schemas CASES.jsonl] [--json FILE]
+python benchmarks/decode.py [--tokenizer FOLDER --schemas CASES.jsonl [--pods N]] [--json FILE]
 
-Grammars are measured only with a tokenizer and a file of {"schema": ...} lines.
+With a tokenizer and a file of {"schema": ...} lines it measures grammars, and otherwise the rest.
 """
 
 import argparse
@@ -94,22 +94,22 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add_model_arguments(parser)
     parser.add_argument("--schemas", type=Path)
+    parser.add_argument("--pods", type=int, default=1)
     arguments = parser.parse_args()
     with ExitStack() as stack:
         masks = None
         if arguments.schemas:
-            pod = stack.enter_context(start_grammar())
-            masks = partial(RemoteMasks, addresses=[pod.address], security=Security())
+            pods = [stack.enter_context(start_grammar(wait=False)) for _ in range(arguments.pods)]
+            addresses = [pod.wait_ready().address for pod in pods]
+            masks = partial(RemoteMasks, addresses=addresses, security=Security())
         worker = stack.enter_context(start_worker(arguments, masks, speculation=False))
-        sampling = {"temperature": 0.7, "top_p": 0.9, "repetition_penalty": 1.1}
-        figures = {
-            "greedy": decode_rate(worker, arguments.repeats),
-            "sampled": decode_rate(worker, arguments.repeats, **sampling),
-            **draft_figures(worker, arguments.repeats),
-        }
-        print(figures, flush=True)
+        figures = {"greedy": decode_rate(worker, arguments.repeats)}
         if arguments.schemas:
             figures |= grammar_figures(worker, arguments.schemas, arguments.repeats)
+        else:
+            sampling = {"temperature": 0.7, "top_p": 0.9, "repetition_penalty": 1.1}
+            figures["sampled"] = decode_rate(worker, arguments.repeats, **sampling)
+            figures |= draft_figures(worker, arguments.repeats)
     report = json.dumps({name: round(value, 2) for name, value in figures.items()}, indent=2)
     print(report)
     if arguments.json:

@@ -26,11 +26,13 @@ class Run:
     """After each step: the time, and the output tokens so far."""
     all_started: int = 0
     """The entry of `progress` at which every request had its first token."""
+    first_ended: int = 0
 
     @property
     def decode_rate(self) -> float:
-        """Tokens a second from when the last prompt was done."""
-        (start, before), (end, after) = self.progress[self.all_started], self.progress[-1]
+        """Tokens a second while every request was decoding."""
+        start, before = self.progress[self.all_started]
+        end, after = self.progress[self.first_ended]
         return (after - before) / (end - start)
 
 
@@ -85,6 +87,7 @@ def run(worker: Worker, requests: Sequence[GenerationRequest]) -> Run:
     while unfinished:
         events = steps.get()
         result.all_started += len(result.outputs) < len(requests)
+        result.first_ended += unfinished == len(requests)
         for event in events:
             if event.error:
                 raise event.error
@@ -95,4 +98,5 @@ def run(worker: Worker, requests: Sequence[GenerationRequest]) -> Run:
         result.progress.append((time.perf_counter() - started, tokens))
     result.seconds = time.perf_counter() - started
     result.all_started -= 1
+    result.first_ended -= 1
     return result

@@ -13,6 +13,8 @@ from replique.inference.scheduling.sequence import Sequence
 
 GRACE_SECONDS = 0.002
 """How long an idle device waits for a mask: about a round trip to a pod, and well under a step."""
+_STRAGGLER_SHARE = 8
+"""It does not wait for the last one in so many: sitting out costs those less than waiting does."""
 _POLL_SECONDS = 0.0005
 
 
@@ -69,11 +71,12 @@ class Grammars:
 
     def wait_for(self, sequences: list[Sequence], device_busy: Callable[[], bool]) -> None:
         """Wait for these sequences' masks for as long as that holds nobody up."""
-        deadline = time.monotonic() + GRACE_SECONDS
+        busy_at, few = time.monotonic(), len(sequences) // _STRAGGLER_SHARE
         while sequences := [each for each in sequences if self._awaits_mask(each)]:
-            if device_busy():
-                deadline = time.monotonic() + GRACE_SECONDS
-            expired = time.monotonic() >= deadline
+            if busy := device_busy():
+                busy_at = time.monotonic()
+            grace = GRACE_SECONDS if len(sequences) > few else 0
+            expired = not busy and time.monotonic() >= busy_at + grace
             self._receive(0 if expired else _POLL_SECONDS)
             if expired:
                 return

@@ -6,7 +6,7 @@ import shlex
 import socket
 from argparse import Namespace
 
-from replique.caches import use_build_caches
+from replique.caches import available_cpus, use_build_caches
 from replique.cli.gateway import API_FLAGS, HTTP_FLAGS, POOL_FLAGS, served_names
 from replique.cli.grammar import POD_FLAGS
 from replique.cli.parser import Parser
@@ -14,14 +14,21 @@ from replique.cli.service import DRAIN_TIMEOUT, LOG_FLAGS, RPC_SECRET
 from replique.cli.supervisor import Supervisor
 from replique.cli.worker import STALL_TIMEOUT
 from replique.discovery import join_address, listen_on
-from replique.settings.flags import Flag, address, command_line, secret_variables
+from replique.settings.flags import Flag, address, command_line, count, secret_variables
 from replique.settings.foreign import FOREIGN_FLAGS
 from replique.settings.model import ENGINE_FLAGS, MODEL_FLAGS, REVISION
 
 _PROCESS_FLAGS = (*LOG_FLAGS, DRAIN_TIMEOUT, RPC_SECRET)
 _METRICS_FLAGS = (
     Flag("--worker-metrics-listen", "Serve the worker's own metrics on this HOST:PORT.", address),
-    Flag("--grammar-metrics-listen", "Serve the grammar pod's metrics on this HOST:PORT.", address),
+    Flag(
+        "--grammar-metrics-listen",
+        "Serve the grammar pods' metrics on this HOST:PORT and the next ports.",
+        address,
+    ),
+)
+_GRAMMAR_PODS = Flag(
+    "--grammar-pods", "Grammar processes. Default: one for each 4 CPUs, up to 4.", count
 )
 FLAGS_BY_SERVICE = {
     "grammar": POD_FLAGS,
@@ -35,7 +42,7 @@ def add_arguments(parser: Parser) -> None:
     parser.add_flags("HTTP API", (*HTTP_FLAGS, *API_FLAGS))
     parser.add_flags("model", MODEL_FLAGS)
     parser.add_flags("engine", (*ENGINE_FLAGS, STALL_TIMEOUT))
-    parser.add_flags("grammar", POD_FLAGS)
+    parser.add_flags("grammar", (_GRAMMAR_PODS, *POD_FLAGS))
     parser.add_flags("processes", (*_PROCESS_FLAGS, *_METRICS_FLAGS, *POOL_FLAGS))
     parser.add_foreign_flags(FOREIGN_FLAGS)
 
@@ -48,22 +55,24 @@ def run(arguments: Namespace) -> int:
     use_build_caches(private=arguments.disable_disk_cache)
     arguments.disable_disk_cache = False  # The children inherit our folder, and we remove it.
 
-    grammar, worker = listen_on("127.0.0.1:0"), listen_on("127.0.0.1:0")
-    grammar_address, worker_address = (
-        join_address(*end.getsockname()) for end in (grammar, worker)
-    )
+    pod_count = arguments.grammar_pods or min(max(available_cpus() // 4, 1), 4)
+    worker, *pods = (listen_on("127.0.0.1:0") for _ in range(1 + pod_count))
+    worker_address, *pod_addresses = (join_address(*end.getsockname()) for end in (worker, *pods))
     model = f"--model={arguments.model}"
     with Supervisor(arguments.drain_timeout) as supervisor:
 
-        def start(name: str, listener: socket.socket, *words: str) -> None:
+        def start(name: str, listener: socket.socket, *words: str, number: int = 0) -> None:
             flags = (*FLAGS_BY_SERVICE[name], *_PROCESS_FLAGS)
-            metrics = vars(arguments).get(f"{name}_metrics_listen")
-            extra = [f"--metrics-listen={metrics}"] if metrics else []
-            line = [*words, *extra, *command_line(flags, arguments)]
+            line = [*words, *command_line(flags, arguments)]
+            if metrics := vars(arguments).get(f"{name}_metrics_listen"):
+                host, _, port = metrics.rpartition(":")
+                line.append(f"--metrics-listen={host}:{int(port) and int(port) + number}")
             supervisor.start(name, line, listener, secret_variables(flags, arguments))
 
-        start("grammar", grammar, f"--listen={grammar_address}")
-        start("worker", worker, model, f"--listen={worker_address}", f"--grammar={grammar_address}")
+        for number, pod in enumerate(pods):
+            start("grammar", pod, f"--listen={pod_addresses[number]}", number=number)
+        grammar = f"--grammar={','.join(pod_addresses)}"
+        start("worker", worker, model, f"--listen={worker_address}", grammar)
         start("gateway", public, model, f"--workers={worker_address}")
         supervisor.watch(on_ready=lambda: print(_banner(arguments), flush=True))
     return 0

@@ -4,6 +4,7 @@ import contextlib
 import json
 import shlex
 import signal
+import socket
 import subprocess
 
 import httpx
@@ -12,12 +13,19 @@ import pytest
 
 from replique.discovery import listen_on
 from tests.support.checkpoints import write_checkpoint
-from tests.support.mesh import LIGHT, REPLIQUE, Service, environment, serve, wait_until
+from tests.support.mesh import LIGHT, REPLIQUE, Service, environment, free_port, serve, wait_until
 
 
 def is_running(process):
     with contextlib.suppress(psutil.NoSuchProcess):
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+def is_free(port):
+    with socket.socket() as probe, contextlib.suppress(OSError):
+        probe.bind(("127.0.0.1", port))
+        return True
     return False
 
 
@@ -51,6 +59,18 @@ def test_the_printed_request_works(tiny_mesh):
 def test_internal_services_want_a_secret_that_no_command_line_shows(tiny_mesh):
     for child in children_of(tiny_mesh).values():
         assert child.environ()["REPLIQUE_RPC_SECRET"] not in " ".join(child.cmdline())
+
+
+def test_several_grammar_pods_share_the_sessions(tiny_model):
+    port = next(port for port in iter(free_port, None) if is_free(port + 1))
+    flags = ("--grammar-pods", 2, "--grammar-metrics-listen", f"127.0.0.1:{port}")
+    with serve(tiny_model, *LIGHT, *flags) as mesh:
+        wait_until(lambda: mesh.log().count("grammar pod ready") == 2)
+        body = {"prompt": "a", "regex": "[ab]{5}", "n": 2, "max_tokens": 9}
+        httpx.post(f"{mesh.url}/v1/completions", json=body, timeout=120).raise_for_status()
+        for each in (port, port + 1):
+            mesh.metrics_url = f"http://127.0.0.1:{each}/metrics"
+            assert mesh.metric("replique_grammar_masks_total") > 0
 
 
 @pytest.mark.parametrize("command", ["serve", "gateway", "worker", "grammar"])

@@ -154,7 +154,7 @@ class Service:
 def serve(model, *flags, wait=True, **options):
     """`replique serve`. Its children end with it."""
     port = free_port()
-    command = [*REPLIQUE, "serve", model, "--port", port, *flags]
+    command = [*REPLIQUE, "serve", model, "--port", port, "--grammar-pods", 1, *flags]
     return _started(Service(command, port, "Try it:", model=model, **options), wait)
 
 
