@@ -20,7 +20,7 @@ serve: $(RUNTIME)
 	$(PYTHON) -m replique serve $(MODEL) $(FLAGS)
 
 test: lint redis-server
-	$(PYTHON) -m pytest
+	$(PYTHON) -m pytest --numprocesses 2 --dist loadfile $(FLAGS)
 
 lint: $(DEV)
 	$(PYTHON) -m ruff check .
