@@ -6,6 +6,7 @@ import secrets
 import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import closing, suppress
+from itertools import pairwise
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 import grpc
@@ -138,7 +139,14 @@ class WorkerServer:
         await context.write(messages.Events(status=self._status()))
         next_status = time.monotonic() + HEARTBEAT_SECONDS
         while (events := await connection.take(next_status - time.monotonic())) is not None:
-            message = events_to_message(events)
+            # A scored prompt can be a third of the largest message, so each ends one.
+            cuts = [
+                0,
+                *(index for index, each in enumerate(events[:-1], 1) if each.prompt_logprobs),
+            ]
+            for start, stop in pairwise(cuts):
+                await context.write(events_to_message(events[start:stop]))
+            message = events_to_message(events[cuts[-1] :])
             if self._draining or time.monotonic() >= next_status:
                 message.status.CopyFrom(self._status())
                 next_status = time.monotonic() + HEARTBEAT_SECONDS

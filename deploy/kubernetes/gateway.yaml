@@ -9,7 +9,7 @@ spec:
   template:
     metadata:
       labels: {app.kubernetes.io/name: replique, app.kubernetes.io/component: gateway}
-      annotations: {prometheus.io/scrape: "true", prometheus.io/port: "8000"}
+      # No scrape annotation: /metrics wants the API key, so it needs a job of its own.
     spec:
       automountServiceAccountToken: false
       enableServiceLinks: false

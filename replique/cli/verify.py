@@ -15,7 +15,7 @@ from replique.settings.flags import Flag, command_line, count, seconds
 from replique.settings.local import LOCAL_MODEL_FLAGS
 
 FLAGS = (
-    Flag("--url --server --base-url", "A server to ask, as in http://127.0.0.1:8000."),
+    Flag("--url", "A server to ask, as in http://127.0.0.1:8000."),
     Flag("--model --model-path", "Or a model to load here: a folder or hub id."),
     Flag("--json", "Print a JSON verdict for every record.", parse=None, default=False),
     Flag("--api-key", "The server's key.", variable="REPLIQUE_API_KEY"),

@@ -9,7 +9,7 @@ from grpc_health.v1.health_pb2_grpc import HealthStub
 
 from replique.errors import UnavailableError
 from replique.inference import connection
-from replique.proto.worker_conversions import request_from_message
+from replique.proto.worker_conversions import events_from_message, request_from_message
 from replique.proto.worker_pb2 import Commands, Error, GenerateRequest, GetStatusRequest, TokenEvent
 from replique.proto.worker_pb2_grpc import WorkerStub
 from replique.rpc import Security, open_channel
@@ -92,6 +92,19 @@ async def test_one_message_carries_a_step_of_all_requests(worker):
         count = len((await call.read()).request_ids)
         events, carriers = events + count, carriers + bool(count)
     assert carriers <= 25
+
+
+async def test_no_message_carries_two_scored_prompts(worker):
+    worker.hold_at = 0
+    call = worker.stub.Multiplex()
+    await call.write(Commands(submit=[message(name, prompt_logprobs=1) for name in "abc"]))
+    await until(lambda: len(worker.live) == 3)
+    worker.hold_at = None
+    counts = []
+    while sum(counts) < 3:
+        events = events_from_message(await call.read())
+        counts.append(sum(bool(event.prompt_logprobs) for event in events))
+    assert max(counts) == 1
 
 
 async def test_bug_in_one_submission_spares_the_stream(worker):
