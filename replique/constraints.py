@@ -16,7 +16,10 @@ class JsonSchema:
     """The schema as JSON text, because the order of its properties matters."""
     field: str = "schema"
     listed_keys_only: bool = False
-    """Where a schema lists properties and is silent on others, allow listed and required keys."""
+    """Where a schema lists properties and is silent on others, allow listed and required keys.
+
+    It also sets the server's layout: required keys first, and no whitespace before `:` or `,`.
+    """
     plain_integers: bool = False
     """Write an integer as `1`, never as `1.0`."""
 

@@ -43,6 +43,7 @@ class Grammar:
         self.stacks = push((root.start, lexicon.ending), ())
         self.shortest = root.weight
         """Bytes enough for some whole output."""
+        self.mask_work = limits.mask_work
         self.memo = workshop.scope.memo
         self.key = ""
         """Its name between processes, once that has been needed."""

@@ -19,7 +19,7 @@ class Limits:
     depth: int = _limit(100, "nesting of subschemas, of references, or of a pattern's groups")
     alternatives: int = _limit(1024, "cases into which one subschema may split")
     compile_work: int = _limit(120_000, "steps of work to compile one request's grammar")
-    mask_work: int = _limit(120_000, "steps of work to run one pattern over the vocabulary")
+    mask_work: int = _limit(120_000, "steps of work to run the patterns of one mask")
     state_bytes: int = _limit(
         16 << 20, "memory in which one grammar or pattern remembers its states"
     )

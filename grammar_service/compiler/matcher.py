@@ -6,10 +6,12 @@ import xxhash
 from replique.errors import GrammarError
 from replique.grammar_service.compiler.frames import steering
 from replique.grammar_service.compiler.frames.stacks import (
+    FEW_TEXTS,
     Scanner,
     Stacks,
     advance,
     allowed,
+    check_work,
     forced_text,
 )
 from replique.grammar_service.compiler.grammar import Grammar
@@ -52,6 +54,8 @@ class Matcher:
         """The allowed tokens, read-only: token t is bit t % 32 of word t // 32."""
         if self._mask is None:
             try:
+                if len(self._stacks) > FEW_TEXTS:
+                    check_work(self._stacks, self._grammar.mask_work, is_steered=False)
                 words = self._masks.of(*allowed(self._stacks, self._scan))
                 self._mask = words if self._tokens_left is None else self._steer(words)
             except (Refusal, RecursionError) as error:
@@ -133,7 +137,8 @@ class Matcher:
         """Between the next token and the end token, keep one for each byte of some ending."""
         assert self._tokens_left is not None
         self._distances = steering.measure(self._stacks, self._distances)
-        pieces = steering.steer(self._stacks, self._distances, self._tokens_left - 2)
+        budget = self._tokens_left - 2
+        pieces = steering.steer(self._stacks, self._distances, budget, self._grammar.mask_work)
         if pieces is None:
             self._is_steered = False
             return words

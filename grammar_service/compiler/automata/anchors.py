@@ -26,6 +26,10 @@ def _pad(terms: Terms, term: Term, side: int, padding: Term) -> Term:
     if side == _BACK and term is terms.text_end:
         return terms.empty
     if side == _BACK and isinstance(term, Ahead):
+        conditions = term.parts[0]
+        if padding is terms.empty and not any(each.traits & ASSERTS for each, _ in conditions):
+            holds = all(each.accepting == wanted for each, wanted in conditions)
+            return terms.empty if holds else terms.nothing
         return terms.chain(term, padding)
     if isinstance(term, Union) and term.traits & ASSERTS:
         return terms.union(_pad(terms, option, side, padding) for option in term.parts[0])

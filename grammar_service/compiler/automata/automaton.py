@@ -40,6 +40,8 @@ class Automaton(Digestible, ABC):
     start: State | None
     """None if no text is accepted."""
     partition: Partition
+    most: int | None = None
+    """A bound on characters that is not in the states: whoever steps through them keeps it."""
 
     def __init__(self, name: object, spelling: int, memo: Memo) -> None:
         self.name = name
@@ -86,7 +88,7 @@ class Automaton(Digestible, ABC):
 
     def accepts(self, text: str, meter: Meter, met: set[State]) -> bool:
         """Spends the work of each row once, unless its state is among those `met` before."""
-        state = self.start
+        state = self.start if self.most is None or len(text) <= self.most else None
         for character in text:
             if state is None:
                 return False

@@ -59,7 +59,7 @@ class Parser:
         self._dialect = dialect
         self._meter = meter
         self._most_depth = most_depth
-        self._position = self._depth = self._lookarounds = 0
+        self._position = self._depth = 0
         self._flags: set[str] = set()
 
     def parse(self) -> Term:
@@ -146,9 +146,7 @@ class Parser:
                 return self._terms.empty
         elif not self._match(_GROUP_NAME) and self._take("?"):
             self._fail("backreferences, conditions and atomic groups are not supported")
-        self._lookarounds += bool(kind)
         body = self._alternation()
-        self._lookarounds -= bool(kind)
         if not self._take(")"):
             self._fail("missing )")
         self._flags, self._dialect, self._depth = outer_flags, outer_dialect, self._depth - 1
@@ -165,14 +163,13 @@ class Parser:
 
     def _line_end(self) -> Term:
         terms = self._terms
-        rest = terms.leaf(_NEWLINE)
+        newline = terms.leaf(_NEWLINE)
         if "m" in self._flags:
-            rest = terms.chain(rest, terms.any_text)
-        elif self._dialect is Dialect.BOTH or (
-            self._dialect is Dialect.PYTHON and not self._lookarounds
-        ):
-            return terms.text_end  # Python's also matches before a last newline.
-        return terms.ahead([(terms.repeat(rest, 0, 1), True)])
+            return terms.ahead([(terms.repeat(terms.chain(newline, terms.any_text), 0, 1), True)])
+        if self._dialect is Dialect.BOTH:
+            return terms.text_end
+        terms.dollar = terms.ahead([(terms.repeat(newline, 0, 1), True)])
+        return terms.dollar
 
     def _boundary(self, wanted: bool) -> Term:
         terms = self._terms
@@ -185,6 +182,9 @@ class Parser:
                 for was in (False, True)
             ]
             readings.append(terms.union(sides))
+        if not wanted and not re.match(r"\B", ""):  # Before Python 3.14 it needs some text.
+            some_text = terms.behind(EVERYTHING, True), terms.ahead([(terms.empty, False)])
+            readings[0] = terms.chain(terms.union(some_text), readings[0])
         either = self._dialect is Dialect.EITHER
         return terms.union(readings) if either else terms.sequence(readings)
 

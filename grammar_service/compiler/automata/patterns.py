@@ -48,9 +48,10 @@ class PatternAutomaton(Automaton):
         term: Term,
         meter: Meter,
         row_work: int,
+        most: int | None,
     ) -> None:
         super().__init__(name, spelling, memo)
-        self.terms = terms
+        self.terms, self.most = terms, most
         self.partition = Partition(list(terms.sets))
         meter.spend(120 + len(self.partition.starts) // 8 + len(terms.sets) ** 2 // 2048)
         self._row_work = row_work
@@ -122,7 +123,7 @@ class PatternAutomaton(Automaton):
         return terms.sequence([*heads, term])
 
     @cached_property
-    def _steps(self) -> list[int]:
+    def steps(self) -> list[int]:
         """The weight of each class's lightest character."""
         members = map(self.partition.members, range(1, len(self.partition.signatures)))
         return [0] + [CHARACTER + self.terms.fewest_bytes(each) for each in members]
@@ -141,20 +142,22 @@ class PatternAutomaton(Automaton):
                 start.weight, start.accepting = weight, weight == 0
                 return start
             targets = derivation.targets(self.partition.signatures)
-            for target, step in zip(targets, self._steps, strict=True):
+            for target, step in zip(targets, self.steps, strict=True):
                 if target is not None:
                     rest = 0 if target.traits & ASSERTS else target.weight
                     heapq.heappush(pending, (weight + step + rest, next(order), target))
         return None if seen else start
 
     def _explore(self, start: Term, meter: Meter) -> None:
-        partition, steps = self.partition, self._steps
+        partition, steps = self.partition, self.steps
         rows: dict[Term, list[Term | None]] = {}
         sources: defaultdict[Term, list[tuple[Term, int]]] = defaultdict(list, {start: []})
         endings: list[tuple[int, int, Term]] = []
         order = count()
-        found = [start]
-        for state in found:
+        found = [(start, 0)]
+        for state, depth in found:
+            if self.most is not None and depth > self.most:
+                break
             if not state.traits & ASSERTS:
                 endings.append((state.weight, next(order), state))
                 continue
@@ -165,7 +168,7 @@ class PatternAutomaton(Automaton):
             for target, step in zip(rows[state], steps, strict=True):
                 if target is not None:
                     if target not in sources:
-                        found.append(target)
+                        found.append((target, depth + 1))
                     sources[target].append((state, step))
 
         # Dijkstra's search, backwards from the endings. What it does not reach is a dead end.

@@ -17,6 +17,7 @@ _ESCAPED = groups_of('"\\' + "".join(map(chr, range(0x20))))
 _LETTERS = groups_of("etaoinshr")
 _MOST_SAFE_STATES = 24
 _MOST_BYTES_A_CHARACTER = 6
+_NODES_A_STEP = 128
 _NO_WORDS = np.zeros(0, np.int32)
 
 
@@ -31,6 +32,7 @@ class Found(NamedTuple):
     """For each of those, the characters until then."""
     most_need: int
     most_distance: int
+    work: int
 
 
 class Walker:
@@ -81,9 +83,9 @@ class Walker:
         body = piece_of(trie, queue[:count, walks.NODE], words)
         graded = Graded(trie, queue[:count], columns, origins == 1) if columns else None
         trie.give_back(queue)
-        return Found(
-            body, exits[:ends, 0].tobytes(), exits[:ends, 1].copy(), need, distance
-        ), graded
+        work = table.meter.spent + tail // _NODES_A_STEP
+        nodes, needs = exits[:ends, 0].tobytes(), exits[:ends, 1].copy()
+        return Found(body, nodes, needs, need, distance, work), graded
 
     def _safe_groups(self, start: State) -> tuple[int, list[State]]:
         """Groups of characters whose tokens need no walk, if they are likely to be many.

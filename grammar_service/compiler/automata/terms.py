@@ -79,6 +79,12 @@ class After(Term):
     __slots__ = ()
 
 
+class Owing(Term):
+    """A whole state that needs more characters: (state, at least how many)."""
+
+    __slots__ = ()
+
+
 AnyTerm = TypeVar("AnyTerm", bound=Term)
 
 
@@ -99,6 +105,8 @@ class Terms:
         self.any_text = self.repeat(self.any_character, 0, None)
         self.text_start = self.behind(characters.EVERYTHING, False)
         self.text_end = self.ahead([(self.empty, True)])
+        self.dollar: Term | None = None
+        """Python's `$`, if a pattern has it. It also matches before a last newline."""
 
     def leaf(self, wanted: Characters) -> Term:
         """One of the `wanted` characters that the vocabulary can spell."""
@@ -185,6 +193,9 @@ class Terms:
         if not term.traits & LOOKS_BEHIND:
             return term
         return self._make(After, (term, previous), 0, term.traits)
+
+    def owing(self, state: State, due: int, weight: int) -> Term:
+        return self._make(Owing, (state, due), weight, 0)
 
     def fewest_bytes(self, members: Characters) -> int:
         """The length of the shortest spelling of any member."""

@@ -5,7 +5,7 @@ from itertools import accumulate, product
 from typing import Any, NamedTuple
 
 from replique.grammar_service.compiler.frames.containers import Container
-from replique.grammar_service.compiler.frames.lexicon import Lexicon
+from replique.grammar_service.compiler.frames.lexicon import Punctuation
 from replique.grammar_service.compiler.frames.rule import NEVER, Frames, Part, Scope
 
 
@@ -16,13 +16,13 @@ class Array(Container):
         self,
         scope: Scope,
         name: object,
-        lexicon: Lexicon,
+        marks: Punctuation,
         items: Sequence[Part],
         least: int,
         most: int | None,
     ) -> None:
         """The last of `items` stands for all later ones."""
-        super().__init__(scope, name, lexicon.brackets, lexicon.comma, 0)
+        super().__init__(scope, name, marks.brackets, marks.comma, 0)
         self._items = items
         self._last = len(items) - 1
         self._least = least
@@ -79,13 +79,13 @@ class TalliedArray(Container):
         self,
         scope: Scope,
         name: object,
-        lexicon: Lexicon,
+        marks: Punctuation,
         kinds: Sequence[Sequence[Kind]],
         counts: tuple[int, int | None],
         bounds: Sequence[tuple[int, int | None]],
     ) -> None:
         """`kinds` is by position, and the last stands for all later ones."""
-        super().__init__(scope, name, lexicon.brackets, lexicon.comma, (0, (0,) * len(bounds)))
+        super().__init__(scope, name, marks.brackets, marks.comma, (0, (0,) * len(bounds)))
         self._kinds = kinds
         self._least, self._most = counts
         self._bounds = bounds

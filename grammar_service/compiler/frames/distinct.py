@@ -12,7 +12,14 @@ from typing import Any, NamedTuple, Protocol
 from replique.grammar_service.compiler.automata.automaton import CHARACTER
 from replique.grammar_service.compiler.cache import Memo
 from replique.grammar_service.compiler.frames import text as texts
-from replique.grammar_service.compiler.frames.rule import Frames, Onward, Rule, Scope, distance_of
+from replique.grammar_service.compiler.frames.rule import (
+    Frame,
+    Frames,
+    Onward,
+    Rule,
+    Scope,
+    distance_of,
+)
 from replique.grammar_service.compiler.frames.words import beginning_with
 from replique.grammar_service.compiler.tokens.sets import Piece, without
 from replique.grammar_service.compiler.tokens.spelling import CANONICAL, spell
@@ -112,6 +119,7 @@ def _lightest(
             return total
         meter.spend(2)
         if tried + 1 < len(_LIKELIEST_FIRST):
+            total = max(total, weight + CHARACTER + 2)  # The quote is tried first.
             heapq.heappush(pending, (total, tried + 1, next(order), weight, typed, place))
         byte = _LIKELIEST_FIRST[tried]
         for frames, _ in text.feed(place, byte):
@@ -167,6 +175,9 @@ class Distinct(Rule):
 
     def onward(self, place: Place, frontier: Nodes) -> Onward:
         return self._onward(place, frontier, self._split(place, frontier)[1], b",")
+
+    def text_at(self, place: Place) -> Frame:
+        return self._text, place[0]
 
     def distance(self, place: Place) -> int:
         return (self._ending(place, place[1]) or 0) + self._later(place[2])

@@ -1,12 +1,13 @@
 """The rules that all grammars over one vocabulary share, and with them their masks."""
 
 import string
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
 from replique.grammar_service.compiler.automata import characters
 from replique.grammar_service.compiler.automata.anchors import whole_text
-from replique.grammar_service.compiler.automata.automaton import CHARACTER, STEP_BYTES
+from replique.grammar_service.compiler.automata.automaton import CHARACTER, STEP_BYTES, Automaton
+from replique.grammar_service.compiler.automata.lengths import LongEnough, lift_lengths
 from replique.grammar_service.compiler.automata.numbers import (
     MOST_DIGITS,
     NumberAutomaton,
@@ -43,6 +44,14 @@ class Brackets(NamedTuple):
     """With the gap after it."""
     closing: Frame
     gap_and_closing: Frame
+
+
+class Punctuation(NamedTuple):
+    quote: Frame
+    comma: Frame
+    colon: Frame
+    braces: Brackets
+    brackets: Brackets
 
 
 class Search(NamedTuple):
@@ -92,20 +101,28 @@ class Lexicon:
             Fixed(self._start(Gap(blank.scope, blank.automaton, usual))) for usual in (b"", b" ")
         )
 
-        def series(name: str, before: list[Part], mark: str, after: list[Part]) -> Frame:
+        def series(name: str, before: Sequence[Part], mark: str, after: list[Part]) -> Frame:
             rule = Series(scope, name, [*before, Literals(scope, mark, [mark.encode()]), *after])
             rule.weight = 1
             return rule.start
 
-        self.comma = series("comma", [gap], ",", [space])
-        self.colon = series("colon", [gap], ":", [space])
-        self.braces, self.brackets = (
+        braces, brackets = (
             Brackets(
                 series(f"open {left}", [], left, [gap]),
                 series(f"bare {right}", [], right, []),
                 series(f"close {right}", [gap], right, []),
             )
             for left, right in ("{}", "[]")
+        )
+        self.loose, self.tight = (
+            Punctuation(
+                self.quote,
+                series(f"{name} comma", before, ",", [space]),
+                series(f"{name} colon", before, ":", [space]),
+                braces,
+                brackets,
+            )
+            for name, before in (("loose", [gap]), ("tight", []))
         )
 
     def scope(self) -> Scope:
@@ -198,11 +215,14 @@ class Lexicon:
 
     def _automaton(
         self, scope: Scope, name: Hashable, spelling: int, term: _MakeTerm, meter: Meter
-    ) -> tuple[PatternAutomaton, Term | None]:
+    ) -> tuple[Automaton, Term | None]:
         """With its free state, unless the vocabulary lacks some plain character."""
         terms = Terms(self._alphabets[spelling], spelling, self.trie.reach)
-        root, row_work = term(terms, meter), scope.limits.mask_work
-        automaton = PatternAutomaton(name, spelling, scope.memo, terms, root, meter, row_work)
+        root, least, most = lift_lengths(terms, term(terms, meter))
+        row_work = scope.limits.mask_work
+        core = PatternAutomaton(name, spelling, scope.memo, terms, root, meter, row_work, most)
+        is_short = core.start is not None and core.start.weight // CHARACTER < least
+        automaton = LongEnough(core, least, meter) if is_short else core
         takes_ascii = self.trie.single_bytes.issuperset(range(0x20, 0x7F))
         return automaton, terms.any_text if takes_ascii else None
 

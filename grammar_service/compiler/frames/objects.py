@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from replique.grammar_service.compiler.frames.containers import Container
 from replique.grammar_service.compiler.frames.distinct import Distinct, Stock, charge_for
-from replique.grammar_service.compiler.frames.lexicon import Lexicon
+from replique.grammar_service.compiler.frames.lexicon import Punctuation
 from replique.grammar_service.compiler.frames.rule import NEVER, Frames, Part, Scope
 from replique.grammar_service.compiler.frames.words import Words, beginning_with
 
@@ -30,7 +30,7 @@ class Object(Container):
         self,
         scope: Scope,
         name: object,
-        lexicon: Lexicon,
+        marks: Punctuation,
         members: Sequence[Member],
         others: Sequence[tuple[Stock, Part]],
         counts: tuple[int, int | None],
@@ -38,8 +38,8 @@ class Object(Container):
         required_first: bool,
     ) -> None:
         """With `required_first`, no unlisted key comes while a required one is due."""
-        super().__init__(scope, name, lexicon.braces, lexicon.comma, (0, 0, needs_unlisted, ()))
-        self._colon, self._quote = lexicon.colon, lexicon.quote
+        super().__init__(scope, name, marks.braces, marks.comma, (0, 0, needs_unlisted, ()))
+        self._colon, self._quote = marks.colon, marks.quote
         self._all_members = members
         self._required_first = required_first
         self._least, self._most = counts
@@ -57,9 +57,14 @@ class Object(Container):
         members = [each for each in self._all_members if each.required or each.value.weight < NEVER]
         self._members = members
         self._places = {member.word: index for index, member in enumerate(members)}
-        self._costs = [len(member.word) + member.value.weight + 2 for member in members]
+        costs = [len(member.word) + member.value.weight + 2 for member in members]
+        optional: dict[int, list[int]] = {}
+        for index, member in enumerate(members if self._least else ()):
+            if not member.required:
+                optional.setdefault(costs[index], []).append(index)
+        self._optional = sorted(optional.items())  # Each cost, with the indices that have it.
         # From each index on: how many keys are required, and what they cost.
-        due = [cost * each.required for cost, each in zip(self._costs, members, strict=True)][::-1]
+        due = [cost * each.required for cost, each in zip(costs, members, strict=True)][::-1]
         self._due_costs = [0, *accumulate(due)][::-1]
         self._words = [member.word for member in members]
         self._stops = [len(members)] * (len(members) + 1)  # Just past the next required key.
@@ -94,12 +99,13 @@ class Object(Container):
         index, count, needs_unlisted, seen = progress
         total = self._due_costs[index] + self._other_cost * needs_unlisted
         if (short := self._least - count - self._due_counts[index] - needs_unlisted) > 0:
-            later = zip(self._costs[index:], self._members[index:], strict=True)
-            costs = [cost for cost, member in later if not member.required]
-            costs.sort()
             spare = max(self._supply - len(seen) - needs_unlisted, 0)
-            listed = min(short, max(bisect_left(costs, self._other_cost), short - spare))
-            total += sum(costs[:listed]) + (short - listed) * self._other_cost
+            for cost, indices in self._optional:
+                if (wanted := short if cost < self._other_cost else short - spare) <= 0:
+                    break
+                taken = min(wanted, len(indices) - bisect_left(indices, index))
+                total, short = total + taken * cost, short - taken
+            total += short * self._other_cost
         return total
 
     def next_words(self, progress: Progress, limit: int = NEVER) -> list[bytes]:

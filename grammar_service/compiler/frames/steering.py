@@ -2,7 +2,7 @@
 
 from replique.grammar_service.compiler.frames.machine import scan
 from replique.grammar_service.compiler.frames.rule import Frame, distance_of
-from replique.grammar_service.compiler.frames.stacks import Stacks, reached
+from replique.grammar_service.compiler.frames.stacks import Stacks, check_work, reached
 from replique.grammar_service.compiler.tokens.sets import Piece
 from replique.grammar_service.compiler.tokens.trie import Nodes
 from replique.grammar_service.compiler.work import checkpoint
@@ -29,7 +29,7 @@ def measure(stacks: Stacks, known: Distances) -> Distances:
     return distances
 
 
-def steer(stacks: Stacks, distances: Distances, budget: int) -> list[Piece] | None:
+def steer(stacks: Stacks, distances: Distances, budget: int, most_work: int) -> list[Piece] | None:
     """The tokens after which the distance is within `budget`, or None if plainly all are."""
     tops = [
         (frame, frontier, budget - distances[id(beneath)][0])
@@ -37,6 +37,7 @@ def steer(stacks: Stacks, distances: Distances, budget: int) -> list[Piece] | No
     ]
     if all(_farthest(frame, frontier) <= allowance for frame, frontier, allowance in tops):
         return None
+    check_work(stacks, most_work, is_steered=True)
     pieces: list[Piece] = []
     pending = dict.fromkeys(tops)
     for frame, frontier, allowance in tops:

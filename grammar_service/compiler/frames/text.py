@@ -7,7 +7,7 @@ import numpy as np
 
 from replique.grammar_service.compiler.automata.automaton import CHARACTER, Automaton, State
 from replique.grammar_service.compiler.automata.tables import Found, Walker
-from replique.grammar_service.compiler.frames.rule import NEVER, Frames, Onward, Rule, Scope
+from replique.grammar_service.compiler.frames.rule import NEVER, Frame, Frames, Onward, Rule, Scope
 from replique.grammar_service.compiler.tokens.sets import Graded, Piece
 from replique.grammar_service.compiler.tokens.spelling import (
     CLOSED,
@@ -16,7 +16,7 @@ from replique.grammar_service.compiler.tokens.spelling import (
     RAW,
     read_byte,
 )
-from replique.grammar_service.compiler.tokens.trie import Nodes
+from replique.grammar_service.compiler.tokens.trie import ROOT, Nodes
 from replique.grammar_service.compiler.tokens.walks import DISTANCE, NEED
 
 Place = tuple[State, int, int | None]
@@ -43,7 +43,8 @@ class Text(Rule):
 
     def begin(self, room: int | None = None) -> Place | None:
         """The first place, unless nothing of at most `room` characters is accepted."""
-        start = self.automaton.start
+        start, most = self.automaton.start, self.automaton.most
+        room = room if most is None else most if room is None else min(room, most)
         fits = start is not None and (room is None or start.weight // CHARACTER <= room)
         return (start, 0, room) if start is not None and fits else None
 
@@ -89,12 +90,23 @@ class Text(Rule):
     def split(self, place: Place, frontier: Nodes) -> tuple[Piece, Nodes]:
         """The tokens that end inside the text, and the nodes at which the text may end."""
         state, pending, room = place
-        is_tight = room is not None and room < self.scope.trie.reach
-        found = self._found(state, pending, frontier, (NEED,) if is_tight else ())
+        found = self._found(state, pending, frontier, self._columns(room))
         if room is None or room >= found.most_need:
             return found.body, found.ends
         body = self._graded(state, pending, frontier, (NEED,)).up_to(room)
         return body, np.frombuffer(found.ends, np.int32)[found.needs <= room].tobytes()
+
+    def text_at(self, place: Place) -> Frame:
+        return self, place
+
+    def mask_work(self, place: Place, is_steered: bool) -> int:
+        """The steps that a mask at `place` takes when nothing is cached."""
+        state, room = self.automaton.simplify(place[0], place[2], is_steered)
+        key = state, place[1], (NEED, DISTANCE) if is_steered else self._columns(room)
+        if (work := self.memo.get((*key, "work"))) is None:
+            work = self._walk(state, place[1], ROOT, key[2])[0].work
+            self.memo.put((*key, "work"), work)
+        return work
 
     def weight(self, place: Place) -> int:
         """Of the lightest ending, with its quote."""
@@ -123,6 +135,9 @@ class Text(Rule):
             return [((), text)] if text else []
         is_over = room == 0 or not any(self.automaton.row(state).targets)
         return [((), b'"' if self._quoted else b"")] if is_over else []
+
+    def _columns(self, room: int | None) -> tuple[int, ...]:
+        return (NEED,) if room is not None and room < self.scope.trie.reach else ()
 
     def _simplify_for_steering(self, place: Place) -> tuple[Place, int]:
         """A simpler place, and how many bytes nearer to the end it is."""

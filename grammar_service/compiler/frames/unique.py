@@ -1,10 +1,10 @@
 """Arrays whose items must all differ."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from replique.grammar_service.compiler.frames.containers import Container
 from replique.grammar_service.compiler.frames.distinct import Distinct, Stock, charge_for
-from replique.grammar_service.compiler.frames.lexicon import Lexicon
+from replique.grammar_service.compiler.frames.lexicon import Punctuation
 from replique.grammar_service.compiler.frames.rule import NEVER, Frames, Scope
 from replique.grammar_service.compiler.frames.words import Words, beginning_with
 
@@ -19,15 +19,15 @@ class UniqueArray(Container):
         self,
         scope: Scope,
         name: object,
-        lexicon: Lexicon,
+        marks: Punctuation,
         values: Sequence[Sequence[bytes]],
         stocks: Sequence[Stock],
         counts: tuple[int, int | None],
     ) -> None:
         """Each value is given by its spellings."""
-        super().__init__(scope, name, lexicon.brackets, lexicon.comma, frozenset())
+        super().__init__(scope, name, marks.brackets, marks.comma, frozenset())
         self.work = len(values) // 4
-        self._quote = lexicon.quote
+        self._quote = marks.quote
         self._least, self._most = counts
         names = {word: words[0].removeprefix(b'"') for words in values for word in words}
         self._listed = _Unseen(self, names)
@@ -59,6 +59,15 @@ class UniqueArray(Container):
             return due * self._cost
         return sum([cost for cost, name in self._cheapest if name not in seen][:due])
 
+    def owed_after(self, seen: Seen, names: Iterable[bytes]) -> list[int]:
+        """What `owed` gives once each of these has joined `seen`."""
+        due = max(self._least - len(seen), 0)
+        if self._strings or not due:
+            return [max(due - 1, 0) * self._cost for _ in names]
+        costs = dict([(name, cost) for cost, name in self._cheapest if name not in seen][:due])
+        total, dearest = sum(costs.values()), max(costs.values())
+        return [total - costs.get(name, dearest) for name in names]
+
     def seen(self, progress: Seen) -> Seen:
         return progress
 
@@ -85,3 +94,8 @@ class _Unseen(Words):
 
     def after(self, seen: Seen, word: bytes) -> Frames:
         return self._array.after_string(seen, 0, self._names[word])
+
+    def _distances(self, seen: Seen, typed: bytes) -> Iterable[int]:
+        words = self.words(seen, typed)
+        owed = self._array.owed_after(seen, map(self._names.__getitem__, words))
+        return [len(word) - len(typed) + rest + 1 for word, rest in zip(words, owed, strict=True)]

@@ -58,6 +58,7 @@ class Builder:
     def build(self) -> Part:
         if not self._lexicon.spells_json:
             raise Refusal("this vocabulary lacks tokens for JSON's punctuation, digits or letters")
+        self._marks = self._lexicon.tight if self._is_served else self._lexicon.loose
         root = self._value(self._reader.claims(self._document.root, True))
         for claims in self._pending:
             try:
@@ -142,7 +143,7 @@ class Builder:
         counts = shape.least, shape.most
         make = self._workshop.make
         return make(
-            Object, self._lexicon, members, others, counts, layout.needs_unlisted, self._is_served
+            Object, self._marks, members, others, counts, layout.needs_unlisted, self._is_served
         )
 
     def _stock(self, names: Strings, listed: dict[str, bytes], wanted: int) -> Stock | None:
@@ -169,17 +170,17 @@ class Builder:
             if is_uniform and all(values.values()):
                 stocks = [self._stock(each, {}, shape.least) for each in open_ended]
                 found = list(values.values()), list(filter(None, stocks))
-                return make(UniqueArray, self._lexicon, *found, counts)
+                return make(UniqueArray, self._marks, *found, counts)
             if open_ended or used[0] != self._reader.shapes(items[0]):
                 shape.unique.refuse(_NOT_UNIQUE)
             once = [Tally((_constant(shape.unique, key), True), 0, 0, 1) for key in values]
             shape = shape._replace(tallies=(*shape.tallies, *once))
         if not shape.tallies:
-            return make(Array, self._lexicon, [self._value(each) for each in items], *counts)
+            return make(Array, self._marks, [self._value(each) for each in items], *counts)
         length = max(len(shape.prefix), *(tally.start for tally in shape.tallies))
         kinds = [self._kinds(shape, index) for index in range(length + 1)]
         bounds = [(tally.least, tally.most) for tally in shape.tallies]
-        return make(TalliedArray, self._lexicon, kinds, counts, bounds)
+        return make(TalliedArray, self._marks, kinds, counts, bounds)
 
     def _kinds(self, shape: Arrays, index: int) -> list[Kind]:
         kinds: list[tuple[Claims, tuple[bool, ...]]] = [(shape.item(index), ())]

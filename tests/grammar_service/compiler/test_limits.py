@@ -74,6 +74,28 @@ def test_refusals_do_not_depend_on_what_is_cached():
     assert outcomes == {"compile_work", "mask_work"}
 
 
+def test_alternative_patterns_share_one_masks_work_whatever_is_cached():
+    limited = GrammarCompiler(VOCABULARY, Limits(mask_work=5000))
+    options = [{"type": "string", "pattern": f"^(?:[^a]{{0,9}}a{n})*$"} for n in range(60)]
+
+    def first_mask(chosen):
+        matcher = limited.json_schema({"anyOf": chosen})
+        matcher.advance(ord('"'))
+        return allowed(matcher)
+
+    for _ in ("cold", "warm"):
+        with pytest.raises(GrammarError, match="grammar limit mask_work "):
+            first_mask(options)
+        for start in range(0, 60, 6):
+            assert ord("a") in first_mask(options[start : start + 6])
+
+
+def test_steering_round_listed_keys_takes_little_work():
+    schema = {"type": "object", "properties": {name: {"const": 1} for name in ("a", "ab", "b")}}
+    matcher = GrammarCompiler(VOCABULARY, Limits(mask_work=100)).compile(spec_of(schema, 8))
+    assert accepts(matcher, '{"a":1}')
+
+
 def test_a_count_that_is_ambiguous_takes_little_work():
     matcher = GrammarCompiler(VOCABULARY, Limits(mask_work=1000)).regex(r"([a-z]+ ?){1,50}")
     assert accepts(matcher, "abcdefgh " * 50)
@@ -170,7 +192,7 @@ def test_fuzzed_patterns_are_refused_or_agree_with_re(rounds):
                 oracle = re.compile(pattern)
         except re.error:
             continue  # ECMAScript's syntax, or no one's.
-        if text.decode(errors="ignore").encode() == text and (text or r"\B" not in pattern):
+        if text.decode(errors="ignore").encode() == text:
             compared += 1
             found = accepts(compiler().regex(pattern), text)
             assert found == bool(oracle.fullmatch(text.decode())), (pattern, text)

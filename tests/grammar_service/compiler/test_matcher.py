@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 import subprocess
 import sys
 
@@ -81,6 +82,7 @@ def test_output_is_never_broken_utf8(text):
         (r"(?i)straße[k]", "STRAßE\u212a", "strasse k"),
         (r"(?x) a \  b  # note", "a b", "ab"),
         (r"(?m)a$\n^b", "a\nb", "ab"),
+        (r"a$\n|b$\nc", "a\n", "b\nc"),
         (r"(?a)\w", "a", "é"),
         (r"(?a)(?u:\W)", "-", "é"),
         (r"(?s)(?!foo$).*", "food", "foo\n"),
@@ -93,6 +95,12 @@ def test_output_is_never_broken_utf8(text):
 def test_regex_syntax(pattern, good, bad):
     matcher = compiler().regex(pattern)
     assert (accepts(matcher, good), accepts(matcher, bad)) == (True, False)
+
+
+@pytest.mark.parametrize("pattern", [r"\B-?", r"(?!\B)a?", r"-?\B"])
+def test_no_boundary_in_the_empty_text_is_as_in_re(pattern):
+    for text in ("", "-", "a"):
+        assert accepts(compiler().regex(pattern), text) == bool(re.fullmatch(pattern, text))
 
 
 def test_free_text_is_bound_from_its_trigger_on():
@@ -116,6 +124,24 @@ def test_too_small_a_limit_is_refused_with_one_that_does():
     with pytest.raises(GrammarError, match=f"finish_within: .* at least {len(shortest) + 1}$"):
         compiler().compile(spec_of(LAMP, len(shortest)))
     assert accepts(compiler().compile(spec_of(LAMP, len(shortest) + 1)), shortest)
+
+
+@pytest.mark.parametrize(
+    ("schema", "shortest", "longer"),
+    [
+        (
+            {"properties": {name: {"const": 1} for name in ("ccc", "a", "dddd", "bb")}},
+            '{"a":1,"bb":1}',
+            '{"c',
+        ),
+        ({"items": {"enum": [333, "a", 4444, 1]}, "uniqueItems": True}, '["a",1]', "[4"),
+    ],
+)
+def test_a_tight_limit_leaves_the_cheapest_entries_that_are_due(schema, shortest, longer):
+    counts = {"type": "array" if "items" in schema else "object", "minItems": 2, "minProperties": 2}
+    spec = spec_of(schema | counts, len(shortest) + 1, listed_keys_only=True)
+    assert accepts(compiler().compile(spec), shortest)
+    assert ord(longer[-1]) not in allowed(after(compiler().compile(spec), longer[:-1]))
 
 
 def test_masks_are_steered_only_as_the_limit_nears():

@@ -95,6 +95,12 @@ def test_the_server_writes_listed_keys_and_plain_integers(schema, good, bad):
     assert found == expected(good, bad)
 
 
+def test_only_the_server_allows_no_whitespace_before_a_colon_or_comma():
+    usual, padded = ['{\n "a": [ 1,\n 2 ],\t"b": 3\n}'], ['{"a" :1}', "[1 ,2]", '{"a":1\n,"b":2}']
+    assert verdicts({}, usual + padded) == expected(usual + padded, [])
+    assert verdicts({}, usual + padded, listed_keys_only=True) == expected(usual, padded)
+
+
 @pytest.mark.parametrize(
     ("subschema", "path", "words"),
     [
