@@ -43,7 +43,7 @@ class Grammar:
         self.stacks = push((root.start, lexicon.ending), ())
         self.shortest = root.weight
         """Bytes enough for some whole output."""
-        self.mask_work = limits.mask_work
+        self.mask_work, self.is_wide = limits.mask_work, workshop.is_wide
         self.memo = workshop.scope.memo
         self.key = ""
         """Its name between processes, once that has been needed."""

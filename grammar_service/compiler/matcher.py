@@ -5,13 +5,12 @@ import xxhash
 
 from replique.errors import GrammarError
 from replique.grammar_service.compiler.frames import steering
+from replique.grammar_service.compiler.frames.effort import FEW_ALTERNATIVES, check_work
 from replique.grammar_service.compiler.frames.stacks import (
-    FEW_TEXTS,
     Scanner,
     Stacks,
     advance,
     allowed,
-    check_work,
     forced_text,
 )
 from replique.grammar_service.compiler.grammar import Grammar
@@ -54,10 +53,11 @@ class Matcher:
         """The allowed tokens, read-only: token t is bit t % 32 of word t // 32."""
         if self._mask is None:
             try:
-                if len(self._stacks) > FEW_TEXTS:
-                    check_work(self._stacks, self._grammar.mask_work, is_steered=False)
+                most_work = None
+                if len(self._stacks) > FEW_ALTERNATIVES or self._grammar.is_wide:
+                    check_work(self._stacks, most_work := self._grammar.mask_work, is_steered=False)
                 words = self._masks.of(*allowed(self._stacks, self._scan))
-                self._mask = words if self._tokens_left is None else self._steer(words)
+                self._mask = words if self._tokens_left is None else self._steer(words, most_work)
             except (Refusal, RecursionError) as error:
                 raise self._refusal(error) from None
         return self._mask
@@ -133,12 +133,12 @@ class Matcher:
             raise self._refusal(error) from None
         return stacks
 
-    def _steer(self, words: Integers) -> Integers:
+    def _steer(self, words: Integers, most_work: int | None) -> Integers:
         """Between the next token and the end token, keep one for each byte of some ending."""
         assert self._tokens_left is not None
         self._distances = steering.measure(self._stacks, self._distances)
         budget = self._tokens_left - 2
-        pieces = steering.steer(self._stacks, self._distances, budget, self._grammar.mask_work)
+        pieces = steering.steer(self._stacks, self._distances, budget, most_work)
         if pieces is None:
             self._is_steered = False
             return words

@@ -12,14 +12,7 @@ from typing import Any, NamedTuple, Protocol
 from replique.grammar_service.compiler.automata.automaton import CHARACTER
 from replique.grammar_service.compiler.cache import Memo
 from replique.grammar_service.compiler.frames import text as texts
-from replique.grammar_service.compiler.frames.rule import (
-    Frame,
-    Frames,
-    Onward,
-    Rule,
-    Scope,
-    distance_of,
-)
+from replique.grammar_service.compiler.frames.rule import Frames, Onward, Rule, Scope, distance_of
 from replique.grammar_service.compiler.frames.words import beginning_with
 from replique.grammar_service.compiler.tokens.sets import Piece, without
 from replique.grammar_service.compiler.tokens.spelling import CANONICAL, spell
@@ -142,7 +135,7 @@ class Distinct(Rule):
         self._owner = owner
         self._number = number
         self._stock = stock
-        self._text = stock.text
+        self.text = stock.text
         self._is_endless = stock.start == (stock.text.free, 0, None)
 
     def begin(self, progress: Any) -> Frames:
@@ -150,7 +143,7 @@ class Distinct(Rule):
 
     def feed(self, place: Place, text: bytes) -> Onward:
         inside, typed, progress = place
-        for frames, rest in self._text.feed(inside, text):
+        for frames, rest in self.text.feed(inside, text):
             if frames:
                 frames = self._frames((frames[0][1], typed + text, progress))
                 return [(frames, b"")] if frames else []
@@ -176,15 +169,12 @@ class Distinct(Rule):
     def onward(self, place: Place, frontier: Nodes) -> Onward:
         return self._onward(place, frontier, self._split(place, frontier)[1], b",")
 
-    def text_at(self, place: Place) -> Frame:
-        return self._text, place[0]
-
     def distance(self, place: Place) -> int:
         return (self._ending(place, place[1]) or 0) + self._later(place[2])
 
     def farthest(self, place: Place, frontier: Nodes) -> int:
         endings = [self._ending(place, text) or 0 for _, text in self._split(place, frontier)[2]]
-        return max([self._text.farthest(place[0], frontier), *endings]) + self._later(place[2])
+        return max([self.text.farthest(place[0], frontier), *endings]) + self._later(place[2])
 
     def within(self, place: Place, frontier: Nodes, allowance: int) -> Sequence[Piece]:
         if (allowance := allowance - self._later(place[2])) < 0:
@@ -192,7 +182,7 @@ class Distinct(Rule):
         _, ends, passed = self._split(place, frontier)
         endings = [(node, self._ending(place, text)) for node, text in passed]
         near = [node for node, ending in endings if ending is not None and ending <= allowance]
-        body = self._text.body_within(place[0], frontier, allowance)
+        body = self.text.body_within(place[0], frontier, allowance)
         return without(self.scope.trie, body, pack(dict(endings))), pack(near), ends
 
     def lead(self, place: Place) -> Onward:
@@ -204,10 +194,10 @@ class Distinct(Rule):
         trie = self.scope.trie
         if not self._owner.remembers(progress):
             return [(self._after(progress, b""), ends)] if ends else []
-        if (known := self._text.memo.get((ends, marks))) is None:
+        if (known := self.text.memo.get((ends, marks))) is None:
             telling = [node for node in unpack(ends) if trie.leads_to(node, marks)]
             known = telling, pack(sorted(set(unpack(ends)).difference(telling)))
-            self._text.memo.put((ends, marks), known, 40 * len(telling), (ends, known[1]))
+            self.text.memo.put((ends, marks), known, 40 * len(telling), (ends, known[1]))
         telling, ends = known
         return [(self._after_any(progress), ends)] * bool(ends) + [
             (self._after(progress, typed + trie.text_between(frontier, node)), pack([node]))
@@ -218,36 +208,36 @@ class Distinct(Rule):
         """What stands for `place`: nothing at a dead end."""
         inside, typed, progress = place
         if not self._excluded(typed, progress) and not self._owner.remembers(progress):
-            return (self._text, inside), *self._after_any(progress)
+            return (self.text, inside), *self._after_any(progress)
         return ((self, place),) if self._is_endless or self._ending(place, typed) else ()
 
     def _split(self, place: Place, frontier: Nodes) -> tuple[Piece, Nodes, list[tuple[int, bytes]]]:
         """The text's tokens, its ends less the excluded ones, and the tokens inside those words."""
         inside, typed, progress = place
-        body, ends = self._text.split(self._text.simplify(inside), frontier)
+        body, ends = self.text.split(self.text.simplify(inside), frontier)
         passed, closed = self.scope.trie.follow(
             self._excluded(typed, progress), len(typed), frontier
         )
         if not closed:
             return body, ends, passed
         banned = frozenset([node for node, _ in closed])
-        if (kept := self._text.memo.get((ends, banned))) is None:
+        if (kept := self.text.memo.get((ends, banned))) is None:
             kept = pack([node for node in unpack(ends) if node not in banned])
-            self._text.memo.put((ends, banned), kept, 300, (ends, kept))
+            self.text.memo.put((ends, banned), kept, 300, (ends, kept))
         return body, kept, [(node, text) for node, text in passed if node not in banned]
 
     def _ending(self, place: Place, text: bytes) -> int | None:
         """The bytes that finish the string once it has grown to `text`, if it can be finished."""
         inside, typed, progress = place
         if len(text) > len(typed):
-            if not (onward := self._text.feed(inside, text[len(typed) :])):
+            if not (onward := self.text.feed(inside, text[len(typed) :])):
                 return None
             inside = onward[0][0][0][1]
         key = self, text, self._owner.seen(progress), "ending"
         if (known := self.memo.get(key)) is None:
             checkpoint()
             meter = Meter("mask_work", self.scope.limits.mask_work)
-            known = _lightest(self._text, inside, text, self._excluded(text, progress), meter) or 0
+            known = _lightest(self.text, inside, text, self._excluded(text, progress), meter) or 0
             self.memo.put(key, known, len(text))
         return known % CHARACTER or None
 

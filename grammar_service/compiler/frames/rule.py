@@ -89,10 +89,6 @@ class Rule(Digestible):
         """A commoner place that no one token can tell from this one, or else `place` itself."""
         return place
 
-    def text_at(self, place: Any) -> Frame | None:
-        """The frame whose automaton a mask here runs over the whole vocabulary, if any."""
-        return None
-
     def distance(self, place: Any) -> int:
         """Bytes enough to finish. Unless it is 0, some byte leads to a smaller distance."""
         return min(map(distance_of, self.options(place)))

@@ -4,11 +4,9 @@ from collections.abc import Callable, Iterator
 
 from replique.grammar_service.compiler.frames.machine import Scan, feed
 from replique.grammar_service.compiler.frames.rule import Frame, Frames
-from replique.grammar_service.compiler.frames.text import Text
 from replique.grammar_service.compiler.frames.words import shared_beginning
 from replique.grammar_service.compiler.tokens.sets import Piece
 from replique.grammar_service.compiler.tokens.trie import ROOT, Nodes
-from replique.grammar_service.compiler.work import Meter
 
 Stacks = tuple[tuple[Frame, "Stacks"], ...]
 """Distinct top frames, each with all that may lie beneath it. They are never changed."""
@@ -16,9 +14,6 @@ Stacks = tuple[tuple[Frame, "Stacks"], ...]
 Scanner = Callable[[Frame, Nodes], Scan]
 
 _MOST_LEADS = 64
-
-FEW_TEXTS = 4
-"""So many may each take all of `mask_work`, which spares the usual mask any counting."""
 
 
 def push(frames: Frames, stacks: Stacks) -> Stacks:
@@ -70,15 +65,6 @@ def _is_new(pending: list[tuple[Stacks, bytes]], stacks: Stacks, left: bytes) ->
         if other is stacks and other_left == left:
             return False
     return True
-
-
-def check_work(stacks: Stacks, limit: int, is_steered: bool) -> None:
-    """Refuse a mask that takes too much work over all its patterns, whatever is cached of them."""
-    texts = dict.fromkeys(filter(None, [rule.text_at(place) for (rule, place), _ in stacks]))
-    meter = Meter("mask_work", limit)
-    for text, place in texts if len(texts) > FEW_TEXTS else ():
-        assert isinstance(text, Text)
-        meter.spend(text.mask_work(place, is_steered))
 
 
 def allowed(stacks: Stacks, scan: Scanner) -> tuple[tuple[Piece, ...], Nodes]:

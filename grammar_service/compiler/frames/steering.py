@@ -1,8 +1,9 @@
 """Which tokens leave an ending that is short enough."""
 
+from replique.grammar_service.compiler.frames.effort import check_work
 from replique.grammar_service.compiler.frames.machine import scan
 from replique.grammar_service.compiler.frames.rule import Frame, distance_of
-from replique.grammar_service.compiler.frames.stacks import Stacks, check_work, reached
+from replique.grammar_service.compiler.frames.stacks import Stacks, reached
 from replique.grammar_service.compiler.tokens.sets import Piece
 from replique.grammar_service.compiler.tokens.trie import Nodes
 from replique.grammar_service.compiler.work import checkpoint
@@ -29,7 +30,9 @@ def measure(stacks: Stacks, known: Distances) -> Distances:
     return distances
 
 
-def steer(stacks: Stacks, distances: Distances, budget: int, most_work: int) -> list[Piece] | None:
+def steer(
+    stacks: Stacks, distances: Distances, budget: int, most_work: int | None
+) -> list[Piece] | None:
     """The tokens after which the distance is within `budget`, or None if plainly all are."""
     tops = [
         (frame, frontier, budget - distances[id(beneath)][0])
@@ -37,7 +40,8 @@ def steer(stacks: Stacks, distances: Distances, budget: int, most_work: int) -> 
     ]
     if all(_farthest(frame, frontier) <= allowance for frame, frontier, allowance in tops):
         return None
-    check_work(stacks, most_work, is_steered=True)
+    if most_work is not None:
+        check_work(stacks, most_work, is_steered=True)
     pieces: list[Piece] = []
     pending = dict.fromkeys(tops)
     for frame, frontier, allowance in tops:

@@ -7,7 +7,7 @@ import numpy as np
 
 from replique.grammar_service.compiler.automata.automaton import CHARACTER, Automaton, State
 from replique.grammar_service.compiler.automata.tables import Found, Walker
-from replique.grammar_service.compiler.frames.rule import NEVER, Frame, Frames, Onward, Rule, Scope
+from replique.grammar_service.compiler.frames.rule import NEVER, Frames, Onward, Rule, Scope
 from replique.grammar_service.compiler.tokens.sets import Graded, Piece
 from replique.grammar_service.compiler.tokens.spelling import (
     CLOSED,
@@ -16,7 +16,7 @@ from replique.grammar_service.compiler.tokens.spelling import (
     RAW,
     read_byte,
 )
-from replique.grammar_service.compiler.tokens.trie import ROOT, Nodes
+from replique.grammar_service.compiler.tokens.trie import Nodes
 from replique.grammar_service.compiler.tokens.walks import DISTANCE, NEED
 
 Place = tuple[State, int, int | None]
@@ -96,17 +96,13 @@ class Text(Rule):
         body = self._graded(state, pending, frontier, (NEED,)).up_to(room)
         return body, np.frombuffer(found.ends, np.int32)[found.needs <= room].tobytes()
 
-    def text_at(self, place: Place) -> Frame:
-        return self, place
-
-    def mask_work(self, place: Place, is_steered: bool) -> int:
-        """The steps that a mask at `place` takes when nothing is cached."""
+    def walk_at(self, place: Place, frontier: Nodes, is_steered: bool) -> dict[object, int]:
+        """The walk that a mask needs here, with the steps that it takes when nothing is cached."""
         state, room = self.automaton.simplify(place[0], place[2], is_steered)
-        key = state, place[1], (NEED, DISTANCE) if is_steered else self._columns(room)
-        if (work := self.memo.get((*key, "work"))) is None:
-            work = self._walk(state, place[1], ROOT, key[2])[0].work
-            self.memo.put((*key, "work"), work)
-        return work
+        walk = state, place[1], frontier, (NEED, DISTANCE) if is_steered else self._columns(room)
+        if (work := self.memo.get(key := (*walk, "work"))) is None:
+            self.memo.put(key, work := self._walk(*walk)[0].work, 0, [frontier])
+        return {walk: work}
 
     def weight(self, place: Place) -> int:
         """Of the lightest ending, with its quote."""

@@ -23,6 +23,8 @@ class Workshop:
         self.meter = Meter("compile_work", lexicon.limits.compile_work)
         self.size = 0
         """The memory that the rules hold."""
+        self.is_wide = False
+        """Whether more than a few patterns can begin at one place."""
         self._made = 0
         self._unsettled: list[Part] = []
         self._shared: dict[object, Text] = {}

@@ -8,6 +8,7 @@ from typing import NoReturn, TypeGuard
 from replique.constraints import JsonSchema
 from replique.grammar_service.compiler.frames.arrays import Array, Kind, TalliedArray
 from replique.grammar_service.compiler.frames.distinct import Stock, take_stock
+from replique.grammar_service.compiler.frames.effort import FEW_ALTERNATIVES
 from replique.grammar_service.compiler.frames.objects import Member, Object
 from replique.grammar_service.compiler.frames.rule import NEVER, Alternatives, Fixed, Part, Series
 from replique.grammar_service.compiler.frames.text import Text
@@ -105,6 +106,7 @@ class Builder:
             if (known := self._by_shape.get(shape)) is None:
                 known = self._by_shape[shape] = self._rules(shape)
             parts += known
+        self._workshop.is_wide |= sum(map(_is_open_string, shapes)) > FEW_ALTERNATIVES
         if finite and (key := ("words", *finite)) not in self._by_shape:
             spellings = (self._values.spellings(each).values() for each in finite)
             words = [word for values in spellings for words in values for word in words]
@@ -140,6 +142,7 @@ class Builder:
                 # Sets that may overlap with earlier ones must not be counted on for more keys.
                 keys = keys if number < layout.disjoint else keys._replace(supply=0)
                 others.append((keys, self._value(claims)))
+        self._workshop.is_wide |= len(others) > FEW_ALTERNATIVES
         counts = shape.least, shape.most
         make = self._workshop.make
         return make(
@@ -169,6 +172,7 @@ class Builder:
             values = dict(pair for each in finite for pair in self._finite(each, shape.unique))
             if is_uniform and all(values.values()):
                 stocks = [self._stock(each, {}, shape.least) for each in open_ended]
+                self._workshop.is_wide |= len(stocks) > FEW_ALTERNATIVES
                 found = list(values.values()), list(filter(None, stocks))
                 return make(UniqueArray, self._marks, *found, counts)
             if open_ended or used[0] != self._reader.shapes(items[0]):

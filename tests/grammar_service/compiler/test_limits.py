@@ -86,8 +86,20 @@ def test_alternative_patterns_share_one_masks_work_whatever_is_cached():
     for _ in ("cold", "warm"):
         with pytest.raises(GrammarError, match="grammar limit mask_work "):
             first_mask(options)
-        for start in range(0, 60, 6):
-            assert ord("a") in first_mask(options[start : start + 6])
+        for start in range(0, 60, 10):
+            assert ord("a") in first_mask(options[start : start + 10])
+
+
+def test_patterns_that_only_a_longer_token_reaches_count_towards_the_mask():
+    options = [{"type": "string", "pattern": f"(?s)[a-m].{{{n}}}$"} for n in range(20, 120)]
+    matcher = GrammarCompiler(VOCABULARY, Limits(mask_work=2000)).json_schema({"anyOf": options})
+    with pytest.raises(GrammarError, match="alternatives take too much work"):
+        matcher.mask()
+
+
+def test_alternatives_that_share_a_walk_pay_for_it_once():
+    schema = {"pattern": "^(?:[^a]{0,9}a1)*$", "anyOf": [{"maxLength": n} for n in range(50, 150)]}
+    assert accepts(GrammarCompiler(VOCABULARY, Limits(mask_work=2000)).json_schema(schema), '"ba1"')
 
 
 def test_steering_round_listed_keys_takes_little_work():
