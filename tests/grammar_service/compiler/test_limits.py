@@ -234,9 +234,9 @@ def test_fuzzed_schemas_are_refused_or_enforced(rounds):
         except GrammarError as error:
             assert re.match("schema|finish_within", str(error).encode().decode())
             continue
-        text = list(walk(matcher, rng, 20))[-1]
+        text, may_end = [(text, END in allowed(matcher)) for text in walk(matcher, rng, 20)][-1]
         is_plain = not re.search(r'"\$(id|schema)|"dependencies', json.dumps(schema))
-        if is_plain and END in allowed(matcher) and META.is_valid(schema):
+        if is_plain and may_end and META.is_valid(schema):
             try:
                 is_valid = Validator(schema).is_valid(json.loads(text))
             except Exception:

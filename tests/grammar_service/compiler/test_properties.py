@@ -4,6 +4,7 @@ import itertools
 import json
 import random
 import re
+import signal
 
 import interegular
 import pytest
@@ -176,14 +177,36 @@ def test_unsteered_walks_meet_no_dead_end_and_may_end_only_in_valid_json(seeds):
                 assert Validator(schema).is_valid(json.loads(text.decode())), text
 
 
+def verdict_of_re(pattern, text):
+    """None if it is still backtracking after a fifth of a second, as it might for ever."""
+
+    def give_up(*_):
+        raise TimeoutError
+
+    previous = signal.signal(signal.SIGVTALRM, give_up)
+    try:
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0.2)
+        verdict = bool(re.fullmatch(pattern, text))
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+    except TimeoutError:
+        verdict = None
+    finally:
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+        signal.signal(signal.SIGVTALRM, previous)
+    return verdict
+
+
 @seeds(200, 5000)
 def test_walks_end_in_text_that_re_matches(seeds):
+    undecided = 0
     for rng, pattern, constraint in compiled(seeds, a_pattern):
         matcher, limit = limited(constraint, rng)
         texts = list(walk(matcher, rng, limit + 1))
         assert len(texts) <= limit
-        text = texts[-1].decode()
-        assert len(text) > 24 or re.fullmatch(pattern, text)  # Any longer, `re` may never answer.
+        verdict = verdict_of_re(pattern, texts[-1].decode())
+        assert verdict is not False, texts[-1]
+        undecided += verdict is None
+    assert undecided < len(seeds) / 20
 
 
 @pytest.mark.parametrize(
