@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate, chain
 from typing import TypeVar
 
-from replique.errors import GrammarError, RequestError, UnavailableError
+from replique.errors import GrammarError, RequestError, UnavailableError, encodable
 from replique.grammar_service.calls import Answer, Call, Failure, Outcome
 from replique.grammar_service.slots import Mask, SlotTable, pack_mask, unpack_mask
 from replique.proto import grammar_pb2 as messages
@@ -119,7 +119,7 @@ def _failure_to_message(failure: Failure) -> messages.Failure:
     session, error = failure
     if not isinstance(error, RequestError):
         return messages.Failure(session=session, kind="KIND_UNAVAILABLE", reason=str(error))
-    field, reason = _encodable(error.field), _encodable(error.reason)
+    field, reason = encodable(error.field), encodable(error.reason)
     return messages.Failure(session=session, kind="KIND_REFUSED", field=field, reason=reason)
 
 
@@ -127,8 +127,3 @@ def _failure_from_message(message: messages.Failure) -> Failure:
     if message.kind == messages.Failure.KIND_REFUSED:
         return Failure(message.session, GrammarError(message.field, message.reason))
     return Failure(message.session, UnavailableError(message.reason))
-
-
-def _encodable(text: str) -> str:
-    """A refusal may quote a key with a lone surrogate, which protobuf would reject."""
-    return text.encode(errors="backslashreplace").decode()

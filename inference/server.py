@@ -12,10 +12,16 @@ from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 import grpc
 from google.protobuf.message import DecodeError, Message
 
-from replique.errors import OverloadedError, RepliqueError, RequestError, UnavailableError
+from replique.errors import (
+    OverloadedError,
+    RepliqueError,
+    RequestError,
+    UnavailableError,
+    encodable,
+)
 from replique.inference.connection import Connection
 from replique.proto import worker_pb2 as messages
-from replique.proto.worker_conversions import encodable, event_to_message, events_to_message
+from replique.proto.worker_conversions import event_to_message, events_to_message
 from replique.rpc import RpcServer
 
 if TYPE_CHECKING:

@@ -9,6 +9,7 @@ from replique.errors import (
     RepliqueError,
     RequestError,
     UnavailableError,
+    encodable,
 )
 from replique.proto import worker_pb2 as messages
 from replique.proto.grammar_conversions import spec_from_message, spec_to_message
@@ -177,11 +178,6 @@ def _error_from_message(message: messages.Error) -> RepliqueError:
         case messages.Error.KIND_OVERLOADED:
             return OverloadedError(message.reason)
     return UnavailableError(message.reason)
-
-
-def encodable(text: str) -> str:
-    """Text that a message can hold, where it may quote a lone surrogate."""
-    return text.encode(errors="backslashreplace").decode()
 
 
 def event_weight(event: TokenEvent) -> int:

@@ -30,6 +30,11 @@ def split_address(address: str) -> tuple[str, int]:
     return host.strip("[]"), int(port)
 
 
+def server_url(text: str) -> str:
+    """A server's root, from its address or from the base URL that an OpenAI client takes."""
+    return (text if "://" in text else f"http://{text}").rstrip("/").removesuffix("/v1")
+
+
 def join_address(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 

@@ -31,3 +31,8 @@ class OverloadedError(RepliqueError):
 
 class UnavailableError(RepliqueError):
     """A worker or grammar pod that the request needs is gone, and no other can take over."""
+
+
+def encodable(text: str) -> str:
+    """Text that UTF-8 can hold, where it may quote a lone surrogate."""
+    return text.encode(errors="backslashreplace").decode()

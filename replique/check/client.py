@@ -5,6 +5,7 @@ from typing import Any
 
 import httpx
 
+from replique.discovery import server_url
 from replique.errors import RepliqueError
 
 OPTIONAL_FIELDS: dict[str, Any] = {"logprobs": True, "top_k": 1, "repetition_penalty": 1.1}
@@ -29,7 +30,7 @@ class ChatClient:
     def __init__(self, url: str, model: str | None, api_key: str | None, timeout: float) -> None:
         self.refused_fields: list[str] = []
         self.fingerprints: set[str] = set()
-        self._url = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
+        self._url = server_url(url)
         self._http = httpx.Client(
             headers={"Authorization": f"Bearer {api_key}"} if api_key else {},
             timeout=timeout,

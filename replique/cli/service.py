@@ -14,7 +14,7 @@ from typing import Any
 
 from replique.discovery import join_address, listen_on, split_address
 from replique.errors import RepliqueError
-from replique.settings.flags import Flag, address, one_of, seconds
+from replique.settings.flags import Flag, address, log_level, one_of, seconds
 from replique.vocabulary import Vocabulary
 
 READY = "ready"
@@ -24,7 +24,7 @@ LOG_FLAGS = (
     Flag(
         "--log-level --uvicorn-log-level",
         "debug, info, warning or error.",
-        one_of("debug", "info", "warning", "error", "critical", aliases={"warn": "warning"}),
+        log_level,
         "info",
     ),
     Flag("--log-format", "text, or json with one object a line.", one_of("text", "json"), "text"),

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from replique.errors import StartupError
-from replique.settings.flags import Flag, one_of, suggest
+from replique.settings.flags import Flag, log_level, suggest
 from replique.settings.foreign import FOREIGN_FLAGS, ForeignFlag
 from replique.settings.local import LOCAL_MODEL_FLAGS
 
@@ -18,7 +18,7 @@ _FLAGS = (
     Flag(
         "--log-level",
         "The level of the `replique` logger.",
-        one_of("debug", "info", "warning", "error", "critical", aliases={"warn": "warning"}),
+        log_level,
     ),
 )
 _FOREIGN_FLAGS = (

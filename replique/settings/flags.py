@@ -143,3 +143,6 @@ def address(text: str) -> str:
 
 def addresses(text: str) -> list[str]:
     return [address(part.strip()) for part in text.split(",")]
+
+
+log_level = one_of("debug", "info", "warning", "error", "critical", aliases={"warn": "warning"})

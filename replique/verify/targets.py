@@ -7,6 +7,7 @@ import httpx
 
 from replique.batch.lines import Json
 from replique.batch.records import encode
+from replique.discovery import server_url
 from replique.engine.model import LocalModel
 from replique.errors import RequestError, UnavailableError
 from replique.gateway.api import Api
@@ -32,7 +33,7 @@ class ServerTarget:
         self.fingerprint = ""
         """Known after `connect`."""
         self.concurrency = concurrency
-        self._url = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
+        self._url = server_url(url)
         headers = {"Content-Type": "application/json"}
         if api_key:
             headers["Authorization"] = f"Bearer {api_key}"

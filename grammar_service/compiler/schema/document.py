@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any, NoReturn
 from urllib.parse import unquote, urljoin
 
-from replique.errors import GrammarError
+from replique.errors import GrammarError, encodable
 from replique.grammar_service.compiler.limits import Limits
 from replique.grammar_service.compiler.work import Meter, PastLimit
 
@@ -52,8 +52,7 @@ class Node:
         while node.parent:
             step = f"[{node.key}]" if isinstance(node.key, int) else f".{node.key}"
             path, node = step + path if node.key is not None else "", node.parent
-        field = f"{node.key}{path}".encode(errors="backslashreplace").decode()
-        raise GrammarError(field, str(reason).encode(errors="backslashreplace").decode()) from None
+        raise GrammarError(encodable(f"{node.key}{path}"), encodable(str(reason))) from None
 
     def _child(self, name: object, value: Any, key: str | int | None) -> "Node":
         if self._children is None:
