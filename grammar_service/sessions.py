@@ -18,7 +18,7 @@ from replique.grammar_service.stats import Stats
 if TYPE_CHECKING:
     from replique.grammar_service.compiler import GrammarCompiler, Matcher
 
-QUICK_SECONDS = 0.002
+QUICK_SECONDS = 0.001
 """A call that takes longer moves to the slow lane."""
 _QUICK_TOKENS = 64
 

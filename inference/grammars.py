@@ -8,13 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from replique.errors import RepliqueError
-from replique.inference.masks.source import MaskSource
+from replique.inference.masks.source import GRACE_SECONDS, MaskSource
 from replique.inference.scheduling.sequence import Sequence
 
-GRACE_SECONDS = 0.002
-"""How long an idle device waits for a mask: about a round trip to a pod, and well under a step."""
-_STRAGGLER_SHARE = 8
-"""It does not wait for the last one in so many: sitting out costs those less than waiting does."""
 _POLL_SECONDS = 0.0005
 
 
@@ -69,17 +65,18 @@ class Grammars:
             self._start(self._queued.pop(next(iter(self._queued))))
         self._source.flush()
 
-    def wait_for(self, sequences: list[Sequence], device_busy: Callable[[], bool]) -> None:
-        """Wait for these sequences' masks for as long as that holds nobody up."""
-        busy_at, few = time.monotonic(), len(sequences) // _STRAGGLER_SHARE
-        while sequences := [each for each in sequences if self._awaits_mask(each)]:
-            if busy := device_busy():
-                busy_at = time.monotonic()
-            grace = GRACE_SECONDS if len(sequences) > few else 0
-            expired = not busy and time.monotonic() >= busy_at + grace
-            self._receive(0 if expired else _POLL_SECONDS)
-            if expired:
+    def wait_for(self, sequences: list[Sequence]) -> None:
+        """Keep an idle device waiting for these sequences' masks, for as long as that pays."""
+        began, missing = time.monotonic(), sequences
+        while missing := [each for each in missing if self._awaits_mask(each)]:
+            left = began + GRACE_SECONDS * len(missing) / len(sequences) - time.monotonic()
+            self._receive(max(left, 0))
+            if left <= 0:
                 return
+
+    def receive_while(self, wanted: Callable[[], bool]) -> None:
+        while wanted():
+            self._receive(_POLL_SECONDS)
 
     def arrivals(self) -> Arrivals:
         if self._open:

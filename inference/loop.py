@@ -11,16 +11,31 @@ from replique.inference.scheduling.sequence import News, Sequence
 from replique.request import TokenEvent
 
 
+class Sampling(Protocol):
+    """A step whose sampler has been launched, perhaps ahead of its masks."""
+
+    def post_masks(self) -> bool:
+        """Pass on the masks that have arrived. True while the device could still use more."""
+        ...
+
+    def read(self) -> Sampled:
+        """Wait for the device."""
+        ...
+
+
 class StepRunner(Protocol):
-    """The device. Work is launched in order, and only the result of `sample` waits for it."""
+    """The device. Work runs in the order of its launch."""
+
+    is_asynchronous: bool
+    """Whether a launch returns before its work is done."""
+
+    def launches_at_once(self, plan: Plan) -> bool:
+        """Whether `forward` is sure to take the host next to no time."""
+        ...
 
     def forward(self, plan: Plan) -> Any: ...
 
-    def sample(self, plan: Plan, outputs: Any) -> Callable[[], Sampled]: ...
-
-    def busy(self) -> bool:
-        """Whether the last forward pass is still running."""
-        ...
+    def sample(self, plan: Plan, outputs: Any) -> Sampling: ...
 
 
 class StepLoop:
@@ -43,7 +58,7 @@ class StepLoop:
         self._report = report
         self._fingerprint = fingerprint
         self._overlap = overlap
-        self._in_flight: tuple[Plan, Callable[[], Sampled]] | None = None
+        self._in_flight: tuple[Plan, Sampling] | None = None
         self._allowance = 0
         self._news: News = []
 
@@ -55,11 +70,12 @@ class StepLoop:
             worked = self._collect()
             self._publish()
             return worked
+        if not self._runner.launches_at_once(plan):
+            self._post_masks()  # Or they would be late for the step in flight.
         outputs = self._runner.forward(plan)
         self._collect()  # The step before: its tokens decide this one's masks.
         self._publish()
-        self._await_masks(plan)
-        self._in_flight = plan, self._runner.sample(plan, outputs)
+        self._sample(plan, outputs)
         if not self._overlap:
             self._collect()
             self._publish()
@@ -101,7 +117,7 @@ class StepLoop:
         if self._allowance and not self._in_flight:
             # Drafts come back with the masks, and the plan needs them.
             expected = [sequence for sequence in self.scheduler.running if not sequence.late]
-            self._grammars.wait_for(expected, self._runner.busy)
+            self._grammars.wait_for(expected)
         arrivals = self._grammars.arrivals()
         if arrivals.compiled:
             self._accept([sequence for sequence in arrivals.compiled if not sequence.finished])
@@ -110,17 +126,18 @@ class StepLoop:
                 self.remove(sequence)
                 self._news.append((sequence, TokenEvent(sequence.request.request_id, error=error)))
 
-    def _await_masks(self, plan: Plan) -> None:
-        """A row whose mask is late sits the step out. It is never sampled unmasked."""
-        if not self._grammars:
-            return
-        pieces = [
-            piece for piece in plan.pieces if piece.samples and piece.sequence.request.grammar
-        ]
-        self._grammars.wait_for([piece.sequence for piece in pieces], self._runner.busy)
-        for piece in pieces:
-            if piece.sequence.masks is None:
-                self.scheduler.sit_out(piece)
+    def _sample(self, plan: Plan, outputs: Any) -> None:
+        """A row whose mask is late yields no token, and sits out until the mask is here."""
+        self.scheduler.revise(plan)
+        if self._grammars and not self._runner.is_asynchronous:
+            self._grammars.wait_for([piece.sequence for piece in plan.pieces if piece.samples])
+        self._in_flight = plan, self._runner.sample(plan, outputs)
+        if self._allowance:
+            self._post_masks()  # They may bring drafts, which decide how the next step is planned.
+
+    def _post_masks(self) -> None:
+        if self._grammars and self._in_flight:
+            self._grammars.receive_while(self._in_flight[1].post_masks)
 
     def _speculating(self, plan: Plan) -> bool:
         """Drafts build on confirmed tokens, so while there are any, each step is read at once."""
@@ -132,8 +149,9 @@ class StepLoop:
         """Wait for the step in flight, if there is one, and act on its tokens."""
         if self._in_flight is None:
             return False
-        (plan, read), self._in_flight = self._in_flight, None
-        news = self.scheduler.commit(plan, read())
+        self._post_masks()
+        (plan, sampling), self._in_flight = self._in_flight, None
+        news = self.scheduler.commit(plan, sampling.read())
         drafted = {piece.sequence: len(piece.draft) for piece in plan.pieces if piece.draft}
         self._allowance = self._drafter.allowance(len(self.scheduler.running) + self.waiting)
         for sequence, event in news:

@@ -16,6 +16,7 @@ _COUNTERS = {
     "preemptions": "Times that a request gave up its pages, to be recomputed later.",
     "drafted_tokens": "Tokens guessed ahead.",
     "accepted_tokens": "Guessed tokens that were right.",
+    "late_masks": "Times that a request sat steps out because its mask was late.",
     "steps": "Steps of the loop.",
 }
 

@@ -15,7 +15,7 @@ from replique.caches import use_build_caches
 from replique.errors import OverloadedError, RequestError, UnavailableError
 from replique.inference.config import WorkerConfig
 from replique.inference.execution.device import make_current
-from replique.inference.execution.sampler import MASK_TABLE_ROWS
+from replique.inference.execution.masks import MASK_TABLE_ROWS
 from replique.inference.grammars import Grammars
 from replique.inference.loop import StepLoop
 from replique.inference.masks.source import MaskSource, MaskSourceFactory
@@ -49,6 +49,7 @@ class WorkerStats:
     preemptions: int
     drafted_tokens: int
     accepted_tokens: int
+    late_masks: int
     steps: int
 
 
@@ -191,7 +192,7 @@ class Worker:
         config, runner, device = self._config, self._replica.runner, self._replica.device.type
         grammars = None
         if self._masks:
-            write, ends = runner.sampler.write_masks, self.info.eos_token_ids
+            write, ends = runner.mask_table.write, self.info.eos_token_ids
             grammars = Grammars(self._masks, write, ends, max_sessions=MASK_TABLE_ROWS // 2)
         return StepLoop(
             self._scheduler,

@@ -213,6 +213,15 @@ class Kernels(Protocol):
         """Causal attention over the last `window` positions, or all: [rows, heads * head_dim]."""
         ...
 
+    def fetch_masks(self, table: Tensor, wanted: Tensor, patience: float) -> tuple[Tensor, Tensor]:
+        """The `wanted` rows of a `table` of bitsets, and `wanted` as the device found it.
+
+        Both are in host memory, pinned for a GPU, and the host may go on filling them. A row of -1
+        is yet to come: a GPU waits for up to `patience` seconds for each that is still so, and its
+        mask is then empty.
+        """
+        ...
+
     def sample(
         self,
         logits: Tensor,

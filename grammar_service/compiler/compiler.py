@@ -49,7 +49,7 @@ class GrammarCompiler:
         self._identity = object()  # In keys, where `self` would keep the trie alive.
         trie = Trie(vocabulary, Memo(self.cache, self.limits.state_bytes))
         self._lexicon = Lexicon(trie, self.limits, self.cache)
-        self._masks = Masks(trie, Memo(self.cache, self.cache.budget // 8))
+        self._masks = Masks(trie, self.cache)
         self._discoveries = Discoveries(trie, self.cache, record)
         self._has_adopted = False
 

@@ -1,7 +1,6 @@
 """One output's way through a grammar."""
 
 import numpy as np
-import xxhash
 
 from replique.errors import GrammarError
 from replique.grammar_service.compiler.frames import steering
@@ -14,7 +13,7 @@ from replique.grammar_service.compiler.frames.stacks import (
     forced_text,
 )
 from replique.grammar_service.compiler.grammar import Grammar
-from replique.grammar_service.compiler.tokens.sets import Masks, unite
+from replique.grammar_service.compiler.tokens.sets import Bitset, Masks, unite
 from replique.grammar_service.compiler.tokens.trie import END, Integers
 from replique.grammar_service.compiler.work import Refusal
 
@@ -46,31 +45,22 @@ class Matcher:
         self._stacks = grammar.stacks
         self._tokens_left = limit
         self._distances: steering.Distances = {}
-        self._mask: Integers | None = None
+        self._mask: Bitset | None = None
         self._is_steered = False
 
     def mask(self) -> Integers:
         """The allowed tokens, read-only: token t is bit t % 32 of word t // 32."""
-        if self._mask is None:
-            try:
-                most_work = None
-                if len(self._stacks) > FEW_ALTERNATIVES or self._grammar.is_wide:
-                    check_work(self._stacks, most_work := self._grammar.mask_work, is_steered=False)
-                words = self._masks.of(*allowed(self._stacks, self._scan))
-                self._mask = words if self._tokens_left is None else self._steer(words, most_work)
-            except (Refusal, RecursionError) as error:
-                raise self._refusal(error) from None
-        return self._mask
+        return self._found_mask().words
 
     def mask_id(self) -> int:
         """128 bits that are equal for equal masks, in any process."""
-        return xxhash.xxh3_128_intdigest(self.mask().data)
+        return self._found_mask().digest()
 
     def allows(self, token_id: int) -> bool:
         if not 0 <= token_id < len(self._masks.trie.spellings):
             return False
         if self._mask is not None:
-            return bool(self._mask[token_id >> 5] >> (token_id & 31) & 1)
+            return bool(self._mask.words.item(token_id >> 5) >> (token_id & 31) & 1)
         return bool(self._after(self._masks.trie.spellings[token_id]))
 
     def can_end(self) -> bool:
@@ -122,6 +112,18 @@ class Matcher:
                 ahead.advance(token)
         return tokens
 
+    def _found_mask(self) -> Bitset:
+        if self._mask is None:
+            try:
+                most_work = None
+                if len(self._stacks) > FEW_ALTERNATIVES or self._grammar.is_wide:
+                    check_work(self._stacks, most_work := self._grammar.mask_work, is_steered=False)
+                mask = self._masks.of(allowed(self._stacks, self._scan))
+                self._mask = mask if self._tokens_left is None else self._steer(mask, most_work)
+            except (Refusal, RecursionError) as error:
+                raise self._refusal(error) from None
+        return self._mask
+
     def _after(self, text: bytes) -> Stacks:
         try:
             stacks = advance(self._stacks, text)
@@ -133,7 +135,7 @@ class Matcher:
             raise self._refusal(error) from None
         return stacks
 
-    def _steer(self, words: Integers, most_work: int | None) -> Integers:
+    def _steer(self, mask: Bitset, most_work: int | None) -> Bitset:
         """Between the next token and the end token, keep one for each byte of some ending."""
         assert self._tokens_left is not None
         self._distances = steering.measure(self._stacks, self._distances)
@@ -141,13 +143,12 @@ class Matcher:
         pieces = steering.steer(self._stacks, self._distances, budget, most_work)
         if pieces is None:
             self._is_steered = False
-            return words
+            return mask
         trie = self._masks.trie
         if not self._distances[id(self._stacks)][0]:
             pieces.append(trie.end_nodes)
-        narrowed = unite(trie, pieces)
-        narrowed.flags.writeable = False
-        self._is_steered = not np.array_equal(narrowed, words)
+        narrowed = Bitset(unite(trie, pieces))
+        self._is_steered = not np.array_equal(narrowed.words, mask.words)
         return narrowed
 
     def _refusal(self, error: Exception) -> GrammarError:

@@ -55,13 +55,18 @@ def make_current(device: torch.device) -> None:
         torch.cuda.set_device(device)
 
 
+def shared_empty(device: torch.device, *shape: int) -> Tensor:
+    """int32 host memory that the device can read."""
+    return torch.empty(shape, dtype=torch.int32, pin_memory=device.type == "cuda")
+
+
 def upload(device: torch.device, *arrays: NDArray[np.int32]) -> tuple[Tensor, ...]:
     """Copy flat arrays in one transfer."""
     if device.type == "cpu":
         return tuple(torch.from_numpy(array) for array in arrays)
     sizes = [len(array) for array in arrays]
     # torch keeps pinned memory from reuse until the copies that read it are done.
-    staging = torch.empty(sum(sizes), dtype=torch.int32, pin_memory=True)
+    staging = shared_empty(device, sum(sizes))
     np.concatenate(arrays, out=staging.numpy())
     return staging.to(device, non_blocking=True).split_with_sizes(sizes)
 

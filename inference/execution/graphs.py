@@ -32,8 +32,9 @@ class Graphs:
     ) -> None:
         """`run` maps slots and positions to hidden states."""
         self._sizes = graph_sizes(most_rows)
+        self.most_rows = self._sizes[-1]
         self._spare_slot = spare_slot
-        self._slots = torch.full((self._sizes[-1],), spare_slot, dtype=torch.int32, device=device)
+        self._slots = torch.full((self.most_rows,), spare_slot, dtype=torch.int32, device=device)
         self._positions = torch.zeros_like(self._slots)
         self._captured: dict[int, tuple[torch.cuda.CUDAGraph, Tensor]] = {}
 
@@ -54,7 +55,7 @@ class Graphs:
     def pad(self, batch: Batch) -> Batch | None:
         """The batch at a captured size, or None if no graph can run it."""
         rows = len(batch.slots)
-        if rows > self._sizes[-1] or batch.positions[batch.single_rows :].sum() > _CHEAP_KEYS:
+        if rows > self.most_rows or batch.positions[batch.single_rows :].sum() > _CHEAP_KEYS:
             return None
         padding = np.zeros(self._sizes[bisect_left(self._sizes, rows)] - rows, np.int32)
         return batch._replace(

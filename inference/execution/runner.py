@@ -1,6 +1,7 @@
 """Rank 0's side of a step: launch the forward pass, sample, and read the results back."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from dataclasses import dataclass
 from itertools import islice
 from typing import NamedTuple
 
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from replique.inference.execution.batch import Batch, Ints
 from replique.inference.execution.device import Marker, download, upload
+from replique.inference.execution.masks import MaskTable, StepMasks
 from replique.inference.execution.ranks import Followers
 from replique.inference.execution.sampler import Sampler
 from replique.inference.execution.shard import Outputs, Shard
@@ -23,12 +25,39 @@ class Launched(NamedTuple):
     """How many rows of logits each piece of the plan got."""
 
 
+@dataclass(slots=True)
+class Sampling:
+    """A step whose sampler has been launched, with the host's copies of what it will yield."""
+
+    plan: Plan
+    masks: StepMasks
+    tokens: Tensor | None
+    logprobs: list[Logprobs]
+    scores: list[Logprobs]
+    done: Marker
+
+    def post_masks(self) -> bool:
+        return self.masks.post() and not self.done.reached()
+
+    def read(self) -> Sampled:
+        self.done.wait()
+        token_ids = [] if self.tokens is None else self.tokens.tolist()
+        sampled = _split(self.plan, token_ids, _unpack(self.logprobs), _unpack(self.scores))
+        for sequence in self.masks.late():
+            del sampled.tokens[sequence.number]
+        return sampled
+
+
 class Runner:
     def __init__(self, shard: Shard, followers: Followers | None, vocab_size: int) -> None:
         self._shard = shard
         self._followers = followers
-        self.sampler = Sampler(shard.kernels, shard.history, vocab_size)
-        self._forward_done = Marker(shard.device)
+        self._sampler = Sampler(shard.kernels, shard.history, vocab_size)
+        self.mask_table = MaskTable(shard.device, vocab_size)
+        self.is_asynchronous = shard.device.type == "cuda"
+
+    def launches_at_once(self, plan: Plan) -> bool:
+        return self._shard.has_graph_for([piece.count for piece in plan.pieces])
 
     def forward(self, plan: Plan) -> Launched:
         batch = Batch.from_plan(plan, self._shard.tables)
@@ -36,42 +65,33 @@ class Runner:
             self._followers.send(batch)
         top_counts = (_prompt_top_count(piece) for piece in plan.pieces if piece.scored)
         outputs = self._shard.forward(batch, max(top_counts, default=0))
-        self._forward_done = Marker(self._shard.device)
         for sequence in plan.admitted:
-            self.sampler.admit(sequence)
+            self._sampler.admit(sequence)
         return Launched(outputs, [piece.samples for piece in plan.pieces])
 
-    def busy(self) -> bool:
-        return not self._forward_done.reached()
-
-    def sample(self, plan: Plan, launched: Launched) -> Callable[[], Sampled]:
-        """Launch the sampler. The result waits for the device and reads what it made."""
+    def sample(self, plan: Plan, launched: Launched) -> Sampling:
         pieces = [piece for piece in plan.pieces if piece.samples]
+        masks = StepMasks(self._shard.kernels, self.mask_table, pieces)
         tokens: Tensor | None = None
         logprobs: list[Logprobs] = []
         if pieces:
             assert launched.outputs.logits is not None
             kept = [piece.samples > 0 for piece in plan.pieces]  # Some may be sitting out.
             logits = self._select(launched.outputs.logits, _rows(kept, launched.logit_rows))
-            tokens, logprobs = self._sample(logits, pieces)
+            tokens, logprobs = self._sample(logits, pieces, masks)
         scores = [_download(block) for block in launched.outputs.scores]
-        done = Marker(self._shard.device)
+        return Sampling(plan, masks, tokens, logprobs, scores, Marker(self._shard.device))
 
-        def read() -> Sampled:
-            done.wait()
-            token_ids = [] if tokens is None else tokens.tolist()
-            return _split(plan, token_ids, _unpack(logprobs), _unpack(scores))
-
-        return read
-
-    def _sample(self, logits: Tensor, pieces: list[Piece]) -> tuple[Tensor, list[Logprobs]]:
+    def _sample(
+        self, logits: Tensor, pieces: list[Piece], masks: StepMasks
+    ) -> tuple[Tensor, list[Logprobs]]:
         counts = [piece.sequence.request.sampling.logprobs for piece in pieces]
         if all(count is None for count in counts):
-            return download(self.sampler.sample(logits, pieces)), []
+            return download(self._sampler.sample(logits, pieces, masks)), []
         wanted = [count is not None for count in counts]
         (rows,) = upload(self._shard.device, _rows(wanted, [piece.samples for piece in pieces]))
         raw = logits.index_select(0, rows)  # A copy, since sampling overwrites its input.
-        tokens = self.sampler.sample(logits, pieces)
+        tokens = self._sampler.sample(logits, pieces, masks)
         top_count = max(count or 0 for count in counts)
         logprobs = self._shard.kernels.logprobs(raw, tokens.index_select(0, rows), top_count)
         return download(tokens), [_download(logprobs)]

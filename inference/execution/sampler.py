@@ -1,19 +1,16 @@
 """Turning requests' sampling parameters into the sampling kernel's rows."""
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from replique.inference.execution.device import upload
+from replique.inference.execution.masks import StepMasks
 from replique.inference.scheduling.plan import Piece
 from replique.inference.scheduling.sequence import Sequence
 from replique.kernels.interface import LOGIT_BIAS, SAMPLING_ROW, Kernels
 
-MASK_TABLE_ROWS = 4096
 _MIN_TEMPERATURE = 1e-5
 """Below this, sampling is greedy: dividing by less would overflow, and no noise could matter."""
-_NO_BIASES = np.empty(0, LOGIT_BIAS)
 
 
 class Sampler:
@@ -24,13 +21,10 @@ class Sampler:
         self._history = history
         self._vocab_size = vocab_size
         self._rows = np.zeros(len(history), SAMPLING_ROW)
-        self._biases = [_NO_BIASES] * len(history)
-        self._early_biases = [_NO_BIASES] * len(history)
+        self._biases = [b""] * len(history)
+        """`LOGIT_BIAS` records as bytes, which join many times faster than arrays of records do."""
+        self._early_biases = [b""] * len(history)
         """Until `min_tokens` is reached, they also ban the tokens that stop."""
-        words = -(-vocab_size // 32)
-        self._masks = torch.empty(
-            (MASK_TABLE_ROWS, words), dtype=torch.int32, device=kernels.device
-        )
 
     def admit(self, sequence: Sequence) -> None:
         sampling = sequence.request.sampling
@@ -48,37 +42,33 @@ class Sampler:
             bans = dict.fromkeys(sequence.stop_ids, -np.inf)
             self._early_biases[sequence.slot] = _records({**sampling.logit_bias, **bans})
 
-    def write_masks(self, masks: dict[int, NDArray[np.int32]]) -> None:
-        rows, words = np.fromiter(masks, np.int32), np.concatenate(list(masks.values()))
-        indices, values = upload(self._kernels.device, rows, words)
-        self._masks[indices] = values.view(len(masks), -1)
-
-    def sample(self, logits: Tensor, pieces: list[Piece]) -> Tensor:
+    def sample(self, logits: Tensor, pieces: list[Piece], masks: StepMasks) -> Tensor:
         """A token for each row of `logits`, which has `piece.samples` rows for each piece."""
         slots: list[int] = []
         positions: list[int] = []
-        mask_rows: list[int] = []
-        biases = [_NO_BIASES]
+        biases: list[bytes] = []
         for piece in pieces:
-            sequence, count, first = piece.sequence, piece.samples, piece.end + 1 - piece.samples
-            if sequence.request.sampling.min_tokens or len(self._biases[piece.slot]):
-                biases += [self._bias(piece, len(slots) + at, first + at) for at in range(count)]
-            slots += [piece.slot] * count
+            sequence, slot, count = piece.sequence, piece.slot, piece.samples
+            first = piece.end + 1 - count
+            slots += [slot] * count
             positions += range(first, first + count)
-            mask_rows += sequence.masks.rows[:count] if sequence.masks else [-1] * count
+            early = sequence.prompt_length + sequence.request.sampling.min_tokens - first
+            if early > 0:
+                biases += [self._early_biases[slot]] * min(early, count)
+            biases += [self._biases[slot]] * (len(slots) - len(biases))
         rows = self._rows[slots]
-        rows["position"], rows["mask_row"] = positions, mask_rows
-        return self._kernels.sample(
-            logits, rows, np.concatenate(biases), self._history, self._masks
-        )
-
-    def _bias(self, piece: Piece, row: int, position: int) -> NDArray[np.void]:
-        sequence = piece.sequence
-        early = position - sequence.prompt_length < sequence.request.sampling.min_tokens
-        records = (self._early_biases if early else self._biases)[piece.slot].copy()
-        records["row"] = row
-        return records
+        rows["position"], rows["mask_row"] = positions, masks.rows
+        return self._kernels.sample(logits, rows, _join(biases), self._history, masks.words)
 
 
-def _records(biases: dict[int, float]) -> NDArray[np.void]:
-    return np.array([(0, token, bias) for token, bias in biases.items()], LOGIT_BIAS)
+def _records(biases: dict[int, float]) -> bytes:
+    return np.array([(0, token, bias) for token, bias in biases.items()], LOGIT_BIAS).tobytes()
+
+
+def _join(biases: list[bytes]) -> NDArray[np.void]:
+    """The records of each row in turn."""
+    records = np.frombuffer(bytearray().join(biases), LOGIT_BIAS)
+    if len(records):
+        counts = [len(each) // LOGIT_BIAS.itemsize for each in biases]
+        records["row"] = np.repeat(np.arange(len(biases)), counts)
+    return records

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from replique.errors import StartupError
 from replique.inference.config import WorkerConfig
-from replique.inference.execution.batch import Batch, Ints, Tables
+from replique.inference.execution.batch import MAX_SINGLE_ROWS, Batch, Ints, Tables
 from replique.inference.execution.device import load_kernels, upload
 from replique.inference.execution.graphs import Graphs
 from replique.inference.execution.group import Group
@@ -92,6 +92,11 @@ class Shard:
         if device.type == "cuda" and config.cuda_graphs and group.capturable:
             rows = min(self.step_tokens, max(2 * slots, 64))
             self._graphs = Graphs(self._hidden, device, rows, spare_slot=slots)
+
+    def has_graph_for(self, counts: list[int]) -> bool:
+        """Whether a step with pieces of these lengths is sure to be one launch."""
+        most_rows = self._graphs.most_rows if self._graphs else 0
+        return sum(counts) <= most_rows and max(counts) <= MAX_SINGLE_ROWS
 
     def forward(self, batch: Batch, top_count: int = 0) -> Outputs:
         """`top_count` is how many alternatives each scored row reports."""

@@ -11,6 +11,12 @@ from replique.constraints import GrammarSpec
 from replique.errors import RepliqueError
 from replique.vocabulary import Vocabulary
 
+GRACE_SECONDS = 0.008
+"""An idle device waits this long, times the share of its sequences that still lack a mask.
+
+Waiting costs every sequence its time, and going on costs each of the late ones a step or two.
+"""
+
 
 class SessionMasks(NamedTuple):
     """The answer to one `open` or `advance`. Its rows hold until the session's next call."""

@@ -41,6 +41,6 @@ class Sampled:
     """A step's results on the host."""
 
     tokens: dict[int, list[int]] = field(default_factory=dict)
-    """By sequence number, as are the others."""
+    """By sequence number, as are the others. A sequence whose mask came too late has none."""
     logprobs: dict[int, list[TokenLogprobs]] = field(default_factory=dict)
     prompt_logprobs: dict[int, list[TokenLogprobs]] = field(default_factory=dict)

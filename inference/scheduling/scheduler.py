@@ -29,6 +29,7 @@ class Counters:
     preemptions: int = 0
     drafted_tokens: int = 0
     accepted_tokens: int = 0
+    late_masks: int = 0
     steps: int = 0
 
 
@@ -67,13 +68,11 @@ class Scheduler:
                 budget -= self._schedule(self.waiting.popleft(), budget, plan)
         return plan
 
-    def sit_out(self, piece: Piece) -> None:
-        """Take back a sample whose mask is late. Its position is computed again later."""
-        sequence = piece.sequence
-        piece.samples = 0
-        sequence.pending -= 1
-        sequence.computed -= 1
-        sequence.late = True
+    def revise(self, plan: Plan) -> None:
+        """Once the step before is committed: drop the samples that built on a token it lost."""
+        for piece in plan.pieces:
+            if piece.samples and piece.end > len(piece.sequence.tokens) + len(piece.draft):
+                self._sit_out(piece)
 
     def commit(self, plan: Plan, sampled: Sampled) -> News:
         news = []
@@ -83,6 +82,9 @@ class Scheduler:
                 continue
             if piece.scored:
                 sequence.prompt_logprobs += sampled.prompt_logprobs[sequence.number]
+            if piece.samples and sequence.number not in sampled.tokens:
+                self.counters.late_masks += 1
+                self._sit_out(piece)
             if piece.samples:
                 sequence.pending -= 1
             elif piece.end < sequence.max_length:  # Otherwise it only wanted its prompt scored.
@@ -102,6 +104,15 @@ class Scheduler:
         self.counters.drafted_tokens += plan.drafted
         self.counters.steps += 1
         return news
+
+    @staticmethod
+    def _sit_out(piece: Piece) -> None:
+        """Take back a sample. The sequence's last token is computed again once it has a mask."""
+        sequence = piece.sequence
+        piece.samples = 0
+        sequence.pending -= 1
+        sequence.computed = min(sequence.computed, len(sequence.tokens) - 1)
+        sequence.late = sequence.masks is None
 
     @staticmethod
     def _has_work(sequence: Sequence) -> bool:

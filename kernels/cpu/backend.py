@@ -177,6 +177,12 @@ class CpuKernels:
         address = address_of(qkv, self.dtype)
         return address, self._kind, shape.query_heads, shape.kv_heads, shape.head_dim
 
+    def fetch_masks(self, table: Tensor, wanted: Tensor, patience: float) -> tuple[Tensor, Tensor]:
+        taken = wanted.numpy().copy()
+        masks = table.numpy()[taken]
+        masks[taken < 0] = 0
+        return torch.from_numpy(masks), torch.from_numpy(taken)
+
     def sample(
         self,
         logits: Tensor,

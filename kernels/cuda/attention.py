@@ -248,7 +248,6 @@ def attend(
             scale * math.log2(math.e),
             warps=tile.warps,
             stages=tile.stages,
-            registers=tile.registers,
             SHAPE=shape,
             ROWS=tile_rows(tile, shape),
             WIDTH=width,

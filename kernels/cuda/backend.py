@@ -15,6 +15,7 @@ from replique.kernels.cuda import (
     attention,
     attention_plan,
     logprobs,
+    masks,
     rowwise,
     sampler,
     selftest,
@@ -171,6 +172,9 @@ class CudaKernels:
         return attention.attend(
             self.launch, self.products.tiles, queries, cache, plan, scale, window
         )
+
+    def fetch_masks(self, table: Tensor, wanted: Tensor, patience: float) -> tuple[Tensor, Tensor]:
+        return masks.fetch(self.launch, table, wanted, patience)
 
     def sample(
         self,

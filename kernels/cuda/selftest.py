@@ -16,6 +16,7 @@ from replique.kernels.cuda import (
     cache,
     experts,
     logprobs,
+    masks,
     rowwise,
     sampler,
 )
@@ -144,6 +145,7 @@ class SelfTest:
         rows = np.zeros(1, SAMPLING_ROW)
         rows["temperature"] = rows["top_k"] = 1
         table, biases = self._integers(1)[None], np.zeros(1, LOGIT_BIAS)
+        masks.fetch(self.launch, table, table[0], 0)
         for vocabulary in (32, 33):  # Aligned rows have binaries of their own.
             logits = self._random(1, vocabulary).float()
             tokens = sampler.sample(self.launch, logits, rows, biases, table, table)

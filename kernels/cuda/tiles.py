@@ -32,7 +32,6 @@ class AttentionTile:
     stages: int
     warps: int = 4
     tma: bool = False
-    registers: int | None = None
     dot_sum: bool = False
 
 

@@ -48,7 +48,7 @@ def on_gpu(model, context, **settings):
 def test_bits_do_not_depend_on_conditions(tmp_path, seed, architecture, dtype):
     config = on_cpu(write_checkpoint(tmp_path, architecture, dtype=dtype))
     exercised = check_invariance(config, random_variations(seed, 192), seed, 12, 100, 64)
-    assert all(exercised[name] for name in DISTURBANCES), exercised
+    assert all(exercised[name] for name in (*DISTURBANCES, "late_masks")), exercised
 
 
 def test_real_model_bits_do_not_depend_on_conditions():
@@ -112,7 +112,7 @@ def test_gpu_bits_do_not_depend_on_conditions_at_llama_8b_shape(tmp_path, backen
 @pytest.mark.usefixtures("no_kernel_complaints")
 def test_gpu_bits_do_not_depend_on_conditions_with_grammars(tmp_path):
     exercised = check_on_gpu(on_gpu(write_checkpoint(tmp_path), 384), 250)
-    assert all(exercised[name] for name in DISTURBANCES), exercised
+    assert all(exercised[name] for name in (*DISTURBANCES, "late_masks")), exercised
 
 
 @pytest.mark.gpu

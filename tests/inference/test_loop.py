@@ -3,7 +3,7 @@
 import random
 import zlib
 from array import array
-from collections import Counter
+from collections import Counter, deque
 
 import pytest
 
@@ -56,11 +56,15 @@ def expected_reply(request):
 
 
 class FakeRunner:
-    """Sees only what a plan says, and reads every context back through the page table."""
+    """Sees only what a plan says, and reads every context back through the page table.
 
-    def __init__(self, capacity):
-        self.capacity = capacity
+    Like a GPU, it runs what was launched later, and then may go on without some masks.
+    """
+
+    def __init__(self, capacity, rng):
+        self.capacity, self.rng, self.is_asynchronous = capacity, rng, rng.random() < 0.7
         self.cells, self.page_table, self.history = {}, {}, {}
+        self.launched = deque()
 
     def cell(self, slot, position):
         page, offset = divmod(position, self.capacity.page_size)
@@ -69,36 +73,67 @@ class FakeRunner:
     def context(self, slot, length):
         return [self.cells[self.cell(slot, position)] for position in range(length)]
 
+    def launches_at_once(self, plan):
+        return self.rng.random() < 0.8
+
     def forward(self, plan):
         assert sum(piece.count for piece in plan.pieces) <= self.capacity.step_tokens
+        tokens, pages, contexts = {}, {}, []
         for sequence in plan.admitted:
-            self.history |= {(sequence.slot, at): each for at, each in enumerate(sequence.tokens)}
+            tokens |= {(sequence.slot, at): each for at, each in enumerate(sequence.tokens)}
         for sequence, before in plan.grown:
-            pages = enumerate(sequence.pages[before:], before)
-            self.page_table |= {(sequence.slot, index): page for index, page in pages}
-        for piece in plan.pieces:
-            drafted = enumerate(piece.draft, piece.end - len(piece.draft))
-            self.history |= {(piece.slot, at): token for at, token in drafted}
-            for position in range(piece.start, piece.end):
-                self.cells[self.cell(piece.slot, position)] = self.history[piece.slot, position]
-        return [self.context(piece.slot, piece.end) for piece in plan.pieces]
+            added = enumerate(sequence.pages[before:], before)
+            pages |= {(sequence.slot, index): page for index, page in added}
+
+        def run():
+            self.history |= tokens
+            self.page_table |= pages
+            for piece in plan.pieces:
+                slot, drafted = piece.slot, enumerate(piece.draft, piece.end - len(piece.draft))
+                self.history |= {(slot, at): token for at, token in drafted}
+                for position in range(piece.start, piece.end):
+                    self.cells[self.cell(slot, position)] = self.history[slot, position]
+            contexts.extend(self.context(piece.slot, piece.end) for piece in plan.pieces)
+
+        self.launched.append(run)
+        return contexts
 
     def sample(self, plan, contexts):
-        sampled = Sampled()
-        for piece, context in zip(plan.pieces, contexts, strict=True):
-            sequence = piece.sequence
+        sampling = FakeSampling(self, plan, contexts)
+        self.launched.append(sampling.run)
+        if not self.is_asynchronous:
+            sampling.read()
+        return sampling
+
+
+class FakeSampling:
+    def __init__(self, runner, plan, contexts):
+        self.runner, self.plan, self.contexts = runner, plan, contexts
+        self.masks = {piece.sequence: piece.sequence.masks for piece in plan.pieces}
+        self.sampled = None
+
+    def post_masks(self):
+        self.masks = {sequence: masks or sequence.masks for sequence, masks in self.masks.items()}
+        return self.sampled is None and self.runner.rng.random() < 0.6
+
+    def run(self):
+        self.sampled = sampled = Sampled()
+        for piece, context in zip(self.plan.pieces, self.contexts, strict=True):
+            sequence, masks = piece.sequence, self.masks[piece.sequence]
             sampled.prompt_logprobs[sequence.number] = [
                 TokenLogprobs(sequence.tokens[at], digest(context[:at])) for at in piece.scored
             ]
-            tokens = sampled.tokens[sequence.number] = []
+            tokens = []
             for row, at in enumerate(range(piece.end + 1 - piece.samples, piece.end + 1)):
-                mask = sequence.masks.rows[row] if sequence.request.grammar else -1
-                tokens.append(predict(context[:at], mask))
-                self.history[piece.slot, at] = tokens[-1]
-        return lambda: sampled
+                tokens.append(predict(context[:at], masks.rows[row] if masks else -1))
+                self.runner.history[piece.slot, at] = tokens[-1]
+            if masks or not sequence.request.grammar:
+                sampled.tokens[sequence.number] = tokens
 
-    def busy(self):
-        return False
+    def read(self):
+        while self.sampled is None:
+            self.runner.launched.popleft()()
+        return self.sampled
 
 
 class FakeMasks:
@@ -183,7 +218,7 @@ def simulate(seed):
 
     loop = StepLoop(
         scheduler,
-        FakeRunner(capacity),
+        FakeRunner(capacity, rng),
         Grammars(masks, lambda writes: None, [END], max_sessions=6),
         Drafter(rng.choice([0, 8, 64])),
         report,
@@ -217,9 +252,8 @@ def simulate(seed):
 
 @pytest.mark.parametrize("first_seed", [0, 100])
 def test_every_reply_is_exact_and_every_page_comes_back(monkeypatch, first_seed):
-    monkeypatch.setattr(
-        "replique.inference.grammars.GRACE_SECONDS", 0
-    )  # No clock, so seeds replay.
+    # No clock, so seeds replay.
+    monkeypatch.setattr("replique.inference.grammars.GRACE_SECONDS", 0)
     runs = [simulate(seed) for seed in range(first_seed, first_seed + 100)]
-    for counter in ("preemptions", "cached_tokens", "accepted_tokens"):
+    for counter in ("preemptions", "cached_tokens", "accepted_tokens", "late_masks"):
         assert sum(getattr(run, counter) for run in runs) > 50, counter

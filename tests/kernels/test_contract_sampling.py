@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 
+from replique.inference.execution.device import shared_empty
 from tests.support.kernels import Inputs, assert_close, assert_same_bits, sample, sampling_rows
 
 VOCABULARY, CONTEXT = 5003, 48
@@ -205,3 +206,13 @@ def test_a_listed_token_has_the_same_logprob_when_chosen(kernels):
     logits = random_logits(37).to(kernels.device)
     result = kernels.logprobs(logits, logits.argmax(1).int(), 20)
     assert_same_bits(result.chosen, result.top_values[:, 0])
+
+
+def test_fetched_masks_are_the_wanted_rows_and_missing_ones_are_empty(kernels):
+    table, wanted = (shared_empty(kernels.device, *shape) for shape in ((9, 601), (131,)))
+    generator = np.random.default_rng(0)
+    table.numpy()[:] = generator.integers(-(2**31), 2**31, table.shape)
+    wanted.numpy()[:] = generator.integers(-1, 9, len(wanted))
+    masks, taken = kernels.fetch_masks(table, wanted, 0)
+    assert taken.tolist() == wanted.tolist()
+    assert masks.tolist() == [table[row].tolist() if row >= 0 else [0] * 601 for row in wanted]

@@ -11,13 +11,15 @@ from replique.grammar_service.compiler.tokens.groups import EVERY_GROUP, as_word
 from replique.grammar_service.compiler.tokens.sets import Graded, Piece, piece_of
 from replique.grammar_service.compiler.tokens.spelling import RAW
 from replique.grammar_service.compiler.tokens.trie import ROOT, Integers, Nodes, Trie
-from replique.grammar_service.compiler.work import Meter
+from replique.grammar_service.compiler.work import Meter, checkpoint
 
 _ESCAPED = groups_of('"\\' + "".join(map(chr, range(0x20))))
 _LETTERS = groups_of("etaoinshr")
 _MOST_SAFE_STATES = 24
 _MOST_BYTES_A_CHARACTER = 6
 _NODES_A_STEP = 128
+_STRIDE = 1 << 15
+"""The nodes that a walk may queue between checkpoints."""
 _NO_WORDS = np.zeros(0, np.int32)
 
 
@@ -64,10 +66,11 @@ class Walker:
         table.build([0])
         while True:
             head, tail = walks.walk_text(
-                trie.arrays, reading, table.rows, *skipping, queue, head, tail
+                trie.arrays, reading, table.rows, *skipping, queue[: tail + _STRIDE], head, tail
             )
             if head == tail:
                 break
+            checkpoint()
             table.build((table.rows[:, walks.STATUS] == walks.WANTED).nonzero()[0].tolist())
             if tail + 256 > len(queue):  # Nodes of the frontier lie below one another.
                 table.meter.spend(len(queue) // 64)

@@ -4,13 +4,23 @@ from collections.abc import Sequence
 from typing import Any
 
 from replique.grammar_service.compiler.frames.lexicon import Brackets
-from replique.grammar_service.compiler.frames.rule import NEVER, Frame, Frames, Part, Rule, Scope
+from replique.grammar_service.compiler.frames.rule import (
+    FRAME_BYTES,
+    NEVER,
+    Frame,
+    Frames,
+    Part,
+    Rule,
+    Scope,
+)
 
 _OUTSIDE, _OPENED, _AFTER_ENTRY = range(3)
 
 
 class Container(Rule, Part):
     """Entries between brackets. A place is a phase and a *progress*, which subclasses define."""
+
+    remembers_feeds = False  # Few tokens come twice at one place. Its options are kept instead.
 
     def __init__(
         self, scope: Scope, name: object, brackets: Brackets, comma: Frame, progress: Any
@@ -39,6 +49,13 @@ class Container(Rule, Part):
         return min(max(self.owed(self.start[1][1]), 1) + 1, NEVER)
 
     def options(self, place: tuple[int, Any]) -> Sequence[Frames]:
+        if (options := self.memo.get(key := (self.serial, place, "options"))) is None:
+            options = self._options(place)
+            if self.simplify(place) is place:
+                self.memo.put(key, options, FRAME_BYTES * sum(map(len, options)))
+        return options
+
+    def _options(self, place: tuple[int, Any]) -> Sequence[Frames]:
         phase, progress = place
         if phase == _OUTSIDE:
             return [(self._brackets.opening, (self, (_OPENED, progress)))]

@@ -18,7 +18,7 @@ from replique.grammar_service.compiler.automata.patterns import PatternAutomaton
 from replique.grammar_service.compiler.automata.terms import ASSERTS, Term, Terms
 from replique.grammar_service.compiler.cache import Cache, Memo
 from replique.grammar_service.compiler.frames.rule import NEVER, Fixed, Frame, Part, Scope, Series
-from replique.grammar_service.compiler.frames.text import Gap, Numeral, Text
+from replique.grammar_service.compiler.frames.text import WHITESPACE, Gap, Numeral, Text
 from replique.grammar_service.compiler.frames.words import Ending, Literals
 from replique.grammar_service.compiler.limits import Limits
 from replique.grammar_service.compiler.tokens.spelling import ANY_ESCAPE, CANONICAL, RAW
@@ -96,7 +96,7 @@ class Lexicon:
         self.whole_string.weight = 2
         self.any_key = self._fixed(Text, "key", CANONICAL, "(?s).*")
         self.any_number = Fixed(self._start(self._fixed(Numeral, "number", RAW, _NUMBER)))
-        blank = self._fixed(Text, "blank", RAW, f"[ \t\n\r]{{0,{MOST_WHITESPACE}}}")
+        blank = self._fixed(Text, "blank", RAW, f"[{WHITESPACE.decode()}]{{0,{MOST_WHITESPACE}}}")
         gap, space = (
             Fixed(self._start(Gap(blank.scope, blank.automaton, usual))) for usual in (b"", b" ")
         )

@@ -1,6 +1,6 @@
 """What tokens do to one frame, whatever lies beneath it on the stack. Results are remembered."""
 
-from replique.grammar_service.compiler.frames.rule import Frame, Frames
+from replique.grammar_service.compiler.frames.rule import FRAME_BYTES, Frame, Frames
 from replique.grammar_service.compiler.tokens.sets import Piece
 from replique.grammar_service.compiler.tokens.trie import Nodes, pack, unpack
 from replique.grammar_service.compiler.work import PastLimit, checkpoint
@@ -13,8 +13,6 @@ Feed = tuple[tuple[Frames, ...], tuple[bytes, ...]]
 
 LOOSE_BYTES = 128
 """A larger piece is shared rather than copied."""
-
-_FRAME_BYTES = 130
 
 
 def scan(frame: Frame, frontier: Nodes) -> Scan:
@@ -82,7 +80,7 @@ def feed(frame: Frame, text: bytes) -> Feed:
         result = tuple(stays), tuple(rests)
     # A place that only counts further is not worth remembering: it never comes again.
     if rule.remembers_feeds and rule.simplify(place) is place:
-        rule.memo.put(key, result, _FRAME_BYTES * sum(map(len, stays)))
+        rule.memo.put(key, result, FRAME_BYTES * sum(map(len, stays)))
     return result
 
 

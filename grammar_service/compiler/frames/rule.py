@@ -23,6 +23,8 @@ Onward = Sequence[tuple[Frames, bytes]]
 NEVER = sys.maxsize
 """The weight of what nothing matches."""
 
+FRAME_BYTES = 130
+
 _serials = count()
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from replique.grammar_service.compiler.frames.machine import Scan, feed
 from replique.grammar_service.compiler.frames.rule import Frame, Frames
 from replique.grammar_service.compiler.frames.words import shared_beginning
-from replique.grammar_service.compiler.tokens.sets import Piece
+from replique.grammar_service.compiler.tokens.sets import Parts, Piece
 from replique.grammar_service.compiler.tokens.trie import ROOT, Nodes
 
 Stacks = tuple[tuple[Frame, "Stacks"], ...]
@@ -67,8 +67,8 @@ def _is_new(pending: list[tuple[Stacks, bytes]], stacks: Stacks, left: bytes) ->
     return True
 
 
-def allowed(stacks: Stacks, scan: Scanner) -> tuple[tuple[Piece, ...], Nodes]:
-    """The next tokens, as large pieces and loose nodes. It goes only as deep as a token does."""
+def allowed(stacks: Stacks, scan: Scanner) -> Parts:
+    """The next tokens. It goes only as deep as a token does."""
     large: tuple[Piece, ...] = ()
     loose = b""
     pending = [(stacks, ROOT)]

@@ -3,8 +3,9 @@
 from collections.abc import Iterable
 
 import numpy as np
+from xxhash import xxh3_128_intdigest
 
-from replique.grammar_service.compiler.cache import Memo
+from replique.grammar_service.compiler.cache import Cache, Memo
 from replique.grammar_service.compiler.tokens.trie import Integers, Nodes, Trie
 from replique.grammar_service.compiler.tokens.walks import NODE, flip_bits, spread
 
@@ -12,11 +13,16 @@ from replique.grammar_service.compiler.tokens.walks import NODE, flip_bits, spre
 class Bitset:
     """Token t is bit t % 32 of word t // 32. It is compared by identity."""
 
-    __slots__ = ("words",)
+    __slots__ = ("_digest", "words")
 
     def __init__(self, words: Integers) -> None:
-        words.flags.writeable = False
+        words.setflags(write=False)
         self.words = words
+        self._digest = 0
+
+    def digest(self) -> int:
+        self._digest = self._digest or xxh3_128_intdigest(self.words.data)
+        return self._digest
 
     def __len__(self) -> int:
         """In bytes, as for the other kind of piece."""
@@ -25,6 +31,9 @@ class Bitset:
 
 Piece = Nodes | Bitset
 """A few tokens, by their nodes, or many. A node at which no token ends stands for nothing."""
+
+Parts = tuple[tuple[Piece, ...], Nodes]
+"""A mask, as large pieces and loose nodes."""
 
 
 def piece_of(trie: Trie, nodes: Integers, words: Integers | None) -> Piece:
@@ -87,19 +96,29 @@ class Graded:
 
 
 class Masks:
-    """Makes masks of pieces. Few unions of large pieces ever occur, so those are remembered."""
+    """Makes masks of pieces. Most recur, within a grammar and between grammars, so they are kept.
 
-    def __init__(self, trie: Trie, memo: Memo) -> None:
+    Unions of large pieces are few and dear, and have a memo of their own to outlast the rest.
+    """
+
+    def __init__(self, trie: Trie, cache: Cache) -> None:
         self.trie = trie
-        self._memo = memo
+        self._unions = Memo(cache, cache.budget // 8)
+        self._whole = Memo(cache, cache.budget // 8)
 
-    def of(self, large: tuple[Piece, ...], loose: Nodes) -> Integers:
-        trie = self.trie
-        if (words := self._memo.get(large)) is None:
-            words = Bitset(unite(trie, large)).words
-            self._memo.put(large, words, words.nbytes + 8 * len(large), large)
-        if loose:
-            words = words.copy()
-            flip_bits(words, trie.tokens, trie.twins, loose, True)
-            words.setflags(write=False)
-        return words
+    def of(self, parts: Parts) -> Bitset:
+        if (mask := self._whole.get(parts)) is None:
+            large, loose = parts
+            mask = self._union(large)
+            if loose:
+                words = mask.words.copy()
+                flip_bits(words, self.trie.tokens, self.trie.twins, loose, True)
+                mask = Bitset(words)
+            self._whole.put(parts, mask, len(mask) + len(loose) + 8 * len(large), large)
+        return mask
+
+    def _union(self, large: tuple[Piece, ...]) -> Bitset:
+        if (mask := self._unions.get(large)) is None:
+            mask = Bitset(unite(self.trie, large))
+            self._unions.put(large, mask, len(mask) + 8 * len(large), large)
+        return mask

@@ -106,6 +106,12 @@ class Trie:
                 pending.append((child, marks[self._labels[child] == marks[0] :]))
         return False
 
+    def leading_beyond(self, frontier: Nodes, labels: bytes) -> Nodes:
+        """The nodes that have a child with some other label than these."""
+        first, every = self._first, self._labels
+        nodes = unpack(frontier)
+        return pack(node for node in nodes if every[first[node] : first[node + 1]].strip(labels))
+
     def text_between(self, frontier: Nodes, node: int) -> bytes:
         """The bytes that lead to `node` from the nearest node of `frontier` above it."""
         origins, text = unpack(frontier), bytearray()

@@ -74,6 +74,14 @@ def _add_branch(words: Any, first: Any, tokens: Any, twins: Any, top: int) -> No
 
 
 @_loop
+def _mark_wanted(first: Any, table: Any, queue: Any, head: int, tail: int) -> None:
+    for entry in range(head, tail):
+        node, state = queue[entry, NODE], queue[entry, STATE]
+        if table[state, STATUS] == UNBUILT and first[node] < first[node + 1]:
+            table[state, STATUS] = WANTED
+
+
+@_loop
 def walk_text(
     trie: Any, reading: Any, table: Any, safe: Any, words: Any, queue: Any, head: int, tail: int
 ) -> tuple[int, int]:
@@ -81,8 +89,8 @@ def walk_text(
 
     From a SAFE state it passes over branches that hold only `safe` groups of characters, and adds
     their tokens to `words`, unless that is empty.
-    Returns the queue's new head and tail. It stops early when the queue is full or a state has no
-    row yet, and then marks all such states WANTED; call it again once they are built.
+    Returns the queue's new head and tail. It stops early when the queue is full, or when a state
+    has no row yet: it then marks all such states WANTED; call it again once they are built.
     """
     first, labels, tokens, twins, groups = trie
     spelling, starts, classes = reading
@@ -91,6 +99,7 @@ def walk_text(
         node, state, pending = queue[head, NODE], queue[head, STATE], queue[head, PENDING]
         if pending != CLOSED and first[node] < first[node + 1]:
             if table[state, STATUS] != BUILT:
+                _mark_wanted(first, table, queue, head, tail)
                 break
             for child in range(first[node], first[node + 1]):
                 if table[state, SAFE] and not (groups[child, 0] & low or groups[child, 1] & high):
@@ -112,10 +121,6 @@ def walk_text(
                     queue[tail, COUNT], queue[tail, PENDING] = count, following
                     tail += 1
         head += 1
-    for entry in range(head, tail):
-        node, state = queue[entry, NODE], queue[entry, STATE]
-        if table[state, STATUS] == UNBUILT and first[node] < first[node + 1]:
-            table[state, STATUS] = WANTED
     return head, tail
 
 

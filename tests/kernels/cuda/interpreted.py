@@ -130,6 +130,10 @@ def test_filters_leave_only_what_they_should(kernels):
         assert odds[token] > 0
 
 
+def test_fetching_masks(kernels):
+    sampling_contract.test_fetched_masks_are_the_wanted_rows_and_missing_ones_are_empty(kernels)
+
+
 def test_logprobs(kernels):
     logits = sampling_contract.random_logits(2).round()
     result = kernels.logprobs(logits, torch.tensor([5, 5000], dtype=torch.int32), 5)

@@ -1,9 +1,11 @@
 import dataclasses
+import time
 
 import pytest
 import torch
 
 from replique.errors import StartupError
+from replique.inference.execution.device import shared_empty
 from replique.kernels.interface import AttentionShape
 from tests.support import gpu
 from tests.support.kernels import Inputs, sample, sampling_rows, token_layout
@@ -108,6 +110,7 @@ def test_tiles_pass_the_self_test_and_nothing_compiles_after_it():
         kernels.attend(queries, cache, plan, 0.1, window=rows)
         sample(kernels, logits, sampling_rows(rows, top_p=0.5, presence_penalty=1), [(0, 1, 2.0)])
         kernels.logprobs(logits, experts[:, 0], rows % 20)
+        kernels.fetch_masks(table, inputs.integers(1, rows + 1)[1:], rows * 1e-6)
     assert len(kernels.launch.compiled) == compiled
 
 
@@ -121,6 +124,22 @@ def test_a_tile_that_changes_bits_is_dropped_for_the_fixed_one(caplog):
     kernels.prepare(64)
     assert kernels.products.tiles == tiles.FIXED
     assert "one fixed tile" in caplog.text
+
+
+@pytest.mark.gpu
+def test_a_launched_fetch_waits_for_the_host_and_gives_up_on_what_never_comes():
+    kernels = gpu.kernels(torch.bfloat16)
+    table, wanted = shared_empty(kernels.device, 2, 600), shared_empty(kernels.device, 3)
+    wanted.zero_()
+    kernels.fetch_masks(table, wanted, 0)[0].cpu()  # Compiles it.
+    for turn in range(3):  # The same rows again, so that a stale cache would show.
+        wanted.fill_(-1)
+        masks, taken = kernels.fetch_masks(table, wanted, 0.5)
+        time.sleep(0.01)
+        table[0], table[1] = turn + 1, turn + 10
+        wanted[0], wanted[2] = 1, 0
+        assert taken.tolist() == [1, -1, 0]
+        assert masks.tolist() == [[turn + 10] * 600, [0] * 600, [turn + 1] * 600]
 
 
 def test_start_up_stops_if_even_the_fixed_tile_fails(monkeypatch):
