@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from replique.errors import RepliqueError
-from replique.grammar_service.slots import Mask
+from replique.grammar_service.compiler.packing import Mask
 
 MAX_DRAFT_TOKENS = 1023
 """Longer drafts are cut, so that the masks of one answer fit a stream's slots together."""

@@ -12,7 +12,6 @@ from replique.errors import GrammarError
 from replique.grammar_service.calls import MAX_DRAFT_TOKENS, Answer, Call, Failure, Outcome
 from replique.grammar_service.compiler.work import pacing
 from replique.grammar_service.lane import Interrupted, Job, SlowLane
-from replique.grammar_service.slots import Mask
 from replique.grammar_service.stats import Stats
 
 if TYPE_CHECKING:
@@ -151,7 +150,11 @@ class SessionGroup:
                     raise GrammarError("tokens", f"token id {token} is outside the vocabulary")
                 matcher.advance(token)
                 checkpoint()
-            answer = self._look_ahead(matcher, call, checkpoint)
+            if call.draft or call.max_forced:
+                answer = self._look_ahead(matcher, call, checkpoint)
+            else:
+                mask, complete = matcher.packed_mask()
+                answer = Answer(call.session, (), (mask,), (complete,), (matcher.steered(),))
         except GrammarError as error:
             return Failure(call.session, error.with_traceback(None))
         except Exception:
@@ -174,13 +177,10 @@ class SessionGroup:
             self._stats.compiles.add(time.perf_counter() - began)
 
     def _look_ahead(self, matcher: "Matcher", call: Call, checkpoint: Callable[[], None]) -> Answer:
-        mask, complete, steered = _view(matcher)
-        if not (call.draft or call.max_forced):
-            return Answer(call.session, (), (mask,), (complete,), (steered,))
-        draft, views = [], [(mask, complete, steered)]
+        draft, views = [], [(*matcher.packed_mask(), matcher.steered())]
         try:
             for token, after in self._drafted(matcher, call):
-                views.append(_view(after))
+                views.append((*after.packed_mask(), after.steered()))
                 draft.append(token)
                 checkpoint()
         except GrammarError:
@@ -202,7 +202,3 @@ class SessionGroup:
 
     def _may_draft(self, matcher: "Matcher", token: int) -> bool:
         return 0 <= token < self._size and token not in self._ends and matcher.allows(token)
-
-
-def _view(matcher: "Matcher") -> tuple[Mask, bool, bool]:
-    return Mask(matcher.mask_id(), matcher.mask()), matcher.can_end(), matcher.steered()

@@ -1,50 +1,7 @@
-"""Masks named by their content, and the bounded tables that let each one travel once."""
+"""The bounded tables that let each mask travel once."""
 
-import secrets
 from collections import OrderedDict
 from collections.abc import Hashable
-from typing import NamedTuple
-
-import numpy as np
-from numpy.typing import NDArray
-from xxhash import xxh3_128_intdigest
-
-# Keys never leave the process, and an unknown seed keeps anyone from crafting a collision.
-_KEY_SEED = secrets.randbits(64)
-
-
-class Mask(NamedTuple):
-    key: int
-    """Equal for equal masks, whichever grammar or pod they came from."""
-    words: NDArray[np.int32]
-
-    @classmethod
-    def of(cls, words: NDArray[np.int32]) -> "Mask":
-        return cls(xxh3_128_intdigest(words.data, _KEY_SEED), words)
-
-
-def pack_mask(words: NDArray[np.int32]) -> bytes:
-    """Every word; or, if shorter than that, the non-zero words' indices and then those words."""
-    indices = (words != 0).nonzero()[0]
-    if 2 * len(indices) >= len(words):
-        return words.tobytes()
-    return indices.astype(np.int32).tobytes() + words[indices].tobytes()
-
-
-def unpack_mask(packed: bytes, width: int) -> NDArray[np.int32]:
-    """A mask of `width` words. Raises `ValueError` if `packed` is not one."""
-    values = np.frombuffer(packed, np.int32)
-    if len(values) == width:
-        return values.copy()
-    count, odd = divmod(len(values), 2)
-    if odd or len(values) > width:
-        raise ValueError(f"{len(packed)} bytes are not a mask of {width} words")
-    words = np.zeros(width, np.int32)
-    try:
-        words[values[:count].view(np.uint32)] = values[count:]
-    except IndexError:
-        raise ValueError(f"a mask names a word beyond its {width}") from None
-    return words
 
 
 class SlotTable:

@@ -1,17 +1,20 @@
 """Calls and their outcomes, to and from the columns in which they travel."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 from itertools import accumulate, chain
 from typing import TypeVar
 
 from replique.errors import GrammarError, RequestError, UnavailableError, encodable
 from replique.grammar_service.calls import Answer, Call, Failure, Outcome
-from replique.grammar_service.slots import Mask, SlotTable, pack_mask, unpack_mask
+from replique.grammar_service.compiler.packing import Mask
+from replique.grammar_service.slots import SlotTable
 from replique.proto import grammar_pb2 as messages
 
 _MESSAGE_BYTES = 2**22
 
 _Item = TypeVar("_Item")
+_Record = TypeVar("_Record", Call, Answer)
 
 
 def write_calls(calls: Sequence[Call], message: messages.Calls) -> None:
@@ -30,8 +33,7 @@ def read_calls(message: messages.Calls) -> list[Call]:
     # Slicing copies a repeated field several times faster than iterating over it.
     tokens = _split(message.tokens[:], message.token_counts[:])
     drafts = _split(message.drafts[:], message.draft_counts[:])
-    rows = zip(message.sessions[:], tokens, drafts, message.max_forced[:], strict=True)
-    return list(map(Call._make, rows))
+    return _records(Call, message.sessions[:], tokens, drafts, message.max_forced[:])
 
 
 class AnswerWriter:
@@ -53,10 +55,9 @@ class AnswerWriter:
                 message.failures.append(_failure_to_message(outcome))
                 continue
             answers.append(outcome)
-            for key, words in outcome.masks:
+            for key, packed, _ in outcome.masks:
                 slot, is_new = place(key)
                 if is_new:
-                    packed = pack_mask(words)
                     message.writes.add(position=len(slots), mask=packed)
                     size += len(packed)
                 slots.append(slot)
@@ -82,37 +83,46 @@ class AnswerReader:
 
     def read(self, message: messages.Answers) -> list[Outcome]:
         """Raise `ValueError` if the message contradicts itself, or the ones before it."""
-        drafts, draft_counts = tuple(message.drafts[:]), message.draft_counts[:]
+        drafts, draft_counts = message.drafts[:], message.draft_counts[:]
         if drafts and max(drafts) >= self._size:
             raise ValueError("a drafted token is outside the vocabulary")
         mask_counts = [count + 1 for count in draft_counts]
-        rows = zip(
+        answers = _records(
+            Answer,
             message.sessions[:],
             _split(drafts, draft_counts),
             _split(self._look_up(message), mask_counts),
-            _split(tuple(message.complete[:]), mask_counts),
-            _split(tuple(message.steered[:]), mask_counts),
-            strict=True,
+            _split(message.complete[:], mask_counts),
+            _split(message.steered[:], mask_counts),
         )
-        return [*map(Answer._make, rows), *map(_failure_from_message, message.failures)]
+        return [*answers, *map(_failure_from_message, message.failures)]
 
     def _look_up(self, message: messages.Answers) -> list[Mask]:
         writes = {write.position: write.mask for write in message.writes}
-        masks = []
+        masks, known = [], self._masks
         for position, slot in enumerate(message.slots[:]):
             if position in writes and slot < self._slots:
-                self._masks[slot] = Mask.of(unpack_mask(writes[position], self._width))
-            if slot not in self._masks:
+                known[slot] = Mask.parse(writes[position], self._width)
+            if slot not in known:
                 raise ValueError(f"slot {slot} was never written, or is outside the table")
-            masks.append(self._masks[slot])
+            masks.append(known[slot])
         return masks
 
 
-def _split(joined: Sequence[_Item], counts: list[int]) -> Iterable[Sequence[_Item]]:
+def _split(joined: list[_Item], counts: list[int]) -> Iterable[tuple[_Item, ...]]:
+    if (total := sum(counts)) != len(joined):
+        raise ValueError(f"a column has {len(joined)} entries and its counts say {total}")
+    if not total:
+        return [()] * len(counts)
+    if counts.count(1) == len(counts):  # As at every step without drafts.
+        return zip(joined)
     bounds = list(accumulate(counts, initial=0))
-    if bounds[-1] != len(joined):
-        raise ValueError(f"a column has {len(joined)} entries and its counts say {bounds[-1]}")
-    return map(joined.__getitem__, map(slice, bounds, bounds[1:]))
+    return map(tuple(joined).__getitem__, map(slice, bounds, bounds[1:]))
+
+
+def _records(kind: type[_Record], *columns: Iterable[object]) -> list[_Record]:
+    """`kind._make` of each row, with no call into Python. The columns must be equally long."""
+    return list(map(partial(tuple.__new__, kind), zip(*columns, strict=True)))
 
 
 def _failure_to_message(failure: Failure) -> messages.Failure:

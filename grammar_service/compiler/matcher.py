@@ -1,6 +1,7 @@
 """One output's way through a grammar."""
 
 import numpy as np
+import xxhash
 
 from replique.errors import GrammarError
 from replique.grammar_service.compiler.frames import steering
@@ -13,7 +14,8 @@ from replique.grammar_service.compiler.frames.stacks import (
     forced_text,
 )
 from replique.grammar_service.compiler.grammar import Grammar
-from replique.grammar_service.compiler.tokens.sets import Bitset, Masks, unite
+from replique.grammar_service.compiler.packing import Mask
+from replique.grammar_service.compiler.tokens.sets import Masks, Parts, holds, unite
 from replique.grammar_service.compiler.tokens.trie import END, Integers
 from replique.grammar_service.compiler.work import Refusal
 
@@ -33,6 +35,7 @@ class Matcher:
         "_is_steered",
         "_mask",
         "_masks",
+        "_packed",
         "_scan",
         "_stacks",
         "_tokens_left",
@@ -45,22 +48,38 @@ class Matcher:
         self._stacks = grammar.stacks
         self._tokens_left = limit
         self._distances: steering.Distances = {}
-        self._mask: Bitset | None = None
+        self._mask: Integers | None = None
+        self._packed: tuple[Mask, bool] | None = None
         self._is_steered = False
 
     def mask(self) -> Integers:
         """The allowed tokens, read-only: token t is bit t % 32 of word t // 32."""
-        return self._found_mask().words
+        if self._mask is None:
+            words = self._masks.of(self._parts())
+            try:
+                self._mask = words if self._tokens_left is None else self._steer(words)
+            except (Refusal, RecursionError) as error:
+                raise self._refusal(error) from None
+        return self._mask
+
+    def packed_mask(self) -> tuple[Mask, bool]:
+        """The mask in the form that travels, with `can_end`. It is quicker than `mask`."""
+        if self._packed is None:
+            if self._tokens_left is None and self._masks.trie.ends:
+                self._packed = self._masks.packed(self._parts())
+            else:
+                self._packed = Mask.of(self.mask()), self.can_end()
+        return self._packed
 
     def mask_id(self) -> int:
         """128 bits that are equal for equal masks, in any process."""
-        return self._found_mask().digest()
+        return xxhash.xxh3_128_intdigest(self.mask().data)
 
     def allows(self, token_id: int) -> bool:
         if not 0 <= token_id < len(self._masks.trie.spellings):
             return False
         if self._mask is not None:
-            return bool(self._mask.words.item(token_id >> 5) >> (token_id & 31) & 1)
+            return holds(self._mask, token_id)
         return bool(self._after(self._masks.trie.spellings[token_id]))
 
     def can_end(self) -> bool:
@@ -84,12 +103,12 @@ class Matcher:
             self._tokens_left -= 1
         elif stacks is self._stacks:
             return
-        self._stacks, self._mask = stacks, None
+        self._stacks, self._mask, self._packed = stacks, None, None
 
     def copy(self) -> "Matcher":
         twin = Matcher(self._grammar, self._masks, self._scan, self._tokens_left)
         twin._stacks, twin._distances = self._stacks, self._distances
-        twin._mask, twin._is_steered = self._mask, self._is_steered
+        twin._mask, twin._packed, twin._is_steered = self._mask, self._packed, self._is_steered
         return twin
 
     def forced_tokens(self, limit: int) -> list[int]:
@@ -112,17 +131,16 @@ class Matcher:
                 ahead.advance(token)
         return tokens
 
-    def _found_mask(self) -> Bitset:
-        if self._mask is None:
-            try:
-                most_work = None
-                if len(self._stacks) > FEW_ALTERNATIVES or self._grammar.is_wide:
-                    check_work(self._stacks, most_work := self._grammar.mask_work, is_steered=False)
-                mask = self._masks.of(allowed(self._stacks, self._scan))
-                self._mask = mask if self._tokens_left is None else self._steer(mask, most_work)
-            except (Refusal, RecursionError) as error:
-                raise self._refusal(error) from None
-        return self._mask
+    def _parts(self) -> Parts:
+        try:
+            if self._is_wide():
+                check_work(self._stacks, self._grammar.mask_work, is_steered=False)
+            return allowed(self._stacks, self._scan)
+        except (Refusal, RecursionError) as error:
+            raise self._refusal(error) from None
+
+    def _is_wide(self) -> bool:
+        return len(self._stacks) > FEW_ALTERNATIVES or self._grammar.is_wide
 
     def _after(self, text: bytes) -> Stacks:
         try:
@@ -135,20 +153,22 @@ class Matcher:
             raise self._refusal(error) from None
         return stacks
 
-    def _steer(self, mask: Bitset, most_work: int | None) -> Bitset:
+    def _steer(self, words: Integers) -> Integers:
         """Between the next token and the end token, keep one for each byte of some ending."""
         assert self._tokens_left is not None
         self._distances = steering.measure(self._stacks, self._distances)
         budget = self._tokens_left - 2
+        most_work = self._grammar.mask_work if self._is_wide() else None
         pieces = steering.steer(self._stacks, self._distances, budget, most_work)
         if pieces is None:
             self._is_steered = False
-            return mask
+            return words
         trie = self._masks.trie
         if not self._distances[id(self._stacks)][0]:
             pieces.append(trie.end_nodes)
-        narrowed = Bitset(unite(trie, pieces))
-        self._is_steered = not np.array_equal(narrowed.words, mask.words)
+        narrowed = unite(trie, pieces)
+        narrowed.flags.writeable = False
+        self._is_steered = not np.array_equal(narrowed, words)
         return narrowed
 
     def _refusal(self, error: Exception) -> GrammarError:

@@ -17,7 +17,7 @@ class RowTable:
     def __init__(self, rows: int) -> None:
         self._table = SlotTable(rows)
         self._size = rows
-        self._pinned: dict[int, set[int]] = {}
+        self._pinned: dict[int, tuple[int, ...]] = {}
         self._draft_rows = 0
         self._waiting: dict[int, Answer] = {}
         self._answers: dict[int, Answer] = {}
@@ -64,17 +64,16 @@ class RowTable:
             draft, masks = draft[: kept - 1], masks[:kept]
             complete, steered = complete[:kept], steered[:kept]
         rows = []
-        pinned = self._pinned[session] = set()
-        for key, words in masks:
-            row, is_new = self._table.place(key)
+        for mask in masks:
+            row, is_new = self._table.place(mask.key)
             if is_new:
-                update.writes[row] = words
-            if row not in pinned:
-                pinned.add(row)
-                self._table.pin(row)
+                update.writes[row] = mask.unpack()
+            self._table.pin(row)
             rows.append(row)
-        self._draft_rows += len(pinned) - 1
-        update.ready.append(SessionMasks(session, draft, tuple(rows), complete, steered))
+        self._pinned[session] = pinned = tuple(rows)
+        if draft:
+            self._draft_rows += len(set(pinned)) - 1
+        update.ready.append(SessionMasks(session, draft, pinned, complete, steered))
 
     def _masks_that_fit(self, answer: Answer) -> int:
         for_drafts = self._size // 2 - self._draft_rows
@@ -88,6 +87,7 @@ class RowTable:
 
     def _unpin(self, session: int) -> None:
         pinned = self._pinned.pop(session)
-        self._draft_rows -= len(pinned) - 1
+        if len(pinned) > 1:
+            self._draft_rows -= len(set(pinned)) - 1
         for row in pinned:
             self._table.unpin(row)

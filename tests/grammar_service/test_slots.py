@@ -3,7 +3,7 @@ import pytest
 
 from replique.errors import GrammarError, UnavailableError
 from replique.grammar_service.calls import Answer, Failure
-from replique.grammar_service.slots import Mask, pack_mask, unpack_mask
+from replique.grammar_service.compiler.packing import Mask
 from replique.grammar_service.wire import AnswerReader, AnswerWriter
 from replique.proto import grammar_pb2
 
@@ -24,15 +24,15 @@ def test_mask_of_any_density_survives_packing(width):
     rng = np.random.default_rng(width)
     for filled in range(width + 1):
         words = random_words(rng, width, filled)
-        packed = pack_mask(words)
+        packed = Mask.of(words).packed
         assert len(packed) == min(4 * width, 8 * filled)
-        assert unpack_mask(packed, width).tolist() == words.tolist()
+        assert Mask.parse(packed, width).unpack().tolist() == words.tolist()
 
 
 @pytest.mark.parametrize("values", [[0], [8, 1], [-1, 1], [0] * 10])
 def test_malformed_mask_is_rejected(values):
     with pytest.raises(ValueError, match="mask"):
-        unpack_mask(np.array(values, np.int32).tobytes(), 8)
+        Mask.parse(np.array(values, np.int32).tobytes(), 8)
 
 
 @pytest.mark.parametrize("slots", [4, 5, 64])
@@ -50,9 +50,7 @@ def test_reader_sees_the_writers_masks_however_few_the_slots(slots):
         assert not writer.write(iter(sent), message)
         travelled += len(message.writes)
         for before, after in zip(sent, reader.read(message), strict=True):
-            assert [mask.words.tolist() for mask in after.masks] == [
-                mask.words.tolist() for mask in before.masks
-            ]
+            assert list(after.masks) == before.masks
     assert travelled == 20 if slots >= 20 else travelled > 20
 
 

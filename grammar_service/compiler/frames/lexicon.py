@@ -1,7 +1,7 @@
 """The rules that all grammars over one vocabulary share, and with them their masks."""
 
 import string
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
 from replique.grammar_service.compiler.automata import characters
@@ -17,8 +17,9 @@ from replique.grammar_service.compiler.automata.parser import Dialect, Parser
 from replique.grammar_service.compiler.automata.patterns import PatternAutomaton
 from replique.grammar_service.compiler.automata.terms import ASSERTS, Term, Terms
 from replique.grammar_service.compiler.cache import Cache, Memo
-from replique.grammar_service.compiler.frames.rule import NEVER, Fixed, Frame, Part, Scope, Series
-from replique.grammar_service.compiler.frames.text import WHITESPACE, Gap, Numeral, Text
+from replique.grammar_service.compiler.frames.marks import WHITESPACE, Gap, Mark
+from replique.grammar_service.compiler.frames.rule import NEVER, Fixed, Frame, Scope, Series
+from replique.grammar_service.compiler.frames.text import Numeral, Text
 from replique.grammar_service.compiler.frames.words import Ending, Literals
 from replique.grammar_service.compiler.limits import Limits
 from replique.grammar_service.compiler.tokens.spelling import ANY_ESCAPE, CANONICAL, RAW
@@ -97,32 +98,24 @@ class Lexicon:
         self.any_key = self._fixed(Text, "key", CANONICAL, "(?s).*")
         self.any_number = Fixed(self._start(self._fixed(Numeral, "number", RAW, _NUMBER)))
         blank = self._fixed(Text, "blank", RAW, f"[{WHITESPACE.decode()}]{{0,{MOST_WHITESPACE}}}")
-        gap, space = (
-            Fixed(self._start(Gap(blank.scope, blank.automaton, usual))) for usual in (b"", b" ")
-        )
-
-        def series(name: str, before: Sequence[Part], mark: str, after: list[Part]) -> Frame:
-            rule = Series(scope, name, [*before, Literals(scope, mark, [mark.encode()]), *after])
-            rule.weight = 1
-            return rule.start
-
+        gap, space = (Gap(blank.scope, blank.automaton, usual) for usual in (b"", b" "))
         braces, brackets = (
             Brackets(
-                series(f"open {left}", [], left, [gap]),
-                series(f"bare {right}", [], right, []),
-                series(f"close {right}", [gap], right, []),
+                Mark(scope, None, left, gap).start,
+                Mark(scope, None, right, None).start,
+                Mark(scope, gap, right, None).start,
             )
-            for left, right in ("{}", "[]")
+            for left, right in ((b"{", b"}"), (b"[", b"]"))
         )
         self.loose, self.tight = (
             Punctuation(
                 self.quote,
-                series(f"{name} comma", before, ",", [space]),
-                series(f"{name} colon", before, ":", [space]),
+                Mark(scope, before, b",", space).start,
+                Mark(scope, before, b":", space).start,
                 braces,
                 brackets,
             )
-            for name, before in (("loose", [gap]), ("tight", []))
+            for before in (gap, None)
         )
 
     def scope(self) -> Scope:

@@ -1,4 +1,4 @@
-"""Rules that read what an automaton accepts: strings, numbers, whitespace and patterns."""
+"""Rules that read what an automaton accepts: strings, numbers and patterns."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -21,8 +21,6 @@ from replique.grammar_service.compiler.tokens.walks import DISTANCE, NEED
 
 Place = tuple[State, int, int | None]
 """The state, the character under way, and how many more characters there may be."""
-
-WHITESPACE = b" \t\n\r"
 
 _PLAIN = bytes(range(0x20, 0x7F)).translate(None, b'"\\')
 
@@ -167,43 +165,3 @@ class Numeral(Text):
 
     def simplify(self, place: Place) -> Place:
         return place
-
-
-class Gap(Text):
-    """Whitespace between the parts of a JSON value.
-
-    What follows never begins with whitespace, so a gap takes all that there is.
-    """
-
-    def __init__(self, scope: Scope, automaton: Automaton, usual: bytes) -> None:
-        super().__init__(scope, automaton)
-        self.name = "gap", usual
-        self._usual = usual
-        self._lengths: dict[State, int] = {}
-        state = automaton.start
-        while state is not None:
-            self._lengths[state] = len(self._lengths)
-            state = automaton.step(state, WHITESPACE[0])
-        self._frames = [((self, (state, 0, None)),) for state in self._lengths]
-
-    def feed(self, place: Place, text: bytes) -> Onward:
-        rest = text.lstrip(WHITESPACE)
-        length = self._lengths[place[0]] + len(text) - len(rest)
-        if length >= len(self._frames):
-            return ()
-        return (((), rest),) if rest else ((self._frames[length], rest),)
-
-    def simplify(self, place: Place) -> Place:
-        return place
-
-    def scan(self, place: Place, frontier: Nodes) -> tuple[Sequence[Piece], Onward]:
-        body, ends = self.split(super().simplify(place), frontier)
-        # Few tokens go on after much whitespace, so gaps of most lengths share one frontier.
-        if (onward := self.memo.get(key := (ends, "onward"))) is None:
-            onward = self.scope.trie.leading_beyond(ends, WHITESPACE)
-            self.memo.put(key, onward, 0, (ends, onward))
-        return (body,), [((), onward)] if onward else []
-
-    def lead(self, place: Place) -> Onward:
-        """Nothing is forced here, but a draft may as well guess the usual layout."""
-        return [((), self._usual if place[0] is self.automaton.start else b"")]

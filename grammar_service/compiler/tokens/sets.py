@@ -3,9 +3,9 @@
 from collections.abc import Iterable
 
 import numpy as np
-from xxhash import xxh3_128_intdigest
 
 from replique.grammar_service.compiler.cache import Cache, Memo
+from replique.grammar_service.compiler.packing import Mask
 from replique.grammar_service.compiler.tokens.trie import Integers, Nodes, Trie
 from replique.grammar_service.compiler.tokens.walks import NODE, flip_bits, spread
 
@@ -13,16 +13,11 @@ from replique.grammar_service.compiler.tokens.walks import NODE, flip_bits, spre
 class Bitset:
     """Token t is bit t % 32 of word t // 32. It is compared by identity."""
 
-    __slots__ = ("_digest", "words")
+    __slots__ = ("words",)
 
     def __init__(self, words: Integers) -> None:
-        words.setflags(write=False)
+        words.flags.writeable = False
         self.words = words
-        self._digest = 0
-
-    def digest(self) -> int:
-        self._digest = self._digest or xxh3_128_intdigest(self.words.data)
-        return self._digest
 
     def __len__(self) -> int:
         """In bytes, as for the other kind of piece."""
@@ -53,6 +48,10 @@ def unite(trie: Trie, pieces: Iterable[Piece]) -> Integers:
         else:
             words |= piece.words
     return words
+
+
+def holds(words: Integers, token: int) -> bool:
+    return bool(words.item(token >> 5) >> (token & 31) & 1)
 
 
 def without(trie: Trie, piece: Piece, nodes: Nodes) -> Piece:
@@ -96,29 +95,28 @@ class Graded:
 
 
 class Masks:
-    """Makes masks of pieces. Most recur, within a grammar and between grammars, so they are kept.
-
-    Unions of large pieces are few and dear, and have a memo of their own to outlast the rest.
-    """
+    """Makes masks of pieces. Few unions of large pieces ever occur, so those are remembered."""
 
     def __init__(self, trie: Trie, cache: Cache) -> None:
         self.trie = trie
         self._unions = Memo(cache, cache.budget // 8)
-        self._whole = Memo(cache, cache.budget // 8)
+        self._packed = Memo(cache, cache.budget // 8)
 
-    def of(self, parts: Parts) -> Bitset:
-        if (mask := self._whole.get(parts)) is None:
-            large, loose = parts
-            mask = self._union(large)
-            if loose:
-                words = mask.words.copy()
-                flip_bits(words, self.trie.tokens, self.trie.twins, loose, True)
-                mask = Bitset(words)
-            self._whole.put(parts, mask, len(mask) + len(loose) + 8 * len(large), large)
-        return mask
+    def packed(self, parts: Parts) -> tuple[Mask, bool]:
+        """With whether it allows an end token. Most recur, within a grammar and between them."""
+        if (known := self._packed.get(parts)) is None:
+            words, (large, loose) = self.of(parts), parts
+            known = mask, _ = Mask.of(words), any(holds(words, end) for end in self.trie.ends[:1])
+            self._packed.put(parts, known, len(mask.packed) + len(loose) + 8 * len(large), large)
+        return known
 
-    def _union(self, large: tuple[Piece, ...]) -> Bitset:
-        if (mask := self._unions.get(large)) is None:
-            mask = Bitset(unite(self.trie, large))
-            self._unions.put(large, mask, len(mask) + 8 * len(large), large)
-        return mask
+    def of(self, parts: Parts) -> Integers:
+        trie, (large, loose) = self.trie, parts
+        if (words := self._unions.get(large)) is None:
+            words = Bitset(unite(trie, large)).words
+            self._unions.put(large, words, words.nbytes + 8 * len(large), large)
+        if loose:
+            words = words.copy()
+            flip_bits(words, trie.tokens, trie.twins, loose, True)
+            words.setflags(write=False)
+        return words

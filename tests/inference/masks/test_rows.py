@@ -5,7 +5,7 @@ import pytest
 
 from replique.errors import GrammarError
 from replique.grammar_service.calls import Answer
-from replique.grammar_service.slots import Mask
+from replique.grammar_service.compiler.packing import Mask
 from replique.inference.masks.rows import RowTable
 
 
