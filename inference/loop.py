@@ -119,6 +119,8 @@ class StepLoop:
             expected = [sequence for sequence in self.scheduler.running if not sequence.late]
             self._grammars.wait_for(expected)
         arrivals = self._grammars.arrivals()
+        if self._in_flight:
+            self._in_flight[1].post_masks()
         if arrivals.compiled:
             self._accept([sequence for sequence in arrivals.compiled if not sequence.finished])
         for sequence, error in arrivals.failed:
