@@ -66,9 +66,10 @@ def grammar_figures(worker: Worker, cases: Path, repeats: int) -> dict[str, floa
     for _ in range(repeats):
         batch = random_requests(worker, rng, SEQUENCES, PROMPT, STEPS, logit_bias=bias)
         batch = [replace(each, grammar=one) for each, one in zip(batch, grammars, strict=True)]
-        steps = worker.stats().steps
+        late = worker.stats().late_masks
         rates.append(run(worker, batch).decode_rate)
-        print(f"{rates[-1]:,.0f} tokens/s in {worker.stats().steps - steps} steps", flush=True)
+        late = worker.stats().late_masks - late
+        print(f"{rates[-1]:,.0f} tokens/s, with {late} late masks", flush=True)
     return {"constrained_cold": rates[0], "constrained": statistics.median(rates)}
 
 

@@ -14,6 +14,7 @@ from replique.grammar_service.compiler import Cache, GrammarCompiler
 from replique.grammar_service.config import GrammarServiceConfig
 from replique.grammar_service.stats import Stats
 from replique.grammar_service.store import RedisStore
+from replique.grammar_service.warmup import prime
 from replique.vocabulary import Vocabulary
 
 _PUBLISH_SECONDS = 0.5
@@ -115,15 +116,15 @@ class Library:
             if vocabulary.digest in self._compilers:
                 return
             self._make_room()
-            self._compilers[vocabulary.digest] = await asyncio.to_thread(
-                GrammarCompiler,
-                vocabulary,
-                limits=self._config.limits,
-                cache=self.cache,
-                record=self._store is not None,
-            )
+            self._compilers[vocabulary.digest] = await asyncio.to_thread(self._make, vocabulary)
         facts = {"digest": vocabulary.digest, "tokens": len(vocabulary)}
         logger.info("vocabulary learnt", extra=facts)
+
+    def _make(self, vocabulary: Vocabulary) -> GrammarCompiler:
+        record = self._store is not None
+        compiler = GrammarCompiler(vocabulary, self._config.limits, self.cache, record)
+        prime(compiler)
+        return compiler
 
     def _make_room(self) -> None:
         if len(self._compilers) < self._config.max_vocabularies:

@@ -1,21 +1,29 @@
-"""Builds the compiler's numba kernels ahead of the first session."""
+"""Work that every session would otherwise have to wait for, done ahead of the first."""
+
+import contextlib
 
 from replique.constraints import GrammarSpec, JsonSchema
+from replique.errors import GrammarError
 from replique.grammar_service.compiler import GrammarCompiler
+from replique.grammar_service.compiler.frames.lexicon import MOST_WHITESPACE
 from replique.vocabulary import Vocabulary
 
 _SCHEMA = """{
     "properties": {
         "a": {"type": "string", "maxLength": 3},
         "b": {"type": "string", "pattern": "^[0-9]{2}$"},
-        "c": {"type": "array", "items": {"type": "number"}}
+        "c": {"type": "array", "items": {"type": "number"}},
+        "d": {"type": "integer"}
     }
 }"""
-_INSTANCE = '{"a":"é","b":"12","c":[3],"d":"e"}'
+_INSTANCE = '{"a":"é","b":"12","c":[3],"e":"f"}'
+_SPACIOUS_INSTANCE = (
+    '{_"a"_:_"x"_,_"c":[_-1234567890.123456789_,_0_],"d":1234567890123,"e":_[_{_"f":_true}_,_"g"]}'
+).replace("_", " " * MOST_WHITESPACE)
 
 
 def warm_up() -> None:
-    """Take one value through a grammar with every kind of mask."""
+    """Build numba's kernels, by taking one value through a grammar with every kind of mask."""
     tokens = (*(bytes([byte]) for byte in range(256)), b'":"', b"ab", b"")
     compiler = GrammarCompiler(Vocabulary(tokens, eos_token_ids=(len(tokens) - 1,)))
     for finish_within in (None, len(_INSTANCE) + 16):
@@ -24,3 +32,16 @@ def warm_up() -> None:
             matcher.mask()
             matcher.forced_tokens(4)
             matcher.advance(byte)
+
+
+def prime(compiler: GrammarCompiler) -> None:
+    """Walk the vocabulary for what all schemas share: gaps, punctuation, strings and numbers."""
+    ids = {text: token for token, text in enumerate(compiler.vocabulary.tokens) if len(text) == 1}
+    with contextlib.suppress(GrammarError):  # The limits may be tiny, or JSON cannot be spelled.
+        for as_served in (False, True):
+            schema = JsonSchema(_SCHEMA, plain_integers=as_served)
+            matcher = compiler.compile(GrammarSpec(schema))
+            for character in _SPACIOUS_INSTANCE:
+                matcher.mask()
+                matcher.advance(ids.get(character.encode(), -1))
+    compiler.take_discoveries()  # Every pod finds these for itself.

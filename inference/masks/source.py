@@ -11,10 +11,10 @@ from replique.constraints import GrammarSpec
 from replique.errors import RepliqueError
 from replique.vocabulary import Vocabulary
 
-GRACE_SECONDS = 0.008
+GRACE_SECONDS = 0.012
 """An idle device waits this long, times the share of its sequences that still lack a mask.
 
-Waiting costs every sequence its time, and going on costs each of the late ones a step or two.
+Waiting costs every sequence its time, and going on costs each of the late ones two steps or more.
 """
 
 

@@ -83,7 +83,10 @@ def weights_digest(config: ModelConfig, folder: Path, dummy: bool) -> str:
     """Of the weights' content and of every setting that shapes the model's arithmetic."""
     settings = dataclasses.asdict(config)
     del settings["max_positions"]
-    content = f"dummy {DUMMY_VERSION}" if dummy else TensorFiles(folder).digest()
+    # Random weights come from torch's generator.
+    content = (
+        f"dummy {DUMMY_VERSION} {torch.__version__}" if dummy else TensorFiles(folder).digest()
+    )
     text = json.dumps([settings, content], sort_keys=True, default=str)
     return hashlib.sha256(text.encode()).hexdigest()
 

@@ -56,7 +56,10 @@ class FlashInferKernels(CudaKernels):
         self._run = _build(dtype, head_dim)
 
     def identity(self) -> Mapping[str, str]:
-        return {**super().identity(), "attention": f"flashinfer {VERSION} fa3"}
+        from flashinfer.jit.cpp_ext import get_cuda_version
+
+        attention = f"flashinfer {VERSION} fa3, built by nvcc {get_cuda_version()}"
+        return {**super().identity(), "attention": attention}
 
     def plan_attention(self, layout: TokenLayout, shape: AttentionShape) -> Any:
         singles = self._list_singles(layout, shape) if layout.single_rows else None
