@@ -1,7 +1,6 @@
 """One output's way through a grammar."""
 
 import numpy as np
-import xxhash
 
 from replique.errors import GrammarError
 from replique.grammar_service.compiler.frames import steering
@@ -70,10 +69,6 @@ class Matcher:
             else:
                 self._packed = Mask.of(self.mask()), self.can_end()
         return self._packed
-
-    def mask_id(self) -> int:
-        """128 bits that are equal for equal masks, in any process."""
-        return xxhash.xxh3_128_intdigest(self.mask().data)
 
     def allows(self, token_id: int) -> bool:
         if not 0 <= token_id < len(self._masks.trie.spellings):

@@ -28,7 +28,7 @@ _METRICS_FLAGS = (
     ),
 )
 _GRAMMAR_PODS = Flag(
-    "--grammar-pods", "Grammar processes. Default: one for each 4 CPUs, up to 4.", count
+    "--grammar-pods", "Grammar processes. Default: 2 with 8 CPUs or more, else 1.", count
 )
 FLAGS_BY_SERVICE = {
     "grammar": POD_FLAGS,
@@ -55,7 +55,7 @@ def run(arguments: Namespace) -> int:
     use_build_caches(private=arguments.disable_disk_cache)
     arguments.disable_disk_cache = False  # The children inherit our folder, and we remove it.
 
-    pod_count = arguments.grammar_pods or min(max(available_cpus() // 4, 1), 4)
+    pod_count = arguments.grammar_pods or (2 if available_cpus() >= 8 else 1)
     worker, *pods = (listen_on("127.0.0.1:0") for _ in range(1 + pod_count))
     worker_address, *pod_addresses = (join_address(*end.getsockname()) for end in (worker, *pods))
     model = f"--model={arguments.model}"

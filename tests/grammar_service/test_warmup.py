@@ -1,6 +1,14 @@
 import subprocess
 import sys
+from collections import Counter
 
+import pytest
+
+from replique.grammar_service.compiler import GrammarCompiler, Limits
+from replique.grammar_service.compiler.automata.tables import Walker
+from replique.grammar_service.warmup import prime
+from replique.vocabulary import Vocabulary
+from tests.support.masks import VOCABULARY
 from tests.support.mesh import environment
 
 SCRIPT = """
@@ -22,3 +30,31 @@ assert sum(before.values()) and built() == before, (before, built())
 
 def test_no_kernel_is_left_to_compile_while_serving():
     subprocess.run([sys.executable, "-c", SCRIPT], env=environment(), check=True)
+
+
+def test_priming_spares_a_new_schema_the_walks_of_its_whitespace(monkeypatch):
+    primed, plain = GrammarCompiler(VOCABULARY), GrammarCompiler(VOCABULARY)
+    prime(primed)
+    walked, walk = Counter(), Walker.walk
+
+    def counted(self, *arguments):
+        walked[self._trie] += 1
+        return walk(self, *arguments)
+
+    monkeypatch.setattr(Walker, "walk", counted)
+    matchers = [compiler.json_schema({"type": "object"}) for compiler in (primed, plain)]
+    for byte in b'{  "k" :\n\n"v"   }':
+        assert matchers[0].mask().tolist() == matchers[1].mask().tolist()
+        for matcher in matchers:
+            matcher.advance(VOCABULARY.tokens.index(bytes([byte])))
+    assert walked[primed._masks.trie] < walked[plain._masks.trie] / 2
+
+
+@pytest.mark.parametrize(
+    ("vocabulary", "limits"),
+    [(Vocabulary((b"a", b""), (1,)), Limits()), (VOCABULARY, Limits(source_bytes=9))],
+)
+def test_a_compiler_that_cannot_be_primed_still_serves(vocabulary, limits):
+    compiler = GrammarCompiler(vocabulary, limits)
+    prime(compiler)
+    assert compiler.regex("a").allows(vocabulary.tokens.index(b"a"))

@@ -130,7 +130,9 @@ def test_work_interrupted_anywhere_leaves_later_masks_right():
                 list(walk(fresh.compile(spec), random.Random(seed), 40))
     for seed in range(10):
         matchers = fresh.compile(spec), compiler().compile(spec)
-        ours, theirs = ([m.mask_id() for _ in walk(m, random.Random(seed), 40)] for m in matchers)
+        ours, theirs = (
+            [m.mask().tobytes() for _ in walk(m, random.Random(seed), 40)] for m in matchers
+        )
         assert ours == theirs
 
 

@@ -52,10 +52,10 @@ def test_every_end_token_is_allowed_at_the_end_and_only_there():
 )
 def test_a_forbidden_token_is_refused_and_changes_nothing(token):
     matcher = compiler().regex("a.")
-    before = matcher.mask_id()
+    before = matcher.mask().tobytes()
     with pytest.raises(GrammarError, match="not allowed"):
         matcher.advance(token)
-    assert matcher.mask_id() == before
+    assert matcher.mask().tobytes() == before
 
 
 def test_copies_go_their_own_ways_and_share_no_writable_mask():
@@ -149,7 +149,7 @@ def test_masks_are_steered_only_as_the_limit_nears():
     steered = []
     while limited.allows(ord("a")):
         steered.append(limited.steered())
-        assert (limited.mask_id() != plain.mask_id()) == limited.steered()
+        assert (limited.mask().tobytes() != plain.mask().tobytes()) == limited.steered()
         after(limited, "a")
     assert not any(steered[:30])
     assert limited.steered()
@@ -210,7 +210,9 @@ def test_discoveries_of_another_process_save_work_and_change_no_mask(monkeypatch
             matchers = compiler().compile(spec), adopter.compile(spec)
         except GrammarError:
             continue
-        own, adopted = ([m.mask_id() for _ in walk(m, random.Random(0), 30)] for m in matchers)
+        own, adopted = (
+            [m.mask().tobytes() for _ in walk(m, random.Random(0), 30)] for m in matchers
+        )
         assert own == adopted
     assert adopter.stats().masks_adopted > 100
     assert adopter.stats().masks_computed == 0
@@ -218,8 +220,8 @@ def test_discoveries_of_another_process_save_work_and_change_no_mask(monkeypatch
 
 def test_malformed_discoveries_are_ignored():
     finder, adopter = GrammarCompiler(VOCABULARY, record=True), GrammarCompiler(VOCABULARY)
-    expected = finder.json_schema(LAMP).mask_id()
+    expected = finder.json_schema(LAMP).mask().tobytes()
     for key, states in finder.take_discoveries().items():
         adopter.adopt(key, {name: payload[:-9] for name, payload in states.items()})
-    assert adopter.json_schema(LAMP).mask_id() == expected
+    assert adopter.json_schema(LAMP).mask().tobytes() == expected
     assert adopter.stats() == (1, 0)

@@ -280,7 +280,7 @@ def test_a_tiny_cache_gives_the_masks_of_a_large_one(seeds, make):
     for rng, _, constraint in compiled(seeds, make):
         spec = GrammarSpec(constraint, rng.choice([None, fewest_tokens(constraint) + 8]))
         runs = [
-            [matcher.mask_id() for _ in walk(matcher, random.Random(0), 30)]
+            [matcher.mask().tobytes() for _ in walk(matcher, random.Random(0), 30)]
             for matcher in (compiler().compile(spec), forgetful.compile(spec))
         ]
         assert runs[0] == runs[1]
