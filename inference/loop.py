@@ -97,6 +97,11 @@ class StepLoop:
         if self._grammars:
             self._grammars.close(sequence)
 
+    def abandon(self) -> None:
+        """Wait out the step in flight: it reads host memory that goes when the loop does."""
+        if self._in_flight:
+            self._in_flight[1].read()
+
     @property
     def waiting(self) -> int:
         return len(self.scheduler.waiting) + (self._grammars.unstarted if self._grammars else 0)

@@ -218,6 +218,7 @@ class Worker:
                 self._step_began = None
                 if not worked:
                     self._wake.wait(_IDLE_SECONDS)
+            self._loop.abandon()
         except BaseException as error:
             if self._stopped:
                 return

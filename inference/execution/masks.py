@@ -37,7 +37,7 @@ class StepMasks:
         """Launch the fetch, for pieces that all sample."""
         self.rows: list[int] = []
         """For each row of logits, its row of `words`, or -1 if it is not constrained."""
-        self._awaited: dict[int, Sequence] = {}
+        self._absent_at_launch: dict[int, Sequence] = {}
         wanted: list[int] = []
         for piece in pieces:
             sequence = piece.sequence
@@ -46,32 +46,34 @@ class StepMasks:
                 continue
             self.rows += range(len(wanted), len(wanted) + piece.samples)
             if sequence.masks is None:  # Then it has no draft either.
-                self._awaited[len(wanted)] = sequence
+                self._absent_at_launch[len(wanted)] = sequence
                 wanted.append(_MISSING)
             else:
                 wanted += sequence.masks.rows[: piece.samples]
-        self._missing = list(self._awaited)
+        self._unposted = self._absent_at_launch
+        # The sampler takes a table even when no row uses it.
         self.words = self._taken = torch.empty((1, 1), dtype=torch.int32, device=kernels.device)
         if wanted:
             shared = shared_empty(kernels.device, len(wanted))
             self._wanted = shared.numpy()
             self._wanted[:] = wanted
-            patience = GRACE_SECONDS / len(pieces) if self._missing else 0
+            patience = GRACE_SECONDS / len(pieces) if self._unposted else 0
             self.words, taken = kernels.fetch_masks(table.words, shared, patience)
             self._taken = download(taken)
 
     def post(self) -> bool:
         """Tell the device of the masks that have arrived. True if some have not."""
-        missing = []
-        for place in self._missing:
-            if (masks := self._awaited[place].masks) is None:
-                missing.append(place)
+        unposted = {}
+        for place, sequence in self._unposted.items():
+            if sequence.masks is None:
+                unposted[place] = sequence
             else:
-                self._wanted[place] = masks.rows[0]
-        self._missing = missing
-        return bool(missing)
+                self._wanted[place] = sequence.masks.rows[0]
+        self._unposted = unposted
+        return bool(unposted)
 
     def late(self) -> list[Sequence]:
         """Once the step is over: those that the device went on without."""
-        taken = self._taken.tolist() if self._awaited else []
-        return [sequence for place, sequence in self._awaited.items() if taken[place] == _MISSING]
+        absent = self._absent_at_launch
+        taken = self._taken.tolist() if absent else []
+        return [sequence for place, sequence in absent.items() if taken[place] == _MISSING]

@@ -122,10 +122,11 @@ class LocalMasks:
     def _load(self) -> None:
         try:
             from replique.grammar_service.compiler import GrammarCompiler
-            from replique.grammar_service.warmup import warm_up
+            from replique.grammar_service.warmup import prime, warm_up
 
             warm_up()  # Or numba would compile inside `flush`.
             compiler = GrammarCompiler(self._vocabulary, limits=self._limits)
+            prime(compiler)
         except Exception as error:
             self._post(partial(self._fail_to_load, error))
         else:

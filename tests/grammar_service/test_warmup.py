@@ -4,6 +4,7 @@ from collections import Counter
 
 import pytest
 
+from replique.grammar_service import warmup
 from replique.grammar_service.compiler import GrammarCompiler, Limits
 from replique.grammar_service.compiler.automata.tables import Walker
 from replique.grammar_service.warmup import prime
@@ -30,6 +31,14 @@ assert sum(before.values()) and built() == before, (before, built())
 
 def test_no_kernel_is_left_to_compile_while_serving():
     subprocess.run([sys.executable, "-c", SCRIPT], env=environment(), check=True)
+
+
+def test_priming_hides_no_refusal_of_its_own_instance(monkeypatch):
+    monkeypatch.setattr(warmup, "GrammarError", ())
+    compiler = GrammarCompiler(VOCABULARY, record=True)
+    prime(compiler)
+    assert compiler.stats().masks_computed
+    assert not compiler.take_discoveries()
 
 
 def test_priming_spares_a_new_schema_the_walks_of_its_whitespace(monkeypatch):

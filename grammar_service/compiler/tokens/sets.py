@@ -103,10 +103,11 @@ class Masks:
         self._packed = Memo(cache, cache.budget // 8)
 
     def packed(self, parts: Parts) -> tuple[Mask, bool]:
-        """With whether it allows an end token. Most recur, within a grammar and between them."""
+        """With whether it allows the end tokens, which come all or none. Most masks recur."""
         if (known := self._packed.get(parts)) is None:
             words, (large, loose) = self.of(parts), parts
-            known = mask, _ = Mask.of(words), any(holds(words, end) for end in self.trie.ends[:1])
+            mask = Mask.of(words)
+            known = mask, holds(words, self.trie.ends[0])
             self._packed.put(parts, known, len(mask.packed) + len(loose) + 8 * len(large), large)
         return known
 

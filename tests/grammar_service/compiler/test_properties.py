@@ -117,7 +117,10 @@ def test_masks_equal_a_trial_of_every_token(seeds, make, steering):
         plain = compiler().compile(GrammarSpec(constraint))
         matcher = limited(constraint, rng)[0] if steering else plain
         for text in walk(matcher, rng, 12):
+            packed, can_end = matcher.packed_mask()
             assert tokens_by_trial(matcher) == allowed(matcher), text
+            assert packed.unpack().tobytes() == matcher.mask().tobytes(), text
+            assert can_end == (END in allowed(matcher)), text
 
 
 @seeds(30, 400)
