@@ -44,7 +44,7 @@ def _take_rows(
         tl.store(taken + places, rows, places < count)
 
 
-@triton.jit(do_not_specialize=["width"])
+@triton.jit(do_not_specialize=["table", "width"])
 def _copy_masks(
     table: tl.tensor, taken: tl.tensor, masks: tl.tensor, width: tl.tensor, DEPENDENT: tl.constexpr
 ) -> None:
