@@ -12,6 +12,7 @@ use_build_caches()
 
 def pytest_addoption(parser):
     parser.addoption("--no-tma", action="store_true", help="run the kernels of GPUs before Hopper")
+    parser.addoption("--record-golden", action="store_true", help="rewrite tests/golden's digests")
 
 
 def pytest_configure(config):

@@ -1,0 +1,167 @@
+"""Output bits, held to recorded digests. They may change only together with the fingerprint.
+
+`pytest tests/golden --record-golden` records them again, and refuses new bits under an old
+fingerprint. Add `-m gpu` on a GPU.
+"""
+
+import fcntl
+import hashlib
+import json
+from functools import partial
+from importlib import import_module
+from pathlib import Path
+
+import pytest
+
+from benchmarks.shapes import write_shape
+from replique import Engine
+from tests.support import gpu
+from tests.support.checkpoints import ARCHITECTURES, write_checkpoint, write_tokenizer
+from tests.support.mesh import REPO
+from tests.support.quantized import write_quantized_checkpoint as quantized
+
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512}
+MODELS = {
+    **{
+        f"{family}-{dtype}": partial(write_checkpoint, architecture=family, dtype=dtype)
+        for family in ARCHITECTURES
+        for dtype in ("bfloat16", "float16", "float32")
+    },
+    "llama-tied-biased-yarn": partial(
+        write_checkpoint,
+        tie_word_embeddings=True,
+        attention_bias=True,
+        mlp_bias=True,
+        rope_scaling=YARN,
+    ),
+    "qwen2-window-in-one-layer": partial(
+        write_checkpoint,
+        architecture="qwen2",
+        use_sliding_window=True,
+        sliding_window=40,
+        max_window_layers=1,
+    ),
+    "qwen3_moe-dense-first-layer": partial(
+        write_checkpoint, architecture="qwen3_moe", mlp_only_layers=[0]
+    ),
+    "gptq-4": quantized,
+    "gptq-4-desc_act": partial(quantized, desc_act=True),
+    "gptq-4-v2-symmetric": partial(quantized, checkpoint_format="gptq_v2", sym=True),
+    "gptq-8": partial(quantized, bits=8),
+    "gptq-4-experts": partial(quantized, architecture="mixtral"),
+    "awq": partial(quantized, architecture="qwen2", method="awq"),
+    "awq-experts": partial(quantized, architecture="qwen3_moe", method="awq"),
+}
+RANDOM_WEIGHTS = (
+    "granitemoe-bfloat16",
+    "qwen3-float16",
+    "llama-tied-biased-yarn",
+    "gptq-4-desc_act",
+)
+REAL_SHAPES = {
+    "llama-3.1-8b": partial(write_shape, "llama-3.1-8b", layers=2),
+    "llama-3.1-8b-int4": partial(write_shape, "llama-3.1-8b", layers=2, int4=True),
+    "mixtral-8x7b": partial(write_shape, "mixtral-8x7b", layers=1),
+}
+
+# The long prompt spans several pages, attention segments and windows.
+PROMPTS = ["The river", "A lamp stood in the hall, and the rain came down. " * 12]
+SCHEMA = {
+    "type": "object",
+    "properties": {"name": {"type": "string", "maxLength": 8}, "n": {"type": "integer"}},
+    "required": ["name", "n"],
+}
+SAMPLED = {"temperature": 0.9, "top_k": 50, "top_p": 0.95, "min_p": 0.01, "seed": 7, "n": 2}
+PENALTIES = {"repetition_penalty": 1.1, "frequency_penalty": 0.3, "presence_penalty": -0.2}
+MODES = {
+    "greedy": {"temperature": 0, "ignore_eos": True},
+    "sampled": {**SAMPLED, **PENALTIES, "logit_bias": {"40": 2.5}, "ignore_eos": True},
+    "constrained": {"temperature": 0, "json_schema": SCHEMA, "finish_within_limit": True},
+}
+LOGPROBS = ("output_token_logprobs", "output_top_logprobs", "input_token_logprobs")
+
+
+def measure(folder, **settings):
+    sizes = {"max_model_len": 1024, "max_total_tokens": 4096, "max_num_seqs": 8}
+    with Engine(folder, max_num_batched_tokens=512, **sizes, **settings) as engine:
+        digests = {mode: digest(engine, options) for mode, options in MODES.items()}
+        return {"fingerprint": engine.fingerprint, **digests}
+
+
+def digest(engine, options):
+    results = engine.generate(
+        PROMPTS,
+        {"max_new_tokens": 24, **options},
+        return_logprob=True,
+        logprob_start_len=0,
+        top_logprobs_num=2,
+        use_tqdm=False,
+    )
+    # JSON writes a float so that it reads back to the same bits.
+    bits = [[each["output_ids"], *map(each["meta_info"].get, LOGPROBS)] for each in results]
+    return hashlib.sha256(json.dumps(bits).encode()).hexdigest()[:16]
+
+
+@pytest.fixture
+def check(request):
+    def check(case, folder, device, **settings):
+        path, libraries = platform(device)
+        run = partial(measure, folder, device=device, disable_tma=not gpu.tma, **settings)
+        if request.config.getoption("record_golden"):
+            record(path, libraries, case, run())
+            return
+        recorded = json.loads(path.read_text()) if path.exists() else {}
+        if recorded.get("libraries") != libraries:
+            pytest.skip(f"{path.name} holds no digests for {libraries}")
+        assert run() == recorded[case]
+
+    return check
+
+
+def platform(device):
+    """The device's file of digests, and the library versions that its fingerprints cover."""
+    name, compiler = "cpu", "numba"
+    if device == "cuda":
+        name, compiler = import_module("torch").cuda.get_device_name(), "triton"
+    versions = {each: import_module(each).__version__ for each in (compiler, "tokenizers", "torch")}
+    return Path(__file__).with_name(f"{name.lower().replace(' ', '-')}.json"), versions
+
+
+def record(path, libraries, case, measured):
+    with path.open("a+") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)  # Tests run side by side.
+        file.seek(0)
+        cases = json.loads(file.read() or "{}")
+        before = cases.get(case, measured)
+        assert before == measured or before["fingerprint"] != measured["fingerprint"], (
+            "the bits have changed, so the fingerprint must change too"
+        )
+        cases |= {case: measured, "libraries": libraries}
+        lines = [f"{json.dumps(name)}: {json.dumps(cases[name])}" for name in sorted(cases)]
+        file.truncate(0)
+        file.write("{\n" + ",\n".join(lines) + "\n}\n")
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("name", MODELS)
+def test_bits_are_the_recorded_ones(tmp_path, check, name, device):
+    check(name, MODELS[name](tmp_path), device)
+
+
+@pytest.mark.parametrize("name", RANDOM_WEIGHTS)
+def test_bits_of_random_weights_are_the_recorded_ones(tmp_path, check, name):
+    check(f"{name}, random weights", MODELS[name](tmp_path), "cpu", load_format="dummy")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", REAL_SHAPES)
+def test_bits_at_real_shapes_are_the_recorded_ones(tmp_path, check, name):
+    write_tokenizer(REAL_SHAPES[name](tmp_path))
+    check(f"{name}, random weights", tmp_path, "cuda", load_format="dummy")
+
+
+def test_cpu_digests_are_of_the_pinned_libraries():
+    """Otherwise new pins would turn the tests above into skips."""
+    libraries = json.loads(Path(__file__).with_name("cpu.json").read_text())["libraries"]
+    pins = {f"{name}=={version.partition('+')[0]}" for name, version in libraries.items()}
+    assert pins <= set((REPO / "constraints.txt").read_text().split())
