@@ -24,9 +24,9 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from benchmarks.harness import random_requests, run
-from replique.caches import available_cpus
 from replique.inference.config import WorkerConfig
 from replique.inference.worker import Worker
+from replique.runtime.host import available_cpus
 
 PROMPT, OUTPUT, BATCHES = 256, 64, (1, 8)
 

@@ -20,13 +20,13 @@ from unittest.mock import patch
 sys.path.insert(0, str(Path(__file__).parents[1]))  # So that it runs from a bare checkout.
 
 from benchmarks.harness import add_model_arguments, random_requests, run, start_worker
-from replique.constraints import Choice, Concat, GrammarSpec, JsonSchema, Repeat
+from replique.core.constraints import Choice, Concat, GrammarSpec, JsonSchema, Repeat
+from replique.core.vocabulary import Vocabulary
 from replique.errors import GrammarError
 from replique.inference.masks.remote import RemoteMasks
 from replique.inference.scheduling import drafter
 from replique.inference.worker import Worker
-from replique.rpc import Security
-from replique.vocabulary import Vocabulary
+from replique.runtime.rpc import Security
 from tests.support.mesh import start_grammar
 
 SEQUENCES, PROMPT, STEPS = 64, 128, 256

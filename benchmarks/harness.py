@@ -12,10 +12,10 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.shapes import write_shape
+from replique.core.request import GenerationRequest, SamplingParams, TokenEvent
 from replique.inference.config import WorkerConfig
 from replique.inference.masks.source import MaskSourceFactory
 from replique.inference.worker import Worker
-from replique.request import GenerationRequest, SamplingParams, TokenEvent
 
 
 @dataclass

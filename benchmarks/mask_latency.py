@@ -21,9 +21,9 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).parents[1]))  # So that it runs from a bare checkout.
 
 from benchmarks import pod_load
-from replique.constraints import GrammarSpec
+from replique.core.constraints import GrammarSpec
+from replique.core.vocabulary import Vocabulary
 from replique.inference.masks.source import SessionMasks
-from replique.vocabulary import Vocabulary
 
 SESSIONS = 64
 STEPS = 256

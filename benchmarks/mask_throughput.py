@@ -23,9 +23,9 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).parents[1]))  # So that it runs from a bare checkout.
 
 from benchmarks import pod_load
-from replique.caches import available_cpus
-from replique.constraints import GrammarSpec
-from replique.vocabulary import Vocabulary
+from replique.core.constraints import GrammarSpec
+from replique.core.vocabulary import Vocabulary
+from replique.runtime.host import available_cpus
 
 SESSIONS_PER_POD = 64
 WALK_TOKENS = 128

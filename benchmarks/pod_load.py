@@ -19,10 +19,10 @@ import numpy as np
 import psutil
 from numpy.typing import NDArray
 
-from replique.constraints import GrammarSpec, JsonSchema
+from replique.core.constraints import GrammarSpec, JsonSchema
+from replique.core.vocabulary import Vocabulary
 from replique.inference.masks.remote import RemoteMasks
 from replique.inference.masks.source import SessionMasks
-from replique.vocabulary import Vocabulary
 
 _WORDS = (
     *("account", "address", "amount", "author", "balance", "category", "city"),

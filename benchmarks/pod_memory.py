@@ -17,8 +17,8 @@ import psutil
 sys.path.insert(0, str(Path(__file__).parents[1]))  # So that it runs from a bare checkout.
 
 from benchmarks import pod_load
+from replique.core.vocabulary import Vocabulary
 from replique.grammar_service.compiler.limits import Limits
-from replique.vocabulary import Vocabulary
 
 MEGABYTE = 2**20
 SESSIONS_AT_ONCE = 25

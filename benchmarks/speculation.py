@@ -15,10 +15,10 @@ from tokenizers import Tokenizer
 sys.path.insert(0, str(Path(__file__).parents[1]))  # So that it runs from a bare checkout.
 
 from benchmarks.harness import add_model_arguments, run, start_worker
-from replique.constraints import GrammarSpec, JsonSchema
+from replique.core.constraints import GrammarSpec, JsonSchema
+from replique.core.request import GenerationRequest, SamplingParams
 from replique.inference.masks.local import LocalMasks
 from replique.inference.worker import Worker
-from replique.request import GenerationRequest, SamplingParams
 
 CODE = """def summarise(orders):
     total = 0

@@ -13,17 +13,17 @@ from starlette.routing import Route
 from starlette.types import Lifespan
 
 from replique import __version__
+from replique.api.errors import StatusError
+from replique.api.responses_request import NOT_STORED
+from replique.api.routes import ROUTES, Api
 from replique.errors import RepliqueError, RequestError, UnavailableError
 from replique.frontend import Frontend
-from replique.gateway.api import ROUTES, Api
 from replique.gateway.config import GatewayConfig
 from replique.gateway.connection import error_response, json_response
 from replique.gateway.endpoint import Endpoint
-from replique.gateway.errors import StatusError
 from replique.gateway.metrics import GatewayMetrics
 from replique.gateway.middleware import ApiKey, RequestIds
-from replique.gateway.routes.responses_request import NOT_STORED
-from replique.observability import new_registry
+from replique.runtime.observability import new_registry
 
 _HEALTH_PATHS = ("/health", "/health_generate", "/ping")
 
@@ -37,9 +37,9 @@ def create_app(
     registry: CollectorRegistry | None = None,
 ) -> Starlette:
     """/health answers 200 only while the frontend's stream has a worker and `ready` agrees."""
-    api = Api(frontend, config)
+    api = Api(frontend, config.model_names, config.report_cached_tokens)
     collected = registry or new_registry()
-    endpoint = Endpoint(api, GatewayMetrics(collected))
+    endpoint = Endpoint(api, config, GatewayMetrics(collected))
 
     async def health(_: Request) -> Response:
         frontend.stream.info()

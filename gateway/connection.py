@@ -10,9 +10,9 @@ from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from replique.api.encoding import encode
+from replique.api.errors import StatusError, describe
 from replique.gateway.config import GatewayConfig
-from replique.gateway.encoding import encode
-from replique.gateway.errors import StatusError, describe
 
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),

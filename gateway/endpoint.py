@@ -13,13 +13,14 @@ from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from replique.api.encoding import decode
+from replique.api.errors import describe
+from replique.api.exchange import Exchange
+from replique.api.routes import Api
 from replique.gateway.admission import Admission
-from replique.gateway.api import Api
+from replique.gateway.config import GatewayConfig
 from replique.gateway.connection import Connection, error_response, json_response
-from replique.gateway.encoding import decode
-from replique.gateway.errors import describe
 from replique.gateway.metrics import GatewayMetrics
-from replique.gateway.routes.exchange import Exchange
 
 logger = logging.getLogger(__name__)
 
@@ -40,10 +41,11 @@ class _Call:
 
 
 class Endpoint:
-    def __init__(self, api: Api, metrics: GatewayMetrics) -> None:
+    def __init__(self, api: Api, config: GatewayConfig, metrics: GatewayMetrics) -> None:
         self._api = api
+        self._config = config
         self._metrics = metrics
-        self._admission = Admission(api.config)
+        self._admission = Admission(config)
         metrics.open_requests.set_function(lambda: self._admission.requests)
         # Few threads, since each competes with the streams for the interpreter. Large requests
         # queue apart, so that they delay only each other.
@@ -51,7 +53,7 @@ class Endpoint:
         self._large_jobs = ThreadPoolExecutor(1, "replique-large")
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        connection = Connection(scope, receive, send, self._api.config)
+        connection = Connection(scope, receive, send, self._config)
         call = _Call(scope["path"], scope["request_id"], connection)
         status = _CLIENT_LEFT
         try:

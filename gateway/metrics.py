@@ -6,7 +6,7 @@ from collections.abc import Callable
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
 from replique.frontend import Delta
-from replique.observability import LATENCY_BUCKETS
+from replique.runtime.observability import LATENCY_BUCKETS
 
 
 class GatewayMetrics:

@@ -8,8 +8,8 @@ from collections.abc import Collection
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from replique.api.errors import StatusError
 from replique.gateway.connection import error_response
-from replique.gateway.errors import StatusError
 
 _USABLE_ID = re.compile(r"[\w.:-]{1,128}", re.ASCII)
 

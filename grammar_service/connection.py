@@ -7,14 +7,14 @@ from collections.abc import Callable, Iterator
 import grpc
 from google.protobuf.message import DecodeError
 
-from replique.constraints import GrammarSpec
+from replique.core.constraints import GrammarSpec
 from replique.errors import GrammarError, RequestError, UnavailableError
-from replique.grammar_service.calls import MAX_DRAFT_TOKENS, Call, Failure, Outcome
 from replique.grammar_service.compiler import GrammarCompiler
 from replique.grammar_service.lane import SlowLane
+from replique.grammar_service.protocol.calls import MAX_DRAFT_TOKENS, Call, Failure, Outcome
+from replique.grammar_service.protocol.wire import AnswerWriter, read_calls
 from replique.grammar_service.sessions import SessionGroup
 from replique.grammar_service.stats import Stats
-from replique.grammar_service.wire import AnswerWriter, read_calls
 from replique.proto import grammar_pb2 as messages
 from replique.proto.grammar_conversions import spec_from_message
 

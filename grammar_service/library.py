@@ -8,14 +8,14 @@ from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor, wait
 
-from replique.constraints import GrammarSpec
+from replique.core.constraints import GrammarSpec
+from replique.core.vocabulary import Vocabulary
 from replique.errors import RequestError, UnavailableError
 from replique.grammar_service.compiler import Cache, GrammarCompiler
 from replique.grammar_service.config import GrammarServiceConfig
 from replique.grammar_service.stats import Stats
 from replique.grammar_service.store import RedisStore
 from replique.grammar_service.warmup import prime
-from replique.vocabulary import Vocabulary
 
 _PUBLISH_SECONDS = 0.5
 _FETCH_WAIT_SECONDS = 0.02

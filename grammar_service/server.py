@@ -11,21 +11,21 @@ import grpc
 from google.protobuf.message import DecodeError
 from prometheus_client import CollectorRegistry
 
+from replique.core.vocabulary import Vocabulary
 from replique.errors import RequestError, UnavailableError
-from replique.grammar_service.compiler.version import GRAMMAR_VERSION
 from replique.grammar_service.config import GrammarServiceConfig
 from replique.grammar_service.connection import Connection
 from replique.grammar_service.garbage import keep_collecting
 from replique.grammar_service.lane import SlowLane
 from replique.grammar_service.library import Library
 from replique.grammar_service.metrics import PodCollector
+from replique.grammar_service.protocol.version import GRAMMAR_VERSION
 from replique.grammar_service.stats import Stats
 from replique.grammar_service.warmup import warm_up
 from replique.proto import grammar_pb2 as messages
 from replique.proto.grammar_conversions import vocabulary_from_message
 from replique.proto.grammar_pb2_grpc import add_GrammarServicer_to_server
-from replique.rpc import RpcServer
-from replique.vocabulary import Vocabulary
+from replique.runtime.rpc import RpcServer
 
 SERVICE = messages.DESCRIPTOR.services_by_name["Grammar"].full_name
 MAX_SLOTS = 2**16

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING
 
-from replique.constraints import GrammarSpec
+from replique.core.constraints import GrammarSpec
 from replique.errors import GrammarError
-from replique.grammar_service.calls import MAX_DRAFT_TOKENS, Answer, Call, Failure, Outcome
 from replique.grammar_service.compiler.work import pacing
 from replique.grammar_service.lane import Interrupted, Job, SlowLane
+from replique.grammar_service.protocol.calls import MAX_DRAFT_TOKENS, Answer, Call, Failure, Outcome
 from replique.grammar_service.stats import Stats
 
 if TYPE_CHECKING:

@@ -17,11 +17,11 @@ from google.protobuf.message import DecodeError
 from redis.backoff import NoBackoff
 from redis.retry import Retry
 
+from replique.core.vocabulary import Vocabulary
 from replique.errors import RequestError, StartupError
 from replique.grammar_service.stats import Stats
 from replique.proto import grammar_pb2 as messages
 from replique.proto.grammar_conversions import vocabulary_from_message, vocabulary_to_message
-from replique.vocabulary import Vocabulary
 
 FORMAT_VERSION = 1
 MAX_STATES = 1024

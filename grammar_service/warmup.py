@@ -2,11 +2,11 @@
 
 import contextlib
 
-from replique.constraints import GrammarSpec, JsonSchema
+from replique.core.constraints import GrammarSpec, JsonSchema
+from replique.core.vocabulary import Vocabulary
 from replique.errors import GrammarError
 from replique.grammar_service.compiler import GrammarCompiler
 from replique.grammar_service.compiler.frames.lexicon import MOST_WHITESPACE
-from replique.vocabulary import Vocabulary
 
 _SCHEMA = """{
     "properties": {

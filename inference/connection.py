@@ -7,10 +7,10 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
+from replique.core.request import TokenEvent
 from replique.errors import RepliqueError, UnavailableError
 from replique.proto import worker_pb2 as messages
 from replique.proto.worker_conversions import event_weight, request_from_message
-from replique.request import TokenEvent
 
 if TYPE_CHECKING:
     from replique.inference.worker import Worker

@@ -4,7 +4,7 @@ import hashlib
 import json
 from collections.abc import Mapping
 
-from replique.grammar_service.compiler.version import GRAMMAR_VERSION
+from replique.grammar_service.protocol.version import GRAMMAR_VERSION
 
 NUMERICS_VERSION = 1
 """Raise this with any change to the decoder, the kernels or the sampler that can alter a bit."""

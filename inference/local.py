@@ -6,8 +6,8 @@ from collections.abc import AsyncGenerator
 from dataclasses import replace
 from weakref import WeakKeyDictionary, ref
 
+from replique.core.request import GenerationRequest, TokenEvent, WorkerInfo
 from replique.inference.worker import Worker
-from replique.request import GenerationRequest, TokenEvent, WorkerInfo
 
 
 class LocalStream:

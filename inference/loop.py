@@ -3,12 +3,12 @@
 from collections.abc import Callable
 from typing import Any, Protocol
 
+from replique.core.request import TokenEvent
 from replique.inference.grammars import Grammars
 from replique.inference.scheduling.drafter import Drafter
 from replique.inference.scheduling.plan import Plan, Sampled
 from replique.inference.scheduling.scheduler import Scheduler
 from replique.inference.scheduling.sequence import News, Sequence
-from replique.request import TokenEvent
 
 
 class Sampling(Protocol):

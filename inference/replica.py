@@ -6,8 +6,9 @@ from pathlib import Path
 
 import torch
 
+from replique.core.request import WorkerInfo
+from replique.core.vocabulary import Vocabulary, configured_eos_token_ids
 from replique.errors import StartupError
-from replique.hub import resolve_model
 from replique.inference.config import WorkerConfig
 from replique.inference.execution.device import choose_device, make_current
 from replique.inference.execution.group import Group, join_group
@@ -17,8 +18,7 @@ from replique.inference.execution.shard import Shard, context_length
 from replique.inference.fingerprint import worker_fingerprint
 from replique.inference.models.config import ModelConfig, read_model_config
 from replique.inference.models.loading import weights_digest
-from replique.request import WorkerInfo
-from replique.vocabulary import Vocabulary, configured_eos_token_ids
+from replique.runtime.hub import resolve_model
 
 
 class Replica:

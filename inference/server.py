@@ -22,7 +22,7 @@ from replique.errors import (
 from replique.inference.connection import Connection
 from replique.proto import worker_pb2 as messages
 from replique.proto.worker_conversions import event_to_message, events_to_message
-from replique.rpc import RpcServer
+from replique.runtime.rpc import RpcServer
 
 if TYPE_CHECKING:
     from replique.inference.worker import Worker

@@ -11,7 +11,8 @@ from dataclasses import asdict, dataclass
 
 import torch
 
-from replique.caches import use_build_caches
+from replique.core.request import GenerationRequest, TokenEvent
+from replique.core.validation import validate
 from replique.errors import OverloadedError, RequestError, UnavailableError
 from replique.inference.config import WorkerConfig
 from replique.inference.execution.device import make_current
@@ -23,8 +24,7 @@ from replique.inference.replica import Replica
 from replique.inference.scheduling.drafter import Drafter
 from replique.inference.scheduling.scheduler import Scheduler
 from replique.inference.scheduling.sequence import News, Sequence
-from replique.request import GenerationRequest, TokenEvent
-from replique.validation import validate
+from replique.runtime.build_caches import use_build_caches
 
 logger = logging.getLogger(__name__)
 

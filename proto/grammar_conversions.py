@@ -2,7 +2,7 @@
 
 from itertools import accumulate, pairwise
 
-from replique.constraints import (
+from replique.core.constraints import (
     Choice,
     Concat,
     Constraint,
@@ -14,9 +14,9 @@ from replique.constraints import (
     Regex,
     Repeat,
 )
+from replique.core.vocabulary import Vocabulary
 from replique.errors import GrammarError, RequestError
 from replique.proto import grammar_pb2 as messages
-from replique.vocabulary import Vocabulary
 
 # Protobuf parsers stop at 100 nested messages, and a constraint takes up to two a level.
 MAX_CONSTRAINT_DEPTH = 32

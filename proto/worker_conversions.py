@@ -3,6 +3,14 @@
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import fields
 
+from replique.core.request import (
+    FinishReason,
+    GenerationRequest,
+    SamplingParams,
+    TokenEvent,
+    TokenLogprobs,
+    WorkerInfo,
+)
 from replique.errors import (
     GrammarError,
     OverloadedError,
@@ -13,14 +21,6 @@ from replique.errors import (
 )
 from replique.proto import worker_pb2 as messages
 from replique.proto.grammar_conversions import spec_from_message, spec_to_message
-from replique.request import (
-    FinishReason,
-    GenerationRequest,
-    SamplingParams,
-    TokenEvent,
-    TokenLogprobs,
-    WorkerInfo,
-)
 
 MAX_REQUEST_ID_LENGTH = 512
 

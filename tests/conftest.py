@@ -2,7 +2,7 @@
 
 import pytest
 
-from replique.caches import use_build_caches
+from replique.runtime.build_caches import use_build_caches
 from tests.support import gpu
 from tests.support.checkpoints import write_checkpoint
 from tests.support.mesh import LIGHT, SMOL_MODEL, serve

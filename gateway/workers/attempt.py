@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from enum import Enum
 from itertools import chain
 
+from replique.core.request import TokenEvent
 from replique.proto.worker_conversions import event_weight
-from replique.request import TokenEvent
 
 MAX_UNREAD = 16_384
 """Tokens and alternatives that may wait for a slow reader before its request leaves the worker."""

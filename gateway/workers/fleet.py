@@ -9,12 +9,12 @@ from contextlib import suppress
 from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from replique.discovery import Endpoint, discover
+from replique.core.request import WorkerInfo
 from replique.gateway.workers.config import PoolConfig
 from replique.gateway.workers.link import STATES, WorkerLink
 from replique.proto.worker_conversions import info_from_message
-from replique.request import WorkerInfo
-from replique.rpc import Security
+from replique.runtime.discovery import Endpoint, discover
+from replique.runtime.rpc import Security
 
 logger = logging.getLogger(__name__)
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import grpc
 
-from replique.discovery import Endpoint
+from replique.core.request import GenerationRequest
 from replique.errors import encodable
 from replique.gateway.workers.attempt import Attempt, Interruption
 from replique.gateway.workers.config import PoolConfig
@@ -16,8 +16,8 @@ from replique.gateway.workers.pacing import Pacer
 from replique.proto import worker_pb2 as messages
 from replique.proto.worker_conversions import events_from_message, request_to_message
 from replique.proto.worker_pb2_grpc import WorkerStub
-from replique.request import GenerationRequest
-from replique.rpc import Security, open_channel
+from replique.runtime.discovery import Endpoint
+from replique.runtime.rpc import Security, open_channel
 
 STATES = ("serving", "draining", "stalled", "mismatched", "unreachable")
 

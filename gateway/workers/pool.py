@@ -9,6 +9,8 @@ from typing import Self
 
 from prometheus_client import CollectorRegistry, Counter
 
+from replique.core.request import GenerationRequest, TokenEvent, WorkerInfo
+from replique.core.validation import validate
 from replique.errors import OverloadedError, RepliqueError, UnavailableError
 from replique.gateway.workers.attempt import Attempt, Interruption
 from replique.gateway.workers.config import PoolConfig
@@ -16,9 +18,7 @@ from replique.gateway.workers.fleet import Fleet
 from replique.gateway.workers.link import WorkerLink
 from replique.gateway.workers.routing import Router, prefix_keys
 from replique.gateway.workers.transcript import Transcript
-from replique.request import GenerationRequest, TokenEvent, WorkerInfo
-from replique.rpc import Security
-from replique.validation import validate
+from replique.runtime.rpc import Security
 
 _MAX_FULL_QUEUES = 3
 """Full workers that a new request tries before it is refused."""

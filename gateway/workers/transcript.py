@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from replique.request import GenerationRequest, TokenEvent
+from replique.core.request import GenerationRequest, TokenEvent
 
 
 class Transcript:

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from replique.grammar_service.compiler.compiler import GrammarCompiler
     from replique.grammar_service.compiler.limits import Limits
     from replique.grammar_service.compiler.matcher import Matcher
-    from replique.grammar_service.compiler.version import GRAMMAR_VERSION
+    from replique.grammar_service.protocol.version import GRAMMAR_VERSION
 
 __all__ = ["GRAMMAR_VERSION", "Cache", "GrammarCompiler", "Limits", "Matcher"]
 

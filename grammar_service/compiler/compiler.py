@@ -7,8 +7,8 @@ from collections.abc import Iterable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
-from replique.caches import use_build_caches
-from replique.constraints import Choice, GrammarSpec, JsonSchema, Regex
+from replique.core.constraints import Choice, GrammarSpec, JsonSchema, Regex
+from replique.core.vocabulary import Vocabulary
 from replique.errors import GrammarError
 from replique.grammar_service.compiler.cache import Cache, Memo
 from replique.grammar_service.compiler.discoveries import Discoveries
@@ -20,9 +20,9 @@ from replique.grammar_service.compiler.limits import Limits
 from replique.grammar_service.compiler.matcher import Matcher
 from replique.grammar_service.compiler.tokens.sets import Masks
 from replique.grammar_service.compiler.tokens.trie import Trie
-from replique.grammar_service.compiler.version import GRAMMAR_VERSION
-from replique.hub import resolve_model
-from replique.vocabulary import Vocabulary
+from replique.grammar_service.protocol.version import GRAMMAR_VERSION
+from replique.runtime.build_caches import use_build_caches
+from replique.runtime.hub import resolve_model
 
 
 class CompilerStats(NamedTuple):

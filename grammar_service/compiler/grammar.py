@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from replique.constraints import (
+from replique.core.constraints import (
     Choice,
     Concat,
     Constraint,

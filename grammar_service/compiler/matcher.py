@@ -13,10 +13,10 @@ from replique.grammar_service.compiler.frames.stacks import (
     forced_text,
 )
 from replique.grammar_service.compiler.grammar import Grammar
-from replique.grammar_service.compiler.packing import Mask
 from replique.grammar_service.compiler.tokens.sets import Masks, Parts, holds, unite
 from replique.grammar_service.compiler.tokens.trie import END, Integers
 from replique.grammar_service.compiler.work import Refusal
+from replique.grammar_service.protocol.packing import Mask
 
 _FORCED_BYTES_PER_TOKEN = 8
 

@@ -7,11 +7,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from replique.caches import available_cpus
 from replique.errors import StartupError
 from replique.inference.config import WorkerConfig
 from replique.inference.models.config import ModelConfig
 from replique.kernels.interface import Kernels
+from replique.runtime.host import available_cpus
 
 
 def choose_device(config: WorkerConfig, rank: int = 0) -> torch.device:

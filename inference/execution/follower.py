@@ -9,11 +9,11 @@ from pathlib import Path
 from queue import SimpleQueue
 from typing import BinaryIO
 
-from replique.caches import use_build_caches
 from replique.errors import StartupError
 from replique.inference.config import WorkerConfig
 from replique.inference.execution.batch import Batch
 from replique.inference.execution.ranks import FRAME_HEADER, STARTED
+from replique.runtime.build_caches import use_build_caches
 
 
 def main(settings: str, rendezvous: str, rank: str) -> None:

@@ -1,13 +1,11 @@
 """How much fits: the step's token budget, and the KV cache in what memory is left."""
 
-from pathlib import Path
-
-import psutil
 import torch
 
 from replique.errors import StartupError
 from replique.inference.config import WorkerConfig
 from replique.inference.models.config import ModelConfig
+from replique.runtime.host import available_memory
 
 GIB = 2**30
 STEP_DRAFTS = 512
@@ -36,7 +34,7 @@ class MemoryBudget:
             processors = torch.cuda.get_device_properties(device).multi_processor_count
             default_step = 64 * processors if allowed >= 32 * GIB else 2048
         else:
-            allowed = int(config.memory_fraction * _free_host_bytes()) // config.tp_size
+            allowed = int(config.memory_fraction * available_memory()) // config.tp_size
             default_step = 512
         self.step_tokens = config.max_num_batched_tokens or default_step
         self._allowed = allowed
@@ -94,15 +92,6 @@ class MemoryBudget:
             + 2 * logit_rows * model.vocab_size * 4
             + slots * self._max_model_len * 4
         )
-
-
-def _free_host_bytes() -> int:
-    """A container's limit counts too, since the kernel reports the whole host's memory."""
-    free: int = psutil.virtual_memory().available
-    try:
-        return min(free, int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    except (OSError, ValueError):
-        return free
 
 
 def _gib(size: int) -> str:

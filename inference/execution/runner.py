@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
+from replique.core.request import TokenLogprobs
 from replique.inference.execution.batch import Batch, Ints
 from replique.inference.execution.device import Marker, download, upload
 from replique.inference.execution.masks import MaskTable, StepMasks
@@ -16,7 +17,6 @@ from replique.inference.execution.sampler import Sampler
 from replique.inference.execution.shard import Outputs, Shard
 from replique.inference.scheduling.plan import Piece, Plan, Sampled
 from replique.kernels.interface import Logprobs
-from replique.request import TokenLogprobs
 
 
 class Launched(NamedTuple):

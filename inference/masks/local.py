@@ -7,16 +7,16 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING
 
-from replique.constraints import GrammarSpec
+from replique.core.constraints import GrammarSpec
+from replique.core.vocabulary import Vocabulary
 from replique.errors import UnavailableError
-from replique.grammar_service.calls import Answer, Call, Outcome
 from replique.grammar_service.compiler.limits import Limits
 from replique.grammar_service.lane import SlowLane
+from replique.grammar_service.protocol.calls import Answer, Call, Outcome
 from replique.grammar_service.sessions import SessionGroup
 from replique.grammar_service.stats import Stats
 from replique.inference.masks.rows import RowTable
 from replique.inference.masks.source import MaskUpdate
-from replique.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
     from replique.grammar_service.compiler import GrammarCompiler

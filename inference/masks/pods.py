@@ -5,11 +5,11 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 
-from replique.discovery import POLL_SECONDS, Endpoint, Resolver
-from replique.grammar_service.calls import Outcome
+from replique.core.vocabulary import Vocabulary
+from replique.grammar_service.protocol.calls import Outcome
 from replique.inference.masks.stream import PodStream, StreamEnded
-from replique.rpc import Security
-from replique.vocabulary import Vocabulary
+from replique.runtime.discovery import POLL_SECONDS, Endpoint, Resolver
+from replique.runtime.rpc import Security
 
 _WATCH_SECONDS = 0.25
 _FIRST_RETRY_SECONDS = 0.05

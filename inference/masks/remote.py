@@ -11,18 +11,18 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from replique.constraints import GrammarSpec
+from replique.core.constraints import GrammarSpec
+from replique.core.vocabulary import Vocabulary
 from replique.errors import GrammarError, RepliqueError, UnavailableError
-from replique.grammar_service.calls import Answer, Call, Outcome
-from replique.grammar_service.wire import write_calls
+from replique.grammar_service.protocol.calls import Answer, Call, Outcome
+from replique.grammar_service.protocol.wire import write_calls
 from replique.inference.masks.pods import PodPool
 from replique.inference.masks.rows import RowTable
 from replique.inference.masks.source import MaskUpdate
 from replique.inference.masks.stream import PodStream
 from replique.proto import grammar_pb2 as messages
 from replique.proto.grammar_conversions import spec_to_message
-from replique.rpc import MAX_MESSAGE_BYTES, Security
-from replique.vocabulary import Vocabulary
+from replique.runtime.rpc import MAX_MESSAGE_BYTES, Security
 
 MAX_LOST_PODS = 5
 """A call that this many pods have left unanswered may be what brings them down."""

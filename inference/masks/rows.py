@@ -1,8 +1,8 @@
 """Which row of the worker's mask table holds which mask."""
 
 from replique.errors import RepliqueError
-from replique.grammar_service.calls import Answer
-from replique.grammar_service.slots import SlotTable
+from replique.grammar_service.protocol.calls import Answer
+from replique.grammar_service.protocol.slots import SlotTable
 from replique.inference.masks.source import MaskUpdate, SessionMasks
 
 

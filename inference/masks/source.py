@@ -7,9 +7,9 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from replique.constraints import GrammarSpec
+from replique.core.constraints import GrammarSpec
+from replique.core.vocabulary import Vocabulary
 from replique.errors import RepliqueError
-from replique.vocabulary import Vocabulary
 
 GRACE_SECONDS = 0.012
 """An idle device waits this long, times the share of its sequences that still lack a mask.

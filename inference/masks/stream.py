@@ -6,15 +6,15 @@ from collections.abc import Iterator
 
 import grpc
 
-from replique.discovery import Endpoint
-from replique.grammar_service.calls import MAX_DRAFT_TOKENS, Outcome
-from replique.grammar_service.compiler.version import GRAMMAR_VERSION
-from replique.grammar_service.wire import AnswerReader
+from replique.core.vocabulary import Vocabulary
+from replique.grammar_service.protocol.calls import MAX_DRAFT_TOKENS, Outcome
+from replique.grammar_service.protocol.version import GRAMMAR_VERSION
+from replique.grammar_service.protocol.wire import AnswerReader
 from replique.proto import grammar_pb2 as messages
 from replique.proto.grammar_conversions import vocabulary_to_message
 from replique.proto.grammar_pb2_grpc import GrammarStub
-from replique.rpc import Security, open_blocking_channel
-from replique.vocabulary import Vocabulary
+from replique.runtime.discovery import Endpoint
+from replique.runtime.rpc import Security, open_blocking_channel
 
 SLOTS = MAX_DRAFT_TOKENS + 1
 

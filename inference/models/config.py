@@ -7,11 +7,11 @@ from typing import Any
 import torch
 
 from replique.errors import StartupError
-from replique.hub import read_json, weight_files
 from replique.inference.models.files import TensorFiles
 from replique.inference.models.quantization import Quantization, read_quantization
 from replique.inference.models.rotary import Rotary, read_rotary
 from replique.kernels.interface import AttentionShape
+from replique.runtime.hub import read_json, weight_files
 
 ARCHITECTURES = {
     "llama": "LlamaForCausalLM",

@@ -16,9 +16,9 @@ import torch
 import xxhash
 from torch import Tensor
 
-from replique.caches import available_cpus
 from replique.errors import StartupError
-from replique.hub import weight_files
+from replique.runtime.host import available_cpus
+from replique.runtime.hub import weight_files
 
 Index: TypeAlias = tuple[int | slice, ...]
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from replique.errors import StartupError
-from replique.hub import read_json
+from replique.runtime.hub import read_json
 
 SUPPORTED = "GPTQ at 4 or 8 bits and AWQ (gemm) at 4 bits work"
 GROUP_MULTIPLE = 32

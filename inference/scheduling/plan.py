@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, field
 
+from replique.core.request import TokenLogprobs
 from replique.inference.scheduling.sequence import Sequence
-from replique.request import TokenLogprobs
 
 
 @dataclass(slots=True)

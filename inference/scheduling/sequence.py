@@ -3,15 +3,15 @@
 from array import array
 from dataclasses import dataclass, field
 
-from replique.inference.masks.source import SessionMasks
-from replique.request import (
+from replique.core.request import (
     FinishReason,
     GenerationRequest,
     TokenEvent,
     TokenLogprobs,
     WorkerInfo,
 )
-from replique.validation import output_limit
+from replique.core.validation import output_limit
+from replique.inference.masks.source import SessionMasks
 
 
 @dataclass(slots=True, eq=False)

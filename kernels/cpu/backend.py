@@ -8,7 +8,6 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from replique.caches import use_build_caches
 from replique.kernels.cpu import attention, ranking, rows, sampling, weights
 from replique.kernels.cpu import cache as caches
 from replique.kernels.cpu.cache import LayerCache, StepPlan
@@ -25,6 +24,7 @@ from replique.kernels.interface import (
     TokenLayout,
     Weight,
 )
+from replique.runtime.build_caches import use_build_caches
 
 NUMERICS_VERSION = "1"
 """Raise it with any change to the bits. A test holds it to a digest of the kernels' results."""

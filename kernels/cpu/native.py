@@ -17,7 +17,7 @@ from numba.core.typing.templates import AbstractTemplate, infer, infer_global, s
 from numba.extending import lower_builtin, register_jitable
 from torch import Tensor
 
-from replique.jit import njit
+from replique.runtime.jit import njit
 
 Job = TypeVar("Job", bound=tuple[Any, ...])
 Function = TypeVar("Function", bound=Callable[..., Any])

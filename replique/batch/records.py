@@ -5,9 +5,9 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
+from replique.api.errors import describe
 from replique.batch.lines import Json
 from replique.errors import RequestError
-from replique.gateway.errors import describe
 
 RECORD_VERSION = 1
 RECORD_START = b'{"id":"batch_req_'

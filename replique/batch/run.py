@@ -11,6 +11,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
+from replique.api.encoding import decode
+from replique.api.routes import Api
 from replique.batch.ledger import Job, Ledger
 from replique.batch.lines import Json
 from replique.batch.ordering import in_order
@@ -19,9 +21,7 @@ from replique.batch.results import ResultsFile
 from replique.batch.shard import Shard
 from replique.engine.model import LocalModel
 from replique.errors import RepliqueError, RequestError, StartupError, UnavailableError
-from replique.gateway.api import Api
-from replique.gateway.encoding import decode
-from replique.progress import Progress
+from replique.runtime.progress import Progress
 
 _MAX_HELD_BYTES = 128 * 2**20
 _ERRORS_SHOWN = 10

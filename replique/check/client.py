@@ -5,8 +5,8 @@ from typing import Any
 
 import httpx
 
-from replique.discovery import server_url
 from replique.errors import RepliqueError
+from replique.runtime.discovery import server_url
 
 OPTIONAL_FIELDS: dict[str, Any] = {"logprobs": True, "top_k": 1, "repetition_penalty": 1.1}
 """Fields that not every server takes, each with a value to try it by."""

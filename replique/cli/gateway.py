@@ -13,9 +13,9 @@ from typing import Any
 
 from replique.cli import service as shared
 from replique.cli.parser import Parser
-from replique.discovery import join_address
 from replique.gateway.config import GatewayConfig
 from replique.gateway.workers.config import PoolConfig
+from replique.runtime.discovery import join_address
 from replique.settings.flags import (
     Flag,
     addresses,
@@ -109,7 +109,7 @@ def add_arguments(parser: Parser) -> None:
 def run(arguments: Namespace) -> int:
     listen = join_address(arguments.host, arguments.port)
     with shared.service("gateway", arguments, listen) as service:
-        from replique.hub import resolve_model
+        from replique.runtime.hub import resolve_model
 
         service.warn_if_exposed(arguments.api_key, API_KEY)
         _allow_many_connections()

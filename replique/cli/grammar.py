@@ -2,10 +2,10 @@
 
 from argparse import Namespace
 
-from replique.caches import use_build_caches
 from replique.cli import service as shared
 from replique.cli.parser import Parser
 from replique.grammar_service.config import GrammarServiceConfig
+from replique.runtime.build_caches import use_build_caches
 from replique.settings.flags import Flag, address, build, count, number_between
 from replique.settings.model import LIMIT_FLAGS, limits
 
@@ -56,7 +56,7 @@ def run(arguments: Namespace) -> int:
 
 async def _serve(service: shared.Service, config: GrammarServiceConfig) -> None:
     from replique.grammar_service.server import serve_grammar
-    from replique.rpc import RpcServer
+    from replique.runtime.rpc import RpcServer
 
     server = RpcServer(service.release_port(), service.security, service.announce_ready)
     await serve_grammar(server, config, service.registry, service.stopping)

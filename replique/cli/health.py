@@ -45,7 +45,7 @@ def _probe_grpc(arguments: Namespace) -> str | None:
     from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
     from grpc_health.v1.health_pb2_grpc import HealthStub
 
-    from replique.rpc import Security, open_blocking_channel
+    from replique.runtime.rpc import Security, open_blocking_channel
 
     with open_blocking_channel(arguments.target, Security(tls_ca=arguments.rpc_tls_ca)) as channel:
         try:

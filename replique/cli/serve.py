@@ -6,14 +6,15 @@ import shlex
 import socket
 from argparse import Namespace
 
-from replique.caches import available_cpus, use_build_caches
 from replique.cli.gateway import API_FLAGS, HTTP_FLAGS, POOL_FLAGS, served_names
 from replique.cli.grammar import POD_FLAGS
 from replique.cli.parser import Parser
 from replique.cli.service import DRAIN_TIMEOUT, LOG_FLAGS, RPC_SECRET
 from replique.cli.supervisor import Supervisor
 from replique.cli.worker import STALL_TIMEOUT
-from replique.discovery import join_address, listen_on
+from replique.runtime.build_caches import use_build_caches
+from replique.runtime.discovery import join_address, listen_on
+from replique.runtime.host import available_cpus
 from replique.settings.flags import Flag, address, command_line, count, secret_variables
 from replique.settings.foreign import FOREIGN_FLAGS
 from replique.settings.model import ENGINE_FLAGS, MODEL_FLAGS, REVISION

@@ -12,10 +12,10 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from replique.discovery import join_address, listen_on, split_address
+from replique.core.vocabulary import Vocabulary
 from replique.errors import RepliqueError
+from replique.runtime.discovery import join_address, listen_on, split_address
 from replique.settings.flags import Flag, address, log_level, one_of, seconds
-from replique.vocabulary import Vocabulary
 
 READY = "ready"
 """What a service tells `serve` once it is up. Anything else that it says is why it failed."""
@@ -54,8 +54,8 @@ class Service:
     """A process that holds its port from the start, so that a busy one is found before loading."""
 
     def __init__(self, arguments: Namespace, listen: str, control: socket.socket | None) -> None:
-        from replique.observability import new_registry, serve_metrics
-        from replique.rpc import Security
+        from replique.runtime.observability import new_registry, serve_metrics
+        from replique.runtime.rpc import Security
 
         self.security = Security(
             arguments.rpc_secret,
@@ -116,7 +116,7 @@ def service(name: str, arguments: Namespace, listen: str) -> Iterator[Service]:
         control = socket.socket(fileno=arguments.control_fd)
         threading.Thread(target=_die_with_supervisor, args=(control,), daemon=True).start()
 
-    from replique.observability import configure_logging
+    from replique.runtime.observability import configure_logging
 
     secrets = (arguments.rpc_secret, vars(arguments).get("api_key"))
     configure_logging(name, arguments.log_level, arguments.log_format, secrets)

@@ -8,10 +8,10 @@ import time
 from argparse import Namespace
 from typing import TYPE_CHECKING
 
-from replique.caches import use_build_caches
 from replique.cli import service as shared
 from replique.cli.parser import Parser
 from replique.inference.config import WorkerConfig
+from replique.runtime.build_caches import use_build_caches
 from replique.settings.flags import Flag, address, addresses, build, number_between
 from replique.settings.foreign import FOREIGN_FLAGS
 from replique.settings.model import ENGINE_FLAGS, MODEL_FLAGS
@@ -92,7 +92,7 @@ def _load(arguments: Namespace, service: shared.Service) -> "Worker":
 async def _serve(worker: "Worker", service: shared.Service, arguments: Namespace) -> None:
     from replique.inference.metrics import WorkerMetrics
     from replique.inference.server import WorkerServer
-    from replique.rpc import RpcServer
+    from replique.runtime.rpc import RpcServer
 
     service.registry.register(WorkerMetrics(worker))
     rpc = RpcServer(service.release_port(), service.security, service.announce_ready)

@@ -5,10 +5,10 @@ from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from replique.constraints import Constraint
+from replique.core.constraints import Constraint
 from replique.engine.model import LocalModel
 from replique.frontend import Completion
-from replique.progress import Progress
+from replique.runtime.progress import Progress
 
 Result = dict[str, Any]
 

@@ -7,13 +7,13 @@ from argparse import Namespace
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 
-from replique.caches import use_build_caches
-from replique.constraints import Constraint, GrammarSpec
+from replique.core.constraints import Constraint, GrammarSpec
+from replique.core.request import GenerationRequest, SamplingParams, TokenEvent, WorkerInfo
 from replique.engine.no_tokenizer import NoTokenizer
 from replique.frontend import Frontend
-from replique.hub import resolve_model
 from replique.inference.config import WorkerConfig
-from replique.request import GenerationRequest, SamplingParams, TokenEvent, WorkerInfo
+from replique.runtime.build_caches import use_build_caches
+from replique.runtime.hub import resolve_model
 from replique.settings.flags import build
 from replique.settings.model import frontend_config, limits
 

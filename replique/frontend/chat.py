@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
-from replique.constraints import Choice, Regex
+from replique.core.constraints import Choice, Regex
 from replique.errors import RequestError
 from replique.frontend.fields import Fields, Flag, Text
 from replique.frontend.messages import MAX_MESSAGES, ChatMessage

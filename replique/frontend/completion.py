@@ -7,10 +7,10 @@ from copy import copy
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple, Self
 
+from replique.core.request import GenerationRequest, TokenEvent, TokenLogprobs
 from replique.errors import RequestError
 from replique.frontend.options import Options
 from replique.frontend.reader import OutputReader
-from replique.request import GenerationRequest, TokenEvent, TokenLogprobs
 from replique.text.tools.parser import CallDelta
 
 Finish = Literal["stop", "length", "tool_calls"]

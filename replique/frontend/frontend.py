@@ -8,6 +8,7 @@ from pathlib import Path
 
 import tokenizers
 
+from replique.core.request import TokenStream
 from replique.errors import RequestError
 from replique.frontend.chat import Chat, ChatRenderer
 from replique.frontend.completion import Completion, Delta
@@ -17,7 +18,6 @@ from replique.frontend.options import Options, Scoring
 from replique.frontend.order import Order
 from replique.frontend.sampling import model_defaults, random_seed, sampling_params
 from replique.frontend.structured import Answer
-from replique.request import TokenStream
 from replique.text.template import ChatTemplate
 from replique.text.tokenizer import Tokenizer
 from replique.text.tools.formats import choose_format

@@ -6,9 +6,9 @@ from contextlib import aclosing
 from itertools import count
 from typing import Self
 
+from replique.core.request import TokenStream
 from replique.errors import RequestError, UnavailableError
 from replique.frontend.completion import Completion, Delta
-from replique.request import TokenStream
 
 # Callers may reuse a request id, but a worker needs each of its own to be unique.
 _serials = count()

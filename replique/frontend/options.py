@@ -7,6 +7,7 @@ from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import AliasChoices, BeforeValidator, Field, PlainValidator, PrivateAttr
 
+from replique.core.validation import MAX_BIASES, MAX_LOGPROBS
 from replique.frontend.fields import (
     Flag,
     Integer,
@@ -19,7 +20,6 @@ from replique.frontend.fields import (
     token_id_lists,
 )
 from replique.frontend.structured import NO_GRAMMARS, NO_TAGS, ConstraintFields
-from replique.validation import MAX_BIASES, MAX_LOGPROBS
 
 MAX_CHOICES = 1024
 MAX_STOP_STRINGS = 128

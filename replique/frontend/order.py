@@ -4,7 +4,9 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from replique.constraints import GrammarSpec
+from replique.core.constraints import GrammarSpec
+from replique.core.request import GenerationRequest, SamplingParams, WorkerInfo
+from replique.core.validation import output_limit, validate
 from replique.errors import RequestError
 from replique.frontend.completion import Completion, respelt
 from replique.frontend.options import Options
@@ -12,10 +14,8 @@ from replique.frontend.reader import OutputReader
 from replique.frontend.sampling import stages_with_optional_calls
 from replique.frontend.sizes import constraint_size, request_size
 from replique.frontend.structured import Answer
-from replique.request import GenerationRequest, SamplingParams, WorkerInfo
 from replique.text.tokenizer import Tokenizer
 from replique.text.tools.grammar import CallPlan
-from replique.validation import output_limit, validate
 
 
 class Order:

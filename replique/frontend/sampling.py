@@ -6,11 +6,11 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
+from replique.core.request import GenerationRequest, SamplingParams, WorkerInfo
+from replique.core.validation import output_limit
 from replique.errors import RequestError, StartupError
 from replique.frontend.options import Options, Scoring
-from replique.hub import read_json
-from replique.request import GenerationRequest, SamplingParams, WorkerInfo
-from replique.validation import output_limit
+from replique.runtime.hub import read_json
 
 _DEFAULTED = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Self, TypeVar
 
 from pydantic import BeforeValidator, ConfigDict, Field, PlainValidator, PrivateAttr
 
+from replique.core.request import TokenLogprobs
 from replique.errors import RequestError
 from replique.frontend.completion import Completion
 from replique.frontend.fields import (
@@ -19,7 +20,6 @@ from replique.frontend.fields import (
 )
 from replique.frontend.frontend import Frontend, Prompt
 from replique.frontend.options import Options, Scoring, TopCount
-from replique.request import TokenLogprobs
 
 DEFAULT_MAX_NEW_TOKENS = 128
 

@@ -1,6 +1,6 @@
 """How much a request weighs on its way to a worker: each choice carries its own copy."""
 
-from replique.constraints import (
+from replique.core.constraints import (
     Choice,
     Concat,
     Constraint,
@@ -10,7 +10,7 @@ from replique.constraints import (
     Regex,
     Repeat,
 )
-from replique.request import GenerationRequest
+from replique.core.request import GenerationRequest
 
 
 def request_size(request: GenerationRequest) -> int:

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, ConfigDict, Field, PrivateAttr
 
-from replique.constraints import Choice, JsonSchema, Regex
+from replique.core.constraints import Choice, JsonSchema, Regex
 from replique.errors import RequestError
 from replique.frontend.fields import Fields, Flag, Text, join_path
 

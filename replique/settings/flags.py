@@ -132,7 +132,7 @@ def day(text: str) -> date:
 
 
 def address(text: str) -> str:
-    from replique.discovery import split_address
+    from replique.runtime.discovery import split_address
 
     try:
         split_address(text)

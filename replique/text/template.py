@@ -12,7 +12,7 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from replique.errors import StartupError
-from replique.hub import read_json
+from replique.runtime.hub import read_json
 
 DEFAULT_DATE = date(2025, 1, 1)
 

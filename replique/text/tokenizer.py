@@ -7,10 +7,10 @@ from pathlib import Path
 import tokenizers
 from tokenizers import normalizers, pre_tokenizers
 
+from replique.core.vocabulary import Vocabulary
 from replique.errors import StartupError
-from replique.hub import read_json
+from replique.runtime.hub import read_json
 from replique.text.escaping import MARK, Escaper, keep_marks
-from replique.vocabulary import Vocabulary
 
 
 class Tokenizer:

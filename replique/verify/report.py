@@ -4,7 +4,7 @@ import json
 import sys
 from collections import Counter
 
-from replique.progress import Progress
+from replique.runtime.progress import Progress
 from replique.verify.verdicts import Finding, Verdict
 
 _TOTALS = {

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from replique.batch.lines import Line, read_lines
 from replique.engine.model import LocalModel
-from replique.progress import Progress
+from replique.runtime.progress import Progress
 from replique.verify.replay import Target
 from replique.verify.report import Report
 from replique.verify.targets import LocalTarget, ServerTarget

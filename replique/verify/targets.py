@@ -5,13 +5,13 @@ from typing import Any
 
 import httpx
 
+from replique.api.encoding import decode
+from replique.api.routes import Api
 from replique.batch.lines import Json
 from replique.batch.records import encode
-from replique.discovery import server_url
 from replique.engine.model import LocalModel
 from replique.errors import RequestError, UnavailableError
-from replique.gateway.api import Api
-from replique.gateway.encoding import decode
+from replique.runtime.discovery import server_url
 
 _BUSY = (429, 502, 503, 504)
 _PAUSES = (0.25, 1, 2, 4, 8, 16)

@@ -11,7 +11,7 @@ import httpx
 import psutil
 import pytest
 
-from replique.discovery import listen_on
+from replique.runtime.discovery import listen_on
 from tests.support.checkpoints import write_checkpoint
 from tests.support.mesh import LIGHT, REPLIQUE, Service, environment, free_port, serve, wait_until
 

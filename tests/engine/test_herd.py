@@ -7,7 +7,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from replique.hub import resolve_model
+from replique.runtime.hub import resolve_model
 from tests.support.mesh import SMOL_MODEL, environment
 from tests.support.offline import finish, snapshot, start_script
 

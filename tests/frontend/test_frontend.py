@@ -4,10 +4,10 @@ import random
 
 import pytest
 
-from replique.constraints import Choice, JsonSchema, Regex
+from replique.core.constraints import Choice, JsonSchema, Regex
+from replique.core.request import WorkerInfo
 from replique.errors import GrammarError, OverloadedError, RequestError, UnavailableError
 from replique.frontend import Chat, Frontend, FrontendConfig, Options, Scoring
-from replique.request import WorkerInfo
 from tests.support.checkpoints import write_tokenizer
 from tests.support.scripted import END, ScriptedStream, scripted_frontend
 from tests.support.templates import say, tool

@@ -11,8 +11,8 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from replique import __version__
+from replique.api.routes import Api
 from replique.errors import GrammarError, OverloadedError, RequestError
-from replique.gateway.api import Api
 from tests.support.mesh import wait_until
 from tests.support.scripted import read_events, scripted_frontend, serve_gateway
 

@@ -8,13 +8,13 @@ import grpc
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-from replique.grammar_service.calls import Call
-from replique.grammar_service.compiler.version import GRAMMAR_VERSION
-from replique.grammar_service.wire import write_calls
+from replique.core.vocabulary import Vocabulary
+from replique.grammar_service.protocol.calls import Call
+from replique.grammar_service.protocol.version import GRAMMAR_VERSION
+from replique.grammar_service.protocol.wire import write_calls
 from replique.proto.grammar_conversions import spec_to_message, vocabulary_to_message
 from replique.proto.grammar_pb2 import Calls, Failure, PodMessage, WorkerMessage
-from replique.rpc import Security, open_blocking_channel
-from replique.vocabulary import Vocabulary
+from replique.runtime.rpc import Security, open_blocking_channel
 from tests.support.masks import (
     END,
     SPECS,

@@ -4,11 +4,11 @@ from collections import Counter
 
 import pytest
 
+from replique.core.vocabulary import Vocabulary
 from replique.grammar_service import warmup
 from replique.grammar_service.compiler import GrammarCompiler, Limits
 from replique.grammar_service.compiler.automata.tables import Walker
 from replique.grammar_service.warmup import prime
-from replique.vocabulary import Vocabulary
 from tests.support.masks import VOCABULARY
 from tests.support.mesh import environment
 

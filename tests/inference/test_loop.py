@@ -7,7 +7,8 @@ from collections import Counter, deque
 
 import pytest
 
-from replique.constraints import GrammarSpec, Regex
+from replique.core.constraints import GrammarSpec, Regex
+from replique.core.request import GenerationRequest, SamplingParams, TokenLogprobs, WorkerInfo
 from replique.errors import GrammarError
 from replique.inference.grammars import Grammars
 from replique.inference.loop import StepLoop
@@ -16,7 +17,6 @@ from replique.inference.scheduling.drafter import Drafter
 from replique.inference.scheduling.plan import Sampled
 from replique.inference.scheduling.scheduler import Capacity, Scheduler
 from replique.inference.scheduling.sequence import Sequence
-from replique.request import GenerationRequest, SamplingParams, TokenLogprobs, WorkerInfo
 from tests.support.worker import Reply
 
 END = 0

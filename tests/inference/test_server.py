@@ -12,7 +12,7 @@ from replique.inference import connection
 from replique.proto.worker_conversions import events_from_message, request_from_message
 from replique.proto.worker_pb2 import Commands, Error, GenerateRequest, GetStatusRequest, TokenEvent
 from replique.proto.worker_pb2_grpc import WorkerStub
-from replique.rpc import Security, open_channel
+from replique.runtime.rpc import Security, open_channel
 from tests.support.scripted_worker import scripted_output, serving, until
 
 pytestmark = pytest.mark.anyio

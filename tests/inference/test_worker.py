@@ -7,7 +7,8 @@ from dataclasses import replace
 import psutil
 import pytest
 
-from replique.constraints import Choice, GrammarSpec, Regex
+from replique.core.constraints import Choice, GrammarSpec, Regex
+from replique.core.vocabulary import Vocabulary
 from replique.errors import (
     GrammarError,
     OverloadedError,
@@ -20,7 +21,6 @@ from replique.inference.execution.ranks import Followers
 from replique.inference.local import LocalStream
 from replique.inference.masks.local import LocalMasks
 from replique.inference.worker import Worker
-from replique.vocabulary import Vocabulary
 from tests.support.checkpoints import write_checkpoint
 from tests.support.mesh import wait_until
 from tests.support.worker import Caller, generate, request

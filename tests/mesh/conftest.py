@@ -3,7 +3,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from replique.rpc import Security
+from replique.runtime.rpc import Security
 from tests.support import mesh
 
 

@@ -10,7 +10,7 @@ import grpc
 import httpx
 import pytest
 
-from replique.rpc import open_blocking_channel
+from replique.runtime.rpc import open_blocking_channel
 from tests.mesh.bad_requests import grpc_request, http_request
 from tests.support.mesh import wait_until
 

@@ -5,8 +5,8 @@ import openai
 import pytest
 from pydantic import BaseModel, Field
 
-from replique.hub import resolve_model
-from replique.vocabulary import Vocabulary
+from replique.core.vocabulary import Vocabulary
+from replique.runtime.hub import resolve_model
 
 MESSAGES = [{"role": "user", "content": "请列出法律文件的分类，并给出风险等级。"}]
 

@@ -1,6 +1,6 @@
 import pytest
 
-from replique.constraints import (
+from replique.core.constraints import (
     Choice,
     Concat,
     ControlToken,
@@ -11,6 +11,7 @@ from replique.constraints import (
     Regex,
     Repeat,
 )
+from replique.core.vocabulary import Vocabulary
 from replique.errors import GrammarError, RequestError
 from replique.proto import grammar_pb2
 from replique.proto.grammar_conversions import (
@@ -20,7 +21,6 @@ from replique.proto.grammar_conversions import (
     vocabulary_from_message,
     vocabulary_to_message,
 )
-from replique.vocabulary import Vocabulary
 
 
 def over_the_wire(spec):

@@ -5,11 +5,11 @@ from dataclasses import fields
 import numpy as np
 import pytest
 
-from replique.constraints import GrammarSpec, Regex
+from replique.core.constraints import GrammarSpec, Regex
+from replique.core.request import GenerationRequest, SamplingParams, TokenEvent, TokenLogprobs
 from replique.errors import GrammarError, OverloadedError, RequestError, UnavailableError
 from replique.proto import worker_conversions as conversions
 from replique.proto import worker_pb2
-from replique.request import GenerationRequest, SamplingParams, TokenEvent, TokenLogprobs
 
 
 def over_the_wire(message):

@@ -8,10 +8,10 @@ from fractions import Fraction
 import jsonschema
 import numpy as np
 
-from replique.constraints import GrammarSpec, JsonSchema
+from replique.core.constraints import GrammarSpec, JsonSchema
+from replique.core.vocabulary import Vocabulary
 from replique.errors import GrammarError
 from replique.grammar_service.compiler import GrammarCompiler
-from replique.vocabulary import Vocabulary
 
 _WORDS = r"""
     {" ": ":" ":{" ":[ "," ", "} "] "}]} }] }, ], ]] [[ [{" [" {} [] "" "": a" a": b":1,"b" "a":

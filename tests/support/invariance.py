@@ -5,11 +5,11 @@ import time
 from collections import Counter
 from dataclasses import asdict, replace
 
-from replique.constraints import GrammarSpec, JsonSchema, Regex
+from replique.core.constraints import GrammarSpec, JsonSchema, Regex
+from replique.core.request import GenerationRequest, SamplingParams
 from replique.inference.masks.local import LocalMasks
 from replique.inference.masks.source import MaskUpdate
 from replique.inference.worker import Worker
-from replique.request import GenerationRequest, SamplingParams
 from tests.support.worker import Caller, generate
 
 GRAMMARS = [

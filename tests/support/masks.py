@@ -8,10 +8,10 @@ import time
 
 import numpy as np
 
-from replique.constraints import Choice, Concat, FreeText, GrammarSpec, JsonSchema, Regex
+from replique.core.constraints import Choice, Concat, FreeText, GrammarSpec, JsonSchema, Regex
+from replique.core.vocabulary import Vocabulary
 from replique.grammar_service.compiler import GrammarCompiler
 from replique.inference.masks.remote import RemoteMasks
-from replique.vocabulary import Vocabulary
 from tests.support.mesh import wait_until
 
 _WORDS = ['{"', '":', '","', '"}', '"]', "}]", "name", "tags", "age", "true", "null", "日本", "12"]

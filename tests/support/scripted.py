@@ -11,14 +11,14 @@ from itertools import cycle
 import httpx
 import uvicorn
 
+from replique.core.request import TokenEvent, TokenLogprobs, WorkerInfo
+from replique.core.validation import output_limit, validate
 from replique.errors import UnavailableError
 from replique.frontend import Frontend
 from replique.gateway.app import create_app
 from replique.gateway.config import GatewayConfig
-from replique.hub import resolve_model
-from replique.request import TokenEvent, TokenLogprobs, WorkerInfo
+from replique.runtime.hub import resolve_model
 from replique.text.tokenizer import Tokenizer
-from replique.validation import output_limit, validate
 from tests.support.mesh import SMOL_MODEL, wait_until
 
 END = 2

@@ -11,11 +11,11 @@ import time
 from contextlib import AsyncExitStack, asynccontextmanager
 from types import SimpleNamespace
 
+from replique.core.request import TokenEvent, TokenLogprobs, WorkerInfo
+from replique.core.validation import output_limit, validate
 from replique.errors import OverloadedError, UnavailableError
 from replique.inference.server import WorkerServer
-from replique.request import TokenEvent, TokenLogprobs, WorkerInfo
-from replique.rpc import RpcServer, Security
-from replique.validation import output_limit, validate
+from replique.runtime.rpc import RpcServer, Security
 
 
 def scripted_token(request, position, vocab_size=512):

@@ -3,7 +3,7 @@
 import queue
 from dataclasses import dataclass, field
 
-from replique.request import GenerationRequest, SamplingParams
+from replique.core.request import GenerationRequest, SamplingParams
 
 
 @dataclass

@@ -7,7 +7,7 @@ import pytest
 
 from replique.errors import RequestError, StartupError
 from replique.frontend import Chat, Frontend, FrontendConfig, Options
-from replique.hub import resolve_model
+from replique.runtime.hub import resolve_model
 from replique.text.template import DEFAULT_DATE
 from tests.support.checkpoints import write_tokenizer
 from tests.support.scripted import ScriptedStream, smol_folder

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from itertools import product
 from typing import NoReturn, TypeGuard
 
-from replique.constraints import JsonSchema
+from replique.core.constraints import JsonSchema
 from replique.grammar_service.compiler.frames.arrays import Array, Kind, TalliedArray
 from replique.grammar_service.compiler.frames.distinct import Stock, take_stock
 from replique.grammar_service.compiler.frames.effort import FEW_ALTERNATIVES

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from replique.grammar_service.compiler.tokens.spelling import INVALID, RAW, read_byte
-from replique.jit import njit
+from replique.runtime.jit import njit
 
 EDGES = np.array(
     [

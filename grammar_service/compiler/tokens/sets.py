@@ -5,9 +5,9 @@ from collections.abc import Iterable
 import numpy as np
 
 from replique.grammar_service.compiler.cache import Cache, Memo
-from replique.grammar_service.compiler.packing import Mask
 from replique.grammar_service.compiler.tokens.trie import Integers, Nodes, Trie
 from replique.grammar_service.compiler.tokens.walks import NODE, flip_bits, spread
+from replique.grammar_service.protocol.packing import Mask
 
 
 class Bitset:

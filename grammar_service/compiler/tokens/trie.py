@@ -8,9 +8,9 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from replique.core.vocabulary import Vocabulary
 from replique.grammar_service.compiler.cache import Memo
 from replique.grammar_service.compiler.tokens.groups import as_words, find_groups, mark_tokens_of
-from replique.vocabulary import Vocabulary
 
 Integers = NDArray[np.int32]
 

@@ -19,7 +19,7 @@ from replique.grammar_service.compiler.tokens.spelling import (
     possible_intervals,
     read_byte,
 )
-from replique.jit import njit
+from replique.runtime.jit import njit
 
 # Columns of a walk's queue. `collect` reuses two of them for its results.
 NODE, STATE, COUNT, PENDING = range(4)

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from replique.constraints import (
+from replique.core.constraints import (
     Choice,
     Concat,
     Constraint,

@@ -8,14 +8,14 @@ from dataclasses import replace
 import pytest
 from prometheus_client import CollectorRegistry
 
-from replique import discovery
-from replique.constraints import GrammarSpec, Regex
+from replique.core.constraints import GrammarSpec, Regex
+from replique.core.request import GenerationRequest, SamplingParams
 from replique.errors import GrammarError, OverloadedError, RequestError, UnavailableError
 from replique.gateway.workers import attempt, fleet
 from replique.gateway.workers.config import PoolConfig
 from replique.gateway.workers.pool import WorkerPool
-from replique.request import GenerationRequest, SamplingParams
-from replique.rpc import Security
+from replique.runtime import discovery
+from replique.runtime.rpc import Security
 from tests.support.mesh import start_scripted_worker
 from tests.support.scripted_worker import scripted_output, serving, until
 

@@ -8,7 +8,7 @@ import re
 import pytest
 
 from replique import GrammarError
-from replique.constraints import GrammarSpec, Regex
+from replique.core.constraints import GrammarSpec, Regex
 from tests.support.grammars import (
     accepts,
     allowed,

@@ -10,7 +10,7 @@ import warnings
 import pytest
 
 from replique import GrammarCompiler, GrammarError
-from replique.constraints import GrammarSpec, JsonSchema, Regex
+from replique.core.constraints import GrammarSpec, JsonSchema, Regex
 from replique.grammar_service.compiler import Cache, Limits
 from replique.grammar_service.compiler.work import pacing
 from tests.support.grammars import (

@@ -10,8 +10,8 @@ import pytest
 from tokenizers import Tokenizer, decoders, models
 
 from replique import GrammarCompiler, GrammarError
-from replique.constraints import Choice, ControlToken, FreeText, GrammarSpec, Regex
-from replique.vocabulary import Vocabulary
+from replique.core.constraints import Choice, ControlToken, FreeText, GrammarSpec, Regex
+from replique.core.vocabulary import Vocabulary
 from tests.support.grammars import (
     CONTROL,
     END,

@@ -10,7 +10,7 @@ import interegular
 import pytest
 import regex
 
-from replique.constraints import (
+from replique.core.constraints import (
     Choice,
     Concat,
     ControlToken,
@@ -20,9 +20,9 @@ from replique.constraints import (
     Regex,
     Repeat,
 )
+from replique.core.vocabulary import Vocabulary
 from replique.errors import GrammarError
 from replique.grammar_service.compiler import Cache, GrammarCompiler, Limits
-from replique.vocabulary import Vocabulary
 from tests.support.grammars import (
     CONTROL,
     END,

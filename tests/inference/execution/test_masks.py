@@ -4,13 +4,13 @@ import numpy as np
 import pytest
 import torch
 
-from replique.constraints import GrammarSpec, Regex
+from replique.core.constraints import GrammarSpec, Regex
+from replique.core.request import GenerationRequest, SamplingParams, WorkerInfo
 from replique.inference.execution import masks
 from replique.inference.execution.masks import MaskTable, StepMasks
 from replique.inference.masks.source import SessionMasks
 from replique.inference.scheduling.plan import Piece
 from replique.inference.scheduling.sequence import Sequence
-from replique.request import GenerationRequest, SamplingParams, WorkerInfo
 from tests.support import gpu
 
 MODEL = WorkerInfo("fake", vocab_size=64, max_model_len=64, eos_token_ids=(0,))

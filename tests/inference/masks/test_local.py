@@ -6,7 +6,7 @@ from tests.support.mesh import environment
 SCRIPT = """
 import sys, threading
 from replique.inference.masks.local import LocalMasks
-from replique.vocabulary import Vocabulary
+from replique.core.vocabulary import Vocabulary
 
 source = LocalMasks(Vocabulary((b"a", b""), (1,)), 8, print)
 source.flush()

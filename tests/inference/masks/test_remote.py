@@ -7,12 +7,12 @@ from concurrent.futures import ThreadPoolExecutor
 import grpc
 import pytest
 
-from replique.discovery import Endpoint, Resolver
 from replique.errors import UnavailableError
-from replique.grammar_service.compiler.version import GRAMMAR_VERSION
+from replique.grammar_service.protocol.version import GRAMMAR_VERSION
 from replique.inference.masks.remote import MAX_LOST_PODS, RemoteMasks
 from replique.proto import grammar_pb2, grammar_pb2_grpc
-from replique.rpc import Security
+from replique.runtime.discovery import Endpoint, Resolver
+from replique.runtime.rpc import Security
 from tests.support.masks import SPECS, VOCABULARY, Decoder, connected, people, wait_for_streams
 from tests.support.mesh import start_grammar, wait_until
 

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from replique.errors import GrammarError
-from replique.grammar_service.calls import Answer
-from replique.grammar_service.compiler.packing import Mask
+from replique.grammar_service.protocol.calls import Answer
+from replique.grammar_service.protocol.packing import Mask
 from replique.inference.masks.rows import RowTable
 
 

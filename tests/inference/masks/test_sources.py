@@ -5,7 +5,7 @@ import threading
 
 import pytest
 
-from replique.constraints import Choice, GrammarSpec, Regex
+from replique.core.constraints import Choice, GrammarSpec, Regex
 from replique.errors import GrammarError
 from replique.inference.masks.local import LocalMasks
 from replique.inference.masks.remote import RemoteMasks

@@ -4,7 +4,7 @@ import pytest
 import torch
 from tokenizers import Tokenizer
 
-from replique.hub import resolve_model
+from replique.runtime.hub import resolve_model
 from tests.support.checkpoints import ARCHITECTURES, write_checkpoint
 from tests.support.decoding import (
     DEVICES,

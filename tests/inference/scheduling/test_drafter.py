@@ -1,6 +1,6 @@
+from replique.core.request import GenerationRequest, SamplingParams, WorkerInfo
 from replique.inference.scheduling.drafter import Drafter
 from replique.inference.scheduling.sequence import Sequence
-from replique.request import GenerationRequest, SamplingParams, WorkerInfo
 
 MODEL = WorkerInfo("fake", vocab_size=2**20, max_model_len=64, eos_token_ids=())
 

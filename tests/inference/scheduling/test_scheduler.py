@@ -1,7 +1,7 @@
+from replique.core.request import GenerationRequest, WorkerInfo
 from replique.inference.scheduling.plan import Sampled
 from replique.inference.scheduling.scheduler import Capacity, Scheduler
 from replique.inference.scheduling.sequence import Sequence
-from replique.request import GenerationRequest, WorkerInfo
 
 MODEL = WorkerInfo("fake", vocab_size=100, max_model_len=64, eos_token_ids=())
 

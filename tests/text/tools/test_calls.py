@@ -7,10 +7,10 @@ import jsonschema
 import numpy as np
 import pytest
 
+from replique.core.request import TokenEvent, WorkerInfo
+from replique.core.vocabulary import Vocabulary
 from replique.frontend import Chat, Frontend, Options
 from replique.grammar_service.compiler import GrammarCompiler
-from replique.request import TokenEvent, WorkerInfo
-from replique.vocabulary import Vocabulary
 from tests.support.scripted import ScriptedStream
 from tests.support.templates import say, tool, write_family
 

@@ -1,0 +1,107 @@
+"""/v1/chat/completions"""
+
+from collections.abc import Mapping, Sequence
+from typing import Annotated, ClassVar, Literal
+
+from pydantic import Field
+
+from replique.api.encoding import Json
+from replique.api.exchange import (
+    ChoicesExchange,
+    ChoicesRequest,
+    Context,
+    check_output_wanted,
+)
+from replique.api.logprobs import LogprobsWriter
+from replique.core.request import TokenLogprobs
+from replique.errors import RequestError
+from replique.frontend import Chat, Completion, Delta, Scoring
+from replique.frontend.fields import Flag
+from replique.frontend.options import TopCount
+from replique.text.tools.parser import CallDelta
+
+
+class ChatRequest(ChoicesRequest, Chat):
+    logprobs: Flag = False
+    top_logprobs: TopCount = 0
+    modalities: Annotated[list[Literal["text"]], Field(fail_fast=True)] | None = None
+
+    unsupported: ClassVar[Mapping[str, str]] = {
+        **ChoicesRequest.unsupported,
+        "audio": "audio is not supported",
+        "chat_template": "cannot be set by a request; start the server with --chat-template",
+        "echo": "is not supported in chat; use /v1/completions",
+        "functions": "is not supported; use tools",
+        "function_call": "is not supported; use tool_choice",
+        "web_search_options": "web search is not supported",
+    }
+
+
+class ChatExchange(ChoicesExchange):
+    id_prefix = "chatcmpl"
+    whole_object = "chat.completion"
+    chunk_object = "chat.completion.chunk"
+
+    def __init__(self, context: Context, body: Json) -> None:
+        self.request = request = ChatRequest.parse(body)
+        super().__init__(context, request)
+        check_output_wanted(request)
+        if request.top_logprobs and not request.logprobs:
+            raise RequestError("top_logprobs", "needs logprobs to be true")
+        scoring = Scoring(
+            request.top_logprobs if request.logprobs else None, request.prompt_logprobs
+        )
+        self.completions = context.frontend.prepare_chat(request, request, scoring)
+        self._writer = LogprobsWriter(
+            context.frontend.tokenizer, as_token_ids=request.return_tokens_as_token_ids
+        )
+
+    def whole(self) -> Json:
+        reply = super().whole() | self._prompt_token_ids()
+        if (top := self.request.prompt_logprobs) is not None:
+            reply["prompt_logprobs"] = self._writer.ranked(self.completions[0].prompt_logprobs, top)
+        return reply
+
+    def whole_choice(self, index: int, completion: Completion) -> Json:
+        message: Json = {"role": "assistant", "content": completion.text, "refusal": None}
+        if completion.calls:
+            message["content"] = completion.text or None
+            message["tool_calls"] = [call.as_json() for call in completion.calls]
+        return {"message": message, "logprobs": self._logprobs(completion.logprobs)}
+
+    def opening(self) -> bytes:
+        super().opening()
+        role = {
+            "delta": {"role": "assistant", "content": ""},
+            "logprobs": None,
+            "finish_reason": None,
+        }
+        return b"".join(
+            self.chunk({"index": index, **role}, None if index else self._prompt_token_ids())
+            for index in range(len(self.completions))
+        )
+
+    def delta_choice(self, delta: Delta) -> Json:
+        news: Json = {"content": delta.text} if delta.text else {}
+        if delta.calls:
+            news["tool_calls"] = [self._call(delta.choice, call) for call in delta.calls]
+        return {"delta": news, "logprobs": self._logprobs(delta.logprobs)}
+
+    def _call(self, choice: int, call: CallDelta) -> Json:
+        if call.name is None:
+            return {"index": call.position, "function": {"arguments": call.arguments}}
+        return {
+            "index": call.position,
+            "id": self.completions[choice].calls[call.position].id,
+            "type": "function",
+            "function": {"name": call.name, "arguments": call.arguments},
+        }
+
+    def _logprobs(self, scores: Sequence[TokenLogprobs]) -> Json | None:
+        if not self.request.logprobs:
+            return None
+        return {"content": self._writer.entries(scores), "refusal": None}
+
+    def _prompt_token_ids(self) -> Json:
+        wanted = self.request.return_token_ids
+        return {"prompt_token_ids": self.completions[0].prompt_ids} if wanted else {}

@@ -1,0 +1,39 @@
+"""SGLang's /generate."""
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+
+from replique.api.encoding import Json, event
+from replique.api.exchange import Context, Events, Exchange, check_choice_count
+from replique.frontend import Completion, Delta
+from replique.frontend.sglang import GenerateRequest
+
+
+class GenerateExchange(Exchange):
+    def __init__(self, context: Context, body: Json) -> None:
+        self._request = request = GenerateRequest.parse(body)
+        field = "input_ids" if request.text is None else "text"
+        check_choice_count(field, len(request.prompts))
+        check_choice_count(field, sum(options.n for options in request.options()))
+        self.streams = request.stream
+        self.completions = request.prepare(context.frontend)
+        self._finished: set[int] = set()
+
+    def whole(self) -> Json | list[Json]:
+        results = [self._request.result(completion) for completion in self.completions]
+        return results if self._request.is_batch else results[0]
+
+    def events(self, deltas: Sequence[Delta]) -> Events:
+        # Each event repeats all that came before, so one for each choice says everything.
+        changed = sorted({delta.choice for delta in deltas} - self._finished)
+        outputs = {index: self.completions[index].snapshot() for index in changed}
+        self._finished.update(index for index in changed if outputs[index].finish_reason)
+        scores = sum(each.prompt_scores + each.output_scores for each in outputs.values())
+        return Events(partial(self._results, outputs), scores)
+
+    def _results(self, outputs: Mapping[int, Completion]) -> bytes:
+        events = []
+        for index, output in outputs.items():
+            result = self._request.result(output)
+            events.append(event(result | {"index": index} if self._request.is_batch else result))
+        return b"".join(events)

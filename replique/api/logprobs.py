@@ -1,0 +1,91 @@
+"""Logprobs in the shapes that OpenAI's and vLLM's routes give them."""
+
+from collections.abc import Sequence
+
+from replique.api.encoding import Json
+from replique.core.request import TokenLogprobs
+from replique.text.detokenizer import Detokenizer
+from replique.text.tokenizer import Tokenizer
+
+_FLOOR = -9999.0  # JSON has no -inf.
+
+
+class LogprobsWriter:
+    def __init__(self, tokenizer: Tokenizer, *, as_token_ids: bool = False) -> None:
+        self._tokenizer = tokenizer
+        self.label = "token_id:{}".format if as_token_ids else tokenizer.label
+
+    def entries(self, scores: Sequence[TokenLogprobs], top: int | None = None) -> list[Json]:
+        """Chat's list. The entries' bytes spell the output, so a control token has none."""
+        return [
+            {
+                **self._entry(score.token_id, score.logprob),
+                "top_logprobs": [self._entry(*each) for each in score.top[:top]],
+            }
+            for score in scores
+        ]
+
+    def ranked(self, scores: Sequence[TokenLogprobs], top: int) -> list[Json | None]:
+        """vLLM's `prompt_logprobs`. A token outside the likeliest has no rank."""
+        positions: list[Json | None] = [None]
+        for score in scores:
+            ranks = {token_id: rank for rank, (token_id, _) in enumerate(score.top, 1)}
+            listed = [(score.token_id, score.logprob), *score.top[:top]]
+            positions.append(
+                {
+                    str(token_id): {
+                        "logprob": max(logprob, _FLOOR),
+                        "rank": ranks.get(token_id),
+                        "decoded_token": self.label(token_id),
+                    }
+                    for token_id, logprob in listed
+                }
+            )
+        return positions
+
+    def _entry(self, token_id: int, logprob: float) -> Json:
+        spelling = list(self._tokenizer.spell(token_id))
+        return {"token": self.label(token_id), "logprob": max(logprob, _FLOOR), "bytes": spelling}
+
+
+class LogprobColumns:
+    """The completions route's parallel lists, for one choice, handed out piece by piece."""
+
+    def __init__(self, writer: LogprobsWriter, tokenizer: Tokenizer, top: int) -> None:
+        self._label = writer.label
+        self._tokenizer = tokenizer
+        self._top = top
+        self._detokenizer = Detokenizer(tokenizer.spell)
+        self._offset = 0
+        self._columns = _no_columns()
+
+    def add_prompt(self, first_id: int, scores: Sequence[TokenLogprobs], length: int) -> None:
+        """`length` is that of the echoed text, where the output's offsets begin."""
+        self._detokenizer = Detokenizer(self._tokenizer.spell_with_controls)
+        self._add_row(first_id, None, None)
+        self.add(scores)
+        self._detokenizer = Detokenizer(self._tokenizer.spell)
+        self._offset = length
+
+    def add(self, scores: Sequence[TokenLogprobs]) -> None:
+        for score in scores:
+            listed = (*score.top[: self._top], (score.token_id, score.logprob))
+            top: dict[str, float] = {}
+            for token_id, logprob in listed:  # Two tokens may look alike; the likelier stays.
+                top.setdefault(self._label(token_id), max(logprob, _FLOOR))
+            self._add_row(score.token_id, max(score.logprob, _FLOOR), top)
+
+    def take(self) -> Json:
+        columns, self._columns = self._columns, _no_columns()
+        return columns
+
+    def _add_row(self, token_id: int, logprob: float | None, top: Json | None) -> None:
+        self._columns["tokens"].append(self._label(token_id))
+        self._columns["token_logprobs"].append(logprob)
+        self._columns["top_logprobs"].append(top)
+        self._columns["text_offset"].append(self._offset)
+        self._offset += len(self._detokenizer.feed(token_id))
+
+
+def _no_columns() -> Json:
+    return {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}

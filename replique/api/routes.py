@@ -1,0 +1,83 @@
+"""The routes as plain calls, for the HTTP app and for commands that have no server."""
+
+import asyncio
+import secrets
+from collections.abc import Callable
+from typing import Any
+
+from replique.api.chat import ChatExchange
+from replique.api.completions import CompletionsExchange
+from replique.api.encoding import Json
+from replique.api.errors import StatusError
+from replique.api.exchange import Context, Exchange
+from replique.api.generate import GenerateExchange
+from replique.api.limits import check_totals
+from replique.api.responses import ResponsesExchange
+from replique.api.tokens import detokenize, tokenize
+from replique.errors import RequestError, UnavailableError
+from replique.frontend import Frontend
+
+ROUTES: dict[str, Callable[[Context, Json], Exchange | Json]] = {
+    "/v1/chat/completions": ChatExchange,
+    "/v1/completions": CompletionsExchange,
+    "/v1/responses": ResponsesExchange,
+    "/generate": GenerateExchange,
+    "/tokenize": tokenize,
+    "/detokenize": detokenize,
+    "/v1/tokenize": tokenize,
+    "/v1/detokenize": detokenize,
+}
+
+
+class Api:
+    def __init__(
+        self,
+        frontend: Frontend,
+        model_names: tuple[str, ...] = (),
+        report_cached_tokens: bool = False,
+    ) -> None:
+        """With no `model_names`, a request may call the model anything."""
+        self.frontend = frontend
+        self._model_names = model_names
+        self._report_cached_tokens = report_cached_tokens
+
+    async def call(self, route: str, body: Json) -> Any:
+        """The whole reply to a request, whatever its `stream` says. Raises `RepliqueError`."""
+        exchange = await asyncio.to_thread(self.prepare, route, body)
+        if not isinstance(exchange, Exchange):
+            return exchange
+        async with self.frontend.generate(exchange.completions) as generation:
+            await generation.finish()
+        return exchange.whole()
+
+    def prepare(self, route: str, body: Json) -> Exchange | Json:
+        """Check and tokenise a request, which blocks. If nothing is to be generated, answer it."""
+        if route not in ROUTES:
+            raise StatusError(404, "not_found", f"There is no route {route!r:.100}.")
+        if not isinstance(body, dict):
+            raise RequestError("", "The body must be a JSON object.")
+        model = self.model_name(body.get("model"))
+        context = Context(self.frontend, model, secrets.token_hex(12), self._report_cached_tokens)
+        prepared = ROUTES[route](context, body)
+        if isinstance(prepared, Exchange):
+            check_totals(prepared.completions)
+        return prepared
+
+    def model_name(self, asked: Any) -> str:
+        """The name that the reply gives the model."""
+        names = self._model_names
+        if asked is not None and not isinstance(asked, str):
+            raise RequestError("model", "must be a string")
+        if asked and names and asked not in names:
+            message = f"model: {asked!r:.200} does not exist; this server has {', '.join(names)}"
+            raise StatusError(404, "model_not_found", message, "model")
+        return asked or (names[0] if names else "")
+
+    def model_card(self, name: str) -> Json:
+        card: Json = {"id": name, "object": "model", "created": 0, "owned_by": "replique"}
+        try:
+            model = self.frontend.stream.info()
+        except UnavailableError:
+            return card | {"max_model_len": None, "system_fingerprint": None}
+        fingerprint = self.frontend.fingerprint(model.fingerprint)
+        return card | {"max_model_len": model.max_model_len, "system_fingerprint": fingerprint}

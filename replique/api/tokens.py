@@ -1,0 +1,72 @@
+"""/tokenize and /detokenize, with vLLM's fields and SGLang's, which may be batches."""
+
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, Field, PlainValidator
+
+from replique.api.encoding import Json
+from replique.api.exchange import Context
+from replique.core.validation import check_token_ids
+from replique.errors import RequestError
+from replique.frontend import Chat
+from replique.frontend.fields import Fields, Flag, Text, listed, token_id_lists
+
+MAX_BATCH = 32_768
+
+_Prompts = Annotated[
+    list[Text], Field(max_length=MAX_BATCH, fail_fast=True), BeforeValidator(listed)
+]
+
+
+class TokenizeRequest(Fields):
+    prompt: _Prompts | None = None
+    add_special_tokens: Flag | None = None
+    return_token_strs: Flag = False
+
+
+class DetokenizeRequest(Fields):
+    tokens: Annotated[list[list[int]], PlainValidator(token_id_lists)]
+    skip_special_tokens: Flag = False
+
+
+def tokenize(context: Context, body: Json) -> Json:
+    request, frontend = TokenizeRequest.parse(body), context.frontend
+    tokenizer, max_model_len = frontend.tokenizer, frontend.stream.info().max_model_len
+    if (request.prompt is None) == (body.get("messages") is None):
+        raise RequestError("prompt", "give either prompt or messages")
+    if request.prompt is not None:
+        frontend.check_overlong(sum(len(each.encode()) for each in request.prompt), "prompt")
+        special = request.add_special_tokens is not False
+        tokens = [tokenizer.encode(each, add_special_tokens=special) for each in request.prompt]
+    else:
+        prompt, _ = frontend.render_chat(Chat.parse(body))
+        frontend.check_overlong(len(prompt.encode()), "messages")
+        special = bool(request.add_special_tokens)
+        tokens = [tokenizer.encode_escaped(prompt, add_special_tokens=special)]
+
+    is_batch = isinstance(body.get("prompt"), list)
+    labels = None
+    if request.return_token_strs:
+        labels = _shaped([list(map(tokenizer.label, each)) for each in tokens], is_batch)
+    return {
+        "count": _shaped(list(map(len, tokens)), is_batch),
+        "max_model_len": max_model_len,
+        "tokens": _shaped(tokens, is_batch),
+        "token_strs": labels,
+    }
+
+
+def detokenize(context: Context, body: Json) -> Json:
+    request, frontend = DetokenizeRequest.parse(body), context.frontend
+    vocab_size, skip = frontend.stream.info().vocab_size, request.skip_special_tokens
+    if len(request.tokens) > MAX_BATCH:
+        raise RequestError("tokens", f"must have at most {MAX_BATCH} lists; split it")
+    for tokens in request.tokens:
+        check_token_ids("tokens", tokens, vocab_size)
+    texts = [frontend.tokenizer.decode(each, skip_special_tokens=skip) for each in request.tokens]
+    text = _shaped(texts, is_batch=request.tokens == body["tokens"])
+    return {"prompt": text, "text": text}
+
+
+def _shaped(values: list[Any], is_batch: bool) -> Any:
+    return values if is_batch else values[0]

@@ -1,0 +1,111 @@
+"""What goes into a worker and what comes out: token ids, never text."""
+
+from collections.abc import AsyncGenerator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple, Protocol
+
+from replique.core.constraints import GrammarSpec
+from replique.errors import RepliqueError
+
+FinishReason = Literal["stop", "length"]
+
+
+@dataclass(frozen=True, slots=True)
+class SamplingParams:
+    """How one choice of one request picks its tokens, and when it ends."""
+
+    temperature: float = 1.0
+    top_k: int = 0
+    """0 keeps every token."""
+    top_p: float = 1.0
+    min_p: float = 0.0
+    seed: int = 0
+    """A signed 64-bit integer."""
+    choice: int = 0
+    """Which of a request's `n` choices this is. It keys the noise together with the seed."""
+    repetition_penalty: float = 1.0
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    max_tokens: int | None = None
+    """None means the rest of the context. Resumed tokens count. 0 only scores the prompt."""
+    min_tokens: int = 0
+    ignore_eos: bool = False
+    stop_token_ids: tuple[int, ...] = ()
+    logprobs: int | None = None
+    """Report each output token's logprob, and this many of the likeliest alternatives."""
+    prompt_logprobs: int | None = None
+    """The same for prompt tokens, from `prompt_logprobs_start` on."""
+    prompt_logprobs_start: int = 1
+    """At least 1, since nothing predicts the first token. Earlier pages may come from the cache."""
+
+
+@dataclass(frozen=True, slots=True)
+class GenerationRequest:
+    """One sequence to generate. Workers with one fingerprint all give it the same bits."""
+
+    request_id: str
+    prompt_ids: Sequence[int]
+    sampling: SamplingParams = field(default_factory=SamplingParams)
+    grammar: GrammarSpec | None = None
+    resume_ids: Sequence[int] = ()
+    """Output that another worker already produced. It is not reported again."""
+    draft_ids: Sequence[int] = ()
+    """A guess at the whole output, checked in one pass. It changes the speed, never the result."""
+    cache_salt: str = ""
+    """Only requests with the same salt share cached pages."""
+
+
+class TokenLogprobs(NamedTuple):
+    """Raw log-probabilities at one position: before masks, penalties and temperature."""
+
+    token_id: int
+    logprob: float
+    top: tuple[tuple[int, float], ...] = ()
+    """(token id, logprob), likeliest first; ties go to the lower id."""
+
+
+@dataclass(slots=True)
+class TokenEvent:
+    """News of one request.
+
+    The first event has no tokens: it says that the request is accepted and its grammar compiled.
+    The last has a `finish_reason` or an `error`.
+    """
+
+    request_id: str
+    token_ids: Sequence[int] = ()
+    """A token that ends the output with "stop" is included."""
+    logprobs: Sequence[TokenLogprobs] = ()
+    prompt_logprobs: Sequence[TokenLogprobs] = ()
+    """All of them at once, in the event with the first output token (or the last event)."""
+    finish_reason: FinishReason | None = None
+    error: RepliqueError | None = None
+    fingerprint: str = ""
+    """The serving worker's. Set in the first event."""
+    cached_tokens: int = 0
+    """Prompt tokens found in the prefix cache. Set from the first output token on."""
+    steered: bool = False
+    """Whether `finish_within` has narrowed a mask so far."""
+
+
+@dataclass(frozen=True, slots=True)
+class WorkerInfo:
+    """What callers need to know of a loaded model."""
+
+    fingerprint: str
+    vocab_size: int
+    max_model_len: int
+    eos_token_ids: tuple[int, ...]
+
+
+class TokenStream(Protocol):
+    """Where tokens come from: a step loop in this process, or a pool of workers over gRPC."""
+
+    def info(self) -> WorkerInfo:
+        """Describe the model, or raise `UnavailableError` when no request can be served now."""
+        ...
+
+    def generate(self, request: GenerationRequest) -> AsyncGenerator[TokenEvent, None]:
+        """Yield the request's events, raising an event's `error`. Closing it aborts the request."""
+        ...

@@ -1,0 +1,191 @@
+"""The real hub client against a small hub of our own."""
+
+import hashlib
+import json
+import shutil
+import subprocess
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import urlsplit
+
+import pytest
+from huggingface_hub import constants, snapshot_download
+
+from replique.errors import StartupError
+from replique.runtime.hub import resolve_model, weight_files
+from tests.support.checkpoints import write_checkpoint
+
+MODEL = "team/tiny"
+OLD, NEW = "a" * 40, "b" * 40
+SHARDS = {"model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors"}
+TEXT = {"config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json"}
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        hub, path = self.server, urlsplit(self.path).path
+        hub.requests.append(path)
+        route = path.removeprefix("/api/models").removeprefix(f"/{MODEL}")
+        kind, revision, name = [*route.split("/", 3), "", "", ""][1:4]
+        commit = {"": hub.main, "main": hub.main, OLD: OLD, NEW: NEW}.get(revision)
+        files = {file.name: file.read_bytes() for file in hub.folder.iterdir()}
+        if MODEL not in path:
+            self.reply(404, {"X-Error-Code": "RepoNotFound"})
+        elif commit is None:
+            self.reply(404, {"X-Error-Code": "RevisionNotFound"})
+        elif kind == "tree":
+            tree = [
+                {"type": "file", "path": name, "size": len(data), "oid": etag(data)}
+                for name, data in files.items()
+            ]
+            self.reply(200, {}, json.dumps(tree).encode())
+        elif kind != "resolve":
+            info = {"id": MODEL, "sha": commit, "siblings": [{"rfilename": n} for n in files]}
+            self.reply(200, {}, json.dumps(info).encode())
+        elif hub.gated:
+            self.reply(403, {"X-Error-Code": "GatedRepo"})
+        else:
+            self.reply(200, {"X-Repo-Commit": commit, "ETag": etag(files[name])}, files[name])
+
+    do_HEAD = do_GET
+
+    def reply(self, status, headers, body=b""):
+        self.send_response(status)
+        for name, value in {**headers, "Content-Length": len(body)}.items():
+            self.send_header(name, value)
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    def log_message(self, *arguments):
+        pass
+
+
+def etag(data):
+    return hashlib.sha1(data).hexdigest()
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.folder = write_checkpoint(tmp_path / "repository", shards=2)
+        for unneeded in ("consolidated.safetensors", "pytorch_model.bin", "trainer_state.json"):
+            (server.folder / unneeded).write_text(unneeded)
+        server.cache, server.requests = tmp_path / "cache", []
+        server.main, server.gated = OLD, False
+        endpoint = f"http://127.0.0.1:{server.server_port}"
+        template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, endpoint)
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setattr(constants, "ENDPOINT", endpoint)
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(server.cache))
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        yield server
+        server.shutdown()
+
+
+def names(folder):
+    return {path.name for path in folder.iterdir()}
+
+
+def state(folder):
+    return {path: path.lstat().st_ctime_ns for path in folder.rglob("*")}
+
+
+def test_only_the_needed_files_are_fetched(hub):
+    assert names(resolve_model(MODEL, weights=False)) == TEXT
+    assert names(resolve_model(MODEL)) == TEXT | SHARDS | {"model.safetensors.index.json"}
+
+
+@pytest.mark.parametrize("file_list", [True, False])
+@pytest.mark.parametrize("revision", [None, OLD])
+def test_a_downloaded_model_needs_no_request_and_no_write(hub, revision, file_list):
+    folder = resolve_model(MODEL, revision)
+    if not file_list:
+        shutil.rmtree(folder.parents[1] / "trees", ignore_errors=True)
+    shutil.rmtree(hub.cache / ".locks")
+    hub.requests.clear()
+    before = state(hub.cache)
+    assert resolve_model(MODEL, revision) == resolve_model(MODEL, revision, weights=False) == folder
+    assert (hub.requests, state(hub.cache)) == ([], before)
+
+
+def test_a_newer_commit_is_used_only_when_named_or_downloaded(hub):
+    resolve_model(MODEL)
+    hub.main = NEW
+    assert resolve_model(MODEL, NEW).name == NEW
+    assert resolve_model(MODEL).name == OLD
+    snapshot_download(MODEL)  # What `hf download` calls.
+    assert resolve_model(MODEL).name == NEW
+
+
+def test_a_partial_snapshot_is_completed_at_its_own_commit(hub):
+    folder = resolve_model(MODEL, weights=False)
+    hub.main = NEW
+    assert resolve_model(MODEL) == folder
+    assert names(folder) > SHARDS
+
+
+@pytest.mark.parametrize("lost", [min(SHARDS), "model.safetensors.index.json", "tokenizer.json"])
+def test_an_interrupted_download_is_finished(hub, lost):
+    (resolve_model(MODEL) / lost).unlink()
+    assert (resolve_model(MODEL) / lost).exists()
+
+
+def test_offline_a_minor_file_is_done_without_but_a_shard_is_not(hub, monkeypatch, caplog):
+    folder = resolve_model(MODEL)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    (folder / "generation_config.json").unlink()
+    assert resolve_model(MODEL) == folder
+    assert "without generation_config.json" in caplog.text
+    (folder / min(SHARDS)).unlink()
+    with pytest.raises(StartupError, match=r"not fully downloaded.*HF_HUB_OFFLINE"):
+        resolve_model(MODEL)
+
+
+def remove(hub, pattern):
+    for path in hub.folder.glob(pattern):
+        path.unlink()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "prepare", "message"),
+    [
+        (["team/absent"], None, "neither a folder nor a model on the hub"),
+        (["./absent/folder"], None, "neither a folder nor a hub id"),
+        ([""], None, "neither a folder nor a hub id"),
+        ([sys.executable], None, "is a file"),
+        ([MODEL, "v9"], None, "no revision 'v9'"),
+        ([MODEL], lambda hub: setattr(hub, "gated", True), "gated.*HF_TOKEN"),
+        ([MODEL], lambda hub: remove(hub, "model*"), "no safetensors weights"),
+        ([MODEL], lambda hub: remove(hub, "config.json"), "no config.json"),
+        ([MODEL], lambda hub: hub.cache.touch(), "cannot be saved in .*HF_HOME"),
+        ([MODEL], lambda hub: (hub.shutdown(), hub.server_close()), "cannot be downloaded"),
+    ],
+)
+def test_each_failure_is_one_sentence(hub, arguments, prepare, message):
+    if prepare:
+        prepare(hub)
+    with pytest.raises(StartupError, match=message) as caught:
+        resolve_model(*arguments)
+    assert "\n" not in str(caught.value)
+
+
+def test_a_folder_is_taken_as_it_is(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path.parent))
+    assert resolve_model(str(tmp_path)) == resolve_model(f"~/{tmp_path.name}") == tmp_path
+
+
+def test_weights_may_have_a_quantisers_name(tmp_path):
+    for name in ("gptq_model-4bit-128g", "consolidated", "adapter_model", "._gptq_model"):
+        (tmp_path / f"{name}.safetensors").touch()
+    assert weight_files(tmp_path) == [tmp_path / "gptq_model-4bit-128g.safetensors"]
+
+
+def test_importing_is_light():
+    heavy = "{'huggingface_hub', 'httpx', 'numpy', 'torch', 'numba'}"
+    modules = "replique.runtime.hub, replique.runtime.build_caches"
+    code = f"import sys, {modules}; assert not {heavy} & set(sys.modules)"
+    subprocess.run([sys.executable, "-c", code], check=True)
