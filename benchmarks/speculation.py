@@ -14,9 +14,12 @@ from tokenizers import Tokenizer
 
 sys.path.insert(0, str(Path(__file__).parents[1]))  # So that it runs from a bare checkout.
 
+from functools import partial
+
 from benchmarks.harness import add_model_arguments, run, start_worker
 from replique.core.constraints import GrammarSpec, JsonSchema
 from replique.core.request import GenerationRequest, SamplingParams
+from replique.grammar_service.in_process import InProcessPod
 from replique.inference.masks.local import LocalMasks
 from replique.inference.worker import Worker
 
@@ -74,7 +77,8 @@ def tasks(worker: Worker) -> dict[str, list[GenerationRequest]]:
 def measure(arguments: argparse.Namespace, speculation: bool) -> dict[str, dict]:
     """Requests run one at a time, prompts included, with no help from the prefix cache."""
     results = {}
-    with start_worker(arguments, LocalMasks, speculation=speculation, prefix_cache=False) as worker:
+    masks = partial(LocalMasks, pod=InProcessPod)
+    with start_worker(arguments, masks, speculation=speculation, prefix_cache=False) as worker:
         for name, requests in tasks(worker).items():
             run(worker, [replace(requests[0], sampling=SamplingParams(max_tokens=2))])
             before = worker.stats()

@@ -99,12 +99,12 @@ class Connection:
         self._sessions.open(session, spec, message.request_id[:_MAX_REQUEST_ID_LENGTH])
         return True
 
-    def _defer(self, finish: Callable[[], Outcome | None]) -> None:
+    def _defer(self, finish: Callable[[], list[Outcome]]) -> None:
         self._loop.call_soon_threadsafe(self._collect, finish)
 
-    def _collect(self, finish: Callable[[], Outcome | None]) -> None:
-        if outcome := finish():
-            self._unsent.append(outcome)
+    def _collect(self, finish: Callable[[], list[Outcome]]) -> None:
+        if outcomes := finish():
+            self._unsent += outcomes
             self._stirred.set()
 
     async def _speak_unasked(self) -> None:

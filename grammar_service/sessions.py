@@ -38,8 +38,8 @@ class _Session:
 class SessionGroup:
     """Answers quick calls at once, and slow ones from the lane.
 
-    One thread owns the group. `defer` is called on the lane's threads, and must have its argument
-    called on the owner's; that gives the outcome, or None if the session was closed meanwhile.
+    One thread owns the group. Other threads hand `defer` a callback, which the owner must call.
+    It returns the call's outcome, or nothing if the session has been closed since.
     `prefetch` may wait for another pod's work on a grammar, before it is compiled.
     """
 
@@ -48,7 +48,7 @@ class SessionGroup:
         compiler: "GrammarCompiler",
         lane: SlowLane,
         stats: Stats,
-        defer: Callable[[Callable[[], Outcome | None]], None],
+        defer: Callable[[Callable[[], list[Outcome]]], None],
         prefetch: Callable[[GrammarSpec], None] | None = None,
         max_draft: int = MAX_DRAFT_TOKENS,
     ) -> None:
@@ -118,7 +118,7 @@ class SessionGroup:
         def work(checkpoint: Callable[[], None]) -> None:
             outcome = self._attempt(state, call, checkpoint, may_compile=True)
             state.slow = not opening and job.seconds > QUICK_SECONDS * (1 + len(call.draft))
-            self._defer(partial(self._finish, state, outcome))
+            self._defer(partial(self._finish_deferred, state, outcome))
 
         opening = state.matcher is None
         prepare = partial(self._prefetch, state.spec) if opening and self._prefetch else None
@@ -126,9 +126,11 @@ class SessionGroup:
         self._stats.slow_calls += not opening
         self._lane.submit(job, key=state.spec if opening else None)
 
-    def _finish(self, state: _Session, outcome: Outcome) -> Outcome | None:
-        if self._sessions.get(outcome.session) is not state:
-            return None
+    def _finish_deferred(self, state: _Session, outcome: Outcome) -> list[Outcome]:
+        is_open = self._sessions.get(outcome.session) is state
+        return [self._finish(state, outcome)] if is_open else []
+
+    def _finish(self, state: _Session, outcome: Outcome) -> Outcome:
         state.job = None
         if isinstance(outcome, Answer):
             self._stats.masks += len(outcome.masks)

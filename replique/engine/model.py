@@ -11,6 +11,7 @@ from replique.core.constraints import Constraint, GrammarSpec
 from replique.core.request import GenerationRequest, SamplingParams, TokenEvent, WorkerInfo
 from replique.engine.no_tokenizer import NoTokenizer
 from replique.frontend import Frontend
+from replique.grammar_service.in_process import InProcessPod
 from replique.inference.config import WorkerConfig
 from replique.runtime.build_caches import use_build_caches
 from replique.runtime.hub import resolve_model
@@ -44,7 +45,8 @@ class LocalModel:
         from replique.inference.masks.local import LocalMasks
         from replique.inference.worker import Worker
 
-        self.worker = Worker(config, functools.partial(LocalMasks, limits=limits(settings)))
+        pod = functools.partial(InProcessPod, limits=limits(settings))
+        self.worker = Worker(config, functools.partial(LocalMasks, pod=pod))
         self._stream = LocalStream(self.worker)
         self.fingerprint = self.frontend.fingerprint()
 

@@ -19,9 +19,9 @@ from replique.errors import (
 from replique.inference.config import WorkerConfig
 from replique.inference.execution.ranks import Followers
 from replique.inference.local import LocalStream
-from replique.inference.masks.local import LocalMasks
 from replique.inference.worker import Worker
 from tests.support.checkpoints import write_checkpoint
+from tests.support.invariance import local_masks
 from tests.support.mesh import wait_until
 from tests.support.worker import Caller, generate, request
 
@@ -37,7 +37,7 @@ def config(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def worker(config):
-    with Worker(config, LocalMasks, progress=False) as worker:
+    with Worker(config, local_masks, progress=False) as worker:
         yield worker
 
 

@@ -4,9 +4,11 @@ import random
 import time
 from collections import Counter
 from dataclasses import asdict, replace
+from functools import partial
 
 from replique.core.constraints import GrammarSpec, JsonSchema, Regex
 from replique.core.request import GenerationRequest, SamplingParams
+from replique.grammar_service.in_process import InProcessPod
 from replique.inference.masks.local import LocalMasks
 from replique.inference.masks.source import MaskUpdate
 from replique.inference.worker import Worker
@@ -26,11 +28,17 @@ GROWER = 3
 """The request with a short prompt and a long output. Copies of it outgrow a small cache."""
 
 
+local_masks = partial(LocalMasks, pod=InProcessPod)
+
+
 class LateMasks(LocalMasks):
     """Holds back every few answers for long enough that their rows sit a step out."""
 
     calls = 0
     held_until = 0
+
+    def __init__(self, *arguments):
+        super().__init__(*arguments, pod=InProcessPod)
 
     def advance(self, *arguments):
         self.calls += 1
@@ -146,7 +154,7 @@ def check_invariance(base, variations, seed, count=8, longest_prompt=150, longes
     """
     rng = random.Random(seed)
     plain = replace(base, prefix_cache=False, cuda_graphs=False, overlap=False, speculation=False)
-    with Worker(plain, LocalMasks, progress=False) as worker:
+    with Worker(plain, local_masks, progress=False) as worker:
         fingerprint, grammars = worker.info.fingerprint, worker.masks_available()
         requests = random_requests(
             rng, worker.info, count, longest_prompt, longest_output, grammars

@@ -5,10 +5,11 @@ from tests.support.mesh import environment
 
 SCRIPT = """
 import sys, threading
+from replique.grammar_service.in_process import InProcessPod
 from replique.inference.masks.local import LocalMasks
 from replique.core.vocabulary import Vocabulary
 
-source = LocalMasks(Vocabulary((b"a", b""), (1,)), 8, print)
+source = LocalMasks(Vocabulary((b"a", b""), (1,)), 8, print, pod=InProcessPod)
 source.flush()
 source.poll(0)
 print({"numba", "grpc", "redis"} & set(sys.modules), threading.active_count())

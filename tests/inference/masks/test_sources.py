@@ -7,6 +7,7 @@ import pytest
 
 from replique.core.constraints import Choice, GrammarSpec, Regex
 from replique.errors import GrammarError
+from replique.grammar_service.in_process import InProcessPod
 from replique.inference.masks.local import LocalMasks
 from replique.inference.masks.remote import RemoteMasks
 from tests.support.masks import (
@@ -33,7 +34,7 @@ def pod():
 def new_source(request):
     def build(rows=256, wake=lambda: None):
         if request.param == "local":
-            source = LocalMasks(VOCABULARY, rows, wake)
+            source = LocalMasks(VOCABULARY, rows, wake, pod=InProcessPod)
         else:
             addresses = [request.getfixturevalue("pod").address]
             source = RemoteMasks(VOCABULARY, rows, wake, addresses=addresses)
