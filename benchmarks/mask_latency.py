@@ -94,12 +94,12 @@ def main() -> None:
         figures = {name: measure(client, pods[0], specs) for name in ("cold", "warm")}
         started = context.Event()
         task = (arguments.tokenizer, pods, started)
-        rival = context.Process(target=keep_compiling, args=task, daemon=True)
-        rival.start()
+        other_worker = context.Process(target=keep_compiling, args=task, daemon=True)
+        other_worker.start()
         if not started.wait(300):
             raise SystemExit("The second worker did not start.")
         figures["beside_compiles"] = measure(client, pods[0], specs)
-        rival.kill()
+        other_worker.kill()
         client.source.shutdown()
     pod_load.report(figures, arguments.json)
 

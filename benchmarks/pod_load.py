@@ -103,7 +103,7 @@ class Client:
         deadline = time.monotonic() + 300
         while len(self.source.pods.usable()) < len(pods):
             if time.monotonic() > deadline or not all(pod.is_running() for pod in pods):
-                raise SystemExit(f"A pod did not start: {self.source.pods.trouble}")
+                raise SystemExit(f"A pod did not start: {self.source.pods.last_error}")
             time.sleep(0.05)
 
     @functools.cached_property

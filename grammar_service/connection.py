@@ -10,9 +10,9 @@ from google.protobuf.message import DecodeError
 from replique.core.constraints import GrammarSpec
 from replique.errors import GrammarError, RequestError, UnavailableError
 from replique.grammar_service.compiler import GrammarCompiler
-from replique.grammar_service.lane import SlowLane
 from replique.grammar_service.protocol.calls import MAX_DRAFT_TOKENS, Call, Failure, Outcome
 from replique.grammar_service.protocol.wire import AnswerWriter, read_calls
+from replique.grammar_service.scheduler import JobScheduler
 from replique.grammar_service.sessions import SessionGroup
 from replique.grammar_service.stats import Stats
 from replique.proto import grammar_pb2 as messages
@@ -21,7 +21,7 @@ from replique.proto.grammar_conversions import spec_from_message
 HEARTBEAT_SECONDS = 0.5
 
 _TURN_SECONDS = 0.005
-"""After this long on one message, what is ready is sent and other workers get a turn."""
+"""After this long on one message, the pod sends what is ready and serves other workers."""
 _MAX_REQUEST_ID_LENGTH = 256
 
 
@@ -31,7 +31,7 @@ class Connection:
         context: grpc.aio.ServicerContext,
         slots: int,
         compiler: GrammarCompiler,
-        lane: SlowLane,
+        scheduler: JobScheduler,
         stats: Stats,
         prefetch: Callable[[GrammarSpec], None],
         max_sessions: int,
@@ -41,17 +41,17 @@ class Connection:
         self._max_sessions = max_sessions
         self._loop = asyncio.get_running_loop()
         max_draft = min(slots - 1, MAX_DRAFT_TOKENS)
-        self._sessions = SessionGroup(compiler, lane, stats, self._defer, prefetch, max_draft)
+        self._sessions = SessionGroup(compiler, scheduler, stats, self._defer, prefetch, max_draft)
         self._writer = AnswerWriter(slots)
         self._writing = asyncio.Lock()
         self._unsent: list[Outcome] = []
-        self._stirred = asyncio.Event()
-        self._spoke_at = 0.0
+        self._wakeup = asyncio.Event()
+        self._sent_at = 0.0
         self._draining = False
 
     async def serve(self) -> None:
         """Answer until the worker leaves. Raises `RequestError` if it breaks the protocol."""
-        speaking = asyncio.create_task(self._speak_unasked())
+        sender = asyncio.create_task(self._send_in_background())
         try:
             while (message := await self._context.read()) is not grpc.aio.EOF:
                 if not message.HasField("calls"):
@@ -59,12 +59,12 @@ class Connection:
                 await self._answer(message.calls)
         finally:
             self._sessions.close_all()
-            speaking.cancel()
-            await asyncio.gather(speaking, return_exceptions=True)
+            sender.cancel()
+            await asyncio.gather(sender, return_exceptions=True)
 
     def drain(self) -> None:
         self._draining = True
-        self._stirred.set()
+        self._wakeup.set()
 
     async def _answer(self, message: messages.Calls) -> None:
         try:
@@ -80,7 +80,7 @@ class Connection:
             self._sessions.close(session)
 
     def _take(self, calls: deque[Call], opens: dict[int, messages.Open]) -> Iterator[Call]:
-        """Open each new session as its call comes up, so that this too counts against the turn."""
+        """Open a session only when its call is reached, so that parsing counts towards the turn."""
         while calls:
             call = calls.popleft()
             if call.session not in opens or self._open(opens.pop(call.session)):
@@ -105,25 +105,25 @@ class Connection:
     def _collect(self, finish: Callable[[], list[Outcome]]) -> None:
         if outcomes := finish():
             self._unsent += outcomes
-            self._stirred.set()
+            self._wakeup.set()
 
-    async def _speak_unasked(self) -> None:
-        """Send the slow lane's answers, the notice to leave, and signs of life."""
+    async def _send_in_background(self) -> None:
+        """Send the background jobs' answers, the draining notice, and heartbeats."""
         warned = False
         while True:
-            beat = self._loop.call_later(HEARTBEAT_SECONDS, self._stirred.set)
-            await self._stirred.wait()
-            self._stirred.clear()
+            beat = self._loop.call_later(HEARTBEAT_SECONDS, self._wakeup.set)
+            await self._wakeup.wait()
+            self._wakeup.clear()
             beat.cancel()
             if self._draining and not warned:
                 warned = True
                 async with self._writing:
                     await self._context.write(messages.PodMessage(draining=messages.Draining()))
-            if self._unsent or self._loop.time() - self._spoke_at > HEARTBEAT_SECONDS / 2:
+            if self._unsent or self._loop.time() - self._sent_at > HEARTBEAT_SECONDS / 2:
                 await self._send()
 
     async def _send(self) -> None:
-        # Slots are assigned under the lock, so that they are written in the order they are read.
+        # Assign slots under the lock, so that the worker sees their writes in the same order.
         async with self._writing:
             outcomes, self._unsent = iter(self._unsent), []
             has_more = True
@@ -133,7 +133,7 @@ class Connection:
                 has_more = self._writer.write(outcomes, message.answers)
                 self._stats.slot_writes += len(message.answers.writes)
                 await self._context.write(message)
-            self._spoke_at = self._loop.time()
+            self._sent_at = self._loop.time()
 
 
 def _parse_spec(serialised: bytes) -> GrammarSpec:

@@ -11,8 +11,8 @@ from replique.core.constraints import GrammarSpec
 from replique.core.vocabulary import Vocabulary
 from replique.errors import UnavailableError
 from replique.grammar_service.compiler.limits import Limits
-from replique.grammar_service.lane import SlowLane
 from replique.grammar_service.protocol.calls import Call, Failure, Outcome
+from replique.grammar_service.scheduler import JobScheduler
 from replique.grammar_service.sessions import SessionGroup
 from replique.grammar_service.stats import Stats
 
@@ -29,7 +29,7 @@ class InProcessPod:
         self._vocabulary = vocabulary
         self._wake = wake
         self._limits = limits
-        self._lane = SlowLane()
+        self._scheduler = JobScheduler()
         self._loader: threading.Thread | None = None
         self._sessions: SessionGroup | None = None
         # These two wait for the compiler to load.
@@ -72,7 +72,7 @@ class InProcessPod:
             outcomes += callback()
 
     def shutdown(self) -> None:
-        self._lane.close()
+        self._scheduler.close()
         if self._loader is not None:
             self._loader.join()
 
@@ -94,7 +94,7 @@ class InProcessPod:
             self._post(partial(self._on_loaded, compiler))
 
     def _on_loaded(self, compiler: "GrammarCompiler") -> list[Outcome]:
-        self._sessions = SessionGroup(compiler, self._lane, Stats(), self._post)
+        self._sessions = SessionGroup(compiler, self._scheduler, Stats(), self._post)
         for session, (spec, request_id) in self._opens.items():
             self._sessions.open(session, spec, request_id)
         calls, self._opens, self._calls = self._calls, {}, {}

@@ -11,34 +11,34 @@ from prometheus_client.core import (
 )
 from prometheus_client.registry import Collector
 
-from replique.grammar_service.library import Library
+from replique.grammar_service.compiler_pool import CompilerPool
 from replique.grammar_service.stats import BUCKETS, Durations, Stats
 
 _PREFIX = "replique_grammar_"
 
 
 class PodCollector(Collector):
-    def __init__(self, stats: Stats, library: Library, cache_budget: int) -> None:
+    def __init__(self, stats: Stats, compilers: CompilerPool, cache_budget: int) -> None:
         self._stats = stats
-        self._library = library
+        self._compilers = compilers
         self._cache_budget = cache_budget
 
     def collect(self) -> Iterator[Metric]:
-        stats, library = self._stats, self._library
+        stats, compilers = self._stats, self._compilers
         for name, meaning, value in (
             ("sessions", "Open sessions.", stats.sessions),
             ("streams", "Connected workers.", stats.streams),
-            ("vocabularies", "Vocabularies held.", len(library)),
-            ("cache_bytes", "Memory held by cached grammars and masks.", library.cache.size),
+            ("vocabularies", "Vocabularies held.", len(compilers)),
+            ("cache_bytes", "Memory held by cached grammars and masks.", compilers.cache.size),
             ("cache_budget_bytes", "The most that the cache may hold.", self._cache_budget),
         ):
             yield GaugeMetricFamily(_PREFIX + name, meaning, value)
 
-        counts = library.counts()
+        counts = compilers.counts()
         for name, meaning, value in (
             ("masks", "Masks answered.", stats.masks),
             ("slot_writes", "Masks sent whole, and not as a slot number.", stats.slot_writes),
-            ("slow_calls", "Calls, opens aside, that went to the slow lane.", stats.slow_calls),
+            ("slow_calls", "Calls answered in the background, except opens.", stats.slow_calls),
             ("refusals", "Sessions ended by a grammar error.", stats.refusals),
             ("redis_reused_masks", "Parts of masks taken from Redis.", counts["masks_adopted"]),
             ("redis_missed_masks", "Parts of masks that Redis lacked.", counts["masks_computed"]),

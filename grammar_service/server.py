@@ -13,13 +13,13 @@ from prometheus_client import CollectorRegistry
 
 from replique.core.vocabulary import Vocabulary
 from replique.errors import RequestError, UnavailableError
+from replique.grammar_service.compiler_pool import CompilerPool
 from replique.grammar_service.config import GrammarServiceConfig
 from replique.grammar_service.connection import Connection
 from replique.grammar_service.garbage import keep_collecting
-from replique.grammar_service.lane import SlowLane
-from replique.grammar_service.library import Library
 from replique.grammar_service.metrics import PodCollector
 from replique.grammar_service.protocol.version import GRAMMAR_VERSION
+from replique.grammar_service.scheduler import JobScheduler
 from replique.grammar_service.stats import Stats
 from replique.grammar_service.warmup import warm_up
 from replique.proto import grammar_pb2 as messages
@@ -42,20 +42,20 @@ async def serve_grammar(
     registry: CollectorRegistry,
     stop: asyncio.Event,
 ) -> None:
-    """Serve masks until `stop` is set, then drain. It expects to have the process to itself."""
-    stats, lane = Stats(), SlowLane()
-    library = Library(config, stats)
-    registry.register(PodCollector(stats, library, config.limits.cache_bytes))
+    """Serve masks until `stop` is set, then drain. It changes process-wide settings."""
+    stats, scheduler = Stats(), JobScheduler()
+    compilers = CompilerPool(config, stats)
+    registry.register(PodCollector(stats, compilers, config.limits.cache_bytes))
     await asyncio.to_thread(warm_up)
     logger.info("compiler warmed up", extra={"grammar_version": GRAMMAR_VERSION})
-    collecting = asyncio.create_task(keep_collecting(lane, config.limits.cache_bytes))
-    # Redis calls and new vocabularies have no checkpoints at which to give way.
+    collecting = asyncio.create_task(keep_collecting(scheduler, config.limits.cache_bytes))
+    # Redis calls and indexing a vocabulary have no checkpoints, so the GIL must switch often.
     sys.setswitchinterval(_SWITCH_SECONDS)
 
-    servicer = GrammarServicer(library, lane, stats, config.max_sessions)
+    servicer = GrammarServicer(compilers, scheduler, stats, config.max_sessions)
     add_GrammarServicer_to_server(servicer, server.grpc)
     await server.start(SERVICE, healthy=lambda: not stop.is_set())
-    publishing = asyncio.create_task(library.keep_publishing())
+    publishing = asyncio.create_task(compilers.keep_publishing())
     try:
         await stop.wait()
         logger.info("draining", extra={"sessions": stats.sessions})
@@ -64,14 +64,16 @@ async def serve_grammar(
         publishing.cancel()
         collecting.cancel()
         await server.stop()
-        await asyncio.to_thread(lane.close)
-        await asyncio.to_thread(library.close)
+        await asyncio.to_thread(scheduler.close)
+        await asyncio.to_thread(compilers.close)
 
 
 class GrammarServicer:
-    def __init__(self, library: Library, lane: SlowLane, stats: Stats, max_sessions: int) -> None:
-        self._library = library
-        self._lane = lane
+    def __init__(
+        self, compilers: CompilerPool, scheduler: JobScheduler, stats: Stats, max_sessions: int
+    ) -> None:
+        self._compilers = compilers
+        self._scheduler = scheduler
         self._stats = stats
         self._max_sessions = max_sessions
         self._connections: set[Connection] = set()
@@ -108,15 +110,15 @@ class GrammarServicer:
             raise RequestError("hello.slots", f"must be between 1 and {MAX_SLOTS}")
 
         ask_worker = partial(_ask_for_vocabulary, context)
-        async with self._library.compiler(hello.vocabulary_digest, ask_worker) as compiler:
+        async with self._compilers.compiler(hello.vocabulary_digest, ask_worker) as compiler:
             if self._draining:
                 raise UnavailableError("the pod is stopping")
-            prefetch = partial(self._library.prefetch, compiler)
+            prefetch = partial(self._compilers.prefetch, compiler)
             connection = Connection(
                 context,
                 hello.slots,
                 compiler,
-                self._lane,
+                self._scheduler,
                 self._stats,
                 prefetch,
                 self._max_sessions,

@@ -10,15 +10,15 @@ from typing import TYPE_CHECKING
 from replique.core.constraints import GrammarSpec
 from replique.errors import GrammarError
 from replique.grammar_service.compiler.work import pacing
-from replique.grammar_service.lane import Interrupted, Job, SlowLane
 from replique.grammar_service.protocol.calls import MAX_DRAFT_TOKENS, Answer, Call, Failure, Outcome
+from replique.grammar_service.scheduler import Interrupted, Job, JobScheduler
 from replique.grammar_service.stats import Stats
 
 if TYPE_CHECKING:
     from replique.grammar_service.compiler import GrammarCompiler, Matcher
 
 QUICK_SECONDS = 0.001
-"""A call that takes longer moves to the slow lane."""
+"""A call that takes longer is interrupted, and made again in the background."""
 _QUICK_TOKENS = 64
 
 logger = logging.getLogger(__name__)
@@ -30,23 +30,23 @@ class _Session:
     request_id: str
     matcher: "Matcher | None" = None
     job: Job | None = None
-    """The unanswered call, while it is in the slow lane."""
+    """The unanswered call, while it runs in the background."""
     slow: bool = False
-    """Its last call was slow, so the next is not tried on the owner's thread."""
+    """Its last call was slow, so the next goes straight to the background."""
 
 
 class SessionGroup:
-    """Answers quick calls at once, and slow ones from the lane.
+    """Answers quick calls at once, and slow ones in the background.
 
     One thread owns the group. Other threads hand `defer` a callback, which the owner must call.
     It returns the call's outcome, or nothing if the session has been closed since.
-    `prefetch` may wait for another pod's work on a grammar, before it is compiled.
+    `prefetch` is called before a grammar is compiled, and may wait for Redis.
     """
 
     def __init__(
         self,
         compiler: "GrammarCompiler",
-        lane: SlowLane,
+        scheduler: JobScheduler,
         stats: Stats,
         defer: Callable[[Callable[[], list[Outcome]]], None],
         prefetch: Callable[[GrammarSpec], None] | None = None,
@@ -55,7 +55,7 @@ class SessionGroup:
         self._compiler = compiler
         self._size = len(compiler.vocabulary)
         self._ends = frozenset(compiler.vocabulary.eos_token_ids)
-        self._lane = lane
+        self._scheduler = scheduler
         self._stats = stats
         self._defer = defer
         self._prefetch = prefetch
@@ -82,10 +82,10 @@ class SessionGroup:
             self.close(session)
 
     def answer(self, calls: Iterable[Call], seconds: float = float("inf")) -> list[Outcome]:
-        """The outcomes of the quick calls. After `seconds`, no more of `calls` is taken."""
+        """The outcomes of the quick calls. It stops reading `calls` after `seconds`."""
         outcomes = []
         until = time.perf_counter() + seconds
-        with self._lane.giving_way(), pacing(self._check_deadline):
+        with self._scheduler.paused(), pacing(self._check_deadline):
             for call in calls:
                 if outcome := self._begin(call):
                     outcomes.append(outcome)
@@ -124,7 +124,7 @@ class SessionGroup:
         prepare = partial(self._prefetch, state.spec) if opening and self._prefetch else None
         job = state.job = Job(work, prepare, urgent=not opening)
         self._stats.slow_calls += not opening
-        self._lane.submit(job, key=state.spec if opening else None)
+        self._scheduler.submit(job, key=state.spec if opening else None)
 
     def _finish_deferred(self, state: _Session, outcome: Outcome) -> list[Outcome]:
         is_open = self._sessions.get(outcome.session) is state
@@ -186,7 +186,7 @@ class SessionGroup:
                 draft.append(token)
                 checkpoint()
         except GrammarError:
-            pass  # A guess that runs into a limit must not end a request that never goes there.
+            pass  # The request may never take this draft, so a limit hit here must not end it.
         return Answer(call.session, tuple(draft), *zip(*views, strict=True))
 
     def _drafted(self, matcher: "Matcher", call: Call) -> Iterator[tuple[int, "Matcher"]]:

@@ -1,4 +1,4 @@
-"""What a pod counts. Plain numbers, because Prometheus's own take longer than a warm mask."""
+"""What a pod counts. Plain numbers, since a Prometheus counter costs more than a cached mask."""
 
 from bisect import bisect_left
 from collections import Counter

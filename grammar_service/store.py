@@ -29,7 +29,7 @@ MAX_STATES = 1024
 
 _CHECKSUM_BYTES = 16
 _TIMEOUT_SECONDS = 1.0
-_REST_SECONDS = 2.0
+_BACKOFF_SECONDS = 2.0
 
 logger = logging.getLogger(__name__)
 
@@ -40,14 +40,14 @@ class RedisStore:
     def __init__(self, url: str, ttl: float, stats: Stats) -> None:
         self._ttl = max(1, math.ceil(ttl))
         self._stats = stats
-        self._resting_until = 0.0
+        self._backoff_until = 0.0
         self._failing = False
         try:
             self._redis: Any = redis.Redis.from_url(
                 url,
                 socket_timeout=_TIMEOUT_SECONDS,
                 socket_connect_timeout=_TIMEOUT_SECONDS,
-                # Once more on a new connection, since Redis may have restarted.
+                # Retry once on a new connection, since Redis may have restarted.
                 retry=Retry(NoBackoff(), 1, (redis.ConnectionError,)),
             )
             pool = self._redis.connection_pool
@@ -60,46 +60,46 @@ class RedisStore:
                 "TLS, and percent-encode the password."
             ) from None
 
-    def is_resting(self) -> bool:
-        """After an error, Redis is left alone for a while."""
-        return time.monotonic() < self._resting_until
+    def is_backing_off(self) -> bool:
+        """After an error, no call goes to Redis for a while."""
+        return time.monotonic() < self._backoff_until
 
     def load_vocabulary(self, digest: str) -> Vocabulary | None:
         key, vocabulary = _key("vocabulary", digest), None
-        if not self.is_resting():
+        if not self.is_backing_off():
             with self._guard(key):
-                sealed = self._redis.getex(key, ex=self._ttl)
-                if sealed is not None:
-                    vocabulary = _read_vocabulary(_unseal(key, b"", sealed), digest)
+                stored = self._redis.getex(key, ex=self._ttl)
+                if stored is not None:
+                    vocabulary = _read_vocabulary(_verify_checksum(key, b"", stored), digest)
                     self._stats.redis_corrupt_entries += vocabulary is None
                 self._stats.redis_lookups["vocabulary", "hit" if vocabulary else "miss"] += 1
         return vocabulary
 
     def save_vocabulary(self, vocabulary: Vocabulary) -> None:
-        if not self.is_resting():
+        if not self.is_backing_off():
             key = _key("vocabulary", vocabulary.digest)
             payload = vocabulary_to_message(vocabulary).SerializeToString()
             with self._guard(key):
-                self._redis.set(key, _seal(key, b"", payload), ex=self._ttl)
+                self._redis.set(key, _add_checksum(key, b"", payload), ex=self._ttl)
 
     def load_states(self, grammar: str) -> dict[bytes, bytes]:
         """The masks that any pod has found in a grammar, by state."""
         key, states = _key("grammar", grammar), {}
-        if not self.is_resting():
+        if not self.is_backing_off():
             with self._guard(key):
                 pipeline = self._redis.pipeline(transaction=False)
-                stored, _ = pipeline.hgetall(key).expire(key, self._ttl).execute()
-                for state, sealed in stored.items():
-                    if (mask := _unseal(key, state, sealed)) is not None:
+                entries, _ = pipeline.hgetall(key).expire(key, self._ttl).execute()
+                for state, stored in entries.items():
+                    if (mask := _verify_checksum(key, state, stored)) is not None:
                         states[state] = mask
-                if corrupt := stored.keys() - states.keys():
+                if corrupt := entries.keys() - states.keys():
                     self._stats.redis_corrupt_entries += len(corrupt)
                     self._redis.hdel(key, *corrupt)
                 self._stats.redis_lookups["grammar", "hit" if states else "miss"] += 1
         return states
 
     def save_states(self, grammars: Mapping[str, Mapping[bytes, bytes]]) -> None:
-        if not grammars or self.is_resting():
+        if not grammars or self.is_backing_off():
             return
         keys = [_key("grammar", grammar) for grammar in grammars]
         with self._guard():
@@ -112,8 +112,8 @@ class RedisStore:
                     pipeline.delete(key)
                 room = MAX_STATES - size if isinstance(size, int) else MAX_STATES
                 if kept := list(states)[: max(0, room)]:
-                    sealed = {state: _seal(key, state, states[state]) for state in kept}
-                    pipeline.hset(key, mapping=sealed)
+                    stored = {state: _add_checksum(key, state, states[state]) for state in kept}
+                    pipeline.hset(key, mapping=stored)
                 pipeline.expire(key, self._ttl)
             pipeline.execute()
 
@@ -130,7 +130,7 @@ class RedisStore:
                 self._stats.redis_corrupt_entries += 1
                 return
             self._stats.redis_errors += 1
-            self._resting_until = time.monotonic() + _REST_SECONDS
+            self._backoff_until = time.monotonic() + _BACKOFF_SECONDS
             if not self._failing:
                 self._failing = True
                 # A failed pipeline's message quotes its command, and so part of a grammar.
@@ -146,16 +146,16 @@ def _key(kind: str, name: str) -> bytes:
     return f"replique:{FORMAT_VERSION}:{kind}:{name}".encode()
 
 
-def _seal(key: bytes, field: bytes, payload: bytes) -> bytes:
-    """The checksum covers the entry's place too, so that a sound entry elsewhere does not pass."""
+def _add_checksum(key: bytes, field: bytes, payload: bytes) -> bytes:
+    """The checksum covers the key and the field too, so a valid entry in the wrong place fails."""
     checksum = hashlib.sha256(b"%d %d %s%s" % (len(key), len(field), key, field))
     checksum.update(payload)
     return checksum.digest()[:_CHECKSUM_BYTES] + payload
 
 
-def _unseal(key: bytes, field: bytes, sealed: bytes) -> bytes | None:
-    payload = sealed[_CHECKSUM_BYTES:]
-    return payload if _seal(key, field, payload) == sealed else None
+def _verify_checksum(key: bytes, field: bytes, stored: bytes) -> bytes | None:
+    payload = stored[_CHECKSUM_BYTES:]
+    return payload if _add_checksum(key, field, payload) == stored else None
 
 
 def _read_vocabulary(payload: bytes | None, digest: str) -> Vocabulary | None:

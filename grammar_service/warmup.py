@@ -1,4 +1,4 @@
-"""Work that every session would otherwise have to wait for, done ahead of the first."""
+"""Start-up work that the first sessions would otherwise have to wait for."""
 
 import contextlib
 
@@ -17,7 +17,7 @@ _SCHEMA = """{
     }
 }"""
 _INSTANCE = '{"a":"é","b":"12","c":[3],"e":"f"}'
-_SPACIOUS_INSTANCE = (
+_INSTANCE_WITH_WHITESPACE = (
     '{_"a"_:_"x"_,_"c":[_-1234567890.123456789_,_0_],"d":1234567890123,"e":_[_{_"f":_true}_,_"g"]}'
 ).replace("_", " " * MOST_WHITESPACE)
 
@@ -35,13 +35,13 @@ def warm_up() -> None:
 
 
 def prime(compiler: GrammarCompiler) -> None:
-    """Walk the vocabulary for what all schemas share: gaps, punctuation, strings and numbers."""
+    """Cache the masks that all schemas share: whitespace, punctuation, strings and numbers."""
     ids = {text: token for token, text in enumerate(compiler.vocabulary.tokens) if len(text) == 1}
-    with contextlib.suppress(GrammarError):  # The limits may be tiny, or JSON cannot be spelled.
+    with contextlib.suppress(GrammarError):  # Tiny limits, or a vocabulary without JSON.
         for as_served in (False, True):
             schema = JsonSchema(_SCHEMA, plain_integers=as_served)
             matcher = compiler.compile(GrammarSpec(schema))
-            for character in _SPACIOUS_INSTANCE:
+            for character in _INSTANCE_WITH_WHITESPACE:
                 matcher.mask()
                 matcher.advance(ids.get(character.encode(), -1))
-    compiler.take_discoveries()  # Every pod finds these for itself.
+    compiler.take_discoveries()  # Every pod computes these, so do not publish them.

@@ -13,7 +13,7 @@ MAX_DRAFT_TOKENS = 1023
 class Call(NamedTuple):
     session: int
     tokens: Sequence[int]
-    """Output since the last call."""
+    """The tokens generated since the last call."""
     draft: Sequence[int] = ()
     max_forced: int = 0
 

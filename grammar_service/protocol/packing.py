@@ -1,4 +1,4 @@
-"""A mask as it is kept and sent: without its empty words, and named by its content."""
+"""A mask as it is stored and sent: a dense or sparse bitset, keyed by a hash of its content."""
 
 import secrets
 from typing import NamedTuple

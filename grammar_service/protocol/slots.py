@@ -1,4 +1,4 @@
-"""The bounded tables that let each mask travel once."""
+"""An LRU table of numbered slots, so that a mask is sent once and then named by its slot."""
 
 from collections import OrderedDict
 from collections.abc import Hashable

@@ -1,4 +1,4 @@
-"""Calls and their outcomes, to and from the columns in which they travel."""
+"""Calls and their outcomes, to and from protobuf messages that hold one column for each field."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial

@@ -42,18 +42,18 @@ class LocalMasks:
         self._calls.pop(session, None)
         self._pod.close(session)
         self._rows.forget(session)
-        if self._rows.has_news():
+        if self._rows.has_update():
             self._wake()
 
     def flush(self) -> None:
         if self._calls:
             calls, self._calls = self._calls, {}
             self._accept(self._pod.answer(calls.values()))
-            if self._rows.has_news():
+            if self._rows.has_update():
                 self._wake()
 
     def poll(self, timeout: float) -> MaskUpdate:
-        self._accept(self._pod.poll(0 if self._rows.has_news() else timeout))
+        self._accept(self._pod.poll(0 if self._rows.has_update() else timeout))
         return self._rows.take()
 
     def available(self) -> bool:

@@ -21,10 +21,10 @@ logger = logging.getLogger(__name__)
 
 
 class PodPool:
-    """Reads each pod on a thread of its own, while two more follow DNS and drop silent pods.
+    """Reads each pod on a thread of its own. Two more threads poll DNS and drop silent pods.
 
-    Those threads call `deliver` with a stream's outcomes, and `review` whenever a stream begins,
-    starts to leave or ends, and a few times a second besides.
+    They call `on_outcomes` with what a stream answers. They call `on_change` when a stream begins,
+    starts to drain or ends, and also a few times a second.
     """
 
     def __init__(
@@ -32,25 +32,25 @@ class PodPool:
         addresses: Sequence[str],
         security: Security,
         vocabulary: Vocabulary,
-        silence: float,
-        deliver: Callable[[PodStream, list[Outcome]], None],
-        review: Callable[[], None],
+        heartbeat_timeout: float,
+        on_outcomes: Callable[[PodStream, list[Outcome]], None],
+        on_change: Callable[[], None],
     ) -> None:
-        self.trouble = f"none was found at {', '.join(addresses)}"
-        """Why the latest pod was lost or could not be had."""
+        self.last_error = f"none was found at {', '.join(addresses)}"
+        """Why a pod was last lost or could not be reached."""
         self._resolver = Resolver(addresses)
         self._security = security
         self._vocabulary = vocabulary
-        self._silence = silence
-        self._deliver = deliver
-        self._review = review
+        self._heartbeat_timeout = heartbeat_timeout
+        self._on_outcomes = on_outcomes
+        self._on_change = on_change
         self._listed: frozenset[Endpoint] = frozenset()
         self._readers: dict[Endpoint, threading.Thread] = {}
         self._streams: dict[Endpoint, PodStream] = {}
         self._closing = threading.Event()
         self._watcher = _start("grammar-pods", self._watch)
-        # Apart, because a look-up may hang.
-        _start("grammar-names", self._follow_names)
+        # On its own thread, because a DNS look-up may hang.
+        _start("grammar-names", self._poll_dns)
 
     def usable(self) -> list[PodStream]:
         """The streams that take new sessions."""
@@ -61,7 +61,7 @@ class PodPool:
         self._closing.set()
         self._watcher.join()
 
-    def _follow_names(self) -> None:
+    def _poll_dns(self) -> None:
         while not self._closing.is_set():
             self._listed = self._resolver.resolve()
             self._closing.wait(POLL_SECONDS)
@@ -70,7 +70,7 @@ class PodPool:
         while not self._closing.wait(_WATCH_SECONDS):
             self._start_readers()
             self._drop_streams()
-            self._review()
+            self._on_change()
         for stream in self._streams.copy().values():
             stream.cancel("the worker is stopping")
         for reader in self._readers.values():
@@ -82,11 +82,11 @@ class PodPool:
             self._readers[endpoint] = _start("grammar-pod", self._keep_stream, endpoint)
 
     def _drop_streams(self) -> None:
-        # If DNS forgets every pod, the pods themselves are the better witnesses.
+        # Leave an unlisted pod only for a listed one, since DNS may wrongly list none.
         replaceable = any(stream.endpoint in self._listed for stream in self.usable())
         for stream in self._streams.copy().values():
-            limit = self._silence if stream.ready else _HANDSHAKE_SECONDS
-            if time.monotonic() - stream.heard_at > limit:
+            limit = self._heartbeat_timeout if stream.ready else _HANDSHAKE_SECONDS
+            if time.monotonic() - stream.received_at > limit:
                 stream.cancel(f"it was silent for {limit:g} s")
             elif stream.leaving and not stream.sessions:
                 stream.cancel("it left")
@@ -101,7 +101,7 @@ class PodPool:
             try:
                 if self._closing.is_set():
                     return
-                stream.shake_hands()
+                stream.handshake()
                 pause, last_reason = _FIRST_RETRY_SECONDS, ""
                 self._read(stream)
             except StreamEnded as end:
@@ -111,22 +111,22 @@ class PodPool:
             finally:
                 stream.close()
                 del self._streams[endpoint]
-                self._review()
+                self._on_change()
             self._closing.wait(pause)
             pause = min(2 * pause, _LAST_RETRY_SECONDS)
 
     def _read(self, stream: PodStream) -> None:
         logger.info("grammar pod ready", extra={"pod": stream.endpoint.address})
-        self._review()
+        self._on_change()
         for outcomes in stream.outcomes():
             if outcomes:
-                self._deliver(stream, outcomes)
+                self._on_outcomes(stream, outcomes)
             else:
-                self._review()
+                self._on_change()
 
     def _report(self, stream: PodStream, reason: str) -> None:
         address = stream.endpoint.address
-        self.trouble = f"{address}: {reason}"
+        self.last_error = f"{address}: {reason}"
         level = logging.INFO if stream.leaving else logging.WARNING
         logger.log(level, "grammar pod unavailable", extra={"pod": address, "reason": reason})
 

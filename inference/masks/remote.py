@@ -25,7 +25,7 @@ from replique.proto.grammar_conversions import spec_to_message
 from replique.runtime.rpc import MAX_MESSAGE_BYTES, Security
 
 MAX_LOST_PODS = 5
-"""A call that this many pods have left unanswered may be what brings them down."""
+"""A call fails once this many pods have died on it, since it may be what kills them."""
 
 _MAX_SPEC_BYTES = MAX_MESSAGE_BYTES // 4
 _FULL_POD_SECONDS = 1.0
@@ -48,10 +48,10 @@ class _Session:
 
 
 class RemoteMasks:
-    """A `MaskSource`. Sessions belong to the step loop's thread; the pool's threads only post news.
+    """A `MaskSource`. The step loop's thread owns the sessions; the pool's threads queue events.
 
-    A pod that says nothing for `silence` seconds is dropped. A session fails after `patience`
-    seconds without a pod, or four times that without an answer.
+    A pod that sends nothing for `heartbeat_timeout` seconds is dropped. A session fails after
+    `pod_timeout` seconds without a pod, or four times that without an answer.
     """
 
     def __init__(
@@ -62,19 +62,26 @@ class RemoteMasks:
         *,
         addresses: Sequence[str],
         security: Security | None = None,
-        silence: float = 3.0,
-        patience: float = 30.0,
+        heartbeat_timeout: float = 3.0,
+        pod_timeout: float = 30.0,
     ) -> None:
         self._wake = wake
-        self._patience = patience
+        self._pod_timeout = pod_timeout
         self._rows = RowTable(table_rows)
         self._sessions: dict[int, _Session] = {}
         self._unsent: dict[int, _Session] = {}
         self._closed: defaultdict[PodStream, list[int]] = defaultdict(list)
-        self._news: queue.SimpleQueue[tuple[PodStream, list[Outcome]] | None] = queue.SimpleQueue()
-        self._review_due = False
+        self._events: queue.SimpleQueue[tuple[PodStream, list[Outcome]] | None] = (
+            queue.SimpleQueue()
+        )
+        self._check_due = False
         self.pods = PodPool(
-            addresses, security or Security(), vocabulary, silence, self._post, self._ask_for_review
+            addresses,
+            security or Security(),
+            vocabulary,
+            heartbeat_timeout,
+            self._post,
+            self._request_check,
         )
 
     def open(
@@ -99,7 +106,7 @@ class RemoteMasks:
         self, session: int, tokens: Sequence[int], draft: Sequence[int] = (), max_forced: int = 0
     ) -> None:
         state = self._sessions.get(session)
-        if state is not None:  # Or it has failed, and the next poll says so.
+        if state is not None:  # Otherwise it has failed, and the next poll reports that.
             state.tokens += tokens
             state.draft, state.max_forced = tuple(draft), max_forced
             state.asked_at = time.monotonic()
@@ -108,7 +115,7 @@ class RemoteMasks:
     def close(self, session: int) -> None:
         self._drop(session)
         self._rows.forget(session)
-        if self._rows.has_news():
+        if self._rows.has_update():
             self._wake()
 
     def flush(self) -> None:
@@ -133,15 +140,15 @@ class RemoteMasks:
     def poll(self, timeout: float) -> MaskUpdate:
         deadline = time.monotonic() + timeout
         while True:
-            wait = 0 if self._rows.has_news() else max(0, deadline - time.monotonic())
+            wait = 0 if self._rows.has_update() else max(0, deadline - time.monotonic())
             try:
-                news = self._news.get(timeout=wait)
+                event = self._events.get(timeout=wait)
             except queue.Empty:
                 return self._rows.take()
-            if news is None:
-                self._review()
+            if event is None:
+                self._check_sessions()
             else:
-                self._accept(*news)
+                self._accept(*event)
 
     def available(self) -> bool:
         return bool(self.pods.usable())
@@ -150,13 +157,13 @@ class RemoteMasks:
         self.pods.close()
 
     def _post(self, stream: PodStream, outcomes: list[Outcome]) -> None:
-        self._news.put((stream, outcomes))
+        self._events.put((stream, outcomes))
         self._wake()
 
-    def _ask_for_review(self) -> None:
-        if (self._sessions or self._closed) and not self._review_due:
-            self._review_due = True
-            self._news.put(None)
+    def _request_check(self) -> None:
+        if (self._sessions or self._closed) and not self._check_due:
+            self._check_due = True
+            self._events.put(None)
             self._wake()
 
     def _accept(self, stream: PodStream, outcomes: list[Outcome]) -> None:
@@ -170,14 +177,14 @@ class RemoteMasks:
                 self._rows.answer(outcome)
             elif isinstance(outcome.error, UnavailableError):
                 stream.full_until = time.monotonic() + _FULL_POD_SECONDS
-                self.pods.trouble = f"{stream.endpoint.address}: {outcome.error}"
+                self.pods.last_error = f"{stream.endpoint.address}: {outcome.error}"
                 self._detach(session, state)
             else:
                 self._fail(session, outcome.error)
 
-    def _review(self) -> None:
-        """Move sessions off the pods that are gone or leaving, and fail the hopeless."""
-        self._review_due = False
+    def _check_sessions(self) -> None:
+        """Move sessions off pods that are gone or draining, and fail those that timed out."""
+        self._check_due = False
         now = time.monotonic()
         can_move = self.available()
         for session, state in list(self._sessions.items()):
@@ -188,18 +195,20 @@ class RemoteMasks:
                 facts = {"request_id": state.request_id, "pod": stream.endpoint.address}
                 logger.info("grammar session leaves its pod", extra=facts)
                 self._detach(session, state)
-            if reason := self._reason_to_give_up(state, now):
+            if reason := self._failure_reason(state, now):
                 self._fail(session, UnavailableError(reason))
         self.flush()
 
-    def _reason_to_give_up(self, state: _Session, now: float) -> str | None:
+    def _failure_reason(self, state: _Session, now: float) -> str | None:
         waited = 0 if state.asked_at is None else now - state.asked_at
         if state.lost_pods >= MAX_LOST_PODS:
             return f"{MAX_LOST_PODS} grammar pods in a row were lost while serving this request."
-        if waited > self._patience and state.stream is None and not self._candidates(now):
-            return f"No grammar pod could be had for {self._patience:g} s ({self.pods.trouble})."
-        if waited > 4 * self._patience:
-            return f"No grammar pod answered for {4 * self._patience:g} s."
+        if waited > self._pod_timeout and state.stream is None and not self._candidates(now):
+            return (
+                f"No grammar pod could be had for {self._pod_timeout:g} s ({self.pods.last_error})."
+            )
+        if waited > 4 * self._pod_timeout:
+            return f"No grammar pod answered for {4 * self._pod_timeout:g} s."
         return None
 
     def _candidates(self, now: float) -> list[PodStream]:

@@ -9,9 +9,9 @@ from replique.inference.masks.source import MaskUpdate, SessionMasks
 class RowTable:
     """Turns answers into updates of the table. Equal masks share a row, wherever they came from.
 
-    A session pins the rows of its latest answer. Rows are counted as if no two sessions shared
-    one, so a session that was answered once always finds a row for its next answer. Drafts take
-    half of the table at most, and first answers wait while it is full.
+    A session pins the rows of its latest answer. Free rows are counted as if sessions shared none,
+    so a running session always has a row for its next answer. Drafts take at most half of the
+    table. A new session's first answer waits while the table is full.
     """
 
     def __init__(self, rows: int) -> None:
@@ -32,13 +32,13 @@ class RowTable:
         self._failures[session] = error
 
     def forget(self, session: int) -> None:
-        """Free a session's rows, and drop whatever it has not been told yet."""
+        """Free a session's rows, and drop its undelivered answer or failure."""
         for queue in (self._waiting, self._answers, self._failures):
             queue.pop(session, None)
         if session in self._pinned:
             self._unpin(session)
 
-    def has_news(self) -> bool:
+    def has_update(self) -> bool:
         return bool(self._answers or self._failures or (self._waiting and self._free_rows()))
 
     def take(self) -> MaskUpdate:

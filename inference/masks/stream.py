@@ -20,7 +20,7 @@ SLOTS = MAX_DRAFT_TOKENS + 1
 
 
 class StreamEnded(Exception):
-    """The message says why."""
+    """Its message gives the cause."""
 
 
 class PodStream:
@@ -35,8 +35,8 @@ class PodStream:
         self.ready = False
         """The handshake is over and the stream has not ended."""
         self.leaving = False
-        """The pod drains, or its name no longer leads to it."""
-        self.heard_at = time.monotonic()
+        """The pod is draining, or DNS no longer lists it."""
+        self.received_at = time.monotonic()
         self.sessions: set[int] = set()
         self.chosen_at = 0.0
         self.full_until = 0.0
@@ -49,7 +49,7 @@ class PodStream:
             iter(self._outbox.get, None), metadata=security.metadata
         )
 
-    def shake_hands(self) -> None:
+    def handshake(self) -> None:
         """Agree on the grammar version and the vocabulary, or raise `StreamEnded`."""
         hello = messages.Hello(
             grammar_version=GRAMMAR_VERSION,
@@ -106,5 +106,5 @@ class PodStream:
             raise StreamEnded(self._reason or error.details() or error.code().name) from error
         if message is None:
             raise StreamEnded("it ended the stream")
-        self.heard_at = time.monotonic()
+        self.received_at = time.monotonic()
         return message

@@ -6,14 +6,14 @@ from tests.support.mesh import environment
 SCRIPT = """
 import asyncio, gc, weakref
 from replique.grammar_service.garbage import keep_collecting
-from replique.grammar_service.lane import SlowLane
+from replique.grammar_service.scheduler import JobScheduler
 
 class Cycle:
     def __init__(self):
         self.itself = self
 
 async def main():
-    collecting = asyncio.create_task(keep_collecting(SlowLane(), cache_bytes=2**20))
+    collecting = asyncio.create_task(keep_collecting(JobScheduler(), cache_bytes=2**20))
     await asyncio.sleep(0)
     cycle = Cycle()
     gc.collect(1)

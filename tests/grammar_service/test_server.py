@@ -45,7 +45,7 @@ class Stream:
     def send(self, raw=None, **fields):
         self._outbox.put(WorkerMessage(**fields).SerializeToString() if raw is None else raw)
 
-    def shake_hands(self, vocabulary=VOCABULARY, **fields):
+    def handshake(self, vocabulary=VOCABULARY, **fields):
         """Return whether the pod had to ask for the vocabulary."""
         self.send(hello=hello(vocabulary) | fields)
         asked = next(self.call).welcome.needs_vocabulary
@@ -93,7 +93,7 @@ def opening(session, spec, **fields):
 
 def test_one_message_answers_a_step_and_a_mask_travels_once(pod, new_stream):
     stream = new_stream()
-    stream.shake_hands()
+    stream.handshake()
     first = stream.ask(opening(0, people()))
     assert len(first.writes) == len(first.slots) == 1
     others = stream.ask(*(opening(session, people()) for session in range(1, 4)))
@@ -106,13 +106,13 @@ def test_vocabularies_are_learnt_once_and_unused_ones_make_room(pod, new_stream)
         Vocabulary((*VOCABULARY.tokens, word), (END,)) for word in (b"x1", b"x2", b"x3")
     )
     streams = [new_stream() for _ in range(3)]
-    asked = [s.shake_hands(v) for s, v in zip(streams, (first, first, second), strict=True)]
+    asked = [s.handshake(v) for s, v in zip(streams, (first, first, second), strict=True)]
     assert asked == [True, False, True]
     with pytest.raises(grpc.RpcError, match="--grammar-max-vocabularies"):
-        new_stream().shake_hands(third)
+        new_stream().handshake(third)
     streams[2].close()
     wait_until(lambda: pod.metric("replique_grammar_streams") == 2)
-    assert new_stream().shake_hands(third)
+    assert new_stream().handshake(third)
     assert pod.metric("replique_grammar_vocabularies") == 2
 
 
@@ -155,7 +155,7 @@ def test_bad_handshake_is_refused_by_name(new_stream, messages, field):
 )
 def test_bad_call_ends_its_session_and_not_the_stream(new_stream, calls, field):
     stream = new_stream()
-    stream.shake_hands()
+    stream.handshake()
     [failure] = stream.ask(*calls).failures
     assert (failure.session, failure.kind, failure.field) == (1, Failure.KIND_REFUSED, field)
     assert stream.ask(opening(2, people())).sessions == [2]
@@ -164,7 +164,7 @@ def test_bad_call_ends_its_session_and_not_the_stream(new_stream, calls, field):
 @pytest.mark.parametrize("column", ["sessions", "token_counts", "max_forced", "tokens", "drafts"])
 def test_columns_that_disagree_end_the_stream(new_stream, column):
     stream = new_stream()
-    stream.shake_hands()
+    stream.handshake()
     stream.send(calls={column: [1]})
     code, details = stream.refusal()
     assert (code, details.partition(":")[0]) == ("INVALID_ARGUMENT", "calls")
@@ -172,7 +172,7 @@ def test_columns_that_disagree_end_the_stream(new_stream, column):
 
 def test_draft_is_cut_to_the_streams_slots(new_stream):
     stream = new_stream()
-    stream.shake_hands(slots=3)
+    stream.handshake(slots=3)
     draft = [step[0] for step in reference(people(), 0, 40)]
     answers = stream.ask(opening(0, people(), draft=draft, max_forced=2**32 - 1))
     assert answers.drafts == draft[:2]
@@ -180,7 +180,7 @@ def test_draft_is_cut_to_the_streams_slots(new_stream):
 
 def test_random_calls_harm_no_other_worker(pod, new_stream):
     rng, stream = random.Random(0), new_stream()
-    stream.shake_hands()
+    stream.handshake()
     specs = [spec_to_message(spec).SerializeToString() for spec in SPECS]
 
     def spoilt(spec):

@@ -1,1 +1,1 @@
-"""Deterministic automata over characters, built one state at a time as tokens need them."""
+"""Lazy DFAs over characters: a state is built only when a token reaches it."""

@@ -1,9 +1,9 @@
-"""Turns a pattern's outer anchors into plain terms, which keeps the usual `^...$` fully lazy."""
+"""Removes a pattern's outer anchors, so that the usual `^...$` has no assertion and stays lazy."""
 
 from replique.grammar_service.compiler.automata.terms import (
     ASSERTS,
-    Ahead,
-    Chain,
+    Concat,
+    Lookahead,
     Repeat,
     Term,
     Terms,
@@ -20,25 +20,25 @@ def whole_text(terms: Terms, pattern: Term, search: bool) -> Term:
 
 
 def _pad(terms: Terms, term: Term, side: int, padding: Term) -> Term:
-    """`term` with `padding` on one side, which is also that side of the whole text."""
+    """Add `padding` to one side of `term`, given that the text begins or ends on that side."""
     if side == _FRONT and term is terms.text_start:
         return terms.empty
     if side == _BACK and term is terms.text_end:
         return terms.empty
-    if side == _BACK and isinstance(term, Ahead):
+    if side == _BACK and isinstance(term, Lookahead):
         conditions = term.parts[0]
         if padding is terms.empty and not any(each.traits & ASSERTS for each, _ in conditions):
             holds = all(each.accepting == wanted for each, wanted in conditions)
             return terms.empty if holds else terms.nothing
-        return terms.chain(term, padding)
+        return terms.concat(term, padding)
     if isinstance(term, Union) and term.traits & ASSERTS:
         return terms.union(_pad(terms, option, side, padding) for option in term.parts[0])
     if isinstance(term, Repeat) and term.traits & ASSERTS and term.parts[1:] == (0, 1):
         return terms.union([padding, _pad(terms, term.parts[0], side, padding)])
-    if not isinstance(term, Chain):
+    if not isinstance(term, Concat):
         return terms.sequence([padding, term] if side == _FRONT else [term, padding])
     parts = []
-    while isinstance(term, Chain):
+    while isinstance(term, Concat):
         parts.append(term.parts[0])
         term = term.parts[1]
     parts.append(term)

@@ -1,4 +1,4 @@
-"""What the rest of the compiler needs of an automaton."""
+"""The interface of a lazy DFA whose states know their shortest distance to acceptance."""
 
 from abc import ABC, abstractmethod
 from typing import NamedTuple
@@ -15,40 +15,42 @@ from replique.grammar_service.compiler.tokens.spelling import (
 from replique.grammar_service.compiler.work import Meter
 
 CHARACTER = 1 << 64
-"""A text's weight is CHARACTER for each character plus 1 for each byte: `divmod` parts them."""
+"""A text weighs CHARACTER for each character plus 1 for each byte. `divmod` gives both counts."""
 
 STEP_BYTES = 200
-"""The memory that one step of building leaves behind."""
+"""The memory charged to the cache for each step of work."""
 
 
 class State(Digestible):
     __slots__ = ("__weakref__", "accepting", "weight")
     accepting: bool
     weight: int
-    """Of the lightest text that leads from here to acceptance. There always is one."""
+    """The weight of the shortest text from here to acceptance. Dead states are never handed out."""
 
 
 class Row(NamedTuple):
+    """One state's row of the transition table."""
+
     targets: tuple[State | None, ...]
-    """For each class of characters, the next state, if it can still reach acceptance."""
+    """For each class of characters, the next state, or None if that is dead."""
     work: int
 
 
 class Automaton(Digestible, ABC):
-    """States stay valid for as long as someone holds them. Rows may be forgotten at any time."""
+    """A state stays valid while it is referenced. Its row may be evicted and built again."""
 
     start: State | None
     """None if no text is accepted."""
     partition: Partition
     most: int | None = None
-    """A bound on characters that is not in the states: whoever steps through them keeps it."""
+    """A limit on the text's characters. The states do not count them, so the caller must."""
 
     def __init__(self, name: object, spelling: int, memo: Memo) -> None:
         self.name = name
         self.spelling = spelling
         self.memo = memo
         self.work = 0
-        """The steps that it took to construct, noted by whoever shares it."""
+        """The steps that its construction took, charged again to each grammar that reuses it."""
 
     def describe(self) -> object:
         return self.name
@@ -66,14 +68,17 @@ class Automaton(Digestible, ABC):
     def simplify(
         self, state: State, room: int | None, keep_weight: bool
     ) -> tuple[State, int | None]:
-        """A commoner state and bound on characters, which no one token can tell from these.
+        """A canonical state and length limit that allow the same tokens, to share cached masks.
 
-        With `keep_weight`, the weight after every token falls by as much as the state's does.
+        With `keep_weight`, the weights after any token differ by what the two states' weights do.
         """
         return state, room
 
     def fallback(self, state: State) -> State | None:
-        """If plainly no text leads from `state` to a dead end: a state as heavy as any it meets."""
+        """For a state that no text can kill, as in a search: the heaviest state that it can reach.
+
+        None if that is not evident from the state.
+        """
         return None
 
     def step(self, state: State, character: int) -> State | None:
@@ -81,13 +86,13 @@ class Automaton(Digestible, ABC):
         return self.row(state).targets[partition.classes[interval_of(partition.starts, character)]]
 
     def only_next(self, state: State) -> bytes:
-        """The spelling of the one character that leads on from `state`, if there is just one."""
+        """The bytes of the one character that leads on from `state`, if there is just one."""
         live = [number for number, target in enumerate(self.row(state).targets) if target]
         only = self.partition.singles.get(live[0]) if len(live) == 1 else None
         return b"" if only is None else spell(chr(only), self.spelling)
 
     def accepts(self, text: str, meter: Meter, met: set[State]) -> bool:
-        """Spends the work of each row once, unless its state is among those `met` before."""
+        """Charges `meter` for the row of each state that is not yet in `met`, and adds it there."""
         state = self.start if self.most is None or len(text) <= self.most else None
         for character in text:
             if state is None:
@@ -99,7 +104,7 @@ class Automaton(Digestible, ABC):
         return state is not None and state.accepting
 
     def lightest_ending(self, state: State, pending: int) -> int | None:
-        """The state's weight, given that a character may be under way; None at a dead end."""
+        """The state's weight when a character may be half written, or None at a dead end."""
         if not pending:
             return state.weight
         targets, classes = self.row(state).targets, self.partition.classes

@@ -1,4 +1,4 @@
-"""Sets of characters, and the classes into which several sets divide Unicode."""
+"""Character sets as inversion lists, and the equivalence classes (minterms) of several sets."""
 
 import re
 from bisect import bisect_right
@@ -81,19 +81,19 @@ def ignoring_case(characters: Characters, ascii_only: bool) -> Characters:
     return union([characters, of("".join(re.findall(f"[{members}]", cased, flags)))])
 
 
-def spelled_with(available: frozenset[int]) -> Characters:
+def encodable_with(available: frozenset[int]) -> Characters:
     """The characters whose UTF-8 holds only `available` bytes."""
     codes = np.arange(_PAST_UNICODE, dtype=np.int32)
     known = np.isin(np.arange(256), list(available))
-    spelled = np.zeros(_PAST_UNICODE + 1, np.bool_)
+    encodable = np.zeros(_PAST_UNICODE + 1, np.bool_)
     lengths = (0, 0x80, 0), (0x80, 0x800, 0xC0), (0x800, 0x10000, 0xE0), (0x10000, len(codes), 0xF0)
     for continuations, (start, stop, lead) in enumerate(lengths):
         block = codes[start:stop]
-        spelled[start:stop] = known[lead | block >> 6 * continuations]
+        encodable[start:stop] = known[lead | block >> 6 * continuations]
         for index in range(continuations):
-            spelled[start:stop] &= known[0x80 | block >> 6 * index & 0x3F]
-    spelled[slice(*_SURROGATES)] = False
-    return tuple(np.flatnonzero(np.diff(spelled, prepend=False)).tolist())
+            encodable[start:stop] &= known[0x80 | block >> 6 * index & 0x3F]
+    encodable[slice(*_SURROGATES)] = False
+    return tuple(np.flatnonzero(np.diff(encodable, prepend=False)).tolist())
 
 
 @cache
@@ -108,7 +108,7 @@ def _cased_characters() -> str:
 
 
 class Partition:
-    """Unicode cut into intervals, which fall into classes that none of `sets` tells apart."""
+    """Unicode cut into intervals. Intervals that belong to the same `sets` form one class."""
 
     def __init__(self, sets: Sequence[Characters]) -> None:
         flips: defaultdict[int, int] = defaultdict(int, dict.fromkeys(range(0x81), 0))
@@ -135,7 +135,7 @@ class Partition:
 
     @cached_property
     def groups(self) -> list[int]:
-        """For each class, the groups of characters that it meets, as bits."""
+        """For each class, the character groups of the trie that it overlaps, as bits."""
         starts, classes = self.arrays
         edges = np.union1d(starts, EDGES)[:-1]
         found = classes[np.searchsorted(starts, edges, side="right") - 1]

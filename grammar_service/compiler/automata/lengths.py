@@ -1,6 +1,7 @@
 """Takes bounds on the whole text's length out of a pattern, where they would multiply its states.
 
-The most becomes a place's `room`, as `maxLength` does. The least is counted down beside the state.
+The maximum is counted outside the automaton, as `maxLength` is. The minimum is counted down beside
+the state, with distances from a Bellman-Ford recurrence that stops once it becomes periodic.
 """
 
 from collections.abc import Iterator
@@ -10,21 +11,21 @@ from replique.grammar_service.compiler.automata.characters import contains
 from replique.grammar_service.compiler.automata.patterns import PatternAutomaton
 from replique.grammar_service.compiler.automata.terms import (
     ASSERTS,
-    Ahead,
-    Behind,
-    Chain,
-    Leaf,
-    Owing,
+    CharSet,
+    Concat,
+    Lookahead,
+    Lookbehind,
     Repeat,
     Term,
     Terms,
     Union,
+    WithMinLength,
 )
 from replique.grammar_service.compiler.work import Meter
 
 
 def lift_lengths(terms: Terms, root: Term) -> tuple[Term, int, int | None]:
-    """A term, a least length and a most, which together match what `root` does."""
+    """A term, a minimum length and a maximum, which together match what `root` does."""
     if not root.traits & ASSERTS:
         return root, 0, None
     runs: list[Term] = []
@@ -33,14 +34,14 @@ def lift_lengths(terms: Terms, root: Term) -> tuple[Term, int, int | None]:
         endings.append([terms.dollar, terms.any_text])
 
     def lift(term: Term) -> Term:
-        """Of a term that the whole text must match."""
+        """`term` without its length bound. The whole text must match `term`."""
         parts, before = list(_factors(term)), len(runs)
         for index, part in enumerate(parts):
-            if isinstance(part, Ahead):
+            if isinstance(part, Lookahead):
                 conditions = part.parts[0]
-                parts[index] = terms.ahead((lift(c) if ok else c, ok) for c, ok in conditions)
-            elif not isinstance(part, Behind):
-                is_run = isinstance(part, Repeat) and isinstance(part.parts[0], Leaf)
+                parts[index] = terms.lookahead((lift(c) if ok else c, ok) for c, ok in conditions)
+            elif not isinstance(part, Lookbehind):
+                is_run = isinstance(part, Repeat) and isinstance(part.parts[0], CharSet)
                 if is_run and part.parts[1:] != (0, None) and parts[index + 1 :] in endings:
                     runs.append(part)
                     parts[index:] = [terms.repeat(part.parts[0], 0, None)]
@@ -55,7 +56,7 @@ def lift_lengths(terms: Terms, root: Term) -> tuple[Term, int, int | None]:
 def _factors(term: Term) -> Iterator[Term]:
     pending = [term]
     while pending:
-        if isinstance(term := pending.pop(), Chain):
+        if isinstance(term := pending.pop(), Concat):
             pending += reversed(term.parts)
         else:
             yield term
@@ -66,18 +67,18 @@ def _may_hold(terms: Terms, root: Term, character: int) -> bool:
     pending = [root]
     while pending:
         for term in _factors(pending.pop()):
-            if isinstance(term, Leaf) and term.parts[0] & bits:
+            if isinstance(term, CharSet) and term.parts[0] & bits:
                 return True
             if isinstance(term, Union | Repeat):
                 pending += term.parts[0] if isinstance(term, Union) else term.parts[:1]
     return False
 
 
-class LongEnough(Automaton):
-    """What `core` accepts of at least so many characters. Once none are due, its states are used.
+class MinLengthAutomaton(Automaton):
+    """The texts of `core` that have a minimum length. Past that length, it uses `core`'s states.
 
-    The weights of all states with n characters due follow from those with n - 1. They soon repeat,
-    apart from a constant, so a count of any size costs the same.
+    The weights with n characters still due follow from those with n - 1. They soon repeat, apart
+    from a constant, so a minimum of any size costs the same.
     """
 
     def __init__(self, core: PatternAutomaton, least: int, meter: Meter) -> None:
@@ -100,31 +101,33 @@ class LongEnough(Automaton):
             due, its_base = known.setdefault(outline, (len(self._weights), base))
             self._period, self._gain = len(self._weights) - due, base - its_base
             self._weights.append(weights)
-        self.start = self._owing(core.start, least)
+        self.start = self._with_min_length(core.start, least)
 
     def build_row(self, state: State) -> Row:
-        if not isinstance(state, Owing):
+        if not isinstance(state, WithMinLength):
             return self._core.build_row(state)
         inner, due = state.parts
         targets = self._core.row(inner).targets
-        found = {each: self._owing(each, due - 1) for each in dict.fromkeys(targets) if each}
+        found = {
+            each: self._with_min_length(each, due - 1) for each in dict.fromkeys(targets) if each
+        }
         return Row(tuple([each and found[each] for each in targets]), 1 + len(found))
 
     def simplify(
         self, state: State, room: int | None, keep_weight: bool
     ) -> tuple[State, int | None]:
-        if not isinstance(state, Owing):
+        if not isinstance(state, WithMinLength):
             return self._core.simplify(state, room, keep_weight)
         inner, due = state.parts
         spare = due - len(self._weights) - self._core.terms.reach
         if not 0 < self._period <= spare:
             return state, room
-        nearer = self._owing(inner, due - spare + spare % self._period)
+        nearer = self._with_min_length(inner, due - spare + spare % self._period)
         assert nearer is not None
         return nearer, room and room - (state.weight - nearer.weight) // CHARACTER
 
     def fallback(self, state: State) -> State | None:
-        return None if isinstance(state, Owing) else self._core.fallback(state)
+        return None if isinstance(state, WithMinLength) else self._core.fallback(state)
 
     def _explore(self, least: int, meter: Meter) -> list[list[tuple[int, int]]]:
         """Number the states within `least` characters. Gives each one's (target, weight) pairs."""
@@ -146,7 +149,7 @@ class LongEnough(Automaton):
             edges.append([(numbers[target], step) for target, step in lightest.items()])
         return edges
 
-    def _owing(self, state: State, due: int) -> State | None:
+    def _with_min_length(self, state: State, due: int) -> State | None:
         if not due:
             return state
         past = due - len(self._weights)
@@ -154,7 +157,7 @@ class LongEnough(Automaton):
         weight = self._weights[due - rounds * self._period][self._numbers[state]]
         if weight is None:
             return None
-        return self._core.terms.owing(state, due, weight + rounds * self._gain)
+        return self._core.terms.with_min_length(state, due, weight + rounds * self._gain)
 
 
 def _one_longer(

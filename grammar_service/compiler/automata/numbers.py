@@ -1,4 +1,4 @@
-"""The automaton of the decimal numerals in a range, by arithmetic rather than by enumeration."""
+"""A lazy DFA of the decimal numerals in a range, from digit comparisons and remainders."""
 
 import math
 from fractions import Fraction
@@ -11,8 +11,8 @@ from replique.grammar_service.compiler.cache import Memo
 from replique.grammar_service.compiler.tokens.spelling import RAW
 from replique.grammar_service.compiler.work import Meter
 
-MOST_DIGITS = 32
-"""In a run of digits, unless the range holds no number that short."""
+MAX_DIGITS = 32
+"""The longest run of digits, unless the range holds no number that short."""
 
 _DIGITS_OF_ANY_DOUBLE = 340
 _EXACT_DIGITS = 15  # So many decimal digits always survive being read as a double.
@@ -32,7 +32,7 @@ class Numerals(NamedTuple):
 
 
 class _Prefix(State):
-    """Every beginning that has the same `key` has the same endings, so `sample` stands for all."""
+    """All prefixes with the same `key` have the same completions, so `sample` stands for them."""
 
     __slots__ = ("key", "sample")
     key: object
@@ -43,7 +43,7 @@ class _Prefix(State):
 
 
 class NumberAutomaton(Automaton):
-    """All sums are on integers: magnitudes in units of the last decimal place allowed."""
+    """All arithmetic is on integers: magnitudes in units of the last decimal place allowed."""
 
     def __init__(self, numerals: Numerals, memo: Memo, meter: Meter) -> None:
         super().__init__(numerals, RAW, memo)
@@ -52,12 +52,13 @@ class NumberAutomaton(Automaton):
         meter.spend(11 + len(numerals.avoided) ** 2 // 16)
         self._point = numerals.point
         self._known: WeakValueDictionary[object, _Prefix] = WeakValueDictionary()
-        for digits in (MOST_DIGITS, _DIGITS_OF_ANY_DOUBLE):
+        for digits in (MAX_DIGITS, _DIGITS_OF_ANY_DOUBLE):
             self._measure(numerals, digits)
             self.start = self._state("")
             if self.start is not None:
                 break
-        self._meter = None  # What a row takes depends on the states at hand, so it is not counted.
+        # From here on the work depends on which states are cached, so rows charge a fixed amount.
+        self._meter = None
 
     def _measure(self, numerals: Numerals, digits: int) -> None:
         self._digits = digits
@@ -93,21 +94,21 @@ class NumberAutomaton(Automaton):
         return self._known.setdefault(key, state)
 
     def _key(self, negative: bool, whole: str, point: str, fraction: str) -> object:
-        """A beginning's length, its remainder, and how it compares with each bound's beginning."""
+        """A prefix's length, its remainder, and how it compares with the prefix of each bound."""
         digits = int(whole + fraction or "0")
         if point:
             place = self._unit // 10 ** len(fraction)
-            beginnings = [bound // place for bound in self._ranges[negative]]
+            prefixes = [bound // place for bound in self._ranges[negative]]
             remainder = digits * place % self._period
         else:
             wholes = [str(max(bound, 0) // self._unit) for bound in self._ranges[negative]]
-            beginnings = [int(bound[: len(whole)] or "0") for bound in wholes]
+            prefixes = [int(bound[: len(whole)] or "0") for bound in wholes]
             remainder = digits * self._unit % self._period
-        order = tuple((digits > beginning) - (digits < beginning) for beginning in beginnings)
+        order = tuple((digits > prefix) - (digits < prefix) for prefix in prefixes)
         return negative, len(whole), whole == "0", point, len(fraction), order, remainder
 
     def _shortest(self, negative: bool, whole: str, point: str, fraction: str) -> int | None:
-        """How many more characters the shortest numeral with this beginning has."""
+        """How many more characters the shortest numeral with this prefix has."""
         if not whole:
             lengths = []
             for digit in "0123456789":

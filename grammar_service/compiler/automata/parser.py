@@ -1,4 +1,4 @@
-"""Reads the regular expression syntax of Python and of ECMAScript into terms."""
+"""A recursive-descent parser of Python's and ECMAScript's regular expressions, into terms."""
 
 import re
 import unicodedata
@@ -7,15 +7,15 @@ from typing import NamedTuple, NoReturn
 
 from replique.grammar_service.compiler.automata import characters
 from replique.grammar_service.compiler.automata.characters import EVERYTHING, Characters
-from replique.grammar_service.compiler.automata.terms import Leaf, Term, Terms
+from replique.grammar_service.compiler.automata.terms import CharSet, Term, Terms
 from replique.grammar_service.compiler.work import Meter, PastLimit, Refusal
 
 
 class Dialect(Enum):
     """What to match where the two languages differ: `.`, `$`, `\\b`, `\\d`, `\\s` and `\\w`.
 
-    A schema's output may be validated in either, so it gets what BOTH match, and where a pattern
-    must fail, it gets nothing that EITHER matches.
+    A schema's output may be validated in either language. So a pattern that must match is read as
+    BOTH, the intersection, and one that must not match is read as EITHER, the union.
     """
 
     PYTHON = "python"
@@ -27,6 +27,8 @@ class Dialect(Enum):
 
 
 class _Readings(NamedTuple):
+    """A character class as each language reads it."""
+
     python: Characters
     ecma: Characters
 
@@ -47,18 +49,18 @@ _NEWLINE = characters.of("\n")
 _ECMA_SPACES = "\t-\r \xa0\u1680\u2000-\u200a\u2028\u2029\u202f\u205f\u3000\ufeff"
 _ECMA_CLASSES = {"d": "[0-9]", "w": "[0-9A-Za-z_]", "s": f"[{_ECMA_SPACES}]"}
 _ASCII_CLASSES = {**_ECMA_CLASSES, "s": "[\t-\r ]"}
-_MOST_COUNT_DIGITS = 10
+_MAX_COUNT_DIGITS = 10
 
 
 class Parser:
     def __init__(
-        self, source: str, terms: Terms, dialect: Dialect, meter: Meter, most_depth: int
+        self, source: str, terms: Terms, dialect: Dialect, meter: Meter, max_depth: int
     ) -> None:
         self._source = source
         self._terms = terms
         self._dialect = dialect
         self._meter = meter
-        self._most_depth = most_depth
+        self._max_depth = max_depth
         self._position = self._depth = 0
         self._flags: set[str] = set()
 
@@ -86,7 +88,7 @@ class Parser:
         self._skip_comments()
         if not (found := self._match(_QUANTIFIER)):
             return term
-        if any(len(count or "") > _MOST_COUNT_DIGITS for count in found.groups()):
+        if any(len(count or "") > _MAX_COUNT_DIGITS for count in found.groups()):
             self._fail("the count is too large")
         least, most = {"*": (0, None), "+": (1, None), "?": (0, 1)}.get(found[0]) or (
             int(found[1] or found[2] or 0),
@@ -107,15 +109,15 @@ class Parser:
         if symbol == "(":
             return self._group()
         if symbol == "[":
-            return self._leaf(self._class())
+            return self._char_set(self._class())
         if symbol == ".":
             if "s" in self._flags:
                 return terms.any_character
             ends = _Readings(_NEWLINE, characters.of("\n\r\u2028\u2029"))
-            return self._leaf(_negated(ends))
+            return self._char_set(_negated(ends))
         if symbol == "^":
             inside = characters.complement(_NEWLINE) if "m" in self._flags else EVERYTHING
-            return terms.behind(inside, False)
+            return terms.lookbehind(inside, False)
         if symbol == "$":
             return self._line_end()
         if symbol == "\\":
@@ -126,12 +128,12 @@ class Parser:
             if self._take("b") or self._take("B"):
                 return self._boundary(self._source[self._position - 1] == "b")
         item = self._escape() if symbol == "\\" else ord(symbol)
-        return self._leaf(self._span(item, item) if isinstance(item, int) else item)
+        return self._char_set(self._span(item, item) if isinstance(item, int) else item)
 
     def _group(self) -> Term:
         self._depth += 1
-        if self._depth > self._most_depth:
-            raise PastLimit("groups nest too deeply", "depth", self._most_depth)
+        if self._depth > self._max_depth:
+            raise PastLimit("groups nest too deeply", "depth", self._max_depth)
         outer_flags, outer_dialect = set(self._flags), self._dialect
         kind = next((kind for kind in ("?=", "?!", "?<=", "?<!") if self._take(kind)), "")
         if kind.endswith("!"):
@@ -155,20 +157,22 @@ class Parser:
     def _lookaround(self, kind: str, body: Term) -> Term:
         terms, wanted = self._terms, kind.endswith("=")
         if "<" not in kind:
-            return terms.ahead([(terms.chain(body, terms.any_text), wanted)])
-        if not isinstance(body, Leaf):
+            return terms.lookahead([(terms.concat(body, terms.any_text), wanted)])
+        if not isinstance(body, CharSet):
             self._fail("a lookbehind may hold only one character or class")
         members = next(found for found, bit in terms.sets.items() if bit == body.parts[0])
-        return terms.behind(members, wanted)
+        return terms.lookbehind(members, wanted)
 
     def _line_end(self) -> Term:
         terms = self._terms
-        newline = terms.leaf(_NEWLINE)
+        newline = terms.char_set(_NEWLINE)
         if "m" in self._flags:
-            return terms.ahead([(terms.repeat(terms.chain(newline, terms.any_text), 0, 1), True)])
+            return terms.lookahead(
+                [(terms.repeat(terms.concat(newline, terms.any_text), 0, 1), True)]
+            )
         if self._dialect is Dialect.BOTH:
             return terms.text_end
-        terms.dollar = terms.ahead([(terms.repeat(newline, 0, 1), True)])
+        terms.dollar = terms.lookahead([(terms.repeat(newline, 0, 1), True)])
         return terms.dollar
 
     def _boundary(self, wanted: bool) -> Term:
@@ -176,15 +180,17 @@ class Parser:
         self._meter.spend(400)
         readings = []
         for word in self._named_class("w")[: 1 if self._dialect is Dialect.PYTHON else 2]:
-            word_next = terms.chain(terms.leaf(word), terms.any_text)
+            word_next = terms.concat(terms.char_set(word), terms.any_text)
             sides = [
-                terms.chain(terms.behind(word, was), terms.ahead([(word_next, was != wanted)]))
+                terms.concat(
+                    terms.lookbehind(word, was), terms.lookahead([(word_next, was != wanted)])
+                )
                 for was in (False, True)
             ]
             readings.append(terms.union(sides))
         if not wanted and not re.match(r"\B", ""):  # Before Python 3.14 it needs some text.
-            some_text = terms.behind(EVERYTHING, True), terms.ahead([(terms.empty, False)])
-            readings[0] = terms.chain(terms.union(some_text), readings[0])
+            some_text = terms.lookbehind(EVERYTHING, True), terms.lookahead([(terms.empty, False)])
+            readings[0] = terms.concat(terms.union(some_text), readings[0])
         either = self._dialect is Dialect.EITHER
         return terms.union(readings) if either else terms.sequence(readings)
 
@@ -260,13 +266,13 @@ class Parser:
             members = characters.ignoring_case(members, "a" in self._flags)
         return _Readings(members, members)
 
-    def _leaf(self, readings: _Readings) -> Term:
+    def _char_set(self, readings: _Readings) -> Term:
         self._meter.spend(len(readings.python) // 4)
         if self._dialect is Dialect.PYTHON or readings.python == readings.ecma:
-            return self._terms.leaf(readings.python)
+            return self._terms.char_set(readings.python)
         if self._dialect is Dialect.BOTH:
-            return self._terms.leaf(characters.intersection(readings.ecma, readings.python))
-        return self._terms.leaf(characters.union(readings))
+            return self._terms.char_set(characters.intersection(readings.ecma, readings.python))
+        return self._terms.char_set(characters.union(readings))
 
     def _skip_comments(self) -> str:
         """Returns the symbol that comes next, or "" at the end."""

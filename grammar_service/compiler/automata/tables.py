@@ -1,4 +1,4 @@
-"""Runs a lazy automaton over the vocabulary, giving the compiled walk each row when it asks."""
+"""A breadth-first walk of a lazy DFA over the token trie, building rows as the walk needs them."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -15,46 +15,46 @@ from replique.grammar_service.compiler.work import Meter, checkpoint
 
 _ESCAPED = groups_of('"\\' + "".join(map(chr, range(0x20))))
 _LETTERS = groups_of("etaoinshr")
-_MOST_SAFE_STATES = 24
-_MOST_BYTES_A_CHARACTER = 6
-_NODES_A_STEP = 128
+_MAX_SAFE_STATES = 24
+_MAX_CHARACTER_BYTES = 6
+_NODES_PER_STEP = 128
 _STRIDE = 1 << 15
 """The nodes that a walk may queue between checkpoints."""
 _NO_WORDS = np.zeros(0, np.int32)
 
 
-class Found(NamedTuple):
-    """What one walk found, with no bound on characters."""
+class WalkResult(NamedTuple):
+    """The result of one walk, before any length limit is applied."""
 
     body: Piece
     """The tokens that end inside the text."""
     ends: Nodes
-    """Where the text may end."""
+    """The trie nodes at which the text may end."""
     needs: Integers
-    """For each of those, the characters until then."""
+    """For each of those nodes, the characters read on the way to it."""
     most_need: int
     most_distance: int
     work: int
 
 
 class Walker:
-    def __init__(self, trie: Trie, automaton: Automaton, most_work: int, is_last: bool) -> None:
-        """If the text `is_last`, no other follows it, so ends inside tokens are of no use."""
+    def __init__(self, trie: Trie, automaton: Automaton, max_work: int, is_last: bool) -> None:
+        """With `is_last`, no text follows this one, so it never ends inside a token."""
         self._trie = trie
         self._automaton = automaton
-        self._most_work = most_work
+        self._max_work = max_work
         self._is_last = is_last
 
     def walk(
         self, state: State, pending: int, frontier: Nodes, columns: Sequence[int]
-    ) -> tuple[Found, Graded | None]:
-        """Also grades the tokens by `columns`, if there are any."""
+    ) -> tuple[WalkResult, Graded | None]:
+        """With `columns`, it also records those numbers for each token."""
         trie, automaton = self._trie, self._automaton
-        # Tokens that are passed over are neither graded nor followed past the end of the text.
+        # A skipped token gets no numbers, and is not followed past the end of the text.
         may_skip = frontier == ROOT and not (pending or columns)
         may_skip &= automaton.spelling != RAW or self._is_last
         safe, around = self._safe_groups(state) if may_skip else (0, [])
-        table = _Table(automaton, state, Meter("mask_work", self._most_work), bool(safe), around)
+        table = _Table(automaton, state, Meter("mask_work", self._max_work), bool(safe), around)
         words = trie.made_of(safe) if around else np.zeros(trie.words, np.int32) if safe else None
         reading = (automaton.spelling, *automaton.partition.arrays)
         skipping = as_words(safe), _NO_WORDS if around or words is None else words
@@ -72,7 +72,7 @@ class Walker:
                 break
             checkpoint()
             table.build((table.rows[:, walks.STATUS] == walks.WANTED).nonzero()[0].tolist())
-            if tail + 256 > len(queue):  # Nodes of the frontier lie below one another.
+            if tail + 256 > len(queue):  # Frontier nodes may have descendants in common.
                 table.meter.spend(len(queue) // 64)
                 queue = np.concatenate([queue, queue])
 
@@ -82,19 +82,19 @@ class Walker:
         )
         if safe:
             need = max(need, trie.reach + table.heaviest)
-            distance = max(distance, 1 + _MOST_BYTES_A_CHARACTER * table.heaviest)
+            distance = max(distance, 1 + _MAX_CHARACTER_BYTES * table.heaviest)
         body = piece_of(trie, queue[:count, walks.NODE], words)
         graded = Graded(trie, queue[:count], columns, origins == 1) if columns else None
         trie.give_back(queue)
-        work = table.meter.spent + tail // _NODES_A_STEP
+        work = table.meter.spent + tail // _NODES_PER_STEP
         nodes, needs = exits[:ends, 0].tobytes(), exits[:ends, 1].copy()
-        return Found(body, nodes, needs, need, distance, work), graded
+        return WalkResult(body, nodes, needs, need, distance, work), graded
 
     def _safe_groups(self, start: State) -> tuple[int, list[State]]:
-        """Groups of characters whose tokens need no walk, if they are likely to be many.
+        """Character groups whose tokens are all allowed, and so need no walk (llguidance's slicer).
 
-        With them, states as heavy as any that runs of those lead to from `start`. If no states are
-        given, the groups are safe only from states that have a fallback.
+        It also returns states whose weights bound those that such tokens reach. If that list is
+        empty, the groups are safe only from states that have a fallback.
         """
         automaton = self._automaton
         if automaton.step(start, ord("e")) is None:
@@ -112,13 +112,13 @@ class Walker:
                 safe &= -1 if target else ~groups
             reached = dict.fromkeys(target for target, groups in pairs if groups & safe)
             states += [target for target in reached if target and target not in states]
-            if _LETTERS & ~safe or len(states) > _MOST_SAFE_STATES:
+            if _LETTERS & ~safe or len(states) > _MAX_SAFE_STATES:
                 return 0, []
         return safe, states
 
 
 class _Table:
-    """The states that one walk has met, numbered from 0."""
+    """The transition table of the states that one walk has reached, numbered from 0."""
 
     def __init__(
         self, automaton: Automaton, start: State, meter: Meter, skips: bool, around: list[State]
@@ -126,7 +126,7 @@ class _Table:
         self.rows = np.zeros((16, walks.TARGETS + len(automaton.partition.signatures)), np.int32)
         self.meter = meter
         self.heaviest = max((state.weight // CHARACTER for state in around), default=0)
-        """In characters, of the states that tokens passed over may lead to."""
+        """The most characters still needed after any skipped token."""
         self._automaton = automaton
         self._is_safe = bool(around)
         self._seeks_fallbacks = skips and not around

@@ -7,9 +7,9 @@ from typing import NamedTuple
 from replique.grammar_service.compiler.automata import characters
 from replique.grammar_service.compiler.automata.anchors import whole_text
 from replique.grammar_service.compiler.automata.automaton import CHARACTER, STEP_BYTES, Automaton
-from replique.grammar_service.compiler.automata.lengths import LongEnough, lift_lengths
+from replique.grammar_service.compiler.automata.lengths import MinLengthAutomaton, lift_lengths
 from replique.grammar_service.compiler.automata.numbers import (
-    MOST_DIGITS,
+    MAX_DIGITS,
     NumberAutomaton,
     Numerals,
 )
@@ -32,7 +32,7 @@ MOST_WHITESPACE = 16
 _JSON_BYTES = frozenset(f'{{}}[]",:-.\\ {string.digits}{string.ascii_lowercase}'.encode())
 # Two digits of exponent, or three where that cannot overflow a double.
 _NUMBER = (
-    rf"-?(0|[1-9][0-9]{{0,{MOST_DIGITS - 1}}})(\.[0-9]{{1,{MOST_DIGITS}}})?"
+    rf"-?(0|[1-9][0-9]{{0,{MAX_DIGITS - 1}}})(\.[0-9]{{1,{MAX_DIGITS}}})?"
     r"([eE](-[0-9]{1,3}|\+?([0-9]{1,2}|[01][0-9]{2}|2[0-6][0-9])))?"
 )
 _AUTOMATON_BYTES = 4000
@@ -79,7 +79,7 @@ class Lexicon:
         self._cache = cache
         self._identity = object()  # In keys, where `self` would keep the trie alive.
         # No character is offered unless each of its bytes is a token: none is left half done.
-        raw = characters.spelled_with(trie.single_bytes)
+        raw = characters.encodable_with(trie.single_bytes)
         self._alphabets = {RAW: raw, CANONICAL: characters.union([raw, characters.span(0, 0x1F)])}
         self._alphabets[ANY_ESCAPE] = self._alphabets[CANONICAL]
 
@@ -141,11 +141,11 @@ class Lexicon:
 
         def term(terms: Terms, meter: Meter) -> Term:
             meter.spend(2 * len(trigger))
-            ending = terms.chain(terms.any_text, terms.literal(trigger))
+            ending = terms.concat(terms.any_text, terms.literal(trigger))
             beyond = [terms.any_character] if reached else []
             banned = terms.sequence([ending, *beyond, terms.any_text])
-            return terms.chain(
-                terms.ahead([(banned, False)]), ending if reached else terms.any_text
+            return terms.concat(
+                terms.lookahead([(banned, False)]), ending if reached else terms.any_text
             )
 
         return self._pattern(("free text", trigger, reached, is_last), RAW, term, is_last)
@@ -163,7 +163,7 @@ class Lexicon:
                 conditions.append((terms.repeat(terms.any_character, least, None), True))
             meter.spend(2 * sum(map(len, excluded)))
             conditions.append((terms.union(map(terms.literal, excluded)), False))
-            return terms.chain(terms.ahead(conditions), terms.any_text)
+            return terms.concat(terms.lookahead(conditions), terms.any_text)
 
         return self._pattern(("string", searches, least, excluded), CANONICAL, term)
 
@@ -215,7 +215,7 @@ class Lexicon:
         row_work = scope.limits.mask_work
         core = PatternAutomaton(name, spelling, scope.memo, terms, root, meter, row_work, most)
         is_short = core.start is not None and core.start.weight // CHARACTER < least
-        automaton = LongEnough(core, least, meter) if is_short else core
+        automaton = MinLengthAutomaton(core, least, meter) if is_short else core
         takes_ascii = self.trie.single_bytes.issuperset(range(0x20, 0x7F))
         return automaton, terms.any_text if takes_ascii else None
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from replique.grammar_service.compiler.automata.automaton import CHARACTER, Automaton, State
-from replique.grammar_service.compiler.automata.tables import Found, Walker
+from replique.grammar_service.compiler.automata.tables import Walker, WalkResult
 from replique.grammar_service.compiler.frames.rule import NEVER, Frames, Onward, Rule, Scope
 from replique.grammar_service.compiler.tokens.sets import Graded, Piece
 from replique.grammar_service.compiler.tokens.spelling import (
@@ -140,7 +140,9 @@ class Text(Rule):
         state, room = self.automaton.simplify(place[0], place[2], True)
         return (state, place[1], room), (place[0].weight - state.weight) % CHARACTER
 
-    def _found(self, state: State, pending: int, nodes: Nodes, columns: tuple[int, ...]) -> Found:
+    def _found(
+        self, state: State, pending: int, nodes: Nodes, columns: tuple[int, ...]
+    ) -> WalkResult:
         """If it takes a walk, grade that by `columns` as well, to save another."""
         known = self.memo.get((state, pending, nodes, ()))
         return known or self._walk(state, pending, nodes, columns)[0]
@@ -151,7 +153,7 @@ class Text(Rule):
 
     def _walk(
         self, state: State, pending: int, frontier: Nodes, columns: tuple[int, ...]
-    ) -> tuple[Found, Any]:
+    ) -> tuple[WalkResult, Any]:
         found, graded = self._walker.walk(state, pending, frontier, columns)
         held = found.body, found.ends, frontier
         self.memo.put((state, pending, frontier, ()), found, found.needs.nbytes + 300, held)

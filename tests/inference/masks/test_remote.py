@@ -40,7 +40,7 @@ def begin(decoder):
 
 
 def test_paused_pod_is_dropped_and_taken_back(pods):
-    with connected(*pods, drafting=True, silence=1.5) as decoder:
+    with connected(*pods, drafting=True, heartbeat_timeout=1.5) as decoder:
         begin(decoder)
         pods[0].pause()
         try:
@@ -86,7 +86,7 @@ def test_draining_pod_hands_its_sessions_over_and_exits(pods):
 
 def test_only_pod_finishes_its_sessions_as_it_drains_and_is_awaited_when_it_restarts(pair):
     pod = pair[1]
-    with connected(pod, patience=120) as decoder:
+    with connected(pod, pod_timeout=120) as decoder:
         begin(decoder)
         pod.process.terminate()
         wait_until(lambda: not decoder.source.available())
@@ -133,9 +133,9 @@ def test_full_pod_sends_sessions_elsewhere_and_the_secret_is_checked(pods):
 
 def failure_with(address):
     """How a session fails, once the pod at `address` has been tried."""
-    source = RemoteMasks(VOCABULARY, 8, lambda: None, addresses=[address], patience=0.5)
+    source = RemoteMasks(VOCABULARY, 8, lambda: None, addresses=[address], pod_timeout=0.5)
     try:
-        wait_until(lambda: source.pods.trouble.startswith(address))
+        wait_until(lambda: source.pods.last_error.startswith(address))
         assert not source.available()
         return first_error(source)
     finally:

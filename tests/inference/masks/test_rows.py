@@ -29,8 +29,8 @@ def test_rows_keep_their_masks_and_no_running_session_waits(size):
             rows.forget(each)
             held.pop(each, None), asked.pop(each, None)
 
-        had_news, update = rows.has_news(), rows.take()
-        assert had_news == bool(update.ready)
+        had_update, update = rows.has_update(), rows.take()
+        assert had_update == bool(update.ready)
         for row, words in update.writes.items():
             table[row] = words[0]
         for masks in update.ready:

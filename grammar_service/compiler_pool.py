@@ -19,14 +19,14 @@ from replique.grammar_service.warmup import prime
 
 _PUBLISH_SECONDS = 0.5
 _FETCH_WAIT_SECONDS = 0.02
-"""How long a new grammar waits for other pods' masks. Later ones are still adopted."""
+"""How long a new grammar waits for its masks from Redis. Late ones are still used."""
 _VOCABULARY_WAIT_SECONDS = 3.0
 _MAX_FETCHES = 32
 
 logger = logging.getLogger(__name__)
 
 
-class Library:
+class CompilerPool:
     def __init__(self, config: GrammarServiceConfig, stats: Stats) -> None:
         self.cache = Cache(config.limits.cache_bytes)
         self._config = config
@@ -50,7 +50,7 @@ class Library:
     async def compiler(
         self, digest: str, ask_worker: Callable[[], Awaitable[Vocabulary]]
     ) -> AsyncIterator[GrammarCompiler]:
-        """Hold the compiler of a vocabulary, which comes from here, Redis or else the worker."""
+        """Hold a vocabulary's compiler. A new vocabulary comes from Redis, or else the worker."""
         self._users[digest] += 1
         try:
             if digest not in self._compilers:
@@ -62,9 +62,9 @@ class Library:
             self._users -= Counter([digest])
 
     def prefetch(self, compiler: GrammarCompiler, spec: GrammarSpec) -> None:
-        """Adopt what other pods found in a grammar that is new here. Blocks briefly."""
+        """Load other pods' masks for a grammar that is new to this one. Blocks briefly."""
         store = self._store
-        if store is None or store.is_resting() or not self._fetches.acquire(blocking=False):
+        if store is None or store.is_backing_off() or not self._fetches.acquire(blocking=False):
             return
 
         def fetch() -> None:
@@ -84,14 +84,14 @@ class Library:
             await asyncio.to_thread(self._publish)
 
     def close(self) -> None:
-        """Publish the last discoveries. Blocks."""
+        """Publish the masks that Redis does not have yet. Blocks."""
         self._redis_threads.shutdown(cancel_futures=True)
         if self._store is not None:
             self._publish()
             self._store.close()
 
     def _publish(self) -> None:
-        if self._store is not None and not self._store.is_resting():
+        if self._store is not None and not self._store.is_backing_off():
             for compiler in list(self._compilers.values()):
                 self._store.save_states(compiler.take_discoveries())
 

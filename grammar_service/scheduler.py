@@ -1,7 +1,7 @@
-"""Keeps slow grammar work from holding up quick work.
+"""Least-attained-service scheduling of slow grammar work, cooperative and one job at a time.
 
-Python threads share one lock and take it from each other blindly, so threads alone would let each
-slow grammar slow down every session. Here work stops at the compiler's checkpoints and gives way.
+Threads compete for the GIL as equals, so with threads alone every slow grammar would slow down
+every session. Here a job yields at the compiler's checkpoints, to quick calls and to shorter jobs.
 """
 
 import contextlib
@@ -15,18 +15,18 @@ from dataclasses import dataclass, field
 from replique.grammar_service.compiler.work import pacing
 
 MAX_STARTED_JOBS = 64
-"""Of each kind, urgent or not. A started job holds a thread, and further ones wait their turn."""
+"""Counted apart for urgent jobs and for others. A started job holds a thread; the rest queue."""
 
 _HEAD_START_SECONDS = 0.05
-"""Of an urgent job over the others."""
+"""An urgent job is ranked as if it had run for this much less."""
 _LONG_SECONDS = 0.1
-"""Jobs that have had this long finish in order of arrival, so that few hold much memory at once."""
+"""Jobs that have run this long finish in order of arrival, so that few hold much memory at once."""
 _SLICE_SECONDS = 0.005
-"""How long a job runs before one that has had less time may take over."""
-_BREATH_SECONDS = 0.00025
-"""How long a job keeps the interpreter before offering it to threads outside the lane."""
-_LONGEST_PAUSE_SECONDS = 0.001
-"""The most that a job waits for quick work at one checkpoint, so that a busy pod still compiles."""
+"""How long a job runs before one that has run for less may take over."""
+_YIELD_SECONDS = 0.00025
+"""How long a job holds the GIL before it offers it to other threads."""
+_MAX_PAUSE_SECONDS = 0.001
+"""The longest wait for quick calls at one checkpoint, so that a busy pod still compiles."""
 
 
 class Interrupted(BaseException):
@@ -36,11 +36,11 @@ class Interrupted(BaseException):
 @dataclass(eq=False, slots=True)
 class Job:
     work: Callable[[Callable[[], None]], None]
-    """Takes a checkpoint, to call in loops of its own."""
+    """Is given the checkpoint function, to call in any long loop outside the compiler."""
     prepare: Callable[[], None] | None = None
-    """Runs first, without holding up other jobs. It may wait, but not compute."""
+    """Runs before `work`, beside other jobs. It may wait for I/O, but must not compute."""
     urgent: bool = False
-    """Somebody's output is under way, and waits for it."""
+    """True for a mask that a running request waits for, and false for a compilation."""
     cancelled: bool = False
     seconds: float = 0.0
     arrival: float = field(default_factory=time.monotonic)
@@ -50,41 +50,41 @@ class Job:
         return min(self.seconds - self.urgent * _HEAD_START_SECONDS, _LONG_SECONDS), self.arrival
 
 
-class SlowLane:
-    """Runs one job at a time, in slices, preferring those that have had the least time so far."""
+class JobScheduler:
+    """Runs one job at a time, in slices, preferring those that have run the least so far."""
 
     def __init__(self) -> None:
         self._threads = {
             urgent: ThreadPoolExecutor(MAX_STARTED_JOBS, "grammar") for urgent in (False, True)
         }
         self._lock = threading.Lock()
-        self._chains: dict[Hashable, deque[Job]] = {}
+        self._queues: dict[Hashable, deque[Job]] = {}
         self._waiting: dict[Job, threading.Event] = {}
         self._running: Job | None = None
-        self._quiet = threading.Event()
-        self._quiet.set()
+        self._unpaused = threading.Event()
+        self._unpaused.set()
         self._closed = False
 
     def submit(self, job: Job, key: Hashable | None = None) -> None:
-        """Jobs with equal keys run one after another, so that each finds the last one's work."""
+        """Jobs with equal keys run one after another, so that the later ones hit the cache."""
         key = job if key is None else key
         with self._lock:
-            chain = self._chains.setdefault(key, deque())
-            chain.append(job)
-            if len(chain) == 1:
-                self._threads[job.urgent].submit(self._run_chain, key, chain)
+            queue = self._queues.setdefault(key, deque())
+            queue.append(job)
+            if len(queue) == 1:
+                self._threads[job.urgent].submit(self._run_queue, key, queue)
 
     def is_busy(self) -> bool:
-        return bool(self._chains)
+        return bool(self._queues)
 
     @contextlib.contextmanager
-    def giving_way(self) -> Iterator[None]:
-        """Pause the lane's jobs during quick work."""
-        self._quiet.clear()
+    def paused(self) -> Iterator[None]:
+        """Pause the jobs while the caller answers quick calls."""
+        self._unpaused.clear()
         try:
             yield
         finally:
-            self._quiet.set()
+            self._unpaused.set()
 
     def close(self) -> None:
         """Interrupt every job, and wait for the threads."""
@@ -92,52 +92,52 @@ class SlowLane:
         for threads in self._threads.values():
             threads.shutdown(cancel_futures=True)
 
-    def _run_chain(self, key: Hashable, chain: deque[Job]) -> None:
+    def _run_queue(self, key: Hashable, queue: deque[Job]) -> None:
         while True:
             with contextlib.suppress(Interrupted):
-                self._run(chain[0])
+                self._run(queue[0])
             with self._lock:
-                chain.popleft()
-                if not chain:
-                    del self._chains[key]
+                queue.popleft()
+                if not queue:
+                    del self._queues[key]
                     return
 
     def _run(self, job: Job) -> None:
-        slice_began = breathed = 0.0
+        slice_began = yielded_at = 0.0
 
-        def check_wanted() -> None:
+        def check_cancelled() -> None:
             if job.cancelled or self._closed:
                 raise Interrupted
 
         def checkpoint() -> None:
-            nonlocal slice_began, breathed
+            nonlocal slice_began, yielded_at
             now = time.perf_counter()
-            if now - breathed < _BREATH_SECONDS:
+            if now - yielded_at < _YIELD_SECONDS:
                 return
-            check_wanted()
-            job.seconds += now - breathed
+            check_cancelled()
+            job.seconds += now - yielded_at
             if job.seconds - slice_began > _SLICE_SECONDS:
                 slice_began = job.seconds
-                self._pass_turn(leaving=job, joining=job)
-            if self._quiet.is_set():
+                self._switch(leaving=job, joining=job)
+            if self._unpaused.is_set():
                 time.sleep(1e-6)
             else:
-                self._quiet.wait(_LONGEST_PAUSE_SECONDS)
-            breathed = time.perf_counter()
+                self._unpaused.wait(_MAX_PAUSE_SECONDS)
+            yielded_at = time.perf_counter()
 
-        check_wanted()
+        check_cancelled()
         if job.prepare is not None:
             job.prepare()
-        self._pass_turn(joining=job)
-        breathed = time.perf_counter()
+        self._switch(joining=job)
+        yielded_at = time.perf_counter()
         try:
             with pacing(checkpoint):
                 job.work(checkpoint)
         finally:
-            self._pass_turn(leaving=job)
+            self._switch(leaving=job)
 
-    def _pass_turn(self, leaving: Job | None = None, joining: Job | None = None) -> None:
-        """Give up the turn of `leaving`, then wait for that of `joining`."""
+    def _switch(self, leaving: Job | None = None, joining: Job | None = None) -> None:
+        """Stop running `leaving`, then block until it is the turn of `joining`."""
         turn = threading.Event()
         with self._lock:
             if joining is not None:
