@@ -72,7 +72,7 @@ class CompilerPool:
                 if compiler.cached(spec) is None:
                     key = compiler.grammar_key(spec)
                     if states := store.load_states(key):
-                        compiler.adopt(key, states)
+                        compiler.import_scans(key, states)
             finally:
                 self._fetches.release()
 
@@ -93,7 +93,7 @@ class CompilerPool:
     def _publish(self) -> None:
         if self._store is not None and not self._store.is_backing_off():
             for compiler in list(self._compilers.values()):
-                self._store.save_states(compiler.take_discoveries())
+                self._store.save_states(compiler.export_scans())
 
     async def _find_vocabulary(
         self, digest: str, ask_worker: Callable[[], Awaitable[Vocabulary]]
@@ -140,4 +140,4 @@ class CompilerPool:
 
 def _counts(compiler: GrammarCompiler) -> Counter[str]:
     stats = compiler.stats()
-    return Counter(masks_computed=stats.masks_computed, masks_adopted=stats.masks_adopted)
+    return Counter(masks_computed=stats.masks_computed, masks_imported=stats.masks_imported)

@@ -40,7 +40,7 @@ class PodCollector(Collector):
             ("slot_writes", "Masks sent whole, and not as a slot number.", stats.slot_writes),
             ("slow_calls", "Calls answered in the background, except opens.", stats.slow_calls),
             ("refusals", "Sessions ended by a grammar error.", stats.refusals),
-            ("redis_reused_masks", "Parts of masks taken from Redis.", counts["masks_adopted"]),
+            ("redis_reused_masks", "Parts of masks taken from Redis.", counts["masks_imported"]),
             ("redis_missed_masks", "Parts of masks that Redis lacked.", counts["masks_computed"]),
             ("redis_corrupt_entries", "Redis entries rejected.", stats.redis_corrupt_entries),
             ("redis_errors", "Redis calls that failed or timed out.", stats.redis_errors),

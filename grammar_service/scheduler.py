@@ -12,7 +12,7 @@ from collections.abc import Callable, Hashable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
-from replique.grammar_service.compiler.work import pacing
+from replique.grammar_service.compiler.work import checkpoint_hook
 
 MAX_STARTED_JOBS = 64
 """Counted apart for urgent jobs and for others. A started job holds a thread; the rest queue."""
@@ -131,7 +131,7 @@ class JobScheduler:
         self._switch(joining=job)
         yielded_at = time.perf_counter()
         try:
-            with pacing(checkpoint):
+            with checkpoint_hook(checkpoint):
                 job.work(checkpoint)
         finally:
             self._switch(leaving=job)

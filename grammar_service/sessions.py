@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from replique.core.constraints import GrammarSpec
 from replique.errors import GrammarError
-from replique.grammar_service.compiler.work import pacing
+from replique.grammar_service.compiler.work import checkpoint_hook
 from replique.grammar_service.protocol.calls import MAX_DRAFT_TOKENS, Answer, Call, Failure, Outcome
 from replique.grammar_service.scheduler import Interrupted, Job, JobScheduler
 from replique.grammar_service.stats import Stats
@@ -85,7 +85,7 @@ class SessionGroup:
         """The outcomes of the quick calls. It stops reading `calls` after `seconds`."""
         outcomes = []
         until = time.perf_counter() + seconds
-        with self._scheduler.paused(), pacing(self._check_deadline):
+        with self._scheduler.paused(), checkpoint_hook(self._check_deadline):
             for call in calls:
                 if outcome := self._begin(call):
                     outcomes.append(outcome)

@@ -6,7 +6,7 @@ from replique.core.constraints import GrammarSpec, JsonSchema
 from replique.core.vocabulary import Vocabulary
 from replique.errors import GrammarError
 from replique.grammar_service.compiler import GrammarCompiler
-from replique.grammar_service.compiler.frames.lexicon import MOST_WHITESPACE
+from replique.grammar_service.compiler.frames.lexicon import MAX_WHITESPACE
 
 _SCHEMA = """{
     "properties": {
@@ -19,7 +19,7 @@ _SCHEMA = """{
 _INSTANCE = '{"a":"é","b":"12","c":[3],"e":"f"}'
 _INSTANCE_WITH_WHITESPACE = (
     '{_"a"_:_"x"_,_"c":[_-1234567890.123456789_,_0_],"d":1234567890123,"e":_[_{_"f":_true}_,_"g"]}'
-).replace("_", " " * MOST_WHITESPACE)
+).replace("_", " " * MAX_WHITESPACE)
 
 
 def warm_up() -> None:
@@ -44,4 +44,4 @@ def prime(compiler: GrammarCompiler) -> None:
             for character in _INSTANCE_WITH_WHITESPACE:
                 matcher.mask()
                 matcher.advance(ids.get(character.encode(), -1))
-    compiler.take_discoveries()  # Every pod computes these, so do not publish them.
+    compiler.export_scans()  # Every pod computes these, so do not publish them.

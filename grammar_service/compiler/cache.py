@@ -1,4 +1,4 @@
-"""One memory budget for everything that can be computed again."""
+"""An LRU cache with one memory budget for everything that can be computed again."""
 
 import threading
 from collections import OrderedDict
@@ -6,7 +6,7 @@ from collections.abc import Hashable, Iterable, Sized
 from typing import Any
 
 ENTRY_BYTES = 600
-"""What a key, a few small tuples and their place in a dict come to."""
+"""The estimated size of a key, a few small tuples and their slot in a dict."""
 
 _HOLDING_BYTES = 120
 _RESERVATION_BYTES = 8 << 10
@@ -41,11 +41,11 @@ class Cache:
                 evicted.append(oldest)
         for oldest in evicted:
             if isinstance(oldest, Memo):
-                oldest.forget()
+                oldest.clear()
 
 
 class Memo:
-    """One owner's many small results, charged to the cache and evicted from it as a whole."""
+    """A dict of many small results, which the cache counts and evicts as one entry."""
 
     __slots__ = ("_cache", "_entries", "_held", "_limit", "_reserved", "_size", "get")
 
@@ -58,9 +58,9 @@ class Memo:
         self.get = self._entries.get
 
     def put(self, key: Hashable, value: object, size: int = 0, held: Iterable[Sized] = ()) -> None:
-        """`held` is what the entry keeps alive, whoever made it. Each thing counts once."""
+        """`held` lists the objects that the entry keeps alive. Each is counted once per memo."""
         if self._size > self._limit:
-            self.forget()
+            self.clear()
         self._entries[key] = value
         for thing in held:
             if id(thing) not in self._held:
@@ -71,7 +71,7 @@ class Memo:
             self._reserved = self._size + _RESERVATION_BYTES
             self._cache.put(self, self, self._reserved)
 
-    def forget(self) -> None:
+    def clear(self) -> None:
         self._size = self._reserved = 0
         self._entries.clear()
         self._held.clear()

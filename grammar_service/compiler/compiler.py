@@ -11,14 +11,14 @@ from replique.core.constraints import Choice, GrammarSpec, JsonSchema, Regex
 from replique.core.vocabulary import Vocabulary
 from replique.errors import GrammarError
 from replique.grammar_service.compiler.cache import Cache, Memo
-from replique.grammar_service.compiler.discoveries import Discoveries
 from replique.grammar_service.compiler.frames.lexicon import Lexicon
 from replique.grammar_service.compiler.frames.machine import scan
 from replique.grammar_service.compiler.frames.stacks import Scanner
 from replique.grammar_service.compiler.grammar import Grammar
 from replique.grammar_service.compiler.limits import Limits
 from replique.grammar_service.compiler.matcher import Matcher
-from replique.grammar_service.compiler.tokens.sets import Masks
+from replique.grammar_service.compiler.scan_exchange import ScanExchange
+from replique.grammar_service.compiler.tokens.sets import MaskBuilder
 from replique.grammar_service.compiler.tokens.trie import Trie
 from replique.grammar_service.protocol.version import GRAMMAR_VERSION
 from replique.runtime.build_caches import use_build_caches
@@ -26,14 +26,14 @@ from replique.runtime.hub import resolve_model
 
 
 class CompilerStats(NamedTuple):
-    """Parts of masks, by where they came from. Counted only while recording or adopting."""
+    """Scans computed here, and scans taken from other pods. Counted only while they are shared."""
 
     masks_computed: int
-    masks_adopted: int
+    masks_imported: int
 
 
 class GrammarCompiler:
-    """Safe from several threads. Whatever it remembers stays within the cache's budget."""
+    """Thread-safe. Everything that it caches stays within the cache's budget."""
 
     def __init__(
         self,
@@ -42,16 +42,16 @@ class GrammarCompiler:
         cache: Cache | None = None,
         record: bool = False,
     ) -> None:
-        """Compilers may share a `cache`. With `record`, call `take_discoveries` now and then."""
+        """Compilers may share a `cache`. With `record`, call `export_scans` now and then."""
         self.vocabulary = vocabulary
         self.limits = limits or Limits()
         self.cache = cache or Cache(self.limits.cache_bytes)
-        self._identity = object()  # In keys, where `self` would keep the trie alive.
+        self._identity = object()  # Used in cache keys, where `self` would keep the trie alive.
         trie = Trie(vocabulary, Memo(self.cache, self.limits.state_bytes))
         self._lexicon = Lexicon(trie, self.limits, self.cache)
-        self._masks = Masks(trie, self.cache)
-        self._discoveries = Discoveries(trie, self.cache, record)
-        self._has_adopted = False
+        self._masks = MaskBuilder(trie, self.cache)
+        self._exchange = ScanExchange(trie, self.cache, record)
+        self._has_imported = False
 
     @classmethod
     def from_tokenizer(
@@ -91,37 +91,37 @@ class GrammarCompiler:
         return self._matcher(grammar, spec)
 
     def cached(self, spec: GrammarSpec) -> Matcher | None:
-        """As `compile`, or None if that would take any work."""
+        """A matcher if the grammar is already compiled, or else None."""
         grammar = self.cache.get((self._identity, spec.constraint))
         return None if grammar is None else self._matcher(grammar, spec)
 
     def grammar_key(self, spec: GrammarSpec) -> str:
-        """Names what is discovered in a grammar, between processes."""
+        """The key under which pods share this grammar's scans."""
         facts = GRAMMAR_VERSION, self.vocabulary.digest, self.limits.mask_work, spec.constraint
         return hashlib.sha256(ascii(facts).encode()).hexdigest()[:32]
 
-    def take_discoveries(self) -> dict[str, dict[bytes, bytes]]:
-        """What has been found since the last call, by grammar key, for other compilers to adopt."""
-        return self._discoveries.take()
+    def export_scans(self) -> dict[str, dict[bytes, bytes]]:
+        """The scans computed since the last call, by grammar key, for other pods to import."""
+        return self._exchange.take()
 
-    def adopt(self, key: str, states: Mapping[bytes, bytes]) -> None:
-        """Use another compiler's discoveries. The caller vouches that they are unaltered."""
-        self._has_adopted = True
-        self._discoveries.adopt(key, states)
+    def import_scans(self, key: str, states: Mapping[bytes, bytes]) -> None:
+        """Use scans that another pod exported. The caller must have verified their checksums."""
+        self._has_imported = True
+        self._exchange.import_scans(key, states)
 
     def stats(self) -> CompilerStats:
-        return CompilerStats(self._discoveries.computed, self._discoveries.adopted)
+        return CompilerStats(self._exchange.computed, self._exchange.imported)
 
     def _matcher(self, grammar: Grammar, spec: GrammarSpec) -> Matcher:
-        if spec.finish_within is not None and spec.finish_within <= grammar.shortest:
+        if spec.finish_within is not None and spec.finish_within <= grammar.min_length:
             raise GrammarError(
                 "finish_within",
                 f"no valid output is sure to fit in {spec.finish_within} tokens; "
-                f"allow at least {grammar.shortest + 1}",
+                f"allow at least {grammar.min_length + 1}",
             )
-        self.cache.get(grammar.memo)  # Keeps it from being the next to go.
+        self.cache.get(grammar.memo)  # Marks it as recently used.
         scanner: Scanner = scan
-        if self._discoveries.record or self._has_adopted:
+        if self._exchange.record or self._has_imported:
             grammar.key = grammar.key or self.grammar_key(spec)
-            scanner = partial(self._discoveries.scan, grammar.key, grammar.memo)
+            scanner = partial(self._exchange.scan, grammar.key, grammar.memo)
         return Matcher(grammar, self._masks, scanner, spec.finish_within)

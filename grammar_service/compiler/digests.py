@@ -1,22 +1,46 @@
-"""Names for states that are the same in every process, whatever order they were found in."""
+"""Merkle hashing of parser states, which gives a state the same name in every process."""
 
 from hashlib import blake2b
 
+# A class's name is part of its digests, which are stored in Redis. These keep their stored names.
+_STORED_NAMES = {
+    "Alternation": "Alternatives",
+    "CharSet": "Leaf",
+    "Concat": "Chain",
+    "Concatenation": "Series",
+    "ContainsArray": "TalliedArray",
+    "ControlLiteral": "Control",
+    "DistinctString": "Distinct",
+    "EndOfSequence": "Ending",
+    "Lexeme": "Text",
+    "Lookahead": "Ahead",
+    "Lookbehind": "Behind",
+    "MinLengthAutomaton": "LongEnough",
+    "NumberLexeme": "Numeral",
+    "Punctuator": "Mark",
+    "Repetition": "Loop",
+    "Whitespace": "Gap",
+    "WithMinLength": "Owing",
+    "WithPrevious": "After",
+    "_ListedKeys": "_Listed",
+    "_UnseenItems": "_Unseen",
+}
 
-class Digestible:
-    """An object that is compared by identity here, and by `describe` between processes."""
+
+class HasDigest:
+    """Compared by identity within a process, and by a hash of `digest_key` between processes."""
 
     __slots__ = ("digest",)
     digest: bytes
 
-    def describe(self) -> object:
-        """Numbers, strings, bytes and other digestibles, in tuples and frozensets."""
+    def digest_key(self) -> object:
+        """Numbers, strings, bytes and objects that have digests, in tuples and frozensets."""
         raise NotImplementedError
 
 
 def digest_of(value: object) -> bytes:
-    """Of anything that `describe` may give."""
-    missing: list[Digestible] = []
+    """Hash anything that a `digest_key` may return."""
+    missing: list[HasDigest] = []
     encoded = _encode(value, missing)
     if missing:
         for item in missing:
@@ -25,7 +49,7 @@ def digest_of(value: object) -> bytes:
     return blake2b(encoded, digest_size=16).digest()
 
 
-def _digest(root: Digestible) -> None:
+def _digest(root: HasDigest) -> None:
     # Terms may be thousands deep, which rules out recursion.
     pending = [root]
     while pending:
@@ -33,13 +57,14 @@ def _digest(root: Digestible) -> None:
             pending.pop()
             continue
         item, depth = pending[-1], len(pending)
-        encoded = _encode(item.describe(), pending)
+        encoded = _encode(item.digest_key(), pending)
         if len(pending) == depth:
-            item.digest = blake2b(type(item).__name__.encode() + encoded, digest_size=16).digest()
+            name = _STORED_NAMES.get(type(item).__name__, type(item).__name__)
+            item.digest = blake2b(name.encode() + encoded, digest_size=16).digest()
 
 
-def _encode(value: object, missing: list[Digestible]) -> bytes:
-    if isinstance(value, Digestible):
+def _encode(value: object, missing: list[HasDigest]) -> bytes:
+    if isinstance(value, HasDigest):
         if hasattr(value, "digest"):
             return b"#" + value.digest
         missing.append(value)

@@ -1,10 +1,10 @@
-"""One output's way through a grammar."""
+"""The matcher: one output's parser state, and the mask of the tokens that may come next."""
 
 import numpy as np
 
 from replique.errors import GrammarError
 from replique.grammar_service.compiler.frames import steering
-from replique.grammar_service.compiler.frames.effort import FEW_ALTERNATIVES, check_work
+from replique.grammar_service.compiler.frames.mask_work import FEW_LEXEMES, check_work
 from replique.grammar_service.compiler.frames.stacks import (
     Scanner,
     Stacks,
@@ -13,8 +13,13 @@ from replique.grammar_service.compiler.frames.stacks import (
     forced_text,
 )
 from replique.grammar_service.compiler.grammar import Grammar
-from replique.grammar_service.compiler.tokens.sets import Masks, Parts, holds, unite
-from replique.grammar_service.compiler.tokens.trie import END, Integers
+from replique.grammar_service.compiler.tokens.sets import (
+    MaskBuilder,
+    MaskParts,
+    has_token,
+    union_of,
+)
+from replique.grammar_service.compiler.tokens.trie import EOS, Int32Array
 from replique.grammar_service.compiler.work import Refusal
 from replique.grammar_service.protocol.packing import Mask
 
@@ -40,18 +45,20 @@ class Matcher:
         "_tokens_left",
     )
 
-    def __init__(self, grammar: Grammar, masks: Masks, scan: Scanner, limit: int | None) -> None:
+    def __init__(
+        self, grammar: Grammar, masks: MaskBuilder, scan: Scanner, limit: int | None
+    ) -> None:
         self._grammar = grammar
         self._masks = masks
         self._scan = scan
         self._stacks = grammar.stacks
         self._tokens_left = limit
         self._distances: steering.Distances = {}
-        self._mask: Integers | None = None
+        self._mask: Int32Array | None = None
         self._packed: tuple[Mask, bool] | None = None
         self._is_steered = False
 
-    def mask(self) -> Integers:
+    def mask(self) -> Int32Array:
         """The allowed tokens, read-only: token t is bit t % 32 of word t // 32."""
         if self._mask is None:
             words = self._masks.of(self._parts())
@@ -62,25 +69,25 @@ class Matcher:
         return self._mask
 
     def packed_mask(self) -> tuple[Mask, bool]:
-        """The mask in the form that travels, with `can_end`. It is quicker than `mask`."""
+        """The mask in its wire format, and `can_end()`. It is quicker than `mask`."""
         if self._packed is None:
-            if self._tokens_left is None and self._masks.trie.ends:
+            if self._tokens_left is None and self._masks.trie.eos_ids:
                 self._packed = self._masks.packed(self._parts())
             else:
                 self._packed = Mask.of(self.mask()), self.can_end()
         return self._packed
 
     def allows(self, token_id: int) -> bool:
-        if not 0 <= token_id < len(self._masks.trie.spellings):
+        if not 0 <= token_id < len(self._masks.trie.token_bytes):
             return False
         if self._mask is not None:
-            return holds(self._mask, token_id)
-        return bool(self._after(self._masks.trie.spellings[token_id]))
+            return has_token(self._mask, token_id)
+        return bool(self._after(self._masks.trie.token_bytes[token_id]))
 
     def can_end(self) -> bool:
         """Whether the output so far is valid as it stands."""
-        ends = self._masks.trie.ends
-        return self.allows(ends[0]) if ends else bool(self._after(END))
+        ends = self._masks.trie.eos_ids
+        return self.allows(ends[0]) if ends else bool(self._after(EOS))
 
     def steered(self) -> bool:
         """Whether `finish_within` has taken any token out of this mask."""
@@ -90,8 +97,8 @@ class Matcher:
 
     def advance(self, token_id: int) -> None:
         """Take a token. If it is not allowed, raises `GrammarError` and stays as it was."""
-        spellings = self._masks.trie.spellings
-        stacks = self._after(spellings[token_id]) if 0 <= token_id < len(spellings) else ()
+        token_bytes = self._masks.trie.token_bytes
+        stacks = self._after(token_bytes[token_id]) if 0 <= token_id < len(token_bytes) else ()
         if not stacks:
             raise GrammarError("tokens", f"token id {token_id} is not allowed here")
         if self._tokens_left is not None:
@@ -107,17 +114,18 @@ class Matcher:
         return twin
 
     def forced_tokens(self, limit: int) -> list[int]:
-        """Up to `limit` tokens of the text that must come next, with JSON spaced as is usual.
+        """Jump-forward decoding: up to `limit` tokens of the text that must come next.
 
-        They are a draft: the model may split the text differently, or put whitespace in it.
+        They are only a draft, with JSON spaced as is usual. The model may split the text into other
+        tokens, or put whitespace in it.
         """
         stacks, text = self._stacks, b""
         try:
             while len(text) < limit * _FORCED_BYTES_PER_TOKEN and (more := forced_text(stacks)):
                 stacks, text = advance(stacks, more), text + more
         except (Refusal, RecursionError):
-            pass  # The output may never go there.
-        tokens = self._masks.trie.split(text)[:limit]
+            pass  # The mask reports it, if the output ever gets that far.
+        tokens = self._masks.trie.tokenize_greedy(text)[:limit]
         if self._tokens_left is not None:
             ahead = self.copy()
             for count, token in enumerate(tokens):
@@ -126,42 +134,42 @@ class Matcher:
                 ahead.advance(token)
         return tokens
 
-    def _parts(self) -> Parts:
+    def _parts(self) -> MaskParts:
         try:
-            if self._is_wide():
+            if self._has_many_lexemes():
                 check_work(self._stacks, self._grammar.mask_work, is_steered=False)
             return allowed(self._stacks, self._scan)
         except (Refusal, RecursionError) as error:
             raise self._refusal(error) from None
 
-    def _is_wide(self) -> bool:
-        return len(self._stacks) > FEW_ALTERNATIVES or self._grammar.is_wide
+    def _has_many_lexemes(self) -> bool:
+        return len(self._stacks) > FEW_LEXEMES or self._grammar.has_many_lexemes
 
     def _after(self, text: bytes) -> Stacks:
         try:
             stacks = advance(self._stacks, text)
             if stacks and self._tokens_left is not None:
                 self._distances = steering.measure(stacks, self._distances)
-                if text != END and self._distances[id(stacks)][0] > self._tokens_left - 2:
+                if text != EOS and self._distances[id(stacks)][0] > self._tokens_left - 2:
                     return ()
         except (Refusal, RecursionError) as error:
             raise self._refusal(error) from None
         return stacks
 
-    def _steer(self, words: Integers) -> Integers:
-        """Between the next token and the end token, keep one for each byte of some ending."""
+    def _steer(self, words: Int32Array) -> Int32Array:
+        """Remove the tokens after which the output might not fit, at one token for each byte."""
         assert self._tokens_left is not None
         self._distances = steering.measure(self._stacks, self._distances)
         budget = self._tokens_left - 2
-        most_work = self._grammar.mask_work if self._is_wide() else None
-        pieces = steering.steer(self._stacks, self._distances, budget, most_work)
-        if pieces is None:
+        max_work = self._grammar.mask_work if self._has_many_lexemes() else None
+        token_sets = steering.steer(self._stacks, self._distances, budget, max_work)
+        if token_sets is None:
             self._is_steered = False
             return words
         trie = self._masks.trie
         if not self._distances[id(self._stacks)][0]:
-            pieces.append(trie.end_nodes)
-        narrowed = unite(trie, pieces)
+            token_sets.append(trie.eos_nodes)
+        narrowed = union_of(trie, token_sets)
         narrowed.flags.writeable = False
         self._is_steered = not np.array_equal(narrowed, words)
         return narrowed

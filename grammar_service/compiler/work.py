@@ -1,4 +1,4 @@
-"""Counting work against a limit, and letting the caller pace it."""
+"""Work limits (what llguidance calls fuel), and checkpoints at which long work can be paused."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -10,18 +10,18 @@ _callback: ContextVar[Callable[[], None] | None] = ContextVar("pacing", default=
 
 
 class Refusal(Exception):
-    """Why a constraint cannot be used. Whoever knows its path turns it into a `GrammarError`."""
+    """Why a constraint cannot be used. A caller that knows its path makes it a `GrammarError`."""
 
 
-class PastLimit(Refusal):
-    """Too large, as opposed to invalid."""
+class LimitExceeded(Refusal):
+    """The constraint is valid, but too large."""
 
     def __init__(self, what: str, name: str, value: int) -> None:
         super().__init__(f"{what}; simplify it, or raise the grammar limit {name} ({value:,})")
 
 
 @contextmanager
-def pacing(callback: Callable[[], None]) -> Iterator[None]:
+def checkpoint_hook(callback: Callable[[], None]) -> Iterator[None]:
     """Have this thread's work call `callback` every few tenths of a millisecond.
 
     It may sleep, as no lock is held, or raise, which leaves every matcher and cache valid.
@@ -39,7 +39,7 @@ def checkpoint() -> None:
 
 
 class Meter:
-    """The steps that one job has taken, of those that the limit called `name` gives it."""
+    """Counts one job's steps, and raises `LimitExceeded` when they pass the limit called `name`."""
 
     def __init__(self, name: str, limit: int) -> None:
         self.spent = 0
@@ -51,6 +51,6 @@ class Meter:
         self.spent += steps
         if self.spent > self._next_check:
             if self.spent > self._limit:
-                raise PastLimit("takes too much work", self._name, self._limit)
+                raise LimitExceeded("takes too much work", self._name, self._limit)
             self._next_check = min(self.spent + _STEPS_BETWEEN_CHECKPOINTS, self._limit)
             checkpoint()

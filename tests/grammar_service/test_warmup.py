@@ -38,7 +38,7 @@ def test_priming_hides_no_refusal_of_its_own_instance(monkeypatch):
     compiler = GrammarCompiler(VOCABULARY, record=True)
     prime(compiler)
     assert compiler.stats().masks_computed
-    assert not compiler.take_discoveries()
+    assert not compiler.export_scans()
 
 
 def test_priming_spares_a_new_schema_the_walks_of_its_whitespace(monkeypatch):

@@ -5,12 +5,12 @@ from typing import NamedTuple
 
 from replique.grammar_service.compiler.automata.characters import Partition
 from replique.grammar_service.compiler.cache import Memo
-from replique.grammar_service.compiler.digests import Digestible
-from replique.grammar_service.compiler.tokens.spelling import (
+from replique.grammar_service.compiler.digests import HasDigest
+from replique.grammar_service.compiler.tokens.encoding import (
     bytes_to_finish,
+    encode,
     interval_of,
     possible_intervals,
-    spell,
 )
 from replique.grammar_service.compiler.work import Meter
 
@@ -21,7 +21,7 @@ STEP_BYTES = 200
 """The memory charged to the cache for each step of work."""
 
 
-class State(Digestible):
+class State(HasDigest):
     __slots__ = ("__weakref__", "accepting", "weight")
     accepting: bool
     weight: int
@@ -36,7 +36,7 @@ class Row(NamedTuple):
     work: int
 
 
-class Automaton(Digestible, ABC):
+class Automaton(HasDigest, ABC):
     """A state stays valid while it is referenced. Its row may be evicted and built again."""
 
     start: State | None
@@ -45,14 +45,14 @@ class Automaton(Digestible, ABC):
     most: int | None = None
     """A limit on the text's characters. The states do not count them, so the caller must."""
 
-    def __init__(self, name: object, spelling: int, memo: Memo) -> None:
+    def __init__(self, name: object, encoding: int, memo: Memo) -> None:
         self.name = name
-        self.spelling = spelling
+        self.encoding = encoding
         self.memo = memo
         self.work = 0
         """The steps that its construction took, charged again to each grammar that reuses it."""
 
-    def describe(self) -> object:
+    def digest_key(self) -> object:
         return self.name
 
     @abstractmethod
@@ -89,7 +89,7 @@ class Automaton(Digestible, ABC):
         """The bytes of the one character that leads on from `state`, if there is just one."""
         live = [number for number, target in enumerate(self.row(state).targets) if target]
         only = self.partition.singles.get(live[0]) if len(live) == 1 else None
-        return b"" if only is None else spell(chr(only), self.spelling)
+        return b"" if only is None else encode(chr(only), self.encoding)
 
     def accepts(self, text: str, meter: Meter, met: set[State]) -> bool:
         """Charges `meter` for the row of each state that is not yet in `met`, and adds it there."""

@@ -82,7 +82,7 @@ class MinLengthAutomaton(Automaton):
     """
 
     def __init__(self, core: PatternAutomaton, least: int, meter: Meter) -> None:
-        super().__init__(core.name, core.spelling, core.memo)
+        super().__init__(core.name, core.encoding, core.memo)
         assert core.start is not None
         self.partition, self.most = core.partition, core.most
         self._core = core

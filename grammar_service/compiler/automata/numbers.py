@@ -8,7 +8,7 @@ from weakref import WeakValueDictionary
 from replique.grammar_service.compiler.automata import characters
 from replique.grammar_service.compiler.automata.automaton import CHARACTER, Automaton, Row, State
 from replique.grammar_service.compiler.cache import Memo
-from replique.grammar_service.compiler.tokens.spelling import RAW
+from replique.grammar_service.compiler.tokens.encoding import RAW
 from replique.grammar_service.compiler.work import Meter
 
 MAX_DIGITS = 32
@@ -38,7 +38,7 @@ class _Prefix(State):
     key: object
     sample: str
 
-    def describe(self) -> object:
+    def digest_key(self) -> object:
         return self.key
 
 

@@ -8,7 +8,7 @@ from typing import NamedTuple, NoReturn
 from replique.grammar_service.compiler.automata import characters
 from replique.grammar_service.compiler.automata.characters import EVERYTHING, Characters
 from replique.grammar_service.compiler.automata.terms import CharSet, Term, Terms
-from replique.grammar_service.compiler.work import Meter, PastLimit, Refusal
+from replique.grammar_service.compiler.work import LimitExceeded, Meter, Refusal
 
 
 class Dialect(Enum):
@@ -133,7 +133,7 @@ class Parser:
     def _group(self) -> Term:
         self._depth += 1
         if self._depth > self._max_depth:
-            raise PastLimit("groups nest too deeply", "depth", self._max_depth)
+            raise LimitExceeded("groups nest too deeply", "depth", self._max_depth)
         outer_flags, outer_dialect = set(self._flags), self._dialect
         kind = next((kind for kind in ("?=", "?!", "?<=", "?<!") if self._take(kind)), "")
         if kind.endswith("!"):

@@ -43,7 +43,7 @@ class PatternAutomaton(Automaton):
     def __init__(
         self,
         name: object,
-        spelling: int,
+        encoding: int,
         memo: Memo,
         terms: Terms,
         term: Term,
@@ -51,7 +51,7 @@ class PatternAutomaton(Automaton):
         row_work: int,
         most: int | None,
     ) -> None:
-        super().__init__(name, spelling, memo)
+        super().__init__(name, encoding, memo)
         self.terms, self.most = terms, most
         self.partition = Partition(list(terms.sets))
         meter.spend(120 + len(self.partition.starts) // 8 + len(terms.sets) ** 2 // 2048)

@@ -7,10 +7,10 @@ import numpy as np
 
 from replique.grammar_service.compiler.automata.automaton import CHARACTER, Automaton, State
 from replique.grammar_service.compiler.tokens import walks
+from replique.grammar_service.compiler.tokens.encoding import RAW
 from replique.grammar_service.compiler.tokens.groups import EVERY_GROUP, as_words, groups_of
-from replique.grammar_service.compiler.tokens.sets import Graded, Piece, piece_of
-from replique.grammar_service.compiler.tokens.spelling import RAW
-from replique.grammar_service.compiler.tokens.trie import ROOT, Integers, Nodes, Trie
+from replique.grammar_service.compiler.tokens.sets import ScoredTokens, TokenSet, token_set_of
+from replique.grammar_service.compiler.tokens.trie import ROOT, Int32Array, Nodes, Trie
 from replique.grammar_service.compiler.work import Meter, checkpoint
 
 _ESCAPED = groups_of('"\\' + "".join(map(chr, range(0x20))))
@@ -26,11 +26,11 @@ _NO_WORDS = np.zeros(0, np.int32)
 class WalkResult(NamedTuple):
     """The result of one walk, before any length limit is applied."""
 
-    body: Piece
+    body: TokenSet
     """The tokens that end inside the text."""
     ends: Nodes
     """The trie nodes at which the text may end."""
-    needs: Integers
+    needs: Int32Array
     """For each of those nodes, the characters read on the way to it."""
     most_need: int
     most_distance: int
@@ -47,19 +47,25 @@ class Walker:
 
     def walk(
         self, state: State, pending: int, frontier: Nodes, columns: Sequence[int]
-    ) -> tuple[WalkResult, Graded | None]:
+    ) -> tuple[WalkResult, ScoredTokens | None]:
         """With `columns`, it also records those numbers for each token."""
         trie, automaton = self._trie, self._automaton
         # A skipped token gets no numbers, and is not followed past the end of the text.
         may_skip = frontier == ROOT and not (pending or columns)
-        may_skip &= automaton.spelling != RAW or self._is_last
+        may_skip &= automaton.encoding != RAW or self._is_last
         safe, around = self._safe_groups(state) if may_skip else (0, [])
         table = _Table(automaton, state, Meter("mask_work", self._max_work), bool(safe), around)
-        words = trie.made_of(safe) if around else np.zeros(trie.words, np.int32) if safe else None
-        reading = (automaton.spelling, *automaton.partition.arrays)
+        words = (
+            trie.slice_mask(safe)
+            if around
+            else np.zeros(trie.mask_words, np.int32)
+            if safe
+            else None
+        )
+        reading = (automaton.encoding, *automaton.partition.arrays)
         skipping = as_words(safe), _NO_WORDS if around or words is None else words
 
-        queue, head = trie.take_queue(), 0
+        queue, head = trie.acquire_queue(), 0
         tail = origins = len(frontier) // 4
         queue[:tail] = 0, 0, 0, pending
         queue[:tail, walks.NODE] = np.frombuffer(frontier, np.int32)
@@ -81,11 +87,11 @@ class Walker:
             trie.arrays, reading, table.rows, queue[:tail], origins, exits
         )
         if safe:
-            need = max(need, trie.reach + table.heaviest)
+            need = max(need, trie.lookahead + table.heaviest)
             distance = max(distance, 1 + _MAX_CHARACTER_BYTES * table.heaviest)
-        body = piece_of(trie, queue[:count, walks.NODE], words)
-        graded = Graded(trie, queue[:count], columns, origins == 1) if columns else None
-        trie.give_back(queue)
+        body = token_set_of(trie, queue[:count, walks.NODE], words)
+        graded = ScoredTokens(trie, queue[:count], columns, origins == 1) if columns else None
+        trie.release_queue(queue)
         work = table.meter.spent + tail // _NODES_PER_STEP
         nodes, needs = exits[:ends, 0].tobytes(), exits[:ends, 1].copy()
         return WalkResult(body, nodes, needs, need, distance, work), graded
@@ -100,7 +106,7 @@ class Walker:
         if automaton.step(start, ord("e")) is None:
             return 0, []
         by_class = automaton.partition.groups
-        usable = EVERY_GROUP & ~by_class[0] & ~(0 if automaton.spelling == RAW else _ESCAPED)
+        usable = EVERY_GROUP & ~by_class[0] & ~(0 if automaton.encoding == RAW else _ESCAPED)
         if fallback := automaton.fallback(start):
             return usable, [fallback]
         if any(target and automaton.fallback(target) for target in automaton.row(start).targets):

@@ -12,7 +12,7 @@ from weakref import WeakValueDictionary
 from replique.grammar_service.compiler.automata import characters
 from replique.grammar_service.compiler.automata.automaton import CHARACTER, State
 from replique.grammar_service.compiler.automata.characters import Characters
-from replique.grammar_service.compiler.tokens.spelling import spell
+from replique.grammar_service.compiler.tokens.encoding import encode
 
 Conditions = frozenset[tuple["Term", bool]]
 """Terms that all the remaining text must match (True) or must not (False)."""
@@ -33,7 +33,7 @@ class Term(State):
     parts: tuple[Any, ...]
     traits: int
 
-    def describe(self) -> object:
+    def digest_key(self) -> object:
         return self.parts
 
 
@@ -91,11 +91,11 @@ AnyTerm = TypeVar("AnyTerm", bound=Term)
 class Terms:
     """Builds one automaton's terms, simplified, so that equal terms are the same object."""
 
-    def __init__(self, alphabet: Characters, spelling: int, reach: int) -> None:
+    def __init__(self, alphabet: Characters, encoding: int, reach: int) -> None:
         self.reach = reach
         self.sets: dict[Characters, int] = {}
         self._alphabet = alphabet
-        self._spelling = spelling
+        self._encoding = encoding
         self._char_sets: dict[Characters, Term] = {}
         self._known: WeakValueDictionary[object, Any] = WeakValueDictionary()
         self._lock = threading.Lock()
@@ -206,7 +206,7 @@ class Terms:
         if 0x22 < members[0] < 0x5C or 0x5C < members[0] < 0x80:
             return 1
         inside = [code for code in _CHEAPEST_CANDIDATES if characters.contains(members, code)]
-        return min(len(spell(chr(code), self._spelling)) for code in (*inside, *members[:260:2]))
+        return min(len(encode(chr(code), self._encoding)) for code in (*inside, *members[:260:2]))
 
     def _make(
         self, kind: type[AnyTerm], parts: tuple[Any, ...], weight: int, traits: int

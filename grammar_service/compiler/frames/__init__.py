@@ -1,1 +1,1 @@
-"""The stack machine: rules, the frames that are places in them, and what a token does to those."""
+"""A pushdown automaton over bytes: its rules, its stack frames, and how tokens move them."""

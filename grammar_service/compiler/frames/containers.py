@@ -1,4 +1,4 @@
-"""What arrays and objects have in common."""
+"""The base of arrays and objects: brackets, commas and the entries between them."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,21 +6,21 @@ from typing import Any
 from replique.grammar_service.compiler.frames.lexicon import Brackets
 from replique.grammar_service.compiler.frames.rule import (
     FRAME_BYTES,
-    NEVER,
+    INFINITE,
     Frame,
     Frames,
-    Part,
     Rule,
     Scope,
+    Symbol,
 )
 
 _OUTSIDE, _OPENED, _AFTER_ENTRY = range(3)
 
 
-class Container(Rule, Part):
-    """Entries between brackets. A place is a phase and a *progress*, which subclasses define."""
+class Container(Rule, Symbol):
+    """A position is a phase and a `progress`, which each subclass defines."""
 
-    remembers_feeds = False  # Few tokens come twice at one place. Its options are kept instead.
+    caches_feeds = False  # Few tokens recur at one position, so `expansions` is cached instead.
 
     def __init__(
         self, scope: Scope, name: object, brackets: Brackets, comma: Frame, progress: Any
@@ -31,45 +31,45 @@ class Container(Rule, Part):
         self._comma = comma
 
     def entries(self, progress: Any) -> Sequence[Frames]:
-        """The ways to go on with an entry. Each leads to `after_entry`."""
+        """The ways to write one more entry. Each ends with an `after_entry` frame."""
         raise NotImplementedError
 
     def may_close(self, progress: Any) -> bool:
         raise NotImplementedError
 
-    def owed(self, progress: Any) -> int:
-        """Bytes enough for the entries still due, with a comma each; NEVER or more if none are."""
+    def min_remaining(self, progress: Any) -> int:
+        """Bytes for the entries still required, with a comma each. INFINITE or more if none fit."""
         raise NotImplementedError
 
     def after_entry(self, progress: Any) -> Frame:
         return self, (_AFTER_ENTRY, progress)
 
-    def empty_weight(self) -> int:
+    def min_total_length(self) -> int:
         """Two brackets, and one comma fewer than there are entries."""
-        return min(max(self.owed(self.start[1][1]), 1) + 1, NEVER)
+        return min(max(self.min_remaining(self.start[1][1]), 1) + 1, INFINITE)
 
-    def options(self, place: tuple[int, Any]) -> Sequence[Frames]:
-        if (options := self.memo.get(key := (self.serial, place, "options"))) is None:
-            options = self._options(place)
-            if self.simplify(place) is place:
-                self.memo.put(key, options, FRAME_BYTES * sum(map(len, options)))
-        return options
+    def expansions(self, position: tuple[int, Any]) -> Sequence[Frames]:
+        if (expansions := self.memo.get(key := (self.serial, position, "options"))) is None:
+            expansions = self._expansions(position)
+            if self.simplify(position) is position:
+                self.memo.put(key, expansions, FRAME_BYTES * sum(map(len, expansions)))
+        return expansions
 
-    def _options(self, place: tuple[int, Any]) -> Sequence[Frames]:
-        phase, progress = place
+    def _expansions(self, position: tuple[int, Any]) -> Sequence[Frames]:
+        phase, progress = position
         if phase == _OUTSIDE:
             return [(self._brackets.opening, (self, (_OPENED, progress)))]
         if phase == _OPENED:
-            options, closing = list(self.entries(progress)), self._brackets.closing
+            expansions, closing = list(self.entries(progress)), self._brackets.closing
         else:
-            options = [(self._comma, *entry) for entry in self.entries(progress)]
-            closing = self._brackets.gap_and_closing
+            expansions = [(self._comma, *entry) for entry in self.entries(progress)]
+            closing = self._brackets.spaced_closing
         if self.may_close(progress):
-            options.append((closing,))
-        return options
+            expansions.append((closing,))
+        return expansions
 
-    def distance(self, place: tuple[int, Any]) -> int:
-        phase, progress = place
+    def distance(self, position: tuple[int, Any]) -> int:
+        phase, progress = position
         if phase == _AFTER_ENTRY:
-            return self.owed(progress) + 1
-        return self.weight - (phase == _OPENED)
+            return self.min_remaining(progress) + 1
+        return self.min_length - (phase == _OPENED)

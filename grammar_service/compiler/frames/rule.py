@@ -1,4 +1,4 @@
-"""What every rule offers the machine, and the rules that only arrange others."""
+"""The interface of a grammar rule, and the combinators: concatenation, alternation, repetition."""
 
 import sys
 from collections.abc import Iterable, Sequence
@@ -6,22 +6,22 @@ from itertools import count
 from typing import Any, NamedTuple
 
 from replique.grammar_service.compiler.cache import Memo
-from replique.grammar_service.compiler.digests import Digestible
+from replique.grammar_service.compiler.digests import HasDigest
 from replique.grammar_service.compiler.limits import Limits
-from replique.grammar_service.compiler.tokens.sets import Piece
+from replique.grammar_service.compiler.tokens.sets import TokenSet
 from replique.grammar_service.compiler.tokens.trie import Nodes, Trie
 
 Frame = tuple["Rule", Any]
-"""A rule and a place in it. From every frame that is ever made, the rule can be finished."""
+"""A rule and a position in it. No frame is a dead end: its rule can always be finished."""
 
 Frames = tuple[Frame, ...]
-"""To be matched in turn."""
+"""Frames to be matched in order."""
 
-Onward = Sequence[tuple[Frames, bytes]]
-"""The ways on from a frame: what comes next, and the text or the frontier that is left for it."""
+Continuations = Sequence[tuple[Frames, bytes]]
+"""Each way to continue: the frames that come next, and the text or frontier left for them."""
 
-NEVER = sys.maxsize
-"""The weight of what nothing matches."""
+INFINITE = sys.maxsize
+"""The minimum length of a symbol that matches nothing."""
 
 FRAME_BYTES = 130
 
@@ -34,142 +34,142 @@ class Scope(NamedTuple):
     memo: Memo
 
 
-class Part:
-    """Something to match from its start. Its weight is the start's distance, or NEVER."""
+class Symbol:
+    """A grammar symbol: a start frame, and the `distance` from there, which may be INFINITE."""
 
     start: Frame
-    weight: int = NEVER
+    min_length: int = INFINITE
     work = 0
-    """Of one `weigh`, beyond a look at each part."""
+    """The steps that one `update_min_length` takes, beyond one for each of `symbols`."""
 
-    def parts(self) -> Iterable["Part"]:
-        """Those that `weigh` reads."""
+    def symbols(self) -> Iterable["Symbol"]:
+        """The symbols that this one's minimum length depends on."""
         return ()
 
-    def weigh(self) -> int:
-        """Take in the parts' weights so far. The last call sees their final ones."""
-        return self.weight
+    def update_min_length(self) -> int:
+        """Recompute the minimum length from those of `symbols`. The last call sees final ones."""
+        return self.min_length
 
 
-class Fixed(Part):
+class Terminal(Symbol):
     def __init__(self, start: Frame) -> None:
         self.start = start
-        self.weight = start[0].distance(start[1])
+        self.min_length = start[0].distance(start[1])
 
 
-class Rule(Digestible):
-    """A rule either reads bytes, or gives the `options` for what stands in its place."""
+class Rule(HasDigest):
+    """A terminal rule overrides `feed` and `scan`. A nonterminal only gives its `expansions`."""
 
-    remembers_feeds = True
+    caches_feeds = True
 
     def __init__(self, scope: Scope, name: object) -> None:
-        """`name` is the same in every process, and within a grammar no other rule has it."""
+        """`name` must be the same in every process, and unique within a grammar."""
         self.scope = scope
         self.memo = scope.memo
         self.name = name
         self.serial = next(_serials)
-        """Stands for the rule in keys, which the garbage collector can then leave alone."""
+        """Stands for the rule in cache keys, so that the garbage collector need not track them."""
 
-    def describe(self) -> object:
+    def digest_key(self) -> object:
         return self.name
 
-    def options(self, place: Any) -> Sequence[Frames]:
+    def expansions(self, position: Any) -> Sequence[Frames]:
         raise NotImplementedError
 
-    def feed(self, place: Any, text: bytes) -> Onward:
-        return [(frames, text) for frames in self.options(place)]
+    def feed(self, position: Any, text: bytes) -> Continuations:
+        return [(frames, text) for frames in self.expansions(position)]
 
-    def ignores(self, place: Any, text: bytes) -> bool:
-        """A quick test for text that only leads back to `place`. It may miss some."""
+    def loops_on(self, position: Any, text: bytes) -> bool:
+        """A fast check that `text` leads back to `position`. False may mean "unknown"."""
         return False
 
-    def scan(self, place: Any, frontier: Nodes) -> tuple[Sequence[Piece], Onward]:
-        """The tokens that end within this rule's own bytes, and where the longer ones go on."""
-        return (), [(frames, frontier) for frames in self.options(place)]
+    def scan(self, position: Any, frontier: Nodes) -> tuple[Sequence[TokenSet], Continuations]:
+        """The tokens that end within this rule's own bytes, and where longer tokens continue."""
+        return (), [(frames, frontier) for frames in self.expansions(position)]
 
-    def simplify(self, place: Any) -> Any:
-        """A commoner place that no one token can tell from this one, or else `place` itself."""
-        return place
+    def simplify(self, position: Any) -> Any:
+        """A canonical position with the same mask, for cache keys. It clamps large counts."""
+        return position
 
-    def distance(self, place: Any) -> int:
-        """Bytes enough to finish. Unless it is 0, some byte leads to a smaller distance."""
-        return min(map(distance_of, self.options(place)))
+    def distance(self, position: Any) -> int:
+        """An upper bound on the bytes needed to finish. Unless it is 0, some byte lowers it."""
+        return min(map(distance_of, self.expansions(position)))
 
-    def onward(self, place: Any, frontier: Nodes) -> Onward:
-        """As from `scan`, which may cut corners that change distances but no mask."""
-        return self.scan(place, frontier)[1]
+    def continuations(self, position: Any, frontier: Nodes) -> Continuations:
+        """The continuations of `scan`, without the shortcuts that would change distances."""
+        return self.scan(position, frontier)[1]
 
-    def farthest(self, place: Any, frontier: Nodes) -> int:
-        """At least the distance after any token of `scan`."""
+    def max_distance(self, position: Any, frontier: Nodes) -> int:
+        """An upper bound on the distance after any token of `scan`."""
         return 0
 
-    def within(self, place: Any, frontier: Nodes, allowance: int) -> Sequence[Piece]:
-        """The tokens of `scan` after which the distance is at most `allowance`."""
+    def tokens_within(self, position: Any, frontier: Nodes, budget: int) -> Sequence[TokenSet]:
+        """The tokens of `scan` after which the distance is at most `budget`."""
         return ()
 
-    def lead(self, place: Any) -> Onward:
-        """Each way on, with the bytes that it has to begin with. No ways: there is no telling."""
-        return [(frames, b"") for frames in self.options(place)]
+    def forced_prefixes(self, position: Any) -> Continuations:
+        """Each continuation, with the bytes that it must begin with. Empty if nothing is forced."""
+        return [(frames, b"") for frames in self.expansions(position)]
 
 
 def distance_of(frames: Frames) -> int:
-    return sum([rule.distance(place) for rule, place in frames])
+    return sum([rule.distance(position) for rule, position in frames])
 
 
-class Series(Rule, Part):
-    """Each part in turn."""
+class Concatenation(Rule, Symbol):
+    """Each symbol in order."""
 
-    def __init__(self, scope: Scope, name: object, parts: Sequence[Part]) -> None:
+    def __init__(self, scope: Scope, name: object, symbols: Sequence[Symbol]) -> None:
         super().__init__(scope, name)
         self.start = self, None
-        self._parts = parts
+        self._symbols = symbols
 
-    def parts(self) -> Iterable[Part]:
-        return self._parts
+    def symbols(self) -> Iterable[Symbol]:
+        return self._symbols
 
-    def weigh(self) -> int:
-        return min(sum(part.weight for part in self._parts), NEVER)
+    def update_min_length(self) -> int:
+        return min(sum(symbol.min_length for symbol in self._symbols), INFINITE)
 
-    def options(self, place: None) -> Sequence[Frames]:
-        return [tuple([part.start for part in self._parts])]
+    def expansions(self, position: None) -> Sequence[Frames]:
+        return [tuple([symbol.start for symbol in self._symbols])]
 
-    def distance(self, place: None) -> int:
-        return self.weight
+    def distance(self, position: None) -> int:
+        return self.min_length
 
 
-class Alternatives(Rule, Part):
-    """Any one of the parts. They may be given later, as they can lead back here."""
+class Alternation(Rule, Symbol):
+    """Any one of the symbols. `choices` may be set later, since they can refer back to it."""
 
-    def __init__(self, scope: Scope, name: object, parts: Sequence[Part] = ()) -> None:
+    def __init__(self, scope: Scope, name: object, symbols: Sequence[Symbol] = ()) -> None:
         super().__init__(scope, name)
         self.start = self, None
-        self.choices = parts
+        self.choices = symbols
 
-    def parts(self) -> Iterable[Part]:
+    def symbols(self) -> Iterable[Symbol]:
         return self.choices
 
-    def weigh(self) -> int:
-        if len(self.choices) == 1 and self.choices[0].weight < NEVER:
+    def update_min_length(self) -> int:
+        if len(self.choices) == 1 and self.choices[0].min_length < INFINITE:
             self.start = self.choices[0].start
-        return min((part.weight for part in self.choices), default=NEVER)
+        return min((symbol.min_length for symbol in self.choices), default=INFINITE)
 
-    def options(self, place: None) -> Sequence[Frames]:
-        return [(part.start,) for part in self.choices if part.weight < NEVER]
+    def expansions(self, position: None) -> Sequence[Frames]:
+        return [(symbol.start,) for symbol in self.choices if symbol.min_length < INFINITE]
 
-    def distance(self, place: None) -> int:
-        return self.weight
+    def distance(self, position: None) -> int:
+        return self.min_length
 
 
-class Loop(Rule, Part):
-    """A part that is never empty, any number of times."""
+class Repetition(Rule, Symbol):
+    """The Kleene star of a symbol that is never empty."""
 
-    def __init__(self, scope: Scope, name: object, part: Part) -> None:
+    def __init__(self, scope: Scope, name: object, symbol: Symbol) -> None:
         super().__init__(scope, name)
-        self.start, self.weight = (self, None), 0
-        self._part = part
+        self.start, self.min_length = (self, None), 0
+        self._symbol = symbol
 
-    def options(self, place: None) -> Sequence[Frames]:
-        return [(), (self._part.start, self.start)]
+    def expansions(self, position: None) -> Sequence[Frames]:
+        return [(), (self._symbol.start, self.start)]
 
-    def distance(self, place: None) -> int:
+    def distance(self, position: None) -> int:
         return 0

@@ -1,19 +1,19 @@
-"""Every stack that the output so far may have led to, as one graph of shared parts."""
+"""A graph-structured stack, as in GLR parsing: all live stacks, sharing their common parts."""
 
 from collections.abc import Callable, Iterator
 
+from replique.grammar_service.compiler.frames.literals import common_prefix
 from replique.grammar_service.compiler.frames.machine import Scan, feed
 from replique.grammar_service.compiler.frames.rule import Frame, Frames
-from replique.grammar_service.compiler.frames.words import shared_beginning
-from replique.grammar_service.compiler.tokens.sets import Parts, Piece
+from replique.grammar_service.compiler.tokens.sets import MaskParts, TokenSet
 from replique.grammar_service.compiler.tokens.trie import ROOT, Nodes
 
 Stacks = tuple[tuple[Frame, "Stacks"], ...]
-"""Distinct top frames, each with all that may lie beneath it. They are never changed."""
+"""The distinct top frames, each with the stacks beneath it. Nodes are immutable."""
 
 Scanner = Callable[[Frame, Nodes], Scan]
 
-_MOST_LEADS = 64
+_MAX_PREFIXES = 64
 
 
 def push(frames: Frames, stacks: Stacks) -> Stacks:
@@ -23,17 +23,17 @@ def push(frames: Frames, stacks: Stacks) -> Stacks:
 
 
 def advance(stacks: Stacks, text: bytes) -> Stacks:
-    """The stacks after `text`: none if it is not allowed."""
-    if len(stacks) == 1 and (idle := stacks[0][0])[0].ignores(idle[1], text):
-        return stacks  # As in most of a string. The caller can then keep its mask.
+    """The stacks after `text`. Empty if it is not allowed."""
+    if len(stacks) == 1 and (idle := stacks[0][0])[0].loops_on(idle[1], text):
+        return stacks  # Usual inside a string. The caller can then keep its mask.
     found: Stacks = ()
     pending = [(stacks, text)]
     for current, text in pending:
         for frame, beneath in current:
-            stays, rests = feed(frame, text)
-            for frames in stays:
+            successors, leftovers = feed(frame, text)
+            for frames in successors:
                 found += ((frames[0], beneath),) if len(frames) == 1 else push(frames, beneath)
-            for rest in rests:
+            for rest in leftovers:
                 if not rest:
                     found += beneath
                 elif _is_new(pending, beneath, rest):
@@ -44,7 +44,7 @@ def advance(stacks: Stacks, text: bytes) -> Stacks:
 
 
 def _merge(several: list[Stacks], merged: dict[frozenset[int], Stacks]) -> Stacks:
-    """Without this, alternatives that nest would double the stacks at every level."""
+    """Merge stacks with equal tops, or nested alternatives would double at every level."""
     beneath: dict[Frame, dict[int, Stacks]] = {}
     for stacks in several:
         for frame, lower in stacks:
@@ -67,23 +67,23 @@ def _is_new(pending: list[tuple[Stacks, bytes]], stacks: Stacks, left: bytes) ->
     return True
 
 
-def allowed(stacks: Stacks, scan: Scanner) -> Parts:
-    """The next tokens. It goes only as deep as a token does."""
-    large: tuple[Piece, ...] = ()
-    loose = b""
+def allowed(stacks: Stacks, scan: Scanner) -> MaskParts:
+    """The tokens that may come next. Lower frames see only the tokens that outrun upper ones."""
+    shared: tuple[TokenSet, ...] = ()
+    inline = b""
     pending = [(stacks, ROOT)]
     for stacks, frontier in pending:
         for frame, beneath in stacks:
             more, some, past = scan(frame, frontier)
-            large += more
-            loose += some
+            shared += more
+            inline += some
             if past and _is_new(pending, beneath, past):
                 pending.append((beneath, past))
-    return large, loose
+    return shared, inline
 
 
 def reached(stacks: Stacks, scan: Scanner) -> Iterator[tuple[Frame, Nodes, Stacks]]:
-    """What `allowed` scans, each with what lies beneath it."""
+    """Each frame and frontier that `allowed` scans, with the stacks beneath it."""
     pending = [(stacks, ROOT)]
     for stacks, frontier in pending:
         for frame, beneath in stacks:
@@ -93,13 +93,13 @@ def reached(stacks: Stacks, scan: Scanner) -> Iterator[tuple[Frame, Nodes, Stack
 
 
 def forced_text(stacks: Stacks) -> bytes:
-    """The bytes with which every way on begins, as far as one rule's own bytes go."""
+    """The bytes that every continuation begins with, up to the end of one terminal."""
     leads: list[bytes] = []
     pending = [stacks]
     for stacks in pending:
-        for (rule, place), beneath in stacks:
-            ways = rule.lead(place)
-            if not ways or len(pending) > _MOST_LEADS:
+        for (rule, position), beneath in stacks:
+            ways = rule.forced_prefixes(position)
+            if not ways or len(pending) > _MAX_PREFIXES:
                 return b""
             for frames, text in ways:
                 if not text:
@@ -108,4 +108,4 @@ def forced_text(stacks: Stacks) -> bytes:
                     return b""
                 else:
                     leads.append(text)
-    return shared_beginning(min(leads), max(leads)) if leads else b""
+    return common_prefix(min(leads), max(leads)) if leads else b""

@@ -1,1 +1,1 @@
-"""JSON Schema, reduced to rules: document, then shapes (by keywords and reader), then builder."""
+"""Compiles JSON Schema in three passes: document.py, normalizer.py and builder.py."""

@@ -1,4 +1,4 @@
-"""A schema's text as a tree of nodes that know their paths and what their references lead to."""
+"""Parses a schema into nodes that know their paths, and resolves `$ref`, `$id` and anchors."""
 
 import json
 import re
@@ -8,7 +8,7 @@ from urllib.parse import unquote, urljoin
 
 from replique.errors import GrammarError, encodable
 from replique.grammar_service.compiler.limits import Limits
-from replique.grammar_service.compiler.work import Meter, PastLimit
+from replique.grammar_service.compiler.work import LimitExceeded, Meter
 
 _DRAFT = re.compile(r"json-schema\.org/draft-0([3-7])/")
 _LATEST_DRAFT = 2020
@@ -33,7 +33,7 @@ class Node:
         return self._child(key, self.value[key], key)
 
     def derived(self, name: object, schema: Any) -> "Node":
-        """A schema that is not in the document, but spells out what this node means."""
+        """A subschema that we made from this node. Errors in it are reported at this node."""
         return self._child((name,), schema, None)
 
     def items(self) -> list[tuple[str, "Node"]]:
@@ -70,7 +70,7 @@ class Document:
         except ValueError as error:
             raise GrammarError(field, f"is not JSON: {error}") from None
         except RecursionError:
-            raise PastLimit("nests too deeply", "depth", limits.depth) from None
+            raise LimitExceeded("nests too deeply", "depth", limits.depth) from None
         named = self.root.value.get("$schema") if isinstance(self.root.value, dict) else None
         found = _DRAFT.search(named) if isinstance(named, str) else None
         self.draft = int(found[1]) if found else _LATEST_DRAFT
@@ -104,7 +104,7 @@ class Document:
         if fragment and not fragment.startswith("/"):
             target = self._index.get((resource, fragment))
         else:
-            # Many schemas give ids to their parts, and still mean pointers from the top.
+            # Many schemas give ids to their parts, yet write pointers from the document's root.
             target = _follow(resource, fragment) or (not address and _follow(self.root, fragment))
         return target or reference.refuse(f"{reference.value!r} leads to nothing in this schema")
 

@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 class Format(NamedTuple):
     pattern: str
-    """Only strings that validators accept."""
-    outline: str
-    """Every string that a validator might accept, for where the format must fail."""
-    most: int | None = None
+    """A subset: strings that every validator accepts."""
+    superset: str
+    """Every string that some validator might accept. It is used where the format must fail."""
+    max_length: int | None = None
 
 
 _HEX = "[0-9A-Fa-f]"
@@ -70,7 +70,7 @@ ENFORCED = {
     "date-time": Format(_whole(f"{_DATE}[Tt]{_TIME}"), r"^\d{4}-\d\d-\d\d[Tt\s]\d\d:"),
     "duration": Format(_whole(f"P(?:{_DAYS}(?:{_HOURS})?|{_HOURS}|{_COUNT}W)"), "^[+-]?[Pp]"),
     "email": Format(_whole(rf"{_ATOM}(?:\.{_ATOM})*@{_WORD}(?:\.{_WORD})+"), "@"),
-    "hostname": Format(_whole(rf"{_LABEL}(?:\.{_LABEL})*"), r"^[\w.-]+$", most=253),
+    "hostname": Format(_whole(rf"{_LABEL}(?:\.{_LABEL})*"), r"^[\w.-]+$", max_length=253),
     "ipv4": Format(_whole(_IPV4), r"^\d+\.\d+\.\d+\.\d+$"),
     "ipv6": Format(_whole(_IPV6), "^[0-9A-Fa-f]*:[0-9A-Fa-f]*:"),
     "uri": Format(_whole(f"{_SCHEME}(?:{_NETWORK}|{_ROOTED}|{_ROOTLESS})?{_TAIL}"), f"^{_SCHEME}"),

@@ -1,102 +1,124 @@
-"""The keywords that combine subschemas. They work as those in scalars.py do."""
+"""The keywords that combine subschemas. Negation is pushed inwards by De Morgan's laws."""
 
 from itertools import combinations
 from typing import TYPE_CHECKING
 
-from replique.grammar_service.compiler.schema.containers import checking, names_at, requiring
+from replique.grammar_service.compiler.schema.containers import (
+    names_at,
+    with_property,
+    with_required,
+)
 from replique.grammar_service.compiler.schema.document import Node
 from replique.grammar_service.compiler.schema.scalars import Keyword, narrow
-from replique.grammar_service.compiler.schema.shapes import IMPOSSIBLE, Claim, Objects, Shape
+from replique.grammar_service.compiler.schema.shapes import IMPOSSIBLE, Condition, Objects, Shape
 
 if TYPE_CHECKING:
-    from replique.grammar_service.compiler.schema.reader import Reader
+    from replique.grammar_service.compiler.schema.normalizer import Normalizer
 
 
-def _each(reader: "Reader", shapes: list[Shape], claims: list[Claim]) -> list[Shape]:
-    for claim in claims:
+def _satisfy_all(
+    normalizer: "Normalizer", shapes: list[Shape], conditions: list[Condition]
+) -> list[Shape]:
+    for condition in conditions:
         if not shapes:
             break
-        shapes = reader.refine(shapes, claim)
+        shapes = normalizer.refine(shapes, condition)
     return shapes
 
 
-def _some(reader: "Reader", shapes: list[Shape], claims: list[Claim]) -> list[Shape]:
-    return [shape for claim in claims for shape in reader.refine(shapes, claim)]
+def _satisfy_any(
+    normalizer: "Normalizer", shapes: list[Shape], conditions: list[Condition]
+) -> list[Shape]:
+    return [shape for condition in conditions for shape in normalizer.refine(shapes, condition)]
 
 
-def _reference(reader: "Reader", node: Node, shapes: list[Shape], wanted: bool) -> list[Shape]:
-    return reader.refine(shapes, (reader.document.resolve(node), wanted))
+def _reference(
+    normalizer: "Normalizer", node: Node, shapes: list[Shape], positive: bool
+) -> list[Shape]:
+    return normalizer.refine(shapes, (normalizer.document.resolve(node), positive))
 
 
-def _not(reader: "Reader", node: Node, shapes: list[Shape], wanted: bool) -> list[Shape]:
-    return reader.refine(shapes, (node, not wanted))
+def _not(normalizer: "Normalizer", node: Node, shapes: list[Shape], positive: bool) -> list[Shape]:
+    return normalizer.refine(shapes, (node, not positive))
 
 
-def _all_of(reader: "Reader", node: Node, shapes: list[Shape], wanted: bool) -> list[Shape]:
-    claims = [(branch, wanted) for branch in node.elements()]
-    reader.meter.spend(len(claims) // 4)
-    return (_each if wanted else _some)(reader, shapes, claims)
+def _all_of(
+    normalizer: "Normalizer", node: Node, shapes: list[Shape], positive: bool
+) -> list[Shape]:
+    conditions = [(branch, positive) for branch in node.elements()]
+    normalizer.meter.spend(len(conditions) // 4)
+    return (_satisfy_all if positive else _satisfy_any)(normalizer, shapes, conditions)
 
 
-def _any_of(reader: "Reader", node: Node, shapes: list[Shape], wanted: bool) -> list[Shape]:
-    claims = [(branch, wanted) for branch in reader.branches(node)]
-    if not (wanted and reader.annotating):
-        return (_some if wanted else _each)(reader, shapes, claims)
+def _any_of(
+    normalizer: "Normalizer", node: Node, shapes: list[Shape], positive: bool
+) -> list[Shape]:
+    conditions = [(branch, positive) for branch in normalizer.branches(node)]
+    if not (positive and normalizer.annotating):
+        return (_satisfy_any if positive else _satisfy_all)(normalizer, shapes, conditions)
     # Every branch that a value satisfies adds to what is evaluated.
     found: list[Shape] = []
-    for claim in claims:
-        found += reader.possible(reader.refine(shapes + found, claim))
+    for condition in conditions:
+        found += normalizer.drop_empty(normalizer.refine(shapes + found, condition))
     return found
 
 
-def _one_of(reader: "Reader", node: Node, shapes: list[Shape], wanted: bool) -> list[Shape]:
+def _one_of(
+    normalizer: "Normalizer", node: Node, shapes: list[Shape], positive: bool
+) -> list[Shape]:
     branches = node.elements()
-    if not wanted:
-        found = _each(reader, shapes, [(branch, False) for branch in branches])
+    if not positive:
+        found = _satisfy_all(normalizer, shapes, [(branch, False) for branch in branches])
         for pair in combinations(branches, 2):
-            reader.meter.spend()
-            found = found + reader.possible(_each(reader, shapes, [(each, True) for each in pair]))
+            normalizer.meter.spend()
+            found = found + normalizer.drop_empty(
+                _satisfy_all(normalizer, shapes, [(each, True) for each in pair])
+            )
         return found
     found = []
-    matches = [reader.refine(shapes, (branch, True)) for branch in branches]
-    for index, rivals in enumerate(reader.rivals(matches)):
-        found += _each(reader, matches[index], [(branches[other], False) for other in rivals])
+    matches = [normalizer.refine(shapes, (branch, True)) for branch in branches]
+    for index, overlaps in enumerate(normalizer.overlaps(matches)):
+        found += _satisfy_all(
+            normalizer, matches[index], [(branches[other], False) for other in overlaps]
+        )
     return found
 
 
-def _if(reader: "Reader", node: Node, shapes: list[Shape], wanted: bool) -> list[Shape]:
+def _if(normalizer: "Normalizer", node: Node, shapes: list[Shape], positive: bool) -> list[Shape]:
     schema = node.parent
     assert schema is not None
-    if not (reader.annotating or "then" in schema.value or "else" in schema.value):
-        return shapes if wanted else []
+    if not (normalizer.annotating or "then" in schema.value or "else" in schema.value):
+        return shapes if positive else []
     found: list[Shape] = []
     for holds, name in ((True, "then"), (False, "else")):
         if name in schema.value:
-            found += _each(reader, shapes, [(node, holds), (schema[name], wanted)])
-        elif wanted:
-            found += reader.refine(shapes, (node, holds))
-    return reader.possible(found)
+            found += _satisfy_all(normalizer, shapes, [(node, holds), (schema[name], positive)])
+        elif positive:
+            found += normalizer.refine(shapes, (node, holds))
+    return normalizer.drop_empty(found)
 
 
-def _dependencies(reader: "Reader", node: Node, shapes: list[Shape], wanted: bool) -> list[Shape]:
+def _dependencies(
+    normalizer: "Normalizer", node: Node, shapes: list[Shape], positive: bool
+) -> list[Shape]:
     failing: list[Shape] = []
     for name, given in node.items():
         if node.key == "dependentRequired" or isinstance(given.value, list):
             given = given.derived("required", {"required": names_at(given)})
 
         def split(shape: Objects, name: str = name, given: Node = given) -> list[Shape]:
-            present = reader.refine([shape], (given, wanted))
-            if wanted and present == [shape]:
+            present = normalizer.refine([shape], (given, positive))
+            if positive and present == [shape]:
                 return present
-            present = narrow(present, Objects, False, lambda each: [requiring(each, [name])])
-            return [*present, checking(shape, name, IMPOSSIBLE)] if wanted else present
+            present = narrow(present, Objects, False, lambda each: [with_required(each, [name])])
+            return [*present, with_property(shape, name, IMPOSSIBLE)] if positive else present
 
-        found = reader.possible(narrow(shapes, Objects, wanted, split))
-        if wanted:
-            shapes = reader.counted(found)
+        found = normalizer.drop_empty(narrow(shapes, Objects, positive, split))
+        if positive:
+            shapes = normalizer.check_count(found)
         else:
             failing += found
-    return shapes if wanted else failing
+    return shapes if positive else failing
 
 
 KEYWORDS: dict[str, Keyword] = {
@@ -115,4 +137,4 @@ SPLITTING: dict[str, Keyword] = {
     "dependentSchemas": _dependencies,
     "not": _not,
 }
-"""These come late, when what is known of the value rules out most of their cases."""
+"""These are applied late, when the other keywords have ruled out most of their cases."""

@@ -1,7 +1,7 @@
 """The keywords about types, constants, numbers, strings and counts.
 
-Each takes its own node and some shapes, and gives the parts of those shapes that satisfy it, or
-that fail it if it is not `wanted`.
+Each keyword is a function of its node and a list of shapes. It returns the parts of those shapes
+that satisfy the keyword, or, if not `positive`, the parts that fail it.
 """
 
 from collections.abc import Callable, Iterable
@@ -21,31 +21,31 @@ from replique.grammar_service.compiler.schema.shapes import (
     Shape,
     Strings,
     common_multiple,
-    lower,
+    tighter_max,
 )
 from replique.grammar_service.compiler.work import Refusal
 
 if TYPE_CHECKING:
-    from replique.grammar_service.compiler.schema.reader import Reader
+    from replique.grammar_service.compiler.schema.normalizer import Normalizer
 
-Keyword = Callable[["Reader", Node, list[Shape], bool], list[Shape]]
+Keyword = Callable[["Normalizer", Node, list[Shape], bool], list[Shape]]
 
 _TYPES = {"object": Objects, "array": Arrays, "string": Strings, "number": Numbers}
 _TYPE_NAMES = (*_TYPES, "integer", "boolean", "null")
 _LARGEST_NUMBER = 10**309
-_MOST_STEP_BITS = 4096
-_LARGEST_LEAST = 10**10
+_MAX_STEP_BITS = 4096
+_LARGEST_MINIMUM = 10**10
 
 
 def narrow(
-    shapes: list[Shape], kind: type, wanted: bool, change: Callable[[Any], Iterable[Shape]]
+    shapes: list[Shape], kind: type, positive: bool, change: Callable[[Any], Iterable[Shape]]
 ) -> list[Shape]:
-    """Change the shapes of one type. Values of other types satisfy a keyword about it."""
+    """Apply `change` to the shapes of one type. Values of other types satisfy the keyword."""
     result: list[Shape] = []
     for shape in shapes:
         if type(shape) is kind:
             result += change(shape)
-        elif wanted:
+        elif positive:
             result.append(shape)
     return result
 
@@ -67,7 +67,7 @@ def count_at(node: Node) -> int:
     return int(node.value)
 
 
-def _type(reader: "Reader", node: Node, shapes: list[Shape], wanted: bool) -> list[Shape]:
+def _type(normalizer: "Normalizer", node: Node, shapes: list[Shape], positive: bool) -> list[Shape]:
     names = node.value if isinstance(node.value, list) else [node.value]
     for name in names:
         if name not in _TYPE_NAMES:
@@ -79,17 +79,19 @@ def _type(reader: "Reader", node: Node, shapes: list[Shape], wanted: bool) -> li
         if isinstance(shape, Literal):
             matches = ("null" if shape.value is None else "boolean") in names
         if not matches and isinstance(shape, Numbers) and "integer" in names:
-            result.append(_with_step(shape, 1, wanted))
-        elif matches == wanted:
+            result.append(_with_step(shape, 1, positive))
+        elif matches == positive:
             result.append(shape)
     return result
 
 
-def _constants(reader: "Reader", node: Node, shapes: list[Shape], wanted: bool) -> list[Shape]:
+def _constants(
+    normalizer: "Normalizer", node: Node, shapes: list[Shape], positive: bool
+) -> list[Shape]:
     listed = node.expect(list, "an array") if node.key == "enum" else [node.value]
-    reader.meter.spend(len(listed) * (1 + len(shapes)) // 32)
+    normalizer.meter.spend(len(listed) * (1 + len(shapes)) // 32)
     strings = dict.fromkeys(value for value in listed if isinstance(value, str))
-    reader.meter.spend(len(listed) - len(strings))
+    normalizer.meter.spend(len(listed) - len(strings))
     others = [
         node[index] if node.key == "enum" else node
         for index, value in enumerate(listed)
@@ -99,22 +101,22 @@ def _constants(reader: "Reader", node: Node, shapes: list[Shape], wanted: bool) 
     result: list[Shape] = []
     for shape in shapes:
         if isinstance(shape, Literal):
-            result += [shape] * (any(each.value is shape.value for each in others) == wanted)
+            result += [shape] * (any(each.value is shape.value for each in others) == positive)
         elif isinstance(shape, Strings):
-            result += _among_strings(shape, strings, wanted)
+            result += _among_strings(shape, strings, positive)
         elif isinstance(shape, Numbers):
-            result += _among_numbers(shape, numbers, wanted)
+            result += _among_numbers(shape, numbers, positive)
         else:
             kind = list if isinstance(shape, Arrays) else dict
             constants = [each for each in others if isinstance(each.value, kind)]
-            result += _among_containers(reader, shape, constants, wanted)
+            result += _among_containers(normalizer, shape, constants, positive)
     return result
 
 
-def _among_strings(shape: Strings, strings: dict[str, None], wanted: bool) -> list[Shape]:
+def _among_strings(shape: Strings, strings: dict[str, None], positive: bool) -> list[Shape]:
     if shape.values is not None:
-        values = tuple([value for value in shape.values if (value in strings) == wanted])
-    elif wanted:
+        values = tuple([value for value in shape.values if (value in strings) == positive])
+    elif positive:
         excluded = set(shape.excluded)
         values = tuple([value for value in strings if value not in excluded])
     else:
@@ -122,37 +124,37 @@ def _among_strings(shape: Strings, strings: dict[str, None], wanted: bool) -> li
     return [shape._replace(values=values, excluded=())] if values else []
 
 
-def _among_numbers(shape: Numbers, numbers: dict[Number, None], wanted: bool) -> list[Shape]:
-    if shape.values is not None or wanted:
+def _among_numbers(shape: Numbers, numbers: dict[Number, None], positive: bool) -> list[Shape]:
+    if shape.values is not None or positive:
         known = numbers if shape.values is None else shape.values
-        values = tuple([value for value in known if (value in numbers) == wanted])
+        values = tuple([value for value in known if (value in numbers) == positive])
         return [shape._replace(values=values)] if values else []
-    pieces: list[Shape] = []
+    token_sets: list[Shape] = []
     for value in sorted(filter(shape.holds, numbers)):
-        pieces.append(_bounded(shape, (value, -1), is_low=False))
+        token_sets.append(_bounded(shape, (value, -1), is_low=False))
         shape = _bounded(shape, (value, 1), is_low=True)
-    return [*pieces, shape]
+    return [*token_sets, shape]
 
 
 def _among_containers(
-    reader: "Reader", shape: Arrays | Objects, constants: list[Node], wanted: bool
+    normalizer: "Normalizer", shape: Arrays | Objects, constants: list[Node], positive: bool
 ) -> list[Shape]:
-    result: list[Shape] = [] if wanted else [shape]
+    result: list[Shape] = [] if positive else [shape]
     for node in constants:
         value, size = node.value, len(node.value)
-        reader.meter.spend(10 + size // 4)
+        normalizer.meter.spend(10 + size // 4)
         if isinstance(value, list):
             items = [{"const": item} for item in value]
             schema = {"minItems": size, "maxItems": size, "prefixItems": items}
         else:
             members = {key: {"const": item} for key, item in value.items()}
             schema = {"required": list(value), "maxProperties": size, "properties": members}
-        claim = node.derived("constant", schema), wanted
-        if wanted:
-            equal: list[Any] = reader.refine([shape], claim)
+        condition = node.derived("constant", schema), positive
+        if positive:
+            equal: list[Any] = normalizer.refine([shape], condition)
             result += [each._replace(constant=node, evaluated=shape.evaluated) for each in equal]
         else:
-            result = reader.refine(result, claim)
+            result = normalizer.refine(result, condition)
     return result
 
 
@@ -162,59 +164,65 @@ def _bounded(shape: Numbers, bound: Bound, is_low: bool) -> Numbers:
     return shape._replace(high=min(shape.high or bound, bound))
 
 
-def _bound(reader: "Reader", node: Node, shapes: list[Shape], wanted: bool) -> list[Shape]:
+def _bound(
+    normalizer: "Normalizer", node: Node, shapes: list[Shape], positive: bool
+) -> list[Shape]:
     assert node.parent is not None
     name = str(node.key)
     is_low, is_exclusive = name.endswith("inimum"), name.startswith("exclusive")
     if is_exclusive and isinstance(node.value, bool):  # Draft 4's: a flag on the other keyword.
-        return shapes if wanted else []
+        return shapes if positive else []
     is_exclusive |= node.parent.value.get(f"exclusive{name.title()}") is True
-    if not wanted:
+    if not positive:
         is_low, is_exclusive = not is_low, not is_exclusive
     bound = number_at(node), (1 if is_low else -1) * is_exclusive
-    return narrow(shapes, Numbers, wanted, lambda shape: [_bounded(shape, bound, is_low)])
+    return narrow(shapes, Numbers, positive, lambda shape: [_bounded(shape, bound, is_low)])
 
 
-def _with_step(shape: Numbers, step: Number, wanted: bool) -> Numbers:
-    if wanted:
+def _with_step(shape: Numbers, step: Number, positive: bool) -> Numbers:
+    if positive:
         step = common_multiple(shape.step, step)
-        if step.numerator.bit_length() + step.denominator.bit_length() > _MOST_STEP_BITS:
+        if step.numerator.bit_length() + step.denominator.bit_length() > _MAX_STEP_BITS:
             raise Refusal("has too many digits, together with the other steps that apply")
         return shape._replace(step=step)
     return shape._replace(avoided=tuple(dict.fromkeys((*shape.avoided, step))))
 
 
-def _multiple_of(reader: "Reader", node: Node, shapes: list[Shape], wanted: bool) -> list[Shape]:
+def _multiple_of(
+    normalizer: "Normalizer", node: Node, shapes: list[Shape], positive: bool
+) -> list[Shape]:
     if (step := number_at(node)) <= 0:
         node.refuse("must be above 0")
-    return narrow(shapes, Numbers, wanted, lambda shape: [_with_step(shape, step, wanted)])
+    return narrow(shapes, Numbers, positive, lambda shape: [_with_step(shape, step, positive)])
 
 
 def _count(
-    kind: type, reader: "Reader", node: Node, shapes: list[Shape], wanted: bool
+    kind: type, normalizer: "Normalizer", node: Node, shapes: list[Shape], positive: bool
 ) -> list[Shape]:
     count, is_least = count_at(node), str(node.key).startswith("min")
-    if not wanted:
+    if not positive:
         count, is_least = count - 1 if is_least else count + 1, not is_least
-    if is_least and count > _LARGEST_LEAST:
-        if not wanted:
+    if is_least and count > _LARGEST_MINIMUM:
+        if not positive:
             return []  # Nothing that long could be written.
-        node.refuse(f"must be at most {_LARGEST_LEAST:,}")
+        node.refuse(f"must be at most {_LARGEST_MINIMUM:,}")
 
     def change(shape: Any) -> list[Shape]:
         if is_least:
-            return [shape._replace(least=max(shape.least, count))]
-        return [shape._replace(most=lower(shape.most, count))]
+            return [shape._replace(min_count=max(shape.min_count, count))]
+        return [shape._replace(max_count=tighter_max(shape.max_count, count))]
 
-    return narrow(shapes, kind, wanted, change)
+    return narrow(shapes, kind, positive, change)
 
 
-def _test(reader: "Reader", node: Node, shapes: list[Shape], wanted: bool) -> list[Shape]:
+def _test(normalizer: "Normalizer", node: Node, shapes: list[Shape], positive: bool) -> list[Shape]:
     name = node.expect(str, "a string")
     if node.key == "format" and name not in formats.ENFORCED and name not in formats.REFUSED:
-        return shapes if wanted else []
-    test = node, wanted
-    return narrow(shapes, Strings, wanted, lambda each: [each._replace(tests=(*each.tests, test))])
+        return shapes if positive else []
+    test = node, positive
+    return narrow(
+        shapes, Strings, positive, lambda each: [each._replace(tests=(*each.tests, test))]
+    )
 
 
 KEYWORDS: dict[str, Keyword] = {

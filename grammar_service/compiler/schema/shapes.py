@@ -1,7 +1,9 @@
-"""A schema means a list of shapes: sets of values of one type, with no choice left inside them.
+"""Disjunctive normal form for JSON Schema: a schema is a union of shapes.
 
-What a shape holds is given by *claims*, read only when needed, so schemas may be recursive.
-Shapes are exact. Where the builder cannot be, it leaves values out and never lets any in.
+A shape is a set of values of one type, with no `anyOf` or `not` left at its top level. Its items
+and properties are described by conditions, which are normalised only on demand, so a schema may be
+recursive. Shapes are exact. Where the builder cannot be, it leaves valid values out, and never lets
+invalid ones in.
 """
 
 import math
@@ -10,27 +12,27 @@ from typing import NamedTuple
 
 from replique.grammar_service.compiler.schema.document import Node
 
-Claim = tuple[Node, bool]
-"""A subschema, and whether a value must satisfy it or must not."""
+Condition = tuple[Node, bool]
+"""A subschema, and whether a value must satisfy it (True, or positive) or must fail it."""
 
-Claims = tuple[Claim, ...]
-"""All of them hold."""
+Conditions = tuple[Condition, ...]
+"""A conjunction: all of them hold."""
 
-IMPOSSIBLE: Claims = ((Node(False, None, ""), True),)
+IMPOSSIBLE: Conditions = ((Node(False, None, ""), True),)
 
 Number = Fraction | int
 Bound = tuple[Number, int]
 """A number, and 1 or -1 if the bound lies just above or below it."""
 
 
-def both(first: Claims, second: Claims) -> Claims:
+def conjoin(first: Conditions, second: Conditions) -> Conditions:
     if not (first and second):
         return first or second
     return IMPOSSIBLE if IMPOSSIBLE in (first, second) else tuple(dict.fromkeys(first + second))
 
 
-def lower(most: int | None, other: int | None) -> int | None:
-    return other if most is None else most if other is None else min(most, other)
+def tighter_max(max_count: int | None, other: int | None) -> int | None:
+    return other if max_count is None else max_count if other is None else min(max_count, other)
 
 
 def common_multiple(first: Number | None, second: Number) -> Number:
@@ -49,7 +51,7 @@ class Numbers(NamedTuple):
     high: Bound | None = None
     step: Number | None = None
     avoided: tuple[Number, ...] = ()
-    """Steps that a value is no multiple of."""
+    """A value is a multiple of none of these."""
     values: tuple[Number, ...] | None = None
 
     def holds(self, value: Number) -> bool:
@@ -62,69 +64,69 @@ class Numbers(NamedTuple):
 
 
 class Strings(NamedTuple):
-    least: int = 0
-    most: int | None = None
-    tests: tuple[Claim, ...] = ()
-    """`pattern` and `format` keywords."""
+    min_count: int = 0
+    max_count: int | None = None
+    tests: tuple[Condition, ...] = ()
+    """The `pattern` and `format` keywords that apply."""
     values: tuple[str, ...] | None = None
     excluded: tuple[str, ...] = ()
 
 
-class Tally(NamedTuple):
-    """So many of the items from `start` on satisfy `claim`."""
+class Contains(NamedTuple):
+    """From `min_count` to `max_count` of the items from index `start` on satisfy `condition`."""
 
-    claim: Claim
+    condition: Condition
     start: int
-    least: int
-    most: int | None
+    min_count: int
+    max_count: int | None
 
 
 class Arrays(NamedTuple):
-    least: int = 0
-    most: int | None = None
-    prefix: tuple[Claims, ...] = ()
-    rest: Claims = ()
-    tallies: tuple[Tally, ...] = ()
+    min_count: int = 0
+    max_count: int | None = None
+    prefix: tuple[Conditions, ...] = ()
+    rest: Conditions = ()
+    contains: tuple[Contains, ...] = ()
     unique: Node | None = None
     constant: Node | None = None
-    """The `const` or `enum` value that this is."""
+    """The `const` or `enum` value that the shape came from, if any."""
     evaluated: tuple[float | Node, ...] = ()
     """For `unevaluatedItems`: lengths of prefixes, and subschemas of `contains`."""
 
-    def item(self, index: int) -> Claims:
+    def item(self, index: int) -> Conditions:
         return self.prefix[index] if index < len(self.prefix) else self.rest
 
 
-class Clause(NamedTuple):
-    """About the keys not in `listed` that pass all of `tests`: claims on their values and names."""
+class KeyRule(NamedTuple):
+    """Conditions on the value and the name of each key that passes `tests` and is not `listed`."""
 
     listed: frozenset[str]
-    tests: tuple[Claim, ...]
-    value: Claims
-    name: Claims = ()
+    tests: tuple[Condition, ...]
+    value: Conditions
+    name: Conditions = ()
 
 
 class Objects(NamedTuple):
-    least: int = 0
-    most: int | None = None
-    members: tuple[tuple[str, Claims], ...] = ()
+    min_count: int = 0
+    max_count: int | None = None
+    properties: tuple[tuple[str, Conditions], ...] = ()
     """From `properties`, in order."""
     required: tuple[str, ...] = ()
-    checks: tuple[tuple[str, Claims], ...] = ()
-    """More claims on values, which give a key no place in the order."""
-    always: tuple[Clause, ...] = ()
-    """Every key that one of these is about satisfies it."""
-    once: tuple[Clause, ...] = ()
-    """For each of these, some key that it is about satisfies it."""
-    lists_keys: bool = False
-    speaks_of_others: bool = False
+    unordered_properties: tuple[tuple[str, Conditions], ...] = ()
+    """Conditions on keys that `properties` does not list, as from `not` and `dependencies`."""
+    for_all_keys: tuple[KeyRule, ...] = ()
+    """Each holds for every key that it applies to."""
+    for_some_key: tuple[KeyRule, ...] = ()
+    """Each holds for at least one key. They come from keywords that must fail."""
+    has_properties: bool = False
+    has_additional: bool = False
     constant: Node | None = None
     evaluated: tuple[str | Node | None, ...] = ()
     """For `unevaluatedProperties`: names, patterns, and None for every key."""
 
 
 Shape = Literal | Numbers | Strings | Arrays | Objects
-"""They are compared as tuples. Their lengths and first fields keep the types apart."""
+"""Shapes compare as tuples. Their lengths and first fields keep the types apart."""
 
 EVERY_SHAPE: list[Shape] = [
     Objects(),
@@ -137,24 +139,24 @@ EVERY_SHAPE: list[Shape] = [
 ]
 
 
-def required_claims(shape: Shape) -> list[Claims]:
-    """On the items or members that every value of the shape has."""
+def required_conditions(shape: Shape) -> list[Conditions]:
+    """The conditions on each item or property that every value of the shape must have."""
     if isinstance(shape, Arrays):
-        return [shape.item(index) for index in range(min(shape.least, len(shape.prefix) + 1))]
+        return [shape.item(index) for index in range(min(shape.min_count, len(shape.prefix) + 1))]
     if not isinstance(shape, Objects):
         return []
-    claims: dict[str, Claims] = dict.fromkeys(shape.required, ())
-    for name, more in shape.members + shape.checks if claims else ():
-        if name in claims:
-            claims[name] = both(claims[name], more)
-    for clause in shape.always:
-        for name in () if clause.tests else claims.keys() - clause.listed:
-            claims[name] = both(claims[name], clause.value)
-    return list(claims.values())
+    conditions: dict[str, Conditions] = dict.fromkeys(shape.required, ())
+    for name, more in shape.properties + shape.unordered_properties if conditions else ():
+        if name in conditions:
+            conditions[name] = conjoin(conditions[name], more)
+    for rule in shape.for_all_keys:
+        for name in () if rule.tests else conditions.keys() - rule.listed:
+            conditions[name] = conjoin(conditions[name], rule.value)
+    return list(conditions.values())
 
 
-def is_plainly_empty(shape: Shape) -> bool:
-    """Without looking into the claims that it holds."""
+def is_trivially_empty(shape: Shape) -> bool:
+    """Whether its own bounds contradict each other. Items and properties are not looked into."""
     if isinstance(shape, Literal):
         return False
     if isinstance(shape, Numbers):
@@ -163,8 +165,8 @@ def is_plainly_empty(shape: Shape) -> bool:
         if shape.step and any(shape.step % step == 0 for step in shape.avoided):
             return True
         return shape.low is not None and shape.high is not None and shape.low > shape.high
-    if shape.most is not None and shape.least > shape.most:
+    if shape.max_count is not None and shape.min_count > shape.max_count:
         return True
     if isinstance(shape, Objects):
-        return shape.most is not None and len(shape.required) > shape.most
+        return shape.max_count is not None and len(shape.required) > shape.max_count
     return isinstance(shape, Strings) and shape.values == ()

@@ -1,1 +1,1 @@
-"""The vocabulary as a trie, sets of its tokens, and the compiled loops that walk it."""
+"""The token trie, token sets, and the numba loops that walk the trie."""

@@ -1,14 +1,15 @@
-"""Characters in 127 groups, so that two words tell which of them a token holds.
+"""Vocabulary slicing, as in llguidance: each token has 128 bits for the characters in it.
 
-Where an automaton stays alive on any run of some groups, every token made of those is allowed with
-no walk at all. In most strings that leaves only the tokens with a quote or a backslash.
+Characters fall into 127 groups. If a DFA stays alive on any text made of some groups, all the
+tokens made of those are allowed with no walk. In most strings, that leaves only the tokens with a
+quote or a backslash to walk.
 """
 
 from typing import Any
 
 import numpy as np
 
-from replique.grammar_service.compiler.tokens.spelling import INVALID, RAW, read_byte
+from replique.grammar_service.compiler.tokens.encoding import INVALID, RAW, read_byte
 from replique.runtime.jit import njit
 
 EDGES = np.array(
@@ -38,13 +39,13 @@ def as_words(groups: int) -> Any:
 
 
 @njit(nogil=True)
-def find_groups(first: Any, labels: Any, tokens: Any, twins: Any, by_token: Any) -> Any:
+def find_groups(first_child: Any, labels: Any, tokens: Any, duplicates: Any, by_token: Any) -> Any:
     """Fill in the groups of each token. Returns those of all the tokens through each node."""
     groups = np.zeros((len(labels), 2), np.uint64)
     pending = np.zeros(len(labels), np.int64)
     broken = np.uint64(1) << np.uint64(_BROKEN - 64)
     for node in range(len(labels)):
-        for child in range(first[node], first[node + 1]):
+        for child in range(first_child[node], first_child[node + 1]):
             groups[child, 0], groups[child, 1] = groups[node, 0], groups[node, 1]
             following, character = read_byte(RAW, pending[node], np.int64(labels[child]))
             pending[child] = max(following, 0)
@@ -59,8 +60,8 @@ def find_groups(first: Any, labels: Any, tokens: Any, twins: Any, by_token: Any)
             groups[node, 1] |= broken
         while token >= 0:
             by_token[0, token], by_token[1, token] = groups[node, 0], groups[node, 1]
-            token = twins[token]
-        for child in range(first[node], first[node + 1]):
+            token = duplicates[token]
+        for child in range(first_child[node], first_child[node + 1]):
             groups[node, 0] |= groups[child, 0]
             groups[node, 1] |= groups[child, 1]
     return groups

@@ -1,11 +1,11 @@
-"""Sets of tokens: the pieces that walks find, and the masks made of them."""
+"""Token sets, sparse or dense, and the masks that are unions of them."""
 
 from collections.abc import Iterable
 
 import numpy as np
 
 from replique.grammar_service.compiler.cache import Cache, Memo
-from replique.grammar_service.compiler.tokens.trie import Integers, Nodes, Trie
+from replique.grammar_service.compiler.tokens.trie import Int32Array, Nodes, Trie
 from replique.grammar_service.compiler.tokens.walks import NODE, flip_bits, spread
 from replique.grammar_service.protocol.packing import Mask
 
@@ -15,77 +15,81 @@ class Bitset:
 
     __slots__ = ("words",)
 
-    def __init__(self, words: Integers) -> None:
+    def __init__(self, words: Int32Array) -> None:
         words.flags.writeable = False
         self.words = words
 
     def __len__(self) -> int:
-        """In bytes, as for the other kind of piece."""
+        """The size in bytes, as for `Nodes`."""
         return self.words.nbytes
 
 
-Piece = Nodes | Bitset
-"""A few tokens, by their nodes, or many. A node at which no token ends stands for nothing."""
+TokenSet = Nodes | Bitset
+"""A few tokens as trie nodes, or many as a bitset. A node with no token is ignored."""
 
-Parts = tuple[tuple[Piece, ...], Nodes]
-"""A mask, as large pieces and loose nodes."""
+MaskParts = tuple[tuple[TokenSet, ...], Nodes]
+"""A mask before it is built: large shared sets, and a few inline nodes."""
 
 
-def piece_of(trie: Trie, nodes: Integers, words: Integers | None) -> Piece:
+def token_set_of(trie: Trie, nodes: Int32Array, words: Int32Array | None) -> TokenSet:
     """The tokens at `nodes`, added to any `words`."""
     packed = nodes.tobytes()
     if words is None:
-        return packed if len(nodes) <= trie.words else Bitset(unite(trie, [packed]))
-    flip_bits(words, trie.tokens, trie.twins, packed, True)
+        return packed if len(nodes) <= trie.mask_words else Bitset(union_of(trie, [packed]))
+    flip_bits(words, trie.tokens, trie.duplicates, packed, True)
     return Bitset(words)
 
 
-def unite(trie: Trie, pieces: Iterable[Piece]) -> Integers:
-    words = np.zeros(trie.words, np.int32)
-    for piece in pieces:
-        if isinstance(piece, bytes):
-            flip_bits(words, trie.tokens, trie.twins, piece, True)
+def union_of(trie: Trie, token_sets: Iterable[TokenSet]) -> Int32Array:
+    words = np.zeros(trie.mask_words, np.int32)
+    for token_set in token_sets:
+        if isinstance(token_set, bytes):
+            flip_bits(words, trie.tokens, trie.duplicates, token_set, True)
         else:
-            words |= piece.words
+            words |= token_set.words
     return words
 
 
-def holds(words: Integers, token: int) -> bool:
+def has_token(words: Int32Array, token: int) -> bool:
     return bool(words.item(token >> 5) >> (token & 31) & 1)
 
 
-def without(trie: Trie, piece: Piece, nodes: Nodes) -> Piece:
+def without(trie: Trie, token_set: TokenSet, nodes: Nodes) -> TokenSet:
     if not nodes:
-        return piece
-    words = unite(trie, [piece])
-    flip_bits(words, trie.tokens, trie.twins, nodes, False)
+        return token_set
+    words = union_of(trie, [token_set])
+    flip_bits(words, trie.tokens, trie.duplicates, nodes, False)
     return Bitset(words)
 
 
-class Graded:
-    """A walk's tokens with their numbers, so that one walk serves every bound on those."""
+class ScoredTokens:
+    """A walk's tokens with their lengths, so that one walk serves every bound on length."""
 
-    def __init__(self, trie: Trie, found: Integers, columns: Iterable[int], distinct: bool) -> None:
-        """`distinct` says that no token is found twice, and so each has one number a column."""
-        self._nodes = None if distinct and len(found) > trie.words else found[:, NODE].copy()
-        self._grades = []
+    def __init__(
+        self, trie: Trie, found: Int32Array, columns: Iterable[int], distinct: bool
+    ) -> None:
+        """`distinct` says that no token was found twice, so each has one score in a column."""
+        self._nodes = None if distinct and len(found) > trie.mask_words else found[:, NODE].copy()
+        self._scores = []
         for column in columns:
             highest = int(found[:, column].max(initial=0))
             if self._nodes is None:
-                grades = np.full(trie.words * 32, highest + 1, np.uint8 if highest < 255 else "i")
-                spread(grades, trie.tokens, trie.twins, found, column)
+                scores = np.full(
+                    trie.mask_words * 32, highest + 1, np.uint8 if highest < 255 else "i"
+                )
+                spread(scores, trie.tokens, trie.duplicates, found, column)
             else:
-                grades = found[:, column].copy()
-            self._grades.append((grades, highest))
-        self.size = sum(grades.nbytes for grades, _ in self._grades)
+                scores = found[:, column].copy()
+            self._scores.append((scores, highest))
+        self.size = sum(scores.nbytes for scores, _ in self._scores)
         self.size += 0 if self._nodes is None else self._nodes.nbytes
 
-    def up_to(self, *bounds: int) -> Piece:
+    def up_to(self, *bounds: int) -> TokenSet:
         if min(bounds) < 0:
             return b""
         chosen, *others = (
-            grades <= min(bound, highest)
-            for (grades, highest), bound in zip(self._grades, bounds, strict=True)
+            scores <= min(bound, highest)
+            for (scores, highest), bound in zip(self._scores, bounds, strict=True)
         )
         for other in others:
             chosen &= other
@@ -94,30 +98,30 @@ class Graded:
         return self._nodes[chosen].tobytes()
 
 
-class Masks:
-    """Makes masks of pieces. Few unions of large pieces ever occur, so those are remembered."""
+class MaskBuilder:
+    """Builds masks from their parts. Few unions of large sets occur, so those are cached."""
 
     def __init__(self, trie: Trie, cache: Cache) -> None:
         self.trie = trie
         self._unions = Memo(cache, cache.budget // 8)
         self._packed = Memo(cache, cache.budget // 8)
 
-    def packed(self, parts: Parts) -> tuple[Mask, bool]:
-        """With whether it allows the end tokens, which come all or none. Most masks recur."""
+    def packed(self, parts: MaskParts) -> tuple[Mask, bool]:
+        """The mask in its wire format, and whether it allows the end tokens."""
         if (known := self._packed.get(parts)) is None:
-            words, (large, loose) = self.of(parts), parts
+            words, (shared, inline) = self.of(parts), parts
             mask = Mask.of(words)
-            known = mask, holds(words, self.trie.ends[0])
-            self._packed.put(parts, known, len(mask.packed) + len(loose) + 8 * len(large), large)
+            known = mask, has_token(words, self.trie.eos_ids[0])
+            self._packed.put(parts, known, len(mask.packed) + len(inline) + 8 * len(shared), shared)
         return known
 
-    def of(self, parts: Parts) -> Integers:
-        trie, (large, loose) = self.trie, parts
-        if (words := self._unions.get(large)) is None:
-            words = Bitset(unite(trie, large)).words
-            self._unions.put(large, words, words.nbytes + 8 * len(large), large)
-        if loose:
+    def of(self, parts: MaskParts) -> Int32Array:
+        trie, (shared, inline) = self.trie, parts
+        if (words := self._unions.get(shared)) is None:
+            words = Bitset(union_of(trie, shared)).words
+            self._unions.put(shared, words, words.nbytes + 8 * len(shared), shared)
+        if inline:
             words = words.copy()
-            flip_bits(words, trie.tokens, trie.twins, loose, True)
+            flip_bits(words, trie.tokens, trie.duplicates, inline, True)
             words.setflags(write=False)
         return words

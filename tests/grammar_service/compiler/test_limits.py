@@ -12,7 +12,7 @@ import pytest
 from replique import GrammarCompiler, GrammarError
 from replique.core.constraints import GrammarSpec, JsonSchema, Regex
 from replique.grammar_service.compiler import Cache, Limits
-from replique.grammar_service.compiler.work import pacing
+from replique.grammar_service.compiler.work import checkpoint_hook
 from tests.support.grammars import (
     END,
     VOCABULARY,
@@ -125,7 +125,7 @@ def test_work_interrupted_anywhere_leaves_later_masks_right():
             raise TimeoutError
 
     for _ in range(30):
-        with pytest.raises(TimeoutError), pacing(interrupt):
+        with pytest.raises(TimeoutError), checkpoint_hook(interrupt):
             for seed in range(1000):
                 list(walk(fresh.compile(spec), random.Random(seed), 40))
     for seed in range(10):

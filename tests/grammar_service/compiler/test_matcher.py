@@ -182,7 +182,7 @@ assert "torch" not in sys.modules
     assert found == [0, 1 + ord(" "), 1 + ord("a"), 1 + 0xC3, 257, 258, 259]
 
 
-DISCOVERING = """
+EXPORTING = """
 import json, random, sys
 from replique import GrammarCompiler, GrammarError
 from tests.support.grammars import VOCABULARY, random_schema, spec_of, walk
@@ -193,35 +193,35 @@ for seed in reversed(range(60)):
         list(walk(compiler.compile(spec), random.Random(0), 30))
     except GrammarError:
         pass
-found = compiler.take_discoveries()
+found = compiler.export_scans()
 json.dump({key: {a.hex(): b.hex() for a, b in found[key].items()} for key in found}, sys.stdout)
 """
 
 
-def test_discoveries_of_another_process_save_work_and_change_no_mask(monkeypatch, pytestconfig):
+def test_scans_of_another_process_save_work_and_change_no_mask(monkeypatch, pytestconfig):
     monkeypatch.setenv("PYTHONHASHSEED", "12345")
-    output = subprocess.check_output([sys.executable, "-c", DISCOVERING], cwd=pytestconfig.rootpath)
-    adopter = GrammarCompiler(VOCABULARY)
+    output = subprocess.check_output([sys.executable, "-c", EXPORTING], cwd=pytestconfig.rootpath)
+    importer = GrammarCompiler(VOCABULARY)
     for key, states in json.loads(output).items():
-        adopter.adopt(key, {bytes.fromhex(a): bytes.fromhex(b) for a, b in states.items()})
+        importer.import_scans(key, {bytes.fromhex(a): bytes.fromhex(b) for a, b in states.items()})
     for seed in range(60):
         spec = spec_of(random_schema(random.Random(seed)))
         try:
-            matchers = compiler().compile(spec), adopter.compile(spec)
+            matchers = compiler().compile(spec), importer.compile(spec)
         except GrammarError:
             continue
-        own, adopted = (
+        own, imported = (
             [m.mask().tobytes() for _ in walk(m, random.Random(0), 30)] for m in matchers
         )
-        assert own == adopted
-    assert adopter.stats().masks_adopted > 100
-    assert adopter.stats().masks_computed == 0
+        assert own == imported
+    assert importer.stats().masks_imported > 100
+    assert importer.stats().masks_computed == 0
 
 
-def test_malformed_discoveries_are_ignored():
-    finder, adopter = GrammarCompiler(VOCABULARY, record=True), GrammarCompiler(VOCABULARY)
+def test_malformed_scans_are_ignored():
+    finder, importer = GrammarCompiler(VOCABULARY, record=True), GrammarCompiler(VOCABULARY)
     expected = finder.json_schema(LAMP).mask().tobytes()
-    for key, states in finder.take_discoveries().items():
-        adopter.adopt(key, {name: payload[:-9] for name, payload in states.items()})
-    assert adopter.json_schema(LAMP).mask().tobytes() == expected
-    assert adopter.stats() == (1, 0)
+    for key, states in finder.export_scans().items():
+        importer.import_scans(key, {name: payload[:-9] for name, payload in states.items()})
+    assert importer.json_schema(LAMP).mask().tobytes() == expected
+    assert importer.stats() == (1, 0)

@@ -1,10 +1,10 @@
-"""How bytes spell characters: UTF-8, and inside a JSON string its escapes too.
+"""An incremental decoder of UTF-8 and of JSON string escapes.
 
-Automata see whole characters only, so a large Unicode class or an escape costs them no states. A
-character that is under way is one integer, `pending`: 0 for none, below 64 for a place in an
-escape, and otherwise a UTF-8 sequence's bits so far with the number of bytes to come.
+DFAs see only whole characters, so a large Unicode class or an escape costs them no states. A partly
+read character is one integer, `pending`: 0 for none, below 64 for a place in an escape, and
+otherwise a UTF-8 sequence's bits so far with the number of bytes to come.
 
-The functions here run both as Python, to advance over one token, and inside the compiled walk.
+These functions run both as Python, to advance over one token, and inside the numba walk.
 """
 
 from json.encoder import encode_basestring
@@ -28,9 +28,9 @@ _QUOTE, _BACKSLASH = b'"\\'
 _FIRST_UTF8_PENDING = 64
 
 
-def spell(text: str, spelling: int) -> bytes:
+def encode(text: str, encoding: int) -> bytes:
     """The shortest bytes for `text`, without quotes."""
-    written = text if spelling == RAW else encode_basestring(text)[1:-1]
+    written = text if encoding == RAW else encode_basestring(text)[1:-1]
     return written.encode()
 
 
@@ -46,12 +46,12 @@ def _escape_tables() -> tuple[Any, Any]:
         (ANY_ESCAPE, [b"u", *high, b"\\", b"u", *low], _BACKSLASH),
     ]
     for character in (*range(0x20), _QUOTE, _BACKSLASH):
-        written = spell(chr(character), CANONICAL)[1:]
+        written = encode(chr(character), CANONICAL)[1:]
         escapes.append((CANONICAL, [bytes([byte]) for byte in written], character))
 
     following = np.zeros((_FIRST_UTF8_PENDING, 256), np.int16)
     remaining = np.zeros((_FIRST_UTF8_PENDING, _BACKSLASH + 1), np.int16)
-    places = ANY_ESCAPE + 1  # A backslash leads to the place numbered as the spelling is.
+    places = ANY_ESCAPE + 1  # A backslash leads to the place with the encoding's number.
     for place, steps, character in escapes:
         for left, step in zip(range(len(steps), 0, -1), steps, strict=True):
             remaining[place, character] = min(remaining[place, character] or left, left)
@@ -68,7 +68,7 @@ _FOLLOWING, _REMAINING = _escape_tables()
 
 
 @register_jitable
-def read_byte(spelling: int, pending: int, byte: int) -> tuple[int, int]:
+def read_byte(encoding: int, pending: int, byte: int) -> tuple[int, int]:
     """The next `pending` (or INVALID, or CLOSED), and the character that `byte` completes."""
     if pending >= _FIRST_UTF8_PENDING:
         left = pending >> 6 & 3
@@ -85,8 +85,8 @@ def read_byte(spelling: int, pending: int, byte: int) -> tuple[int, int]:
             return INVALID, NO_CHARACTER
         left = 1 if byte < 0xE0 else 2 if byte < 0xF0 else 3
         return (byte & 0x3F >> left) << 8 | left << 6, NO_CHARACTER
-    if spelling != RAW and (byte < 0x20 or byte in (_QUOTE, _BACKSLASH)):
-        return (INVALID if byte < 0x20 else CLOSED if byte == _QUOTE else spelling), NO_CHARACTER
+    if encoding != RAW and (byte < 0x20 or byte in (_QUOTE, _BACKSLASH)):
+        return (INVALID if byte < 0x20 else CLOSED if byte == _QUOTE else encoding), NO_CHARACTER
     return 0, byte
 
 
@@ -107,7 +107,7 @@ def interval_of(starts: Any, character: int) -> int:
 
 @register_jitable
 def possible_intervals(starts: Any, pending: int) -> tuple[int, int]:
-    """The range of intervals in which the character under way might end."""
+    """The range of intervals in which the partly read character might fall."""
     if pending < _FIRST_UTF8_PENDING:
         return 0, _BACKSLASH + 1
     shift = 6 * (pending >> 6 & 3)

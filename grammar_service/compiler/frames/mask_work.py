@@ -1,17 +1,18 @@
-"""Holds a mask's walks to one limit together, whatever is cached of them.
+"""Charges all of a mask's trie walks to `mask_work`.
 
-Each walk has that limit to itself as well, so a mask with few alternatives needs no counting.
+Cached walks count too, so a warm pod refuses what a cold one does. Each walk is also limited on its
+own, so a mask with few lexemes skips this check.
 """
 
-from replique.grammar_service.compiler.frames.distinct import Distinct
+from replique.grammar_service.compiler.frames.distinct import DistinctString
+from replique.grammar_service.compiler.frames.lexeme import Lexeme
 from replique.grammar_service.compiler.frames.machine import scan
 from replique.grammar_service.compiler.frames.rule import Frame
 from replique.grammar_service.compiler.frames.stacks import Stacks, reached
-from replique.grammar_service.compiler.frames.text import Text
 from replique.grammar_service.compiler.tokens.trie import Nodes
-from replique.grammar_service.compiler.work import PastLimit, checkpoint
+from replique.grammar_service.compiler.work import LimitExceeded, checkpoint
 
-FEW_ALTERNATIVES = 8
+FEW_LEXEMES = 8
 
 _WALK_BYTES = 200
 
@@ -29,8 +30,8 @@ class _Walks:
             if walk not in self.steps:
                 self.steps[walk] = steps
                 self._total += steps
-        if self._total > self._limit and len(self.steps) > FEW_ALTERNATIVES:
-            raise PastLimit("its alternatives take too much work", "mask_work", self._limit)
+        if self._total > self._limit and len(self.steps) > FEW_LEXEMES:
+            raise LimitExceeded("its alternatives take too much work", "mask_work", self._limit)
 
 
 def check_work(stacks: Stacks, limit: int, is_steered: bool) -> None:
@@ -40,17 +41,17 @@ def check_work(stacks: Stacks, limit: int, is_steered: bool) -> None:
 
 
 def _walks_of(frame: Frame, frontier: Nodes, limit: int, is_steered: bool) -> dict[object, int]:
-    rule, place = frame
-    if isinstance(rule, Text):  # Gaps and numerals are ours, and cost little.
-        return rule.walk_at(place, frontier, is_steered) if type(rule) is Text else {}
-    place = rule.simplify(place)
-    key = rule.serial, place, frontier, limit, is_steered, "walks"
+    rule, position = frame
+    if isinstance(rule, Lexeme):  # Whitespace and numbers cost little.
+        return rule.walk_at(position, frontier, is_steered) if type(rule) is Lexeme else {}
+    position = rule.simplify(position)
+    key = rule.serial, position, frontier, limit, is_steered, "walks"
     if (known := rule.memo.get(key)) is None:
         checkpoint()
         walks = _Walks(limit)
-        if isinstance(rule, Distinct):
-            walks.add(rule.text.walk_at(place[0], frontier, is_steered))
-        for frames, nodes in rule.scan(place, frontier)[1]:
+        if isinstance(rule, DistinctString):
+            walks.add(rule.lexeme.walk_at(position[0], frontier, is_steered))
+        for frames, nodes in rule.scan(position, frontier)[1]:
             for inner in frames:
                 walks.add(_walks_of(inner, nodes, limit, is_steered))
                 if not (nodes := scan(inner, nodes)[2]):

@@ -1,26 +1,29 @@
-"""Turns claims into shapes, by narrowing the shapes of all values one keyword at a time."""
+"""Converts conditions to disjunctive normal form: a list of shapes.
+
+It starts from the shapes of all JSON values, and narrows them one keyword at a time.
+"""
 
 from typing import Any, TypeVar
 
 from replique.grammar_service.compiler.limits import Limits
 from replique.grammar_service.compiler.schema import containers, logic, scalars
 from replique.grammar_service.compiler.schema.document import Document, Node
-from replique.grammar_service.compiler.schema.rivals import Marks, find_rivals
+from replique.grammar_service.compiler.schema.overlaps import Signature, find_overlaps
 from replique.grammar_service.compiler.schema.shapes import (
     EVERY_SHAPE,
     IMPOSSIBLE,
     Arrays,
-    Claim,
-    Claims,
+    Condition,
+    Conditions,
     Literal,
     Numbers,
     Objects,
     Shape,
     Strings,
-    is_plainly_empty,
-    required_claims,
+    is_trivially_empty,
+    required_conditions,
 )
-from replique.grammar_service.compiler.work import Meter, PastLimit, Refusal
+from replique.grammar_service.compiler.work import LimitExceeded, Meter, Refusal
 
 _STAGES = [
     scalars.KEYWORDS,
@@ -37,73 +40,78 @@ _PROBE_DEPTH = 4
 Container = TypeVar("Container", Arrays, Objects)
 
 
-class Reader:
-    """A *loose* reader skips what must fail. It finds too much, so what it finds empty is empty."""
+class Normalizer:
+    """With `is_superset` it skips negative conditions, and so over-approximates.
 
-    def __init__(self, document: Document, limits: Limits, meter: Meter, loose: bool = False):
+    That is cheap, and is enough to prove that a set of values is empty.
+    """
+
+    def __init__(self, document: Document, limits: Limits, meter: Meter, is_superset: bool = False):
         self.document = document
         self.meter = meter
         self.annotating = False
-        """Whether an `unevaluated` keyword waits to hear what has been evaluated."""
+        """Whether an enclosing `unevaluated*` keyword needs to know what has been evaluated."""
         self._limits = limits
-        self._loose = self if loose else Reader(document, limits, meter, loose=True)
-        self._is_loose = loose
-        self._shapes: dict[Claims, list[Shape]] = {}
-        self._hollow: dict[tuple[Claims, int], bool] = {}
+        self._superset = (
+            self if is_superset else Normalizer(document, limits, meter, is_superset=True)
+        )
+        self._is_superset = is_superset
+        self._shapes: dict[Conditions, list[Shape]] = {}
+        self._emptiness: dict[tuple[Conditions, int], bool] = {}
         self._branches: dict[Node, list[Node]] = {}
         self._depth = 0
 
-    def claims(self, node: Node, wanted: bool) -> Claims:
-        """In a form that is equal for all references to one subschema."""
+    def conditions(self, node: Node, positive: bool) -> Conditions:
+        """A subschema as conditions. It follows `$ref`s, so that they share one rule."""
         for _ in range(self._limits.depth):
             if node.value is False or not (names := self.keywords(node)):
-                return () if (node.value is not False) == wanted else IMPOSSIBLE
+                return () if (node.value is not False) == positive else IMPOSSIBLE
             if names != ["$ref"]:
                 break
             node = self.document.resolve(node["$ref"])
-        return ((node, wanted),)
+        return ((node, positive),)
 
-    def shapes(self, claims: Claims) -> list[Shape]:
-        if (shapes := self._shapes.get(claims)) is None:
+    def shapes(self, conditions: Conditions) -> list[Shape]:
+        if (shapes := self._shapes.get(conditions)) is None:
             shapes, outer, self.annotating = EVERY_SHAPE, self.annotating, False
-            for claim in sorted(claims, key=lambda claim: not claim[1]):
-                shapes = self.refine(shapes, claim)
-            self._shapes[claims], self.annotating = shapes, outer
+            for condition in sorted(conditions, key=lambda condition: not condition[1]):
+                shapes = self.refine(shapes, condition)
+            self._shapes[conditions], self.annotating = shapes, outer
         return shapes
 
-    def refine(self, shapes: list[Shape], claim: Claim) -> list[Shape]:
-        node, wanted = claim
+    def refine(self, shapes: list[Shape], condition: Condition) -> list[Shape]:
+        node, positive = condition
         if not shapes:
             return shapes
         if isinstance(node.value, bool):
             self.meter.spend()
-            return shapes if node.value == wanted else []
-        if self._is_loose and not wanted:
+            return shapes if node.value == positive else []
+        if self._is_superset and not positive:
             return shapes
         self._depth += 1
         if self._depth > self._limits.depth or node.depth > 2 * self._limits.depth:
-            node.refuse(PastLimit("nests or refers too deeply", "depth", self._limits.depth))
-        shapes = self._satisfying(shapes, node) if wanted else self._failing(shapes, node)
+            node.refuse(LimitExceeded("nests or refers too deeply", "depth", self._limits.depth))
+        shapes = self._satisfying(shapes, node) if positive else self._failing(shapes, node)
         self._depth -= 1
         return shapes
 
-    def possible(self, shapes: list[Shape]) -> list[Shape]:
-        """Less those that can be shown to be empty."""
-        return [shape for shape in shapes if not self._loose._is_hollow(shape, _PROBE_DEPTH)]
+    def drop_empty(self, shapes: list[Shape]) -> list[Shape]:
+        """Remove the shapes that can be proved empty."""
+        return [shape for shape in shapes if not self._superset._is_empty(shape, _PROBE_DEPTH)]
 
-    def counted(self, shapes: list[Shape]) -> list[Shape]:
-        if len(shapes) > (most := self._limits.alternatives):
-            raise PastLimit("splits into too many cases", "alternatives", most)
+    def check_count(self, shapes: list[Shape]) -> list[Shape]:
+        if len(shapes) > (limit := self._limits.alternatives):
+            raise LimitExceeded("splits into too many cases", "alternatives", limit)
         return shapes
 
-    def rivals(self, branches: list[list[Shape]]) -> list[list[int]]:
-        """For each branch, the others that its type and its constant keys do not rule out."""
-        if self._is_loose:
+    def overlaps(self, branches: list[list[Shape]]) -> list[list[int]]:
+        """For each branch of a `oneOf`, the other branches that might match the same value."""
+        if self._is_superset:
             return [[] for _ in branches]
-        marks = [[self._loose._marks(shape) for shape in shapes] for shapes in branches]
-        return find_rivals(marks, self.meter)
+        signatures = [[self._superset._signature(shape) for shape in shapes] for shapes in branches]
+        return find_overlaps(signatures, self.meter)
 
-    def noting(self, shape: Container, *evaluated: Any) -> Container:
+    def mark_evaluated(self, shape: Container, *evaluated: Any) -> Container:
         if not self.annotating:
             return shape
         return shape._replace(evaluated=tuple(dict.fromkeys(shape.evaluated + evaluated)))
@@ -111,7 +119,7 @@ class Reader:
     def any_of(self, nodes: list[Node]) -> Node:
         """A subschema for the union of these, wherever they stand."""
         union = nodes[-1].derived(tuple(nodes), {"anyOf": []})
-        self._branches[union["anyOf"]] = self._loose._branches[union["anyOf"]] = nodes
+        self._branches[union["anyOf"]] = self._superset._branches[union["anyOf"]] = nodes
         return union
 
     def branches(self, node: Node) -> list[Node]:
@@ -135,12 +143,13 @@ class Reader:
         return names
 
     def _satisfying(self, shapes: list[Shape], node: Node) -> list[Shape]:
-        names = self.keywords(node, with_siblings=not self._is_loose)
-        if self._is_loose:
+        names = self.keywords(node, with_siblings=not self._is_superset)
+        if self._is_superset:
             names = [name for name in names if _STAGE_OF[name] != _LAST_STAGE]
         if not names or _STAGE_OF[names[-1]] != _LAST_STAGE:
             return self._apply(shapes, node, names, True)
-        # It hears only of what was evaluated from here on, while those further out hear of all.
+        # An `unevaluated*` keyword sees only what its own subschema evaluates. Enclosing ones see
+        # that too.
         outer, self.annotating = self.annotating, True
         found = []
         for shape in shapes:
@@ -156,65 +165,69 @@ class Reader:
         found: list[Shape] = []
         overlapping: list[Shape] = []
         for shape in shapes:
-            meets = self.possible(self._loose.refine([shape], (node, True)))
+            meets = self.drop_empty(self._superset.refine([shape], (node, True)))
             (overlapping if meets else found).append(shape)
         for name in names if overlapping else ():
             if name in containers.UNEVALUATED:
                 node[name].refuse(
                     "cannot be enforced where it must fail, as under not, if or oneOf"
                 )
-            found += self.possible(self._apply(overlapping, node, [name], False))
+            found += self.drop_empty(self._apply(overlapping, node, [name], False))
         self.annotating = outer
-        return self.counted(list(dict.fromkeys(found)))
+        return self.check_count(list(dict.fromkeys(found)))
 
     def _apply(
-        self, shapes: list[Shape], node: Node, names: list[str], wanted: bool
+        self, shapes: list[Shape], node: Node, names: list[str], positive: bool
     ) -> list[Shape]:
         for name in names:
             keyword = node[name]
             try:
                 self.meter.spend(1 + len(shapes) // 2)
-                shapes = _KEYWORDS[name](self, keyword, shapes, wanted)
+                shapes = _KEYWORDS[name](self, keyword, shapes, positive)
                 if _STAGE_OF[name] > 1 and len(shapes) > 1:
-                    shapes = self.counted(list(dict.fromkeys(shapes)))
+                    shapes = self.check_count(list(dict.fromkeys(shapes)))
             except Refusal as error:
                 keyword.refuse(error)
-        return [shape for shape in shapes if not is_plainly_empty(shape)]
+        return [shape for shape in shapes if not is_trivially_empty(shape)]
 
-    def _is_hollow(self, shape: Shape, depth: int) -> bool:
+    def _is_empty(self, shape: Shape, depth: int) -> bool:
         self.meter.spend()
         if isinstance(shape, Objects):
             self.meter.spend(
-                len(shape.members + shape.checks) // 16
-                + len(shape.required) * len(shape.always) ** 2 // 16
+                len(shape.properties + shape.unordered_properties) // 16
+                + len(shape.required) * len(shape.for_all_keys) ** 2 // 16
             )
-            if any(self._has_no_key_for(shape, clause.listed) for clause in shape.once):
+            if any(self._has_no_key_for(shape, rule.listed) for rule in shape.for_some_key):
                 return True
-        due = required_claims(shape)
+        due = required_conditions(shape)
         self.meter.spend(len(due) // 2)
-        return IMPOSSIBLE in due or any(self._holds_nothing(claims, depth) for claims in due)
+        return IMPOSSIBLE in due or any(
+            self._is_unsatisfiable(conditions, depth) for conditions in due
+        )
 
     def _has_no_key_for(self, shape: Objects, listed: frozenset[str]) -> bool:
         """Whether every key that the shape may have is one of `listed`."""
-        closed = (each for each in shape.always if each.value == IMPOSSIBLE and not each.tests)
-        return any(clause.listed <= listed for clause in closed)
+        closed = (
+            each for each in shape.for_all_keys if each.value == IMPOSSIBLE and not each.tests
+        )
+        return any(rule.listed <= listed for rule in closed)
 
-    def _holds_nothing(self, claims: Claims, depth: int) -> bool:
-        if len(claims) < 2 or not depth:
+    def _is_unsatisfiable(self, conditions: Conditions, depth: int) -> bool:
+        if len(conditions) < 2 or not depth:
             return False
-        if (key := (claims, depth)) not in self._hollow:
-            self._hollow[key] = False  # For whatever leads back here meanwhile.
-            shapes = self.shapes(claims)
-            for node, wanted in claims:
-                if not wanted and self._is_simple(node):
+        if (key := (conditions, depth)) not in self._emptiness:
+            self._emptiness[key] = False  # Ends the recursion of a schema that refers to itself.
+            shapes = self.shapes(conditions)
+            for node, positive in conditions:
+                if not positive and self._is_simple(node):
                     shapes = self._simply_failing(shapes, node)
-            self._hollow[key] = any((node, not wanted) in claims for node, wanted in claims) or all(
-                self._is_hollow(shape, depth - 1) for shape in shapes
-            )
-        return self._hollow[key]
+            self._emptiness[key] = any(
+                (node, not positive) in conditions for node, positive in conditions
+            ) or all(self._is_empty(shape, depth - 1) for shape in shapes)
+        return self._emptiness[key]
 
     def _is_simple(self, node: Node) -> bool:
-        """Whether what fails it can be found exactly, with no look into other subschemas."""
+        """Whether it holds no subschemas, so that negating it is cheap and exact."""
         names = self.keywords(node, with_siblings=False)
         return all(_STAGE_OF[name] == 0 for name in names)
 
@@ -222,19 +235,18 @@ class Reader:
         names = self.keywords(node, with_siblings=False)
         return [shape for name in names for shape in self._apply(shapes, node, [name], False)]
 
-    def _marks(self, shape: Shape) -> Marks:
-        """Its type, and the only values that it, or each of its required keys, may be."""
-        marks: dict[str | None, set[object]] = {}
+    def _signature(self, shape: Shape) -> Signature:
+        signature: dict[str | None, set[object]] = {}
         if isinstance(shape, Strings | Numbers) and shape.values is not None:
-            marks[None] = set(shape.values)
+            signature[None] = set(shape.values)
         elif isinstance(shape, Objects):
-            members = dict(shape.members)
+            members = dict(shape.properties)
             for name in shape.required:
                 inner: list[Any] = self.shapes(members.get(name, ()))
                 if all(isinstance(each, Strings | Numbers) and each.values for each in inner):
-                    marks[name] = {value for each in inner for value in each.values}
-        self.meter.spend(1 + sum(map(len, marks.values())) // 4)
-        return shape if isinstance(shape, Literal) else type(shape), marks
+                    signature[name] = {value for each in inner for value in each.values}
+        self.meter.spend(1 + sum(map(len, signature.values())) // 4)
+        return shape if isinstance(shape, Literal) else type(shape), signature
 
 
 def _evaluated(shape: Shape) -> tuple[Any, ...]:
