@@ -88,7 +88,7 @@ class Endpoint:
             else:
                 await generation.finish()
 
-        scores = sum(each.prompt_scores + each.output_scores for each in completions)
+        scores = sum(each.prompt_logprob_count + each.output_logprob_count for each in completions)
         if exchange.streams:
             closing = await self._written(exchange.closing, scores if exchange.closes_whole else 0)
             await connection.write(closing, last=True)

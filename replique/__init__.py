@@ -12,7 +12,7 @@ __all__ = ["Engine", "GrammarCompiler", "GrammarError"]
 __version__ = "0.1.0"
 
 # Loaded on first use, so that the gateway and the grammar service never import torch.
-_HOMES = {
+_MODULES = {
     "Engine": "replique.engine",
     "GrammarCompiler": "replique.grammar_service.compiler",
     "GrammarError": "replique.errors",
@@ -20,6 +20,6 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in _MODULES:
         raise AttributeError(f"module 'replique' has no attribute {name!r}")
-    return getattr(import_module(_HOMES[name]), name)
+    return getattr(import_module(_MODULES[name]), name)

@@ -15,7 +15,7 @@ from replique.api.exchange import (
 from replique.api.logprobs import LogprobsWriter
 from replique.core.request import TokenLogprobs
 from replique.errors import RequestError
-from replique.frontend import Chat, Completion, Delta, Scoring
+from replique.frontend import Chat, Completion, Delta, LogprobOptions
 from replique.frontend.fields import Flag
 from replique.frontend.options import TopCount
 from replique.text.tools.parser import CallDelta
@@ -48,10 +48,10 @@ class ChatExchange(ChoicesExchange):
         check_output_wanted(request)
         if request.top_logprobs and not request.logprobs:
             raise RequestError("top_logprobs", "needs logprobs to be true")
-        scoring = Scoring(
+        logprob_options = LogprobOptions(
             request.top_logprobs if request.logprobs else None, request.prompt_logprobs
         )
-        self.completions = context.frontend.prepare_chat(request, request, scoring)
+        self.completions = context.frontend.prepare_chat(request, request, logprob_options)
         self._writer = LogprobsWriter(
             context.frontend.tokenizer, as_token_ids=request.return_tokens_as_token_ids
         )
@@ -59,7 +59,9 @@ class ChatExchange(ChoicesExchange):
     def whole(self) -> Json:
         reply = super().whole() | self._prompt_token_ids()
         if (top := self.request.prompt_logprobs) is not None:
-            reply["prompt_logprobs"] = self._writer.ranked(self.completions[0].prompt_logprobs, top)
+            reply["prompt_logprobs"] = self._writer.prompt_logprobs(
+                self.completions[0].prompt_logprobs, top
+            )
         return reply
 
     def whole_choice(self, index: int, completion: Completion) -> Json:

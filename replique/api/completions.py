@@ -14,7 +14,7 @@ from replique.api.exchange import (
 )
 from replique.api.logprobs import LogprobColumns, LogprobsWriter
 from replique.core.request import TokenLogprobs
-from replique.frontend import Completion, Delta, Scoring
+from replique.frontend import Completion, Delta, LogprobOptions
 from replique.frontend.fields import Flag, token_id_lists
 from replique.frontend.frontend import Prompt
 from replique.frontend.options import TopCount
@@ -60,7 +60,7 @@ class CompletionsExchange(ChoicesExchange):
         wanted = [request.prompt_logprobs, request.logprobs if request.echo else None]
         prompt_top = max((count for count in wanted if count is not None), default=None)
         self.completions = context.frontend.prepare(
-            request.prompt, request, Scoring(request.logprobs, prompt_top)
+            request.prompt, request, LogprobOptions(request.logprobs, prompt_top)
         )
         self._writer = LogprobsWriter(
             context.frontend.tokenizer, as_token_ids=request.return_tokens_as_token_ids
@@ -71,7 +71,9 @@ class CompletionsExchange(ChoicesExchange):
     def whole_choice(self, index: int, completion: Completion) -> Json:
         choice = self._choice(index, completion.text, completion.logprobs)
         if (top := self.request.prompt_logprobs) is not None:
-            choice["prompt_logprobs"] = self._writer.ranked(completion.prompt_logprobs, top)
+            choice["prompt_logprobs"] = self._writer.prompt_logprobs(
+                completion.prompt_logprobs, top
+            )
         return choice
 
     def delta_choice(self, delta: Delta) -> Json:
@@ -79,10 +81,10 @@ class CompletionsExchange(ChoicesExchange):
 
     def scores_in(self, deltas: Sequence[Delta]) -> int:
         beginning = {delta.choice for delta in deltas if delta.choice not in self._begun}
-        echoed = sum(self.completions[index].prompt_scores for index in beginning)
+        echoed = sum(self.completions[index].prompt_logprob_count for index in beginning)
         return super().scores_in(deltas) + echoed
 
-    def _choice(self, index: int, text: str, scores: Sequence[TokenLogprobs]) -> Json:
+    def _choice(self, index: int, text: str, entries: Sequence[TokenLogprobs]) -> Json:
         """The next piece of a choice. The first also has what is reported of the prompt."""
         choice: Json = {"text": text, "logprobs": None}
         if index not in self._begun:
@@ -92,7 +94,7 @@ class CompletionsExchange(ChoicesExchange):
                 choice["prompt_token_ids"] = completion.prompt_ids
             self._begun[index] = self._columns(completion, echo)
         if columns := self._begun[index]:
-            columns.add(scores)
+            columns.add(entries)
             choice["logprobs"] = columns.take()
         return choice
 

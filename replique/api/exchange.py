@@ -207,4 +207,4 @@ def check_choice_count(field: str, choices: int) -> None:
 
 def check_output_wanted(options: Options) -> None:
     if options.max_tokens is not None and options.max_tokens < 1:
-        raise RequestError(options.spelling("max_tokens"), "must be at least 1")
+        raise RequestError(options.field_path("max_tokens"), "must be at least 1")

@@ -28,7 +28,9 @@ class GenerateExchange(Exchange):
         changed = sorted({delta.choice for delta in deltas} - self._finished)
         outputs = {index: self.completions[index].snapshot() for index in changed}
         self._finished.update(index for index in changed if outputs[index].finish_reason)
-        scores = sum(each.prompt_scores + each.output_scores for each in outputs.values())
+        scores = sum(
+            each.prompt_logprob_count + each.output_logprob_count for each in outputs.values()
+        )
         return Events(partial(self._results, outputs), scores)
 
     def _results(self, outputs: Mapping[int, Completion]) -> bytes:

@@ -12,11 +12,11 @@ MAX_PROMPT_SCORES = 2**23
 def check_totals(completions: Sequence[Completion]) -> None:
     if (size := sum(each.size for each in completions)) > MAX_TOTAL_SIZE:
         raise RequestError(
-            completions[0].options.spelling("n"),
+            completions[0].options.field_path("n"),
             f"{len(completions)} choices, each with its prompt and constraint, come to {size} "
             f"tokens and characters; split them into requests of at most {MAX_TOTAL_SIZE}",
         )
-    if (scores := sum(each.prompt_scores for each in completions)) > MAX_PROMPT_SCORES:
+    if (scores := sum(each.prompt_logprob_count for each in completions)) > MAX_PROMPT_SCORES:
         raise RequestError(
             "",
             f"The request asks for {scores} logprobs of its prompts, and the limit is "

@@ -15,22 +15,22 @@ class LogprobsWriter:
         self._tokenizer = tokenizer
         self.label = "token_id:{}".format if as_token_ids else tokenizer.label
 
-    def entries(self, scores: Sequence[TokenLogprobs], top: int | None = None) -> list[Json]:
-        """Chat's list. The entries' bytes spell the output, so a control token has none."""
+    def entries(self, entries: Sequence[TokenLogprobs], top: int | None = None) -> list[Json]:
+        """Chat's list. The entries' bytes join up to the output, so a control token has none."""
         return [
             {
-                **self._entry(score.token_id, score.logprob),
-                "top_logprobs": [self._entry(*each) for each in score.top[:top]],
+                **self._entry(entry.token_id, entry.logprob),
+                "top_logprobs": [self._entry(*each) for each in entry.top[:top]],
             }
-            for score in scores
+            for entry in entries
         ]
 
-    def ranked(self, scores: Sequence[TokenLogprobs], top: int) -> list[Json | None]:
+    def prompt_logprobs(self, entries: Sequence[TokenLogprobs], top: int) -> list[Json | None]:
         """vLLM's `prompt_logprobs`. A token outside the likeliest has no rank."""
         positions: list[Json | None] = [None]
-        for score in scores:
-            ranks = {token_id: rank for rank, (token_id, _) in enumerate(score.top, 1)}
-            listed = [(score.token_id, score.logprob), *score.top[:top]]
+        for entry in entries:
+            ranks = {token_id: rank for rank, (token_id, _) in enumerate(entry.top, 1)}
+            listed = [(entry.token_id, entry.logprob), *entry.top[:top]]
             positions.append(
                 {
                     str(token_id): {
@@ -44,8 +44,8 @@ class LogprobsWriter:
         return positions
 
     def _entry(self, token_id: int, logprob: float) -> Json:
-        spelling = list(self._tokenizer.spell(token_id))
-        return {"token": self.label(token_id), "logprob": max(logprob, _FLOOR), "bytes": spelling}
+        data = list(self._tokenizer.decode_token(token_id))
+        return {"token": self.label(token_id), "logprob": max(logprob, _FLOOR), "bytes": data}
 
 
 class LogprobColumns:
@@ -55,25 +55,25 @@ class LogprobColumns:
         self._label = writer.label
         self._tokenizer = tokenizer
         self._top = top
-        self._detokenizer = Detokenizer(tokenizer.spell)
+        self._detokenizer = Detokenizer(tokenizer.decode_token)
         self._offset = 0
         self._columns = _no_columns()
 
-    def add_prompt(self, first_id: int, scores: Sequence[TokenLogprobs], length: int) -> None:
+    def add_prompt(self, first_id: int, entries: Sequence[TokenLogprobs], length: int) -> None:
         """`length` is that of the echoed text, where the output's offsets begin."""
-        self._detokenizer = Detokenizer(self._tokenizer.spell_with_controls)
+        self._detokenizer = Detokenizer(self._tokenizer.decode_token_with_controls)
         self._add_row(first_id, None, None)
-        self.add(scores)
-        self._detokenizer = Detokenizer(self._tokenizer.spell)
+        self.add(entries)
+        self._detokenizer = Detokenizer(self._tokenizer.decode_token)
         self._offset = length
 
-    def add(self, scores: Sequence[TokenLogprobs]) -> None:
-        for score in scores:
-            listed = (*score.top[: self._top], (score.token_id, score.logprob))
+    def add(self, entries: Sequence[TokenLogprobs]) -> None:
+        for entry in entries:
+            listed = (*entry.top[: self._top], (entry.token_id, entry.logprob))
             top: dict[str, float] = {}
             for token_id, logprob in listed:  # Two tokens may look alike; the likelier stays.
                 top.setdefault(self._label(token_id), max(logprob, _FLOOR))
-            self._add_row(score.token_id, max(score.logprob, _FLOOR), top)
+            self._add_row(entry.token_id, max(entry.logprob, _FLOOR), top)
 
     def take(self) -> Json:
         columns, self._columns = self._columns, _no_columns()

@@ -10,7 +10,7 @@ from replique.api.errors import describe
 from replique.api.exchange import Context, Events, Exchange, check_output_wanted
 from replique.api.logprobs import LogprobsWriter
 from replique.api.responses_request import ResponsesRequest
-from replique.frontend import Delta, Scoring
+from replique.frontend import Delta, LogprobOptions
 
 
 class ResponsesExchange(Exchange):
@@ -21,10 +21,10 @@ class ResponsesExchange(Exchange):
     def __init__(self, context: Context, body: Json) -> None:
         self._request = request = ResponsesRequest.parse(body)
         check_output_wanted(request)
-        scoring = Scoring(request.top_logprobs if request.wants_logprobs else None)
+        logprob_options = LogprobOptions(request.top_logprobs if request.wants_logprobs else None)
         self.streams = request.stream
         self.completions = context.frontend.prepare_chat(
-            request.as_chat(), request, scoring, "input"
+            request.as_chat(), request, logprob_options, "input"
         )
         self._completion = self.completions[0]
         self._context = context

@@ -9,12 +9,12 @@ from replique.api.exchange import Context
 from replique.core.validation import check_token_ids
 from replique.errors import RequestError
 from replique.frontend import Chat
-from replique.frontend.fields import Fields, Flag, Text, listed, token_id_lists
+from replique.frontend.fields import Fields, Flag, Text, token_id_lists, wrap_string
 
 MAX_BATCH = 32_768
 
 _Prompts = Annotated[
-    list[Text], Field(max_length=MAX_BATCH, fail_fast=True), BeforeValidator(listed)
+    list[Text], Field(max_length=MAX_BATCH, fail_fast=True), BeforeValidator(wrap_string)
 ]
 
 

@@ -48,10 +48,8 @@ def add_arguments(parser: Parser) -> None:
 def add_local_model_flags(parser: Parser, *own_flags: Flag) -> None:
     """The flags of a model in this process. Other servers' give way to the command's own."""
     parser.add_flags("model", LOCAL_MODEL_FLAGS)
-    taken = {spelling for flag in own_flags for spelling in flag.spellings.split()}
-    parser.add_foreign_flags(
-        flag for flag in FOREIGN_FLAGS if taken.isdisjoint(flag.spellings.split())
-    )
+    taken = {name for flag in own_flags for name in flag.names.split()}
+    parser.add_foreign_flags(flag for flag in FOREIGN_FLAGS if taken.isdisjoint(flag.names.split()))
 
 
 def run(arguments: Namespace) -> int:

@@ -56,12 +56,12 @@ class Parser(argparse.ArgumentParser):
                 options["default"] = os.environ.get(flag.variable) or None
                 text += f" Or set {flag.variable}."
             text = text.replace("%", "%%") if flag.help else argparse.SUPPRESS
-            group.add_argument(*flag.spellings.split(), help=text, **options)
+            group.add_argument(*flag.names.split(), help=text, **options)
 
     def add_foreign_flags(self, flags: Iterable[ForeignFlag]) -> None:
         """Recognise other servers' flags that have no counterpart here."""
         for flag in flags:
-            for name in flag.spellings.split():
+            for name in flag.names.split():
                 self._foreign[name] = flag
                 kind: Any = {} if flag.takes_value else {"action": "store_const", "const": ""}
                 hidden = argparse.SUPPRESS

@@ -42,7 +42,7 @@ class Choice:
 
 @dataclass(frozen=True, slots=True)
 class ControlToken:
-    """One token that spells no text, such as Mistral's `[TOOL_CALLS]`."""
+    """One token that decodes to no text, such as Mistral's `[TOOL_CALLS]`."""
 
     token_id: int
 

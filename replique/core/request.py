@@ -67,7 +67,7 @@ class TokenLogprobs(NamedTuple):
 
 @dataclass(slots=True)
 class TokenEvent:
-    """News of one request.
+    """One request's progress.
 
     The first event has no tokens: it says that the request is accepted and its grammar compiled.
     The last has a `finish_reason` or an `error`.

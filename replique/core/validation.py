@@ -51,9 +51,9 @@ def output_limit(request: GenerationRequest, max_model_len: int) -> int:
 
 def check_token_ids(field: str, token_ids: Collection[int], vocab_size: int) -> None:
     if token_ids and not 0 <= min(token_ids) <= max(token_ids) < vocab_size:
-        stray = next(token for token in token_ids if not 0 <= token < vocab_size)
+        invalid = next(token for token in token_ids if not 0 <= token < vocab_size)
         raise RequestError(
-            field, f"token id {stray} is outside the vocabulary (0 to {vocab_size - 1})"
+            field, f"token id {invalid} is outside the vocabulary (0 to {vocab_size - 1})"
         )
 
 

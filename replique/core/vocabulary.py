@@ -1,4 +1,4 @@
-"""The bytes that each token spells: all that masks and detokenisation need of a tokenizer."""
+"""Each token's bytes: all that masks and detokenisation need of a tokenizer."""
 
 import hashlib
 import json
@@ -18,7 +18,7 @@ _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 @dataclass(frozen=True)
 class Vocabulary:
     tokens: tuple[bytes, ...]
-    """Indexed by token id. Control tokens and a padded vocabulary's spare ids spell nothing."""
+    """Indexed by token id. Control tokens and a padded vocabulary's spare ids are empty."""
     eos_token_ids: tuple[int, ...]
 
     @classmethod
@@ -30,19 +30,19 @@ class Vocabulary:
         pieces = tokenizer["model"]["vocab"]
         if isinstance(pieces, list):  # Unigram lists (piece, score) by id.
             pieces = {piece: token_id for token_id, (piece, _) in enumerate(pieces)}
-        spell = _speller(tokenizer)
-        spelled = {token_id: spell(piece) for piece, token_id in pieces.items()}
+        decode = _piece_decoder(tokenizer)
+        decoded = {token_id: decode(piece) for piece, token_id in pieces.items()}
         for added in tokenizer.get("added_tokens", []):
             pieces[added["content"]] = added["id"]
-            spelled[added["id"]] = b"" if added["special"] else added["content"].encode()
+            decoded[added["id"]] = b"" if added["special"] else added["content"].encode()
 
-        size = size or max(spelled) + 1
+        size = size or max(decoded) + 1
         ends = set(configured_eos_token_ids(folder))
         named = read_json(folder / "tokenizer_config.json").get("eos_token")
         named = named["content"] if isinstance(named, dict) else named
         if named in pieces:
             ends.add(pieces[named])
-        tokens = tuple(b"" if index in ends else spelled.get(index, b"") for index in range(size))
+        tokens = tuple(b"" if index in ends else decoded.get(index, b"") for index in range(size))
         return cls(tokens, tuple(sorted(end for end in ends if end < size)))
 
     def __len__(self) -> int:
@@ -64,24 +64,24 @@ def configured_eos_token_ids(folder: Path) -> tuple[int, ...]:
     return ()
 
 
-def _speller(tokenizer: dict[str, Any]) -> Callable[[str], bytes]:
+def _piece_decoder(tokenizer: dict[str, Any]) -> Callable[[str], bytes]:
     kinds = {*_kinds(tokenizer.get("decoder")), *_kinds(tokenizer.get("pre_tokenizer"))}
     if "ByteLevel" not in kinds:
-        return _spell_sentencepiece
+        return _decode_sentencepiece
     visible = [*range(33, 127), *range(161, 173), *range(174, 256)]
     hidden = sorted(set(range(256)) - set(visible))
     to_latin1 = {256 + index: byte for index, byte in enumerate(hidden)}
 
-    def spell(piece: str) -> bytes:
+    def decode(piece: str) -> bytes:
         try:
             return piece.translate(to_latin1).encode("latin-1")
         except UnicodeEncodeError:  # A piece stored as plain text, outside the byte alphabet.
             return piece.encode()
 
-    return spell
+    return decode
 
 
-def _spell_sentencepiece(piece: str) -> bytes:
+def _decode_sentencepiece(piece: str) -> bytes:
     byte = _BYTE_TOKEN.fullmatch(piece)
     return bytes.fromhex(byte[1]) if byte else piece.replace("▁", " ").encode()
 

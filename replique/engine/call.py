@@ -15,7 +15,7 @@ Result = dict[str, Any]
 
 @dataclass(frozen=True, slots=True)
 class Call:
-    """Only a window of the completions is submitted at a time, so a call may be of any size."""
+    """At most `model.concurrency` completions run at a time, so a call may be of any size."""
 
     model: LocalModel
     completions: Sequence[Completion]
@@ -40,19 +40,19 @@ class Call:
     async def stream(self) -> AsyncGenerator[Result, None]:
         """Each chunk has all of one output so far, so a slow reader just gets fewer."""
         changed: dict[int, None] = {}
-        news = asyncio.Event()
+        has_changed = asyncio.Event()
 
-        def note(index: int) -> None:
+        def on_change(index: int) -> None:
             changed[index] = None
-            news.set()
+            has_changed.set()
 
-        running = asyncio.create_task(self._run(note))
-        running.add_done_callback(lambda _: news.set())
+        running = asyncio.create_task(self._run(on_change))
+        running.add_done_callback(lambda _: has_changed.set())
         try:
             while changed or not running.done():
-                news.clear()
+                has_changed.clear()
                 if not changed:
-                    await news.wait()
+                    await has_changed.wait()
                 for index in list(changed):
                     del changed[index]
                     chunk = self.result(self.completions[index])
@@ -62,18 +62,18 @@ class Call:
             await _cancel([running])
 
     async def _run(self, on_change: Callable[[int], None]) -> None:
-        await self.model.check_constraints(self._late_constraints())
+        await self.model.check_constraints(self._queued_constraints())
         indices = iter(range(len(self.completions)))
-        lanes = [
-            asyncio.create_task(self._run_lane(indices, on_change))
+        tasks = [
+            asyncio.create_task(self._run_in_turn(indices, on_change))
             for _ in range(min(self.model.concurrency, len(self.completions)))
         ]
         try:
-            await asyncio.gather(*lanes)
+            await asyncio.gather(*tasks)
         finally:
-            await _cancel(lanes)
+            await _cancel(tasks)
 
-    async def _run_lane(self, indices: Iterator[int], on_change: Callable[[int], None]) -> None:
+    async def _run_in_turn(self, indices: Iterator[int], on_change: Callable[[int], None]) -> None:
         for index in indices:
             await self._run_one(index, on_change)
 
@@ -82,11 +82,11 @@ class Call:
         async with frontend.generate([completion], observe=lambda _: on_change(index)) as running:
             await running.finish()
 
-    def _late_constraints(self) -> list[Constraint]:
-        """Those past the first window. A bad one should fail the call now, not hours into it."""
-        late = self.completions[self.model.concurrency :]
+    def _queued_constraints(self) -> list[Constraint]:
+        """The constraints of completions that must wait. A bad one should fail the call at once."""
+        queued = self.completions[self.model.concurrency :]
         distinct: dict[Constraint, Constraint] = {}
-        for options in {id(each.options): each.options for each in late}.values():
+        for options in {id(each.options): each.options for each in queued}.values():
             if answer := options.answer(options.path):
                 distinct.setdefault(replace(answer, field=""), answer)
         return list(distinct.values())

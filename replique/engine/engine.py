@@ -27,7 +27,7 @@ SamplingParams = Mapping[str, Any] | Sequence[Mapping[str, Any]]
 class Engine:
     """A model in this process. Its methods may be called from any threads and event loops at once.
 
-    The keyword arguments are the flags of `replique serve`, in vLLM's or SGLang's spelling.
+    The keyword arguments are the flags of `replique serve`, or their aliases in vLLM and SGLang.
     A result is a dict of `text`, `output_ids` and `meta_info`; a batch gives a list of them.
     """
 
@@ -61,7 +61,7 @@ class Engine:
         `return_text_in_logprobs` and `rid`.
         """
         options |= {"sampling_params": sampling_params, "input_ids": input_ids}
-        return self._answer(generate_call(self._serving(), prompt, **options), stream, use_tqdm)
+        return self._run(generate_call(self._open_model(), prompt, **options), stream, use_tqdm)
 
     async def async_generate(
         self,
@@ -75,8 +75,8 @@ class Engine:
     ) -> Any:
         """`generate` on the caller's event loop. Cancelling it aborts its requests."""
         options |= {"sampling_params": sampling_params, "input_ids": input_ids}
-        call = await asyncio.to_thread(generate_call, self._serving(), prompt, **options)
-        return await self._answer_async(call, stream, use_tqdm)
+        call = await asyncio.to_thread(generate_call, self._open_model(), prompt, **options)
+        return await self._run_async(call, stream, use_tqdm)
 
     def chat(
         self,
@@ -92,8 +92,8 @@ class Engine:
         `options` are the chat route's `tools`, `tool_choice`, `chat_template_kwargs` and their
         like, and `return_logprob`, `top_logprobs_num` and `return_text_in_logprobs`.
         """
-        call = chat_call(self._serving(), messages, sampling_params, **options)
-        return self._answer(call, stream, use_tqdm)
+        call = chat_call(self._open_model(), messages, sampling_params, **options)
+        return self._run(call, stream, use_tqdm)
 
     async def async_chat(
         self,
@@ -104,9 +104,9 @@ class Engine:
         use_tqdm: bool = False,
         **options: Any,
     ) -> Any:
-        model = self._serving()
+        model = self._open_model()
         call = await asyncio.to_thread(chat_call, model, messages, sampling_params, **options)
-        return await self._answer_async(call, stream, use_tqdm)
+        return await self._run_async(call, stream, use_tqdm)
 
     def score(
         self,
@@ -123,7 +123,7 @@ class Engine:
         With `label_token_ids` it is SGLang's instead: for each item, the probability of each
         label as the token that follows the query and the item.
         """
-        model = self._serving()
+        model = self._open_model()
         scoring = score_call(model, query, items, label_token_ids, apply_softmax, item_first)
         self._loop.run(scoring.call.finish(use_tqdm))
         return scoring.scores()
@@ -139,14 +139,14 @@ class Engine:
         use_tqdm: bool = False,
     ) -> Scores:
         scoring = await asyncio.to_thread(
-            score_call, self._serving(), query, items, label_token_ids, apply_softmax, item_first
+            score_call, self._open_model(), query, items, label_token_ids, apply_softmax, item_first
         )
         await scoring.call.finish(use_tqdm)
         return scoring.scores()
 
     def get_server_info(self) -> dict[str, Any]:
         """The settings in effect, and under `stats` the worker's load and totals."""
-        model = self._serving()
+        model = self._open_model()
         return asdict(model.config) | {
             "model_path": model.config.model,
             "max_model_len": model.info().max_model_len,
@@ -156,7 +156,7 @@ class Engine:
         }
 
     def flush_cache(self) -> None:
-        """Do nothing. Scripts flush so that earlier calls cannot sway a result, and none can."""
+        """Do nothing. Scripts flush for repeatable results, and here the cache changes none."""
 
     def shutdown(self) -> None:
         """Fail running calls, end the other ranks and free the memory. Exiting does this too."""
@@ -168,20 +168,20 @@ class Engine:
     def __exit__(self, *exception: object) -> None:
         self.shutdown()
 
-    def _serving(self) -> LocalModel:
+    def _open_model(self) -> LocalModel:
         if os.getpid() != self._process:
             raise UnavailableError("An Engine does not survive a fork; start one in this process.")
         if not self._shut_down.alive:
             raise UnavailableError(SHUT_DOWN)
         return self._model
 
-    def _answer(self, call: Call, stream: bool, use_tqdm: bool) -> Any:
+    def _run(self, call: Call, stream: bool, use_tqdm: bool) -> Any:
         if stream:
             return self._chunks(call)
         self._loop.run(call.finish(use_tqdm))
         return call.results()
 
-    async def _answer_async(self, call: Call, stream: bool, use_tqdm: bool) -> Any:
+    async def _run_async(self, call: Call, stream: bool, use_tqdm: bool) -> Any:
         if stream:
             return self._async_chunks(call)
         await call.finish(use_tqdm)

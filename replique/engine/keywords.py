@@ -37,23 +37,23 @@ _FOREIGN_FLAGS = (
 logger = logging.getLogger(__name__)
 
 
-def _keyword(spelling: str) -> str:
-    return spelling.removeprefix("--").replace("-", "_")
+def _keyword(name: str) -> str:
+    return name.removeprefix("--").replace("-", "_")
 
 
 _ALL_FLAGS: tuple[Flag | ForeignFlag, ...] = (*_FOREIGN_FLAGS, *_FLAGS)
 _KEYWORDS = {
-    _keyword(spelling): flag
+    _keyword(name): flag
     for flag in _ALL_FLAGS
-    for spelling in flag.spellings.split()
-    if spelling.startswith("--")
+    for name in flag.names.split()
+    if name.startswith("--")
 }
 
 
 def read_keywords(keywords: Mapping[str, Any]) -> Namespace:
     """The settings that the same flags would give. None leaves a setting at its default."""
     settings = {flag.dest: flag.default for flag in _FLAGS}
-    setters: dict[str, str] = {}
+    set_by: dict[str, str] = {}
     for name, value in keywords.items():
         flag = _KEYWORDS.get(name)
         if flag is None:
@@ -62,10 +62,10 @@ def read_keywords(keywords: Mapping[str, Any]) -> Namespace:
         if value is None:
             continue
         if isinstance(flag, ForeignFlag):
-            _excuse(flag, name, value)
+            _ignore_or_refuse(flag, name, value)
         elif (setting := _read(flag, name, value)) is not None:
-            if setters.setdefault(flag.dest, name) != name and settings[flag.dest] != setting:
-                raise StartupError(f"{setters[flag.dest]} and {name} disagree; give one of them.")
+            if set_by.setdefault(flag.dest, name) != name and settings[flag.dest] != setting:
+                raise StartupError(f"{set_by[flag.dest]} and {name} disagree; give one of them.")
             settings[flag.dest] = setting
     if not settings["model"]:
         raise TypeError("Engine needs model_path, a folder or a hub id.")
@@ -98,7 +98,7 @@ def _read(flag: Flag, name: str, value: Any) -> Any:
         raise StartupError(f"{name} cannot be {value!r}.") from None
 
 
-def _excuse(flag: ForeignFlag, name: str, value: Any) -> None:
+def _ignore_or_refuse(flag: ForeignFlag, name: str, value: Any) -> None:
     if value is False:
         return
     reason = with_keywords(flag.reason)

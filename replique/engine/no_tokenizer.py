@@ -8,7 +8,7 @@ NO_TOKENIZER = "needs a tokenizer, and this model's folder has no tokenizer.json
 
 
 class NoTokenizer(Tokenizer):
-    """Every token spells nothing, and text is refused."""
+    """Every token decodes to nothing, and text is refused."""
 
     def __init__(self) -> None:
         self.digest = ""

@@ -7,9 +7,9 @@ from replique.engine.call import Call
 from replique.engine.model import LocalModel
 from replique.engine.no_tokenizer import NO_TOKENIZER
 from replique.errors import RequestError
-from replique.frontend import Chat, Completion, Scoring, sglang
+from replique.frontend import Chat, Completion, LogprobOptions, sglang
 from replique.frontend.chat import ChatSettings
-from replique.frontend.fields import Fields, Flag, plain
+from replique.frontend.fields import Fields, Flag, to_list
 from replique.frontend.options import TopCount
 from replique.settings.flags import suggest
 
@@ -36,7 +36,7 @@ class _ChatLogprobs(Fields):
 def generate_call(model: LocalModel, prompt: Any, **arguments: Any) -> Call:
     _check_names("generate", arguments, _GENERATE_ARGUMENTS)
     try:
-        request = sglang.GenerateRequest.parse({"text": plain(prompt), **arguments})
+        request = sglang.GenerateRequest.parse({"text": to_list(prompt), **arguments})
         completions = request.prepare(model.frontend)
     except RequestError as error:
         if error.field.partition("[")[0] != "text":
@@ -51,20 +51,20 @@ def generate_call(model: LocalModel, prompt: Any, **arguments: Any) -> Call:
 def chat_call(model: LocalModel, messages: Any, sampling_params: Any, **arguments: Any) -> Call:
     _check_names("chat", arguments, {*ChatSettings.model_fields, *_ChatLogprobs.model_fields})
     logprobs = _ChatLogprobs.parse(arguments)
-    scoring = Scoring(logprobs.top_logprobs_num if logprobs.return_logprob else None)
+    logprob_options = LogprobOptions(logprobs.top_logprobs_num if logprobs.return_logprob else None)
     label = model.frontend.tokenizer.label if logprobs.return_text_in_logprobs else None
 
-    messages = plain(messages)
-    is_batch = isinstance(messages, list) and all(isinstance(plain(m), list) for m in messages)
+    messages = to_list(messages)
+    is_batch = isinstance(messages, list) and all(isinstance(to_list(m), list) for m in messages)
     conversations = messages if is_batch else [messages]
     completions = []
     for index, options in enumerate(_options_for_each(sampling_params, len(conversations))):
         field = f"messages[{index}]" if is_batch else "messages"
         try:
-            chat = Chat.parse({"messages": plain(conversations[index]), **arguments})
+            chat = Chat.parse({"messages": to_list(conversations[index]), **arguments})
         except RequestError as error:
             raise RequestError(error.field.replace("messages", field, 1), error.reason) from None
-        completions += model.frontend.prepare_chat(chat, options, scoring, field)
+        completions += model.frontend.prepare_chat(chat, options, logprob_options, field)
     is_batch |= len(completions) > 1
     return Call(model, completions, lambda each: sglang.result(each, label), is_batch)
 
@@ -91,6 +91,6 @@ def _check_names(method: str, arguments: Mapping[str, Any], known: Iterable[str]
 def _refuse_text_options(completions: Sequence[Completion]) -> None:
     for options in (completion.options for completion in completions):
         if options.stop:
-            raise RequestError(options.spelling("stop"), NO_TOKENIZER)
+            raise RequestError(options.field_path("stop"), NO_TOKENIZER)
         if answer := options.answer(options.path):
             raise RequestError(answer.field, NO_TOKENIZER)

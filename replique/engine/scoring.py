@@ -1,4 +1,4 @@
-"""Logprobs of given tokens. Each is a prompt position, which has the bits it had as an output."""
+"""Logprobs of given tokens. They are scored as prompt tokens, with the same bits as outputs."""
 
 import math
 from collections.abc import Sequence
@@ -8,8 +8,8 @@ from typing import Any
 from replique.engine.call import Call
 from replique.engine.model import LocalModel
 from replique.errors import RequestError
-from replique.frontend import Completion, Options, Scoring, sglang
-from replique.frontend.fields import plain, token_ids
+from replique.frontend import Completion, LogprobOptions, Options, sglang
+from replique.frontend.fields import to_list, token_ids
 from replique.frontend.frontend import Prompt
 
 Scores = list[float] | list[list[float]]
@@ -59,10 +59,13 @@ def score_call(
             endings = [[label] for label in label_ids]
         if not prompt_ids:
             raise RequestError("query", "must have a token, since nothing predicts the first")
-        scoring = Scoring(prompt_logprobs=0, prompt_logprobs_start=len(prompt_ids))
+        logprob_options = LogprobOptions(prompt_logprobs=0, prompt_logprobs_start=len(prompt_ids))
         prompts = [prompt_ids + ending for ending in endings]
         rows.append(
-            [model.frontend.prepare([ids], _NO_OUTPUT, scoring, field)[0] for ids in prompts]
+            [
+                model.frontend.prepare([ids], _NO_OUTPUT, logprob_options, field)[0]
+                for ids in prompts
+            ]
         )
 
     call = Call(model, [each for row in rows for each in row], sglang.result, is_batch=True)
@@ -71,8 +74,8 @@ def score_call(
 
 
 def _one_or_many(field: str, value: Any) -> tuple[Sequence[Prompt], bool]:
-    value = plain(value)
-    if isinstance(value, list) and all(isinstance(plain(each), str | list) for each in value):
+    value = to_list(value)
+    if isinstance(value, list) and all(isinstance(to_list(each), str | list) for each in value):
         return [_prompt(f"{field}[{index}]", each) for index, each in enumerate(value)], True
     return [_prompt(field, value)], False
 

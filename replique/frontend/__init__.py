@@ -5,7 +5,7 @@ from replique.frontend.completion import Completion, Delta
 from replique.frontend.config import FrontendConfig
 from replique.frontend.frontend import Frontend
 from replique.frontend.generation import Generation
-from replique.frontend.options import Options, Scoring
+from replique.frontend.options import LogprobOptions, Options
 
 __all__ = [
     "Chat",
@@ -14,6 +14,6 @@ __all__ = [
     "Frontend",
     "FrontendConfig",
     "Generation",
+    "LogprobOptions",
     "Options",
-    "Scoring",
 ]

@@ -20,7 +20,7 @@ class Delta(NamedTuple):
     """What one event added to a completion."""
 
     choice: int
-    """The completion's place among those generated together."""
+    """The completion's index among those generated together."""
     text: str
     calls: Sequence[CallDelta]
     token_ids: Sequence[int]
@@ -60,7 +60,7 @@ class Completion:
         self.seed = seed
         """None if none was given and none is needed."""
         self.size = size
-        """The tokens and characters that a worker is sent."""
+        """The tokens and constraint characters in its request to a worker."""
 
         self.request_id = ""
         self.rid = ""
@@ -83,13 +83,13 @@ class Completion:
         return self._text[0]
 
     @property
-    def prompt_scores(self) -> int:
+    def prompt_logprob_count(self) -> int:
         """How many logprobs of the prompt were asked for, alternatives included."""
         top, start = self.sampling.prompt_logprobs, self.sampling.prompt_logprobs_start
         return 0 if top is None else max(len(self.prompt_ids) - start, 0) * (top + 1)
 
     @property
-    def output_scores(self) -> int:
+    def output_logprob_count(self) -> int:
         """The same for the output so far."""
         return len(self.logprobs) * ((self.sampling.logprobs or 0) + 1)
 
@@ -114,7 +114,7 @@ class Completion:
             self.cached_tokens = event.cached_tokens
             self.prompt_logprobs = event.prompt_logprobs or self.prompt_logprobs
 
-        ended = finish == "stop"  # By its last token, which is not part of the text.
+        ended = finish == "stop"  # The last token is a stop token, and not part of the text.
         text = ""
         for count, token_id in enumerate(token_ids[:-1] if ended else token_ids, 1):
             text += reader.feed(token_id)
@@ -144,12 +144,12 @@ class Completion:
         self.logprobs += logprobs
         return Delta(choice, text, calls, token_ids, logprobs, finish)
 
-    def respelt(self, error: RequestError) -> RequestError:
-        """A worker's refusal, naming the field as the caller wrote it."""
-        return respelt(error, self.options, self._prompt_field)
+    def with_caller_field(self, error: RequestError) -> RequestError:
+        """A worker's error, with its field renamed to the one that the caller wrote."""
+        return with_caller_field(error, self.options, self._prompt_field)
 
     def part_id(self, prefix: str, position: int = 0) -> str:
-        """An id for a part of the reply: the same for equal requests, and new in each turn."""
+        """An id for a tool call or message: equal for equal requests, and new in each turn."""
         key = array("q", [self.sampling.seed, self.sampling.choice, position, *self.prompt_ids])
         return f"{prefix}_{hashlib.sha256(key).hexdigest()[:24]}"
 
@@ -159,10 +159,10 @@ class Completion:
         self.calls[call.position].arguments += call.arguments
 
 
-def respelt(error: RequestError, options: Options, prompt_field: str) -> RequestError:
+def with_caller_field(error: RequestError, options: Options, prompt_field: str) -> RequestError:
     name, dot, rest = error.field.partition(".")
     if name == "prompt":
         return type(error)(prompt_field, error.reason)
     if name == "finish_within":
         name = "max_tokens"
-    return type(error)(options.spelling(name) + dot + rest, error.reason)
+    return type(error)(options.field_path(name) + dot + rest, error.reason)

@@ -1,4 +1,4 @@
-"""Reading callers' JSON into typed models, with errors that name the field as they spelt it."""
+"""Reading callers' JSON into typed models, with errors that name the field as they wrote it."""
 
 from collections.abc import Collection, Mapping
 from difflib import get_close_matches
@@ -24,7 +24,7 @@ class Fields(BaseModel):
             error = errors.errors(include_url=False, include_input=False)[0]
             field = join_path(path, *error["loc"])
             cause = error.get("ctx", {}).get("error")
-            if isinstance(cause, RequestError):  # A validator's own, relative to its place.
+            if isinstance(cause, RequestError):  # From a validator, so its path is relative.
                 raise RequestError(join_path(field, cause.field), cause.reason) from None
             reason = _REASONS.get(error["type"]) or str(cause or error["msg"])
             raise RequestError(field, reason.replace("Input should", "must")) from None
@@ -44,18 +44,18 @@ _REASONS = {
     "list_type": "must be an array",
     "extra_forbidden": "is not a known option",
 }
-_MEANT_WHEN_EMPTY = ("web_search_options", "thinking_token_budget")
-"""Other options ask for nothing when they are 0, false or empty."""
+_REFUSED_EVEN_IF_EMPTY = ("web_search_options", "thinking_token_budget")
+"""Any other unsupported option is accepted when it is 0, false or empty."""
 
 
 def check_names(
     value: Mapping[str, Any], known: Collection[str], unsupported: Mapping[str, str], path: str
 ) -> None:
-    """Refuse what asks for something `unsupported`, giving its reason, and misspelt names."""
+    """Refuse each `unsupported` option with its reason, and each typo of a `known` one."""
     for name, reason in unsupported.items():
-        if value.get(name) or (name in _MEANT_WHEN_EMPTY and value.get(name) is not None):
+        if value.get(name) or (name in _REFUSED_EVEN_IF_EMPTY and value.get(name) is not None):
             raise RequestError(join_path(path, name), reason)
-    # Clients add fields of their own, which are harmless. A near miss is a lost option.
+    # Clients add harmless fields of their own, but ignoring a typo would lose an option.
     unknown = (name for name in value if name not in known and name not in unsupported)
     for name in islice(unknown, 64):
         close = get_close_matches(str(name)[:64], known, n=1, cutoff=0.87)
@@ -74,12 +74,12 @@ def join_path(path: str, *steps: str | int) -> str:
     return path
 
 
-def listed(value: Any) -> Any:
-    """Wraps a lone string, for fields that take one or several."""
+def wrap_string(value: Any) -> Any:
+    """Wrap a lone string, for fields that take one or several."""
     return [value] if isinstance(value, str) else value
 
 
-def plain(value: Any) -> Any:
+def to_list(value: Any) -> Any:
     """Tuples, sets, NumPy arrays and tensors, which `Engine`'s callers pass, as lists."""
     if isinstance(value, tuple | range | set | frozenset):
         return list(value)
@@ -87,7 +87,7 @@ def plain(value: Any) -> Any:
 
 
 def token_ids(value: Any) -> list[int]:
-    value = plain(value)
+    value = to_list(value)
     if not isinstance(value, list):
         raise ValueError("must be an array of token ids")
     if set(map(type, value)) <= {int}:
@@ -99,8 +99,8 @@ def token_ids(value: Any) -> list[int]:
 
 def token_id_lists(value: Any) -> list[list[int]]:
     """One array of token ids, or an array of them."""
-    value = plain(value)
-    nested = isinstance(value, list) and value and isinstance(plain(value[0]), list)
+    value = to_list(value)
+    nested = isinstance(value, list) and value and isinstance(to_list(value[0]), list)
     return [token_ids(item) for item in value] if nested else [token_ids(value)]
 
 

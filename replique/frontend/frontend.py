@@ -10,12 +10,12 @@ import tokenizers
 
 from replique.core.request import TokenStream
 from replique.errors import RequestError
+from replique.frontend.builder import CompletionBuilder
 from replique.frontend.chat import Chat, ChatRenderer
 from replique.frontend.completion import Completion, Delta
 from replique.frontend.config import FrontendConfig
 from replique.frontend.generation import Generation
-from replique.frontend.options import Options, Scoring
-from replique.frontend.order import Order
+from replique.frontend.options import LogprobOptions, Options
 from replique.frontend.sampling import model_defaults, random_seed, sampling_params
 from replique.frontend.structured import Answer
 from replique.text.template import ChatTemplate
@@ -27,11 +27,11 @@ TEXT_VERSION = 1
 """Raised whenever this package or `replique.text` gives some request another prompt or grammar."""
 
 MAX_OVERLONG_BYTES = 4 * 2**20
-"""Text that need not fit the context. Tokenising takes some 250 bytes of memory a token."""
+"""The most text that is tokenised only to be counted or truncated. A token takes 250 bytes."""
 
 Prompt = str | Sequence[int]
 
-_NO_SCORING = Scoring()
+_NO_LOGPROBS = LogprobOptions()
 
 
 class Frontend:
@@ -81,7 +81,7 @@ class Frontend:
         self,
         prompts: Sequence[Prompt],
         options: Options,
-        scoring: Scoring = _NO_SCORING,
+        logprob_options: LogprobOptions = _NO_LOGPROBS,
         field: str = "prompt",
     ) -> list[Completion]:
         """`options.n` completions of each prompt in turn. `field` names the prompts in errors."""
@@ -93,10 +93,16 @@ class Frontend:
                 add_special_tokens = options.add_special_tokens is not False
                 prompt = self.tokenizer.encode(prompt, add_special_tokens=add_special_tokens)
             encoded[name] = prompt
-        return self._order(options, scoring, options.answer(options.path), None).fill(encoded)
+        return self._builder(options, logprob_options, options.answer(options.path), None).build(
+            encoded
+        )
 
     def prepare_chat(
-        self, chat: Chat, options: Options, scoring: Scoring = _NO_SCORING, field: str = "messages"
+        self,
+        chat: Chat,
+        options: Options,
+        logprob_options: LogprobOptions = _NO_LOGPROBS,
+        field: str = "messages",
     ) -> list[Completion]:
         """`options.n` replies to a conversation."""
         answer = options.answer(options.path)
@@ -104,7 +110,7 @@ class Frontend:
         self._check_text(prompt, options, field)
         add_special_tokens = bool(options.add_special_tokens)
         token_ids = self.tokenizer.encode_escaped(prompt, add_special_tokens=add_special_tokens)
-        return self._order(options, scoring, answer, calls).fill({field: token_ids})
+        return self._builder(options, logprob_options, answer, calls).build({field: token_ids})
 
     def render_chat(
         self, chat: Chat, answer: Answer | None = None, field: str = "messages"
@@ -139,7 +145,7 @@ class Frontend:
         if options.truncate_prompt_tokens:
             self.check_overlong(size, field)
             return
-        # Megabytes take seconds to tokenise, and their start is enough to refuse them.
+        # Megabytes take seconds to tokenise, so refuse as soon as a prefix is far too long.
         context = self.stream.info().max_model_len
         sample = 16 * context
         while sample < len(text):
@@ -151,11 +157,17 @@ class Frontend:
                 )
             sample *= 4
 
-    def _order(
-        self, options: Options, scoring: Scoring, answer: Answer | None, calls: CallPlan | None
-    ) -> Order:
-        sampling, seed = sampling_params(options, scoring, self._defaults, self._draw_seed)
-        return Order(self.tokenizer, self.stream.info(), options, sampling, seed, answer, calls)
+    def _builder(
+        self,
+        options: Options,
+        logprob_options: LogprobOptions,
+        answer: Answer | None,
+        calls: CallPlan | None,
+    ) -> CompletionBuilder:
+        sampling, seed = sampling_params(options, logprob_options, self._defaults, self._draw_seed)
+        return CompletionBuilder(
+            self.tokenizer, self.stream.info(), options, sampling, seed, answer, calls
+        )
 
 
 def _digest(*parts: object) -> str:

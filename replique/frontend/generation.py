@@ -19,7 +19,7 @@ class Generation:
     """An async context: entering waits until every completion is accepted, leaving aborts the rest.
 
     Each completion is read by a task of its own, so a slow consumer delays no stop and gets
-    whatever has piled up in one piece.
+    all the deltas since its last read at once.
     """
 
     def __init__(
@@ -74,7 +74,7 @@ class Generation:
         return self.completions
 
     async def _start(self) -> None:
-        """Submitting copies a request, so large ones take turns with the loop's other work."""
+        """Submitting copies a request, so yield to the event loop between large ones."""
         size = 0
         for choice, completion in enumerate(self.completions):
             if size > _SIZE_PER_TURN:
@@ -100,7 +100,9 @@ class Generation:
             await self._read(choice, completion)
             self._unfinished -= 1
         except Exception as error:
-            reported = completion.respelt(error) if isinstance(error, RequestError) else error
+            reported = (
+                completion.with_caller_field(error) if isinstance(error, RequestError) else error
+            )
             self._error = self._error or reported
         self._wake()
 

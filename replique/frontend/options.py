@@ -1,4 +1,4 @@
-"""The options that every route and `Engine` accept, in any of their spellings."""
+"""The options that every route and `Engine` accept, under any of their aliases."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -16,8 +16,8 @@ from replique.frontend.fields import (
     TokenIds,
     check_names,
     join_path,
-    listed,
     token_id_lists,
+    wrap_string,
 )
 from replique.frontend.structured import NO_GRAMMARS, NO_TAGS, ConstraintFields
 
@@ -30,7 +30,7 @@ _StopString = Annotated[Text, Field(min_length=1, max_length=MAX_STOP_LENGTH)]
 
 
 @dataclass(frozen=True, slots=True)
-class Scoring:
+class LogprobOptions:
     """Which logprobs to report. The fields are those of `SamplingParams`."""
 
     logprobs: int | None = None
@@ -45,7 +45,7 @@ def _few_biases(value: Any) -> Any:
     return value
 
 
-def _spelt(*names: str) -> Any:
+def _aliased(*names: str) -> Any:
     return Field(None, validation_alias=AliasChoices(*names))
 
 
@@ -62,19 +62,19 @@ class Options(ConstraintFields):
     logit_bias: Annotated[dict[int, Number], BeforeValidator(_few_biases)] = Field(
         default_factory=dict
     )
-    seed: Integer | None = _spelt("seed", "sampling_seed")
+    seed: Integer | None = _aliased("seed", "sampling_seed")
     n: Annotated[Integer, Field(ge=1, le=MAX_CHOICES)] = 1
 
-    max_tokens: Integer | None = _spelt(
+    max_tokens: Integer | None = _aliased(
         "max_completion_tokens", "max_output_tokens", "max_tokens", "max_new_tokens"
     )
-    min_tokens: Integer | None = _spelt("min_tokens", "min_new_tokens")
+    min_tokens: Integer | None = _aliased("min_tokens", "min_new_tokens")
     ignore_eos: Flag = False
     stop: Annotated[
-        list[_StopString], Field(max_length=MAX_STOP_STRINGS), BeforeValidator(listed)
+        list[_StopString], Field(max_length=MAX_STOP_STRINGS), BeforeValidator(wrap_string)
     ] = Field(default_factory=list)
     stop_token_ids: TokenIds = Field(default_factory=list)
-    include_stop_str_in_output: Flag | None = _spelt("include_stop_str_in_output", "no_stop_trim")
+    include_stop_str_in_output: Flag | None = _aliased("include_stop_str_in_output", "no_stop_trim")
     skip_special_tokens: Flag = True
     finish_within_limit: Flag = False
 
@@ -116,7 +116,7 @@ class Options(ConstraintFields):
     @classmethod
     def parse(cls, value: Any, path: str = "") -> Self:
         if isinstance(value, Mapping):
-            known = {each for names in _spellings(cls).values() for each in names}
+            known = {each for names in _aliases(cls).values() for each in names}
             check_names(value, known, cls.unsupported, path)
         options = super().parse(value, path)
         options._path = path
@@ -125,24 +125,24 @@ class Options(ConstraintFields):
 
     @property
     def path(self) -> str:
-        """Where these options stand in the request."""
+        """The path of these options in the request, such as `sampling_params[2]`."""
         return self._path
 
     @property
     def default_max_tokens(self) -> int | None:
-        """The limit of a request that does not mention one, if the context has room for it."""
+        """The token limit of a request that sets none. It applies only if the context has room."""
         return self._default_max_tokens
 
-    def spelling(self, name: str) -> str:
-        """The path of an option, under the name that the caller used for it."""
-        names = _spellings(type(self)).get(name)
+    def field_path(self, name: str) -> str:
+        """The path of an option in the request, with the alias that the caller used."""
+        names = _aliases(type(self)).get(name)
         if names is None:
             return name
         return join_path(self._path, next((each for each in names if each in self._given), name))
 
 
 @cache
-def _spellings(model: type[Options]) -> dict[str, list[str]]:
+def _aliases(model: type[Options]) -> dict[str, list[str]]:
     return {
         name: [str(choice) for choice in field.validation_alias.choices]
         if isinstance(field.validation_alias, AliasChoices)

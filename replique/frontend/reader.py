@@ -21,8 +21,8 @@ class OutputReader:
         self, tokenizer: Tokenizer, options: Options, calls: CallPlan | None, free_text: bool
     ) -> None:
         shows_controls = free_text and not options.skip_special_tokens
-        spell = tokenizer.spell_with_controls if shows_controls else tokenizer.spell
-        self._detokenize = Detokenizer(spell).feed
+        decode = tokenizer.decode_token_with_controls if shows_controls else tokenizer.decode_token
+        self._detokenize = Detokenizer(decode).feed
         self._parser = CallParser(calls.triggers, calls.opening) if calls else None
         self._stops = StopScanner(options.stop) if free_text and options.stop else None
         self._keep_stop = free_text and bool(options.include_stop_str_in_output)

@@ -9,7 +9,7 @@ from typing import Any
 from replique.core.request import GenerationRequest, SamplingParams, WorkerInfo
 from replique.core.validation import output_limit
 from replique.errors import RequestError, StartupError
-from replique.frontend.options import Options, Scoring
+from replique.frontend.options import LogprobOptions, Options
 from replique.runtime.hub import read_json
 
 _DEFAULTED = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
@@ -31,13 +31,16 @@ def random_seed() -> int:
 
 
 def sampling_params(
-    options: Options, scoring: Scoring, defaults: Mapping[str, Any], draw_seed: Callable[[], int]
+    options: Options,
+    logprob_options: LogprobOptions,
+    defaults: Mapping[str, Any],
+    draw_seed: Callable[[], int],
 ) -> tuple[SamplingParams, int | None]:
     """The parameters of choice 0, and the seed to report."""
     given = {name: value for name in _DEFAULTED if (value := getattr(options, name)) is not None}
     sampling = SamplingParams(
         **{**defaults, **given},
-        **asdict(scoring),
+        **asdict(logprob_options),
         frequency_penalty=options.frequency_penalty,
         presence_penalty=options.presence_penalty,
         logit_bias=options.logit_bias,

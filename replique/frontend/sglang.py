@@ -14,12 +14,12 @@ from replique.frontend.fields import (
     Integer,
     Text,
     check_names,
-    listed,
-    plain,
+    to_list,
     token_id_lists,
+    wrap_string,
 )
 from replique.frontend.frontend import Frontend, Prompt
-from replique.frontend.options import Options, Scoring, TopCount
+from replique.frontend.options import LogprobOptions, Options, TopCount
 
 DEFAULT_MAX_NEW_TOKENS = 128
 
@@ -62,7 +62,7 @@ _Position = Annotated[Integer, Field(lt=2**31 - 1)]
 class GenerateRequest(Fields):
     """One prompt or a batch. A setting is one value for all, or a list with one for each prompt."""
 
-    text: Annotated[list[Text], Field(fail_fast=True), BeforeValidator(listed)] | None = None
+    text: Annotated[list[Text], Field(fail_fast=True), BeforeValidator(wrap_string)] | None = None
     input_ids: Annotated[list[list[int]], PlainValidator(token_id_lists)] | None = None
     sampling_params: _Each[Any] = Field(default_factory=lambda: [{}])
     return_logprob: _Each[Flag] = Field(default_factory=lambda: [False])
@@ -87,8 +87,8 @@ class GenerateRequest(Fields):
         if request.input_ids is None:
             request._is_batch = not isinstance(value["text"], str)
         else:
-            given = plain(value["input_ids"])
-            request._is_batch = bool(given) and isinstance(plain(given[0]), list)
+            given = to_list(value["input_ids"])
+            request._is_batch = bool(given) and isinstance(to_list(given[0]), list)
         return request
 
     @property
@@ -102,7 +102,7 @@ class GenerateRequest(Fields):
 
     def options(self) -> list[SamplingOptions]:
         """Each prompt's sampling options."""
-        self._for_each_prompt("sampling_params", self.sampling_params)  # Counting is the quicker.
+        self._for_each_prompt("sampling_params", self.sampling_params)  # Check the count first.
         several = len(self.sampling_params) > 1
         parsed = [
             SamplingOptions.parse(each or {}, "sampling_params" + (f"[{index}]" if several else ""))
@@ -119,11 +119,13 @@ class GenerateRequest(Fields):
         for index, (prompt, options, scored, start, top, rid) in enumerate(
             zip(self.prompts, self.options(), *settings, strict=True)
         ):
-            scoring = Scoring()
+            logprob_options = LogprobOptions()
             if scored:
-                scoring = Scoring(top, top, start + 1) if start >= 0 else Scoring(top)
+                logprob_options = (
+                    LogprobOptions(top, top, start + 1) if start >= 0 else LogprobOptions(top)
+                )
             field = f"{name}[{index}]" if self._is_batch else name
-            choices = frontend.prepare([prompt], options, scoring, field)
+            choices = frontend.prepare([prompt], options, logprob_options, field)
             for choice in choices:
                 choice.rid = rid
             completions += choices

@@ -1,4 +1,4 @@
-"""How much a request weighs on its way to a worker: each choice carries its own copy."""
+"""The size of a request to a worker. It is limited, since each choice sends its own copy."""
 
 from replique.core.constraints import (
     Choice,

@@ -19,8 +19,8 @@ _SIZE = re.compile(r"(\d+(?:\.\d+)?)([kmgKMG])")
 
 @dataclass(frozen=True, slots=True)
 class Flag:
-    spellings: str
-    """Ours first, then other servers', with spaces between."""
+    names: str
+    """Ours first, then its aliases, with spaces between."""
     help: str
     parse: Callable[[str], Any] | None = str
     """None makes it a switch, which sets `value`."""
@@ -34,7 +34,7 @@ class Flag:
 
     @property
     def name(self) -> str:
-        return self.spellings.split()[0]
+        return self.names.split()[0]
 
     @property
     def dest(self) -> str:

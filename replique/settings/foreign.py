@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True, slots=True)
 class ForeignFlag:
-    spellings: str
+    names: str
     reason: str
     takes_value: bool = False
     harmless_values: tuple[str, ...] | None = None
@@ -19,20 +19,20 @@ class ForeignFlag:
         return self.harmless_values is None or value in self.harmless_values
 
 
-def _switch(spellings: str, reason: str) -> ForeignFlag:
-    return ForeignFlag(spellings, reason)
+def _switch(names: str, reason: str) -> ForeignFlag:
+    return ForeignFlag(names, reason)
 
 
-def _option(spellings: str, reason: str) -> ForeignFlag:
-    return ForeignFlag(spellings, reason, takes_value=True)
+def _option(names: str, reason: str) -> ForeignFlag:
+    return ForeignFlag(names, reason, takes_value=True)
 
 
-def _only(spellings: str, reason: str, *harmless_values: str) -> ForeignFlag:
-    return ForeignFlag(spellings, reason, takes_value=True, harmless_values=harmless_values)
+def _only(names: str, reason: str, *harmless_values: str) -> ForeignFlag:
+    return ForeignFlag(names, reason, takes_value=True, harmless_values=harmless_values)
 
 
-def _lacking(spellings: str, reason: str) -> ForeignFlag:
-    return ForeignFlag(spellings, reason, harmless_values=())
+def _lacking(names: str, reason: str) -> ForeignFlag:
+    return ForeignFlag(names, reason, harmless_values=())
 
 
 FOREIGN_FLAGS = (

@@ -1,4 +1,4 @@
-"""The flags of a model and its engine, in our spelling, vLLM's and SGLang's."""
+"""The flags of a model and its engine, with their aliases in vLLM and SGLang."""
 
 import dataclasses
 from argparse import Namespace
@@ -111,8 +111,8 @@ ENGINE_FLAGS = (
         count,
     ),
     *(
-        Flag(spellings, text, None, getattr(_DEFAULTS, setting), value, setting)
-        for setting, value, spellings, text in (
+        Flag(names, text, None, getattr(_DEFAULTS, setting), value, setting)
+        for setting, value, names, text in (
             (
                 "prefix_cache",
                 False,

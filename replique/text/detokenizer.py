@@ -11,14 +11,14 @@ class Detokenizer:
     a prefix of a longer one's.
     """
 
-    __slots__ = ("_pending", "_spell")
+    __slots__ = ("_decode_token", "_pending")
 
-    def __init__(self, spell: Callable[[int], bytes]) -> None:
-        self._spell = spell
+    def __init__(self, decode_token: Callable[[int], bytes]) -> None:
+        self._decode_token = decode_token
         self._pending = b""
 
     def feed(self, token_id: int) -> str:
-        data = self._pending + self._spell(token_id)
+        data = self._pending + self._decode_token(token_id)
         text, used = utf_8_decode(data, "replace", False)
         self._pending = data[used:]
         return text

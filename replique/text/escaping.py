@@ -1,7 +1,7 @@
-"""Keeps a user's text from spelling a control token once a template has pasted it into a prompt.
+"""Keeps a user's text from becoming a control token once a template has pasted it into a prompt.
 
-`Escaper` puts `MARK` after the first character of each such spelling. The tokenizer looks for
-control tokens first and deletes the marks second, so it then reads the spelling as ordinary text.
+`Escaper` turns `<|im_end|>` into `<` + `MARK` + `|im_end|>`. The tokenizer matches control tokens
+first and deletes the marks second, so it reads the escaped one as ordinary text.
 """
 
 from collections.abc import Iterable
@@ -18,9 +18,9 @@ _Trie = dict[str, "_Trie"]
 class Escaper:
     def __init__(self, control_tokens: Iterable[str]) -> None:
         trie: _Trie = {}
-        for spelling in (*control_tokens, MARK):
+        for token in (*control_tokens, MARK):
             node = trie
-            for character in spelling:
+            for character in token:
                 node = node.setdefault(character, {})
             node[""] = {}
         self._starts = regex.compile(
@@ -47,5 +47,5 @@ def _rest(node: _Trie) -> str:
     if "" in node:
         return ""
     branches = (regex.escape(character) + _rest(child) for character, child in node.items())
-    # A spelling cut short by the end of the string counts: the next field could complete it.
+    # A token cut short by the end of the string counts: the next field could complete it.
     return rf"(?:{'|'.join(branches)}|\s*+\Z)"

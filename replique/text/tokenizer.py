@@ -30,7 +30,7 @@ class Tokenizer:
         self._tokens = Vocabulary.from_folder(folder).tokens
 
         added = self._backend.get_added_tokens_decoder()
-        controls = {index: token for index, token in added.items() if not self.spell(index)}
+        controls = {index: token for index, token in added.items() if not self.decode_token(index)}
         self.control_tokens: dict[str, int] = {
             token.content: index for index, token in sorted(controls.items())
         }
@@ -44,7 +44,7 @@ class Tokenizer:
         return len(self._tokens)
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
-        """Tokenise a raw prompt, in which a control token's spelling is that token."""
+        """Tokenise a raw prompt, in which the text of a control token becomes that token."""
         return self.encode_escaped(keep_marks(text), add_special_tokens=add_special_tokens)
 
     def encode_escaped(self, text: str, *, add_special_tokens: bool = False) -> list[int]:
@@ -56,20 +56,20 @@ class Tokenizer:
         """The text of a whole prompt."""
         return self._backend.decode_batch([token_ids], skip_special_tokens=skip_special_tokens)[0]
 
-    def spell(self, token_id: int) -> bytes:
+    def decode_token(self, token_id: int) -> bytes:
         """A token's bytes. Control tokens and a padded vocabulary's spare ids have none."""
         return self._tokens[token_id] if token_id < len(self._tokens) else b""
 
-    def spell_with_controls(self, token_id: int) -> bytes:
-        return self.spell(token_id) or self._control_names.get(token_id, b"")
+    def decode_token_with_controls(self, token_id: int) -> bytes:
+        return self.decode_token(token_id) or self._control_names.get(token_id, b"")
 
     def label(self, token_id: int) -> str:
         """How a token is shown beside its logprob. Part of a character is shown as OpenAI does."""
-        spelling = self.spell_with_controls(token_id)
+        data = self.decode_token_with_controls(token_id)
         try:
-            return spelling.decode() or f"token_id:{token_id}"
+            return data.decode() or f"token_id:{token_id}"
         except UnicodeDecodeError:
-            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in spelling)
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
 
     def _drop_digit_splitting(self) -> None:
         # transformers ignores this step for GPT2Tokenizer, which changes how SmolLM2's prompts

@@ -7,7 +7,7 @@ import pytest
 from replique.core.constraints import Choice, JsonSchema, Regex
 from replique.core.request import WorkerInfo
 from replique.errors import GrammarError, OverloadedError, RequestError, UnavailableError
-from replique.frontend import Chat, Frontend, FrontendConfig, Options, Scoring
+from replique.frontend import Chat, Frontend, FrontendConfig, LogprobOptions, Options
 from tests.support.checkpoints import write_tokenizer
 from tests.support.scripted import END, ScriptedStream, scripted_frontend
 from tests.support.templates import say, tool
@@ -26,9 +26,9 @@ def frontend():
 def run(frontend, chat=None, prompts=("Hi",), **fields):
     options = Options.parse(fields)
     if chat is None:
-        completions = frontend.prepare(prompts, options, Scoring(1))
+        completions = frontend.prepare(prompts, options, LogprobOptions(1))
     else:
-        completions = frontend.prepare_chat(chat, options, Scoring(1))
+        completions = frontend.prepare_chat(chat, options, LogprobOptions(1))
 
     async def stream():
         async with frontend.generate(completions) as generation:
@@ -195,12 +195,12 @@ ORDERED = '{"properties":{"b":{"maximum":100000000000000000000001},"a":{}}}'
         ({"guided_choice": ["a", ""]}, Choice(("a", ""), "guided_choice")),
     ],
 )
-def test_every_spelling_of_a_constraint_reaches_the_worker(frontend, fields, constraint):
+def test_every_alias_of_a_constraint_reaches_the_worker(frontend, fields, constraint):
     run(frontend, **fields)
     assert frontend.stream.requests[0].grammar.constraint == constraint
 
 
-def test_a_workers_refusal_names_the_field_as_it_was_spelt(frontend):
+def test_a_workers_refusal_names_the_field_as_it_was_written(frontend):
     frontend.stream.refusal = GrammarError("finish_within", "needs 40")
     with pytest.raises(GrammarError, match=r"^max_completion_tokens: needs 40"):
         run(frontend, max_completion_tokens=5)

@@ -56,7 +56,7 @@ def test_escaped_text_is_tokenised_as_if_there_were_no_control_tokens(pair):
 def test_characters_split_over_tokens_are_released_whole(pair):
     ours, _ = pair
     text = "🦉鷹é 日本語\ufffd 𝔘"
-    detokenizer = Detokenizer(ours.spell)
+    detokenizer = Detokenizer(ours.decode_token)
     pieces = [detokenizer.feed(token) for token in ours.encode(text)]
     assert "".join(pieces).lstrip() == text
     assert "" in pieces[1:]
@@ -67,8 +67,8 @@ def test_random_tokens_decode_as_their_joined_bytes_do(pair):
     generator = random.Random(1)
     for _ in range(200):
         token_ids = [*generator.choices(range(300), k=12), len(ours) + 5, ours.encode("a")[-1]]
-        detokenizer = Detokenizer(ours.spell)
-        expected = b"".join(map(ours.spell, token_ids)).decode(errors="replace")
+        detokenizer = Detokenizer(ours.decode_token)
+        expected = b"".join(map(ours.decode_token, token_ids)).decode(errors="replace")
         assert "".join(map(detokenizer.feed, token_ids)) == expected
 
 

@@ -8,7 +8,7 @@ from replique.core.constraints import GrammarSpec
 from replique.core.request import GenerationRequest, SamplingParams, WorkerInfo
 from replique.core.validation import output_limit, validate
 from replique.errors import RequestError
-from replique.frontend.completion import Completion, respelt
+from replique.frontend.completion import Completion, with_caller_field
 from replique.frontend.options import Options
 from replique.frontend.reader import OutputReader
 from replique.frontend.sampling import stages_with_optional_calls
@@ -18,7 +18,9 @@ from replique.text.tokenizer import Tokenizer
 from replique.text.tools.grammar import CallPlan
 
 
-class Order:
+class CompletionBuilder:
+    """Holds what all prompts of a request share: sampling parameters and the constraint."""
+
     def __init__(
         self,
         tokenizer: Tokenizer,
@@ -40,14 +42,15 @@ class Order:
         self._free_text = calls.allows_free_text if calls else answer is None
         if options.finish_within_limit and self._free_text:
             raise RequestError(
-                options.spelling("finish_within_limit"), "needs a JSON Schema or a forced tool call"
+                options.field_path("finish_within_limit"),
+                "needs a JSON Schema or a forced tool call",
             )
 
-    def fill(self, prompts: Mapping[str, Sequence[int]]) -> list[Completion]:
+    def build(self, prompts: Mapping[str, Sequence[int]]) -> list[Completion]:
         """`n` completions of each prompt in turn. A prompt's key names it in errors."""
         n = self._options.n
         drafts = iter(self._drafts(len(prompts) * n))
-        # Equal prompts in one batch go on counting choices, or they would get equal samples.
+        # A repeated prompt continues the choice numbers, or it would get the same samples again.
         choices: Counter[tuple[int, ...]] = Counter()
         completions = []
         for field, prompt_ids in prompts.items():
@@ -69,15 +72,17 @@ class Order:
         if sampling.max_tokens is None and default and len(prompt_ids) + default <= context:
             sampling = replace(sampling, max_tokens=default)
 
-        request = bare = GenerationRequest("", prompt_ids, sampling, cache_salt=options.cache_salt)
+        request = unconstrained = GenerationRequest(
+            "", prompt_ids, sampling, cache_salt=options.cache_salt
+        )
         if self._constraint is not None:
             limit = output_limit(request, context) if options.finish_within_limit else None
             request = replace(request, grammar=GrammarSpec(self._constraint, limit))
         try:
-            # Where calls are optional, stages honour what a worker refuses beside a grammar.
-            validate(bare if self._free_text else request, self._model)
+            # Workers refuse min_tokens beside a grammar, but with optional calls it is emulated.
+            validate(unconstrained if self._free_text else request, self._model)
         except RequestError as error:
-            raise respelt(error, options, field) from None
+            raise with_caller_field(error, options, field) from None
         return request
 
     def _completion(self, request: GenerationRequest, field: str) -> Completion:
@@ -92,7 +97,7 @@ class Order:
         drafts = self._options.draft_token_ids or [[]]
         if len(drafts) not in (1, completions):
             raise RequestError(
-                self._options.spelling("draft_token_ids"),
+                self._options.field_path("draft_token_ids"),
                 f"has {len(drafts)} lists for {completions} choices; give one, or one for each",
             )
         return drafts * completions if len(drafts) == 1 else drafts
