@@ -12,6 +12,7 @@ from replique.core.request import (
     WorkerInfo,
 )
 from replique.errors import (
+    ContextLengthError,
     GrammarError,
     OverloadedError,
     RepliqueError,
@@ -166,13 +167,17 @@ def _error_to_message(error: RepliqueError) -> messages.Error:
             kind, field, reason = messages.Error.KIND_OVERLOADED, "", str(error)
         case _:
             kind, field, reason = messages.Error.KIND_UNAVAILABLE, "", str(error)
-    return messages.Error(kind=kind, field=encodable(field), reason=encodable(reason))
+    return messages.Error(
+        kind=kind, field=encodable(field), reason=encodable(reason), code=error.code
+    )
 
 
 def _error_from_message(message: messages.Error) -> RepliqueError:
     match message.kind:
         case messages.Error.KIND_INVALID_GRAMMAR:
             return GrammarError(message.field, message.reason)
+        case messages.Error.KIND_INVALID_REQUEST if message.code == ContextLengthError.code:
+            return ContextLengthError(message.field, message.reason)
         case messages.Error.KIND_INVALID_REQUEST:
             return RequestError(message.field, message.reason)
         case messages.Error.KIND_OVERLOADED:

@@ -152,7 +152,7 @@ class TokenLogprobs(_message.Message):
     def __init__(self, token_id: _Optional[int] = ..., logprob: _Optional[float] = ..., top_token_ids: _Optional[_Iterable[int]] = ..., top_logprobs: _Optional[_Iterable[float]] = ...) -> None: ...
 
 class Error(_message.Message):
-    __slots__ = ("kind", "field", "reason")
+    __slots__ = ("kind", "field", "reason", "code")
     class Kind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         KIND_UNSPECIFIED: _ClassVar[Error.Kind]
@@ -168,10 +168,12 @@ class Error(_message.Message):
     KIND_FIELD_NUMBER: _ClassVar[int]
     FIELD_FIELD_NUMBER: _ClassVar[int]
     REASON_FIELD_NUMBER: _ClassVar[int]
+    CODE_FIELD_NUMBER: _ClassVar[int]
     kind: Error.Kind
     field: str
     reason: str
-    def __init__(self, kind: _Optional[_Union[Error.Kind, str]] = ..., field: _Optional[str] = ..., reason: _Optional[str] = ...) -> None: ...
+    code: str
+    def __init__(self, kind: _Optional[_Union[Error.Kind, str]] = ..., field: _Optional[str] = ..., reason: _Optional[str] = ..., code: _Optional[str] = ...) -> None: ...
 
 class Commands(_message.Message):
     __slots__ = ("submit", "abort")

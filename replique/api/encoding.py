@@ -7,11 +7,12 @@ from typing import Any
 import orjson
 from pydantic_core import from_json, to_json
 
-from replique.errors import RequestError
+from replique.errors import RequestError, encodable
 from replique.frontend.fields import join_path
 
 MAX_DEPTH = 200
 """The parser's own limit on nesting."""
+_TOO_DEEP = f"The body is nested more than {MAX_DEPTH} deep."
 
 END_OF_STREAM = b"data: [DONE]\n\n"
 
@@ -24,10 +25,7 @@ def decode(body: bytes) -> Json:
     try:
         value = from_json(body.removeprefix(BOM_UTF8), cache_strings="keys")
     except ValueError as error:
-        if "recursion limit" in str(error):
-            raise RequestError("", f"The body is nested more than {MAX_DEPTH} deep.") from None
-        if "hex escape" in str(error) and (field := _find_lone_surrogate(body)):
-            raise RequestError(field, "is not valid Unicode: it has a lone surrogate") from None
+        _refuse_if_valid_json(body)
         raise RequestError("", f"The body is not valid JSON: {error}.") from None
     if not isinstance(value, dict):
         raise RequestError("", "The body must be a JSON object.")
@@ -49,17 +47,26 @@ def named_event(value: Json) -> bytes:
     return b"event: %b\ndata: %b\n\n" % (value["type"].encode(), encode(value))
 
 
-def _find_lone_surrogate(body: bytes) -> str | None:
-    """The path of the string at fault. JavaScript makes these by cutting text inside an emoji."""
+def _refuse_if_valid_json(body: bytes) -> None:
+    """Name what the parser refuses in JSON that is well formed: deep nesting, a lone surrogate."""
     try:
-        pending = [("", json.loads(body))]
-    except (ValueError, RecursionError):
-        return None
-    while pending:
-        path, value = pending.pop()
-        if isinstance(value, str) and value.encode(errors="ignore").decode() != value:
-            return path.encode(errors="replace").decode()
-        if isinstance(value, dict | list):
-            items = value.items() if isinstance(value, dict) else enumerate(value)
-            pending += [(join_path(path[:200], step), item) for step, item in items]
-    return None
+        value = json.loads(body)
+    except RecursionError:
+        raise RequestError("", _TOO_DEEP) from None
+    except ValueError:
+        return
+    _check_value(value, [])
+
+
+def _check_value(value: Any, path: list[str | int]) -> None:
+    if len(path) > MAX_DEPTH:
+        raise RequestError("", _TOO_DEEP)
+    # JavaScript makes lone surrogates by cutting text inside an emoji.
+    if isinstance(value, str) and encodable(value) != value:
+        field = encodable(join_path("", *path)[:200])
+        raise RequestError(field, "is not valid Unicode: it has a lone surrogate")
+    if isinstance(value, dict | list):
+        for step, item in value.items() if isinstance(value, dict) else enumerate(value):
+            path.append(step)
+            _check_value(item, path)
+            path.pop()

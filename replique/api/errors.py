@@ -19,21 +19,19 @@ class StatusError(RepliqueError):
 
 def describe(error: Exception) -> tuple[int, dict[str, Any]]:
     """The HTTP status and the body for an error."""
-    message, field = str(error), None
+    field = None
     match error:
         case StatusError():
-            status, code, field = error.status, error.code, error.field
+            status, field = error.status, error.field
         case RequestError():
-            # Agent frameworks look for this code to know that they must trim the history.
-            too_long = "maximum context length" in error.reason
-            status, code = 400, "context_length_exceeded" if too_long else "invalid_request"
-            field = error.field or None
+            status, field = 400, error.field or None
         case OverloadedError():
-            status, code = 429, "overloaded"
+            status = 429
         case UnavailableError():
-            status, code = 503, "unavailable"
+            status = 503
         case _:
-            status, code = 500, "internal_error"
-            message = "The server failed on this request; its log has the cause."
+            status = 500
+            error = RepliqueError("The server failed on this request; its log has the cause.")
     kind = _TYPES.get(status, "invalid_request_error" if status < 500 else "server_error")
-    return status, {"error": {"message": message, "type": kind, "param": field, "code": code}}
+    details = {"message": str(error), "type": kind, "param": field, "code": error.code}
+    return status, {"error": details}

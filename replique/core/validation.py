@@ -3,7 +3,7 @@
 from collections.abc import Collection
 
 from replique.core.request import GenerationRequest, SamplingParams, WorkerInfo
-from replique.errors import RequestError
+from replique.errors import ContextLengthError, RequestError
 
 MAX_BIASES = 2**15
 MAX_LOGPROBS = 128
@@ -81,16 +81,13 @@ def _check_lengths(request: GenerationRequest, max_model_len: int) -> None:
     if not prompt:
         raise RequestError("prompt", "must have at least one token")
     if prompt + (request.sampling.max_tokens != 0) > max_model_len:
-        raise RequestError(
-            "prompt",
-            f"has {prompt} tokens, but this model's maximum context length is {max_model_len} "
-            "tokens, output included; shorten it",
-        )
+        raise ContextLengthError.of("prompt", f"has {prompt} tokens", max_model_len, "shorten it")
     if prompt + limit > max_model_len:
-        raise RequestError(
+        raise ContextLengthError.of(
             "max_tokens",
-            f"{limit} after a prompt of {prompt} tokens is past this model's maximum context "
-            f"length of {max_model_len}; ask for at most {max_model_len - prompt}",
+            f"asks for {limit} tokens after a prompt of {prompt}",
+            max_model_len,
+            f"ask for at most {max_model_len - prompt}",
         )
     if request.sampling.min_tokens > limit:
         raise RequestError("min_tokens", f"must not be above the output limit of {limit}")

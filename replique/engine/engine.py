@@ -13,7 +13,7 @@ from typing import Any, Self
 from replique import __version__
 from replique.engine.background import SHUT_DOWN, BackgroundLoop
 from replique.engine.call import Call, Result
-from replique.engine.keywords import read_keywords, with_keywords
+from replique.engine.keywords import read_keywords
 from replique.engine.model import LocalModel
 from replique.engine.prompts import chat_call, generate_call
 from replique.engine.scoring import Scores, score_call
@@ -38,7 +38,7 @@ class Engine:
         try:
             self._model = LocalModel(settings, settings.random_seed)
         except StartupError as error:
-            raise StartupError(with_keywords(str(error))) from error.__cause__
+            raise StartupError(error.message.with_keywords()) from error.__cause__
         self.fingerprint = self._model.fingerprint
         """The `system_fingerprint` of its results. A server that has it gives the same bits."""
         self._loop = BackgroundLoop()

@@ -1,12 +1,11 @@
 """`Engine`'s keyword arguments: the flags of `replique serve`, with underscores for dashes."""
 
 import logging
-import re
 from argparse import ArgumentTypeError, Namespace
 from collections.abc import Mapping
 from typing import Any
 
-from replique.errors import StartupError
+from replique.errors import Message, Setting, StartupError
 from replique.settings.flags import Flag, log_level, suggest
 from replique.settings.foreign import FOREIGN_FLAGS, ForeignFlag
 from replique.settings.local import LOCAL_MODEL_FLAGS
@@ -37,13 +36,9 @@ _FOREIGN_FLAGS = (
 logger = logging.getLogger(__name__)
 
 
-def _keyword(name: str) -> str:
-    return name.removeprefix("--").replace("-", "_")
-
-
 _ALL_FLAGS: tuple[Flag | ForeignFlag, ...] = (*_FOREIGN_FLAGS, *_FLAGS)
 _KEYWORDS = {
-    _keyword(name): flag
+    Setting(name).as_keyword(): flag
     for flag in _ALL_FLAGS
     for name in flag.names.split()
     if name.startswith("--")
@@ -72,15 +67,6 @@ def read_keywords(keywords: Mapping[str, Any]) -> Namespace:
     return Namespace(**settings)
 
 
-def with_keywords(message: str) -> str:
-    """A message about flags, reworded for someone who writes keyword arguments."""
-
-    def reword(flag: re.Match[str]) -> str:
-        return _keyword(flag[0]) if _keyword(flag[0]) in _KEYWORDS else flag[0]
-
-    return re.sub(r"(?<!\S)--[a-z-]+", reword, message)
-
-
 def _read(flag: Flag, name: str, value: Any) -> Any:
     if flag.parse is None:
         if value not in (True, False):
@@ -101,7 +87,7 @@ def _read(flag: Flag, name: str, value: Any) -> Any:
 def _ignore_or_refuse(flag: ForeignFlag, name: str, value: Any) -> None:
     if value is False:
         return
-    reason = with_keywords(flag.reason)
+    reason = Message(flag.reason).with_keywords()
     if not flag.is_harmless(str(value)):
         raise StartupError(f"{name}={value!r} is not supported: {reason}")
     logger.warning(f"Engine: {name} has no effect: {reason}")

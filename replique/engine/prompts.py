@@ -1,6 +1,7 @@
 """From the arguments of `generate` and `chat` to a `Call`. All is checked before anything runs."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from replique.engine.call import Call
@@ -35,14 +36,11 @@ class _ChatLogprobs(Fields):
 
 def generate_call(model: LocalModel, prompt: Any, **arguments: Any) -> Call:
     _check_names("generate", arguments, _GENERATE_ARGUMENTS)
-    try:
+    if (prompt is None) == (arguments.get("input_ids") is None):
+        raise RequestError("prompt", "give either prompt or input_ids")
+    with _renaming("text", "prompt"):
         request = sglang.GenerateRequest.parse({"text": to_list(prompt), **arguments})
         completions = request.prepare(model.frontend)
-    except RequestError as error:
-        if error.field.partition("[")[0] != "text":
-            raise
-        field = error.field.replace("text", "prompt", 1)
-        raise RequestError(field, error.reason.replace("either text", "either prompt")) from None
     if not model.has_tokenizer:
         _refuse_text_options(completions)
     return Call(model, completions, request.result, request.is_batch)
@@ -60,13 +58,23 @@ def chat_call(model: LocalModel, messages: Any, sampling_params: Any, **argument
     completions = []
     for index, options in enumerate(_options_for_each(sampling_params, len(conversations))):
         field = f"messages[{index}]" if is_batch else "messages"
-        try:
+        with _renaming("messages", field):
             chat = Chat.parse({"messages": to_list(conversations[index]), **arguments})
-        except RequestError as error:
-            raise RequestError(error.field.replace("messages", field, 1), error.reason) from None
         completions += model.frontend.prepare_chat(chat, options, logprob_options, field)
     is_batch |= len(completions) > 1
     return Call(model, completions, lambda each: sglang.result(each, label), is_batch)
+
+
+@contextmanager
+def _renaming(field: str, argument: str) -> Iterator[None]:
+    """Report an error in a field of the request under the name of `Engine`'s argument."""
+    try:
+        yield
+    except RequestError as error:
+        name, bracket, rest = error.field.partition("[")
+        if name != field:
+            raise
+        raise error.at(argument + bracket + rest) from None
 
 
 def _options_for_each(given: Any, count: int) -> list[sglang.SamplingOptions]:

@@ -162,7 +162,7 @@ class Completion:
 def with_caller_field(error: RequestError, options: Options, prompt_field: str) -> RequestError:
     name, dot, rest = error.field.partition(".")
     if name == "prompt":
-        return type(error)(prompt_field, error.reason)
+        return error.at(prompt_field)
     if name == "finish_within":
         name = "max_tokens"
-    return type(error)(options.field_path(name) + dot + rest, error.reason)
+    return error.at(options.field_path(name) + dot + rest)

@@ -23,11 +23,13 @@ class Fields(BaseModel):
         except ValidationError as errors:
             error = errors.errors(include_url=False, include_input=False)[0]
             field = join_path(path, *error["loc"])
-            cause = error.get("ctx", {}).get("error")
-            if isinstance(cause, RequestError):  # From a validator, so its path is relative.
-                raise RequestError(join_path(field, cause.field), cause.reason) from None
-            reason = _REASONS.get(error["type"]) or str(cause or error["msg"])
-            raise RequestError(field, reason.replace("Input should", "must")) from None
+            context = error.get("ctx", {})
+            if isinstance(cause := context.get("error"), RequestError):
+                raise cause.at(join_path(field, cause.field)) from None  # Its path was relative.
+            reason = _REASONS.get(error["type"])
+            raise RequestError(
+                field, reason.format(**context) if reason else error["msg"]
+            ) from None
 
     @validator(mode="before")
     @classmethod
@@ -42,8 +44,24 @@ _REASONS = {
     "model_type": "must be an object",
     "dict_type": "must be an object",
     "list_type": "must be an array",
+    "string_type": "must be a string",
+    "bool_type": "must be true or false",
+    "int_type": "must be an integer",
+    "int_parsing": "must be an integer",
+    "float_type": "must be a number",
+    "literal_error": "must be {expected}",
+    "greater_than_equal": "must be at least {ge}",
+    "less_than_equal": "must be at most {le}",
+    "less_than": "must be less than {lt}",
+    "too_short": "must have {min_length} or more entries",
+    "too_long": "must have at most {max_length} entries",
+    "string_too_short": "must have {min_length} or more characters",
+    "string_too_long": "must have at most {max_length} characters",
+    "string_unicode": "is not valid Unicode: it has a lone surrogate",
     "extra_forbidden": "is not a known option",
+    "value_error": "{error}",
 }
+"""By pydantic's type of error."""
 _REFUSED_EVEN_IF_EMPTY = ("web_search_options", "thinking_token_budget")
 """Any other unsupported option is accepted when it is 0, false or empty."""
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import tokenizers
 
 from replique.core.request import TokenStream
-from replique.errors import RequestError
+from replique.errors import ContextLengthError, RequestError
 from replique.frontend.builder import CompletionBuilder
 from replique.frontend.chat import Chat, ChatRenderer
 from replique.frontend.completion import Completion, Delta
@@ -150,11 +150,8 @@ class Frontend:
         sample = 16 * context
         while sample < len(text):
             if len(self.tokenizer.encode_escaped(text[:sample])) > 2 * context:
-                raise RequestError(
-                    field,
-                    f"has {len(text)} characters, but this model's maximum context length is "
-                    f"{context} tokens; shorten it",
-                )
+                length = f"has {len(text)} characters"
+                raise ContextLengthError.of(field, length, context, "shorten it")
             sample *= 4
 
     def _builder(

@@ -6,11 +6,13 @@ we lack is refused, since ignoring it would serve something other than what was 
 
 from dataclasses import dataclass
 
+from replique.errors import Message, Setting
+
 
 @dataclass(frozen=True, slots=True)
 class ForeignFlag:
     names: str
-    reason: str
+    reason: str | Message
     takes_value: bool = False
     harmless_values: tuple[str, ...] | None = None
     """None accepts the flag with any value."""
@@ -19,19 +21,19 @@ class ForeignFlag:
         return self.harmless_values is None or value in self.harmless_values
 
 
-def _switch(names: str, reason: str) -> ForeignFlag:
+def _switch(names: str, reason: str | Message) -> ForeignFlag:
     return ForeignFlag(names, reason)
 
 
-def _option(names: str, reason: str) -> ForeignFlag:
+def _option(names: str, reason: str | Message) -> ForeignFlag:
     return ForeignFlag(names, reason, takes_value=True)
 
 
-def _only(names: str, reason: str, *harmless_values: str) -> ForeignFlag:
+def _only(names: str, reason: str | Message, *harmless_values: str) -> ForeignFlag:
     return ForeignFlag(names, reason, takes_value=True, harmless_values=harmless_values)
 
 
-def _lacking(names: str, reason: str) -> ForeignFlag:
+def _lacking(names: str, reason: str | Message) -> ForeignFlag:
     return ForeignFlag(names, reason, harmless_values=())
 
 
@@ -53,7 +55,7 @@ FOREIGN_FLAGS = (
     _switch(
         "--disable-log-requests --no-enable-log-requests --enable-log-requests --log-requests "
         "--disable-log-stats --disable-uvicorn-access-log",
-        "prompts are never logged, and --log-level sets the rest.",
+        Message("prompts are never logged, and ", Setting("--log-level"), " sets the rest."),
     ),
     _switch("--disable-custom-all-reduce --enable-p2p-check", "no sum crosses GPUs."),
     _switch("--enable-torch-compile", "the kernels are written by hand."),
@@ -63,8 +65,13 @@ FOREIGN_FLAGS = (
     _switch("--skip-server-warmup", "kernels are always built before serving."),
     _option("--swap-space", "a preempted request is recomputed."),
     _option("--block-size --page-size", "the page size is fixed."),
-    _option("--cuda-graph-max-bs --max-seq-len-to-capture", "graphs follow --max-num-seqs."),
-    _option("--max-prefill-tokens", "--max-num-batched-tokens is the one budget."),
+    _option(
+        "--cuda-graph-max-bs --max-seq-len-to-capture",
+        Message("graphs follow ", Setting("--max-num-seqs"), "."),
+    ),
+    _option(
+        "--max-prefill-tokens", Message(Setting("--max-num-batched-tokens"), " is the one budget.")
+    ),
     _option("--schedule-policy --scheduling-policy", "requests run in order of arrival."),
     _option("--schedule-conservativeness", "a request that runs out of pages is recomputed."),
     _option("--distributed-executor-backend --nccl-port", "ranks are local processes."),
@@ -74,7 +81,7 @@ FOREIGN_FLAGS = (
     _only("--cpu-offload-gb", "weights stay on the device.", "0"),
     _only(
         "--pipeline-parallel-size --pp-size --nnodes",
-        "a replica is split by --tp-size, within one machine.",
+        Message("a replica is split by ", Setting("--tp-size"), ", within one machine."),
         "1",
     ),
     _only(

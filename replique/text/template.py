@@ -11,7 +11,7 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from replique.errors import StartupError
+from replique.errors import Setting, StartupError
 from replique.runtime.hub import read_json
 
 DEFAULT_DATE = date(2025, 1, 1)
@@ -38,7 +38,9 @@ class ChatTemplate:
         except jinja2.TemplateSyntaxError as error:
             raise StartupError(
                 f"The chat template has an error on line {error.lineno} ({error.message}); "
-                "fix it or pass another with --chat-template."
+                "fix it or pass another with ",
+                Setting("--chat-template"),
+                ".",
             ) from error
 
     @classmethod

@@ -197,9 +197,32 @@ def test_more_prompt_logprobs_than_a_gateway_can_hold_are_refused(http, stream):
     assert not stream.requests
 
 
-def test_a_long_prompt_has_the_code_that_agents_look_for(http):
-    error = http.post(COMPLETIONS, json={"prompt": [5] * 9000}).json()["error"]
+@pytest.mark.parametrize(
+    ("route", "fields"),
+    [
+        (COMPLETIONS, {"prompt": [5] * 9000}),
+        (COMPLETIONS, {"prompt": "word " * 400_000}),
+        (COMPLETIONS, {"max_tokens": 8192}),
+        (CHAT, {"max_completion_tokens": 8190}),
+        (RESPONSES, {"max_output_tokens": 10**6}),
+        ("/generate", {"sampling_params": {"max_new_tokens": 9000}}),
+    ],
+)
+def test_an_overflow_has_the_code_and_the_phrase_that_agents_look_for(http, route, fields):
+    error = http.post(route, json={**MINIMAL[route], **fields}).json()["error"]
     assert error["code"] == "context_length_exceeded"
+    assert "this model's maximum context length is 8192 tokens" in error["message"]
+
+
+def test_quoting_that_phrase_does_not_make_an_overflow(http):
+    body = {**MINIMAL[CHAT], "tools": [TOOL], "tool_choice": tool("maximum context length")}
+    assert http.post(CHAT, json=body).json()["error"]["code"] == "invalid_request"
+
+
+@pytest.mark.parametrize("depth", [201, 500, 5000])
+def test_deep_nesting_is_named(http, depth):
+    reply = http.post(CHAT, content='{"a":' * depth + "1" + "}" * depth)
+    assert reply.json()["error"]["message"] == "The body is nested more than 200 deep."
 
 
 HISTORY = [

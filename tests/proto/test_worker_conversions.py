@@ -7,7 +7,13 @@ import pytest
 
 from replique.core.constraints import GrammarSpec, Regex
 from replique.core.request import GenerationRequest, SamplingParams, TokenEvent, TokenLogprobs
-from replique.errors import GrammarError, OverloadedError, RequestError, UnavailableError
+from replique.errors import (
+    ContextLengthError,
+    GrammarError,
+    OverloadedError,
+    RequestError,
+    UnavailableError,
+)
 from replique.proto import worker_conversions as conversions
 from replique.proto import worker_pb2
 
@@ -89,7 +95,13 @@ def test_bare_and_detailed_events_keep_their_order():
 
 @pytest.mark.parametrize(
     "error",
-    [RequestError("a", "b"), GrammarError("c", "d"), OverloadedError("e"), UnavailableError("f")],
+    [
+        RequestError("a", "b"),
+        ContextLengthError("g", "h"),
+        GrammarError("c", "d"),
+        OverloadedError("e"),
+        UnavailableError("f"),
+    ],
 )
 def test_errors_keep_their_kind_and_words(error):
     (event,) = carried([TokenEvent("a", error=error)])
