@@ -1,9 +1,10 @@
 """Requests and token events to and from their protobuf messages."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import fields
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
 from replique.core.request import (
+    SAMPLING_FIELDS,
     FinishReason,
     GenerationRequest,
     SamplingParams,
@@ -26,7 +27,9 @@ from replique.proto.grammar_conversions import spec_from_message, spec_to_messag
 MAX_REQUEST_ID_LENGTH = 512
 
 _DETAILED = -1
-_SAMPLING_FIELDS = tuple(field.name for field in fields(SamplingParams))
+_DEFAULTS = SamplingParams()
+_PROTO_FIELDS = frozenset(messages.Sampling.DESCRIPTOR.fields_by_name)
+_NUMBERS: dict[Any, type] = {float: float, int: int, int | None: int, bool: bool}
 _FINISH_CODES: dict[FinishReason | None, messages.TokenEvent.FinishReason] = {
     None: messages.TokenEvent.FINISH_REASON_UNSPECIFIED,
     "stop": messages.TokenEvent.FINISH_REASON_STOP,
@@ -40,7 +43,7 @@ def request_to_message(request: GenerationRequest) -> messages.GenerateRequest:
     message = messages.GenerateRequest(
         request_id=request.request_id,
         prompt_ids=request.prompt_ids,
-        sampling={name: getattr(request.sampling, name) for name in _SAMPLING_FIELDS},
+        sampling=_sampling_to_message(request.sampling),
         grammar=spec_to_message(request.grammar) if request.grammar else None,
         resume_ids=request.resume_ids,
         draft_ids=request.draft_ids,
@@ -55,14 +58,10 @@ def request_to_message(request: GenerationRequest) -> messages.GenerateRequest:
 def request_from_message(message: messages.GenerateRequest) -> GenerationRequest:
     if len(message.request_id) > MAX_REQUEST_ID_LENGTH:
         raise RequestError("request_id", f"may have {MAX_REQUEST_ID_LENGTH} characters at most")
-    # Absent fields are not listed, and so take their defaults.
-    sampling = {field.name: value for field, value in message.sampling.ListFields()}
-    sampling["logit_bias"] = dict(sorted(message.sampling.logit_bias.items()))
-    sampling["stop_token_ids"] = tuple(message.sampling.stop_token_ids)
     return GenerationRequest(
         request_id=message.request_id,
         prompt_ids=message.prompt_ids[:],
-        sampling=SamplingParams(**sampling),
+        sampling=_sampling_from_message(message.sampling),
         grammar=spec_from_message(message.grammar) if message.HasField("grammar") else None,
         resume_ids=message.resume_ids[:],
         draft_ids=message.draft_ids[:],
@@ -135,6 +134,38 @@ def info_from_message(status: messages.WorkerStatus) -> WorkerInfo:
     return WorkerInfo(
         status.fingerprint, status.vocab_size, status.max_model_len, tuple(status.eos_token_ids)
     )
+
+
+def _sampling_to_message(sampling: SamplingParams) -> messages.Sampling:
+    fields, options = {}, {}
+    for name in SAMPLING_FIELDS:
+        value = getattr(sampling, name)
+        if name in _PROTO_FIELDS:
+            fields[name] = value
+        elif value != getattr(_DEFAULTS, name):
+            options[name] = value
+    return messages.Sampling(**fields, options=options)
+
+
+def _sampling_from_message(message: messages.Sampling) -> SamplingParams:
+    values: dict[str, Any] = {}
+    for field, value in message.ListFields():  # Absent fields are not listed.
+        if field.name == "options":
+            values |= {name: _read_option(name, number) for name, number in value.items()}
+        elif isinstance(value, Mapping):
+            values[field.name] = dict(sorted(value.items()))
+        else:
+            values[field.name] = tuple(value) if field.is_repeated else value
+    return SamplingParams(**values)
+
+
+def _read_option(name: str, number: float) -> Any:
+    kind = _NUMBERS.get(SAMPLING_FIELDS[name].type) if name in SAMPLING_FIELDS else None
+    if kind is None:
+        raise RequestError(name[:100], "is not a numeric option that this worker knows")
+    if kind is not float and not (number.is_integer() and kind(number) == number):
+        raise RequestError(name, f"must be of type {kind.__name__}, got {number}")
+    return kind(number)
 
 
 def _logprobs_to_message(entry: TokenLogprobs) -> messages.TokenLogprobs:

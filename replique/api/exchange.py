@@ -171,10 +171,11 @@ class ChoicesExchange(Exchange):
         }
 
     def _ending(self, completion: Completion) -> Json:
-        asked = isinstance(completion.stop, str) or completion.stop in self._request.stop_token_ids
+        stop = completion.stop
+        asked = isinstance(stop, str) or stop in completion.sampling.stop_token_ids
         ending: Json = {
             "finish_reason": completion.finish_reason,
-            "stop_reason": completion.stop if asked else None,
+            "stop_reason": stop if asked else None,
         }
         if self._request.finish_within_limit:
             ending["steered"] = completion.steered

@@ -2,42 +2,62 @@
 
 from collections.abc import AsyncGenerator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple, Protocol
+from typing import Annotated, Literal, NamedTuple, Protocol
 
 from replique.core.constraints import GrammarSpec
+from replique.core.options import INT32_MAX, Option, Range, declarations
 from replique.errors import RepliqueError
+
+MAX_LOGPROBS = 128
 
 FinishReason = Literal["stop", "length"]
 
 
 @dataclass(frozen=True, slots=True)
 class SamplingParams:
-    """How one choice of one request picks its tokens, and when it ends."""
+    """How one choice of one request picks its tokens, and when it ends.
 
-    temperature: float = 1.0
-    top_k: int = 0
+    Request types, validation, model defaults and the proto's conversion all follow from these.
+    """
+
+    temperature: Annotated[float, Option(0, 1000, model_default=True)] = 1.0
+    top_k: Annotated[int, Option(0, INT32_MAX, model_default=True, off=-1)] = 0
     """0 keeps every token."""
-    top_p: float = 1.0
-    min_p: float = 0.0
-    seed: int = 0
-    """A signed 64-bit integer."""
-    choice: int = 0
+    top_p: Annotated[float, Option(0, 1, model_default=True)] = 1.0
+    min_p: Annotated[float, Option(0, 1, model_default=True)] = 0.0
+    seed: Annotated[int, Option(-(2**63), 2**63 - 1, aliases=("sampling_seed",))] = 0
+    choice: Annotated[int, Range(0, INT32_MAX)] = 0
     """Which of a request's `n` choices this is. It keys the noise together with the seed."""
-    repetition_penalty: float = 1.0
-    frequency_penalty: float = 0.0
-    presence_penalty: float = 0.0
-    logit_bias: Mapping[int, float] = field(default_factory=dict)
-    max_tokens: int | None = None
+    repetition_penalty: Annotated[float, Option(0.001, 1000, model_default=True)] = 1.0
+    frequency_penalty: Annotated[float, Option(-2, 2)] = 0.0
+    presence_penalty: Annotated[float, Option(-2, 2)] = 0.0
+    logit_bias: Annotated[Mapping[int, float], Option(-100, 100, max_entries=2**15)] = field(
+        default_factory=dict
+    )
+    max_tokens: Annotated[
+        int | None,
+        Option(
+            0,
+            INT32_MAX,
+            aliases=("max_completion_tokens", "max_output_tokens", "max_tokens", "max_new_tokens"),
+        ),
+    ] = None
     """None means the rest of the context. Resumed tokens count. 0 only scores the prompt."""
-    min_tokens: int = 0
-    ignore_eos: bool = False
-    stop_token_ids: tuple[int, ...] = ()
-    logprobs: int | None = None
+    min_tokens: Annotated[int, Option(0, INT32_MAX, aliases=("min_new_tokens",))] = 0
+    ignore_eos: Annotated[bool, Option()] = False
+    stop_token_ids: Annotated[tuple[int, ...], Option(max_entries=1024)] = ()
+    logprobs: Annotated[int | None, Range(0, MAX_LOGPROBS)] = None
     """Report each output token's logprob, and this many of the likeliest alternatives."""
-    prompt_logprobs: int | None = None
+    prompt_logprobs: Annotated[int | None, Range(0, MAX_LOGPROBS)] = None
     """The same for prompt tokens, from `prompt_logprobs_start` on."""
-    prompt_logprobs_start: int = 1
+    prompt_logprobs_start: Annotated[int, Range(1, INT32_MAX)] = 1
     """At least 1, since nothing predicts the first token. Earlier pages may come from the cache."""
+
+
+SAMPLING_FIELDS = declarations(SamplingParams)
+SAMPLING_OPTIONS = {
+    name: rule for name, (_, rule) in SAMPLING_FIELDS.items() if isinstance(rule, Option)
+}
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,30 +1,10 @@
 """The checks that every request passes before it is queued, whoever sent it."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping, Sized
 
-from replique.core.request import GenerationRequest, SamplingParams, WorkerInfo
+from replique.core.options import Range
+from replique.core.request import SAMPLING_FIELDS, GenerationRequest, SamplingParams, WorkerInfo
 from replique.errors import ContextLengthError, RequestError
-
-MAX_BIASES = 2**15
-MAX_LOGPROBS = 128
-MAX_STOP_TOKEN_IDS = 1024
-
-_RANGES: dict[str, tuple[float, float]] = {
-    "temperature": (0, 1000),
-    "top_k": (0, 2**31 - 1),
-    "top_p": (0, 1),
-    "min_p": (0, 1),
-    "seed": (-(2**63), 2**63 - 1),
-    "choice": (0, 2**31 - 1),
-    "repetition_penalty": (0.001, 1000),
-    "frequency_penalty": (-2, 2),
-    "presence_penalty": (-2, 2),
-    "max_tokens": (0, 2**31 - 1),
-    "min_tokens": (0, 2**31 - 1),
-    "logprobs": (0, MAX_LOGPROBS),
-    "prompt_logprobs": (0, MAX_LOGPROBS),
-    "prompt_logprobs_start": (1, 2**31 - 1),
-}
 
 
 def validate(request: GenerationRequest, model: WorkerInfo) -> None:
@@ -57,22 +37,28 @@ def check_token_ids(field: str, token_ids: Collection[int], vocab_size: int) -> 
         )
 
 
+def check_range(field: str, value: float, rule: Range) -> None:
+    if not rule.low <= value <= rule.high:
+        raise RequestError(field, f"must be between {rule.low} and {rule.high}, got {value}")
+
+
+def check_entry_count(field: str, entries: Sized, rule: Range) -> None:
+    if rule.max_entries is not None and len(entries) > rule.max_entries:
+        raise RequestError(field, f"must have at most {rule.max_entries} entries")
+
+
 def _check_sampling(sampling: SamplingParams, vocab_size: int) -> None:
-    for name, (low, high) in _RANGES.items():
+    for name, (_, rule) in SAMPLING_FIELDS.items():
         value = getattr(sampling, name)
-        if value is not None and not low <= value <= high:
-            raise RequestError(name, f"must be between {low} and {high}, got {value}")
-    if len(sampling.logit_bias) > MAX_BIASES:
-        raise RequestError("logit_bias", f"must have at most {MAX_BIASES} entries")
-    check_token_ids("logit_bias", sampling.logit_bias, vocab_size)
-    for token_id, bias in sampling.logit_bias.items():
-        if not -100 <= bias <= 100:
-            raise RequestError(
-                f"logit_bias.{token_id}", f"must be between -100 and 100, got {bias}"
-            )
-    if len(sampling.stop_token_ids) > MAX_STOP_TOKEN_IDS:
-        raise RequestError("stop_token_ids", f"at most {MAX_STOP_TOKEN_IDS} are allowed")
-    check_token_ids("stop_token_ids", sampling.stop_token_ids, vocab_size)
+        if value is None:
+            continue
+        if rule.max_entries is None:
+            check_range(name, value, rule)
+        elif value:
+            check_entry_count(name, value, rule)
+            check_token_ids(name, value, vocab_size)
+            for token_id, number in value.items() if isinstance(value, Mapping) else ():
+                check_range(f"{name}.{token_id}", number, rule)
 
 
 def _check_lengths(request: GenerationRequest, max_model_len: int) -> None:

@@ -91,7 +91,7 @@ def _options_for_each(given: Any, count: int) -> list[sglang.SamplingOptions]:
 def _check_names(method: str, arguments: Mapping[str, Any], known: Iterable[str]) -> None:
     for name in arguments.keys() - known:
         hint = suggest(name, known) or "see docs/offline.md."
-        if name in sglang.SamplingOptions.model_fields or name == "max_new_tokens":
+        if name in sglang.SamplingOptions.names():
             hint = "it belongs in sampling_params."
         raise TypeError(f"Engine.{method} has no argument {name}; {hint}")
 

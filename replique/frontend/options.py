@@ -7,18 +7,17 @@ from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import AliasChoices, BeforeValidator, Field, PlainValidator, PrivateAttr
 
-from replique.core.validation import MAX_BIASES, MAX_LOGPROBS
+from replique.core.request import MAX_LOGPROBS
 from replique.frontend.fields import (
     Flag,
     Integer,
-    Number,
     Text,
-    TokenIds,
     check_names,
     join_path,
     token_id_lists,
     wrap_string,
 )
+from replique.frontend.sampling_fields import SamplingFields
 from replique.frontend.structured import NO_GRAMMARS, NO_TAGS, ConstraintFields
 
 MAX_CHOICES = 1024
@@ -38,42 +37,17 @@ class LogprobOptions:
     prompt_logprobs_start: int = 1
 
 
-def _few_biases(value: Any) -> Any:
-    # pydantic would read every entry before it counted them.
-    if isinstance(value, Mapping) and len(value) > MAX_BIASES:
-        raise ValueError(f"must have at most {MAX_BIASES} entries")
-    return value
-
-
 def _aliased(*names: str) -> Any:
     return Field(None, validation_alias=AliasChoices(*names))
 
 
-class Options(ConstraintFields):
-    """How to sample and when to stop. What is None comes from the model's defaults."""
+class Options(SamplingFields, ConstraintFields):
+    """How to sample and when to stop: the fields of `SamplingParams`, and the frontend's own."""
 
-    temperature: Number | None = None
-    top_k: Annotated[Integer, Field(ge=-1)] | None = None
-    top_p: Number | None = None
-    min_p: Number | None = None
-    repetition_penalty: Number | None = None
-    frequency_penalty: Number = 0.0
-    presence_penalty: Number = 0.0
-    logit_bias: Annotated[dict[int, Number], BeforeValidator(_few_biases)] = Field(
-        default_factory=dict
-    )
-    seed: Integer | None = _aliased("seed", "sampling_seed")
     n: Annotated[Integer, Field(ge=1, le=MAX_CHOICES)] = 1
-
-    max_tokens: Integer | None = _aliased(
-        "max_completion_tokens", "max_output_tokens", "max_tokens", "max_new_tokens"
-    )
-    min_tokens: Integer | None = _aliased("min_tokens", "min_new_tokens")
-    ignore_eos: Flag = False
     stop: Annotated[
         list[_StopString], Field(max_length=MAX_STOP_STRINGS), BeforeValidator(wrap_string)
     ] = Field(default_factory=list)
-    stop_token_ids: TokenIds = Field(default_factory=list)
     include_stop_str_in_output: Flag | None = _aliased("include_stop_str_in_output", "no_stop_trim")
     skip_special_tokens: Flag = True
     finish_within_limit: Flag = False
@@ -116,12 +90,17 @@ class Options(ConstraintFields):
     @classmethod
     def parse(cls, value: Any, path: str = "") -> Self:
         if isinstance(value, Mapping):
-            known = {each for names in _aliases(cls).values() for each in names}
-            check_names(value, known, cls.unsupported, path)
+            check_names(value, cls.names(), cls.unsupported, path)
         options = super().parse(value, path)
         options._path = path
         options._given = frozenset(name for name, item in value.items() if item is not None)
         return options
+
+    @classmethod
+    @cache
+    def names(cls) -> frozenset[str]:
+        """Every name that a request may use, aliases included."""
+        return frozenset(each for names in _aliases(cls).values() for each in names)
 
     @property
     def path(self) -> str:

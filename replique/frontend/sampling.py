@@ -6,24 +6,25 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from replique.core.request import GenerationRequest, SamplingParams, WorkerInfo
-from replique.core.validation import output_limit
+from replique.core.request import SAMPLING_OPTIONS, GenerationRequest, SamplingParams, WorkerInfo
+from replique.core.validation import check_range, output_limit
 from replique.errors import RequestError, StartupError
 from replique.frontend.options import LogprobOptions, Options
 from replique.runtime.hub import read_json
-
-_DEFAULTED = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 
 
 def model_defaults(folder: Path) -> dict[str, Any]:
     """The sampling options that the model's authors recommend."""
     path = folder / "generation_config.json"
     config = read_json(path)
+    names = [name for name, option in SAMPLING_OPTIONS.items() if option.model_default]
     try:
-        options = Options.parse({name: config.get(name) for name in _DEFAULTED})
+        defaults = _given(Options.parse({name: config.get(name) for name in names}))
+        for name, value in _without_off(defaults).items():
+            check_range(name, value, SAMPLING_OPTIONS[name])
     except RequestError as error:
         raise StartupError(f"{path} is wrong ({error}); correct it.") from error
-    return options.model_dump(include=set(_DEFAULTED), exclude_none=True)
+    return defaults
 
 
 def random_seed() -> int:
@@ -37,22 +38,13 @@ def sampling_params(
     draw_seed: Callable[[], int],
 ) -> tuple[SamplingParams, int | None]:
     """The parameters of choice 0, and the seed to report."""
-    given = {name: value for name in _DEFAULTED if (value := getattr(options, name)) is not None}
-    sampling = SamplingParams(
-        **{**defaults, **given},
-        **asdict(logprob_options),
-        frequency_penalty=options.frequency_penalty,
-        presence_penalty=options.presence_penalty,
-        logit_bias=options.logit_bias,
-        max_tokens=options.max_tokens,
-        min_tokens=options.min_tokens or 0,
-        ignore_eos=options.ignore_eos,
-        stop_token_ids=tuple(options.stop_token_ids),
-    )
+    values = _without_off({**defaults, **_given(options)})
+    sampling = SamplingParams(**values, **asdict(logprob_options))
     seed = options.seed
     if seed is None and sampling.temperature != 0 and sampling.top_k != 1:
         seed = draw_seed()
-    return replace(sampling, seed=seed or 0, top_k=max(sampling.top_k, 0)), seed
+        sampling = replace(sampling, seed=seed)
+    return sampling, seed
 
 
 def stages_with_optional_calls(
@@ -79,3 +71,13 @@ def stages_with_optional_calls(
         return [replace(request, sampling=first)]
     last = replace(last, prompt_logprobs=None)
     return [replace(request, sampling=first), replace(request, sampling=last)]
+
+
+def _given(options: Options) -> dict[str, Any]:
+    return {
+        name: value for name in SAMPLING_OPTIONS if (value := getattr(options, name)) is not None
+    }
+
+
+def _without_off(values: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in values.items() if value != SAMPLING_OPTIONS[name].off}

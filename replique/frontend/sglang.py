@@ -79,8 +79,8 @@ class GenerateRequest(Fields):
     def parse(cls, value: Any, path: str = "") -> Self:
         request = super().parse(value, path)
         check_names(value, cls.model_fields, _UNSUPPORTED, path)
-        for name in Options.model_fields.keys() | {"max_new_tokens"}:
-            if value.get(name) is not None:
+        for name in sorted(Options.names().intersection(value)):
+            if value[name] is not None:
                 raise RequestError(name, "belongs in sampling_params")
         if (request.text is None) == (request.input_ids is None):
             raise RequestError("text", "give either text or input_ids")

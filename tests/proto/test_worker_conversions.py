@@ -1,6 +1,5 @@
 import random
 import struct
-from dataclasses import fields
 
 import numpy as np
 import pytest
@@ -49,9 +48,28 @@ UNUSUAL = SamplingParams(
 )
 
 
-def test_the_unusual_request_sets_every_sampling_field():
-    for field in fields(SamplingParams):
-        assert getattr(UNUSUAL, field.name) != getattr(SamplingParams(), field.name)
+def test_the_unusual_request_sets_every_field_of_the_proto():
+    for name in set(worker_pb2.Sampling.DESCRIPTOR.fields_by_name) - {"options"}:
+        assert getattr(UNUSUAL, name) != getattr(SamplingParams(), name)
+
+
+def test_an_option_without_a_field_travels_by_name(monkeypatch):
+    new = {"top_k", "min_p", "max_tokens", "ignore_eos"}
+    monkeypatch.setattr(conversions, "_PROTO_FIELDS", conversions._PROTO_FIELDS - new)
+    message = over_the_wire(conversions.request_to_message(GenerationRequest("", [1], UNUSUAL)))
+    assert set(message.sampling.options) == new
+    assert repr(conversions.request_from_message(message).sampling) == repr(UNUSUAL)
+    assert not conversions.request_to_message(GenerationRequest("", [1])).sampling.options
+
+
+@pytest.mark.parametrize(
+    "option",
+    [{"newer": 1}, {"logit_bias": 1}, {"top_k": 1.5}, {"top_k": np.nan}, {"ignore_eos": 2}],
+)
+def test_an_option_that_the_worker_cannot_read_is_refused_by_name(option):
+    with pytest.raises(RequestError) as refusal:
+        conversions.request_from_message(worker_pb2.GenerateRequest(sampling={"options": option}))
+    assert [refusal.value.field] == list(option)
 
 
 @pytest.mark.parametrize("sampling", [SamplingParams(), UNUSUAL])
