@@ -47,6 +47,7 @@ def request_to_message(request: GenerationRequest) -> messages.GenerateRequest:
         grammar=spec_to_message(request.grammar) if request.grammar else None,
         resume_ids=request.resume_ids,
         draft_ids=request.draft_ids,
+        priority=request.priority,
     )
     try:
         message.cache_salt = request.cache_salt
@@ -66,6 +67,7 @@ def request_from_message(message: messages.GenerateRequest) -> GenerationRequest
         resume_ids=message.resume_ids[:],
         draft_ids=message.draft_ids[:],
         cache_salt=message.cache_salt,
+        priority=message.priority,
     )
 
 
@@ -174,6 +176,7 @@ def _logprobs_to_message(entry: TokenLogprobs) -> messages.TokenLogprobs:
         logprob=entry.logprob,
         top_token_ids=[token_id for token_id, _ in entry.top],
         top_logprobs=[logprob for _, logprob in entry.top],
+        rank=entry.rank,
     )
 
 
@@ -183,6 +186,7 @@ def _logprobs_from_messages(entries: Iterable[messages.TokenLogprobs]) -> tuple[
             entry.token_id,
             entry.logprob,
             tuple(zip(entry.top_token_ids, entry.top_logprobs, strict=True)),
+            entry.rank or None,
         )
         for entry in entries
     )

@@ -26,16 +26,17 @@ class LogprobsWriter:
         ]
 
     def prompt_logprobs(self, entries: Sequence[TokenLogprobs], top: int) -> list[Json | None]:
-        """vLLM's `prompt_logprobs`. A token outside the likeliest has no rank."""
+        """vLLM's `prompt_logprobs`: at each position, its token and the `top` likeliest."""
         positions: list[Json | None] = [None]
         for entry in entries:
-            ranks = {token_id: rank for rank, (token_id, _) in enumerate(entry.top, 1)}
+            ranks = {entry.token_id: entry.rank}
+            ranks |= {token_id: rank for rank, (token_id, _) in enumerate(entry.top, 1)}
             listed = [(entry.token_id, entry.logprob), *entry.top[:top]]
             positions.append(
                 {
                     str(token_id): {
                         "logprob": max(logprob, _FLOOR),
-                        "rank": ranks.get(token_id),
+                        "rank": ranks[token_id],
                         "decoded_token": self.label(token_id),
                     }
                     for token_id, logprob in listed

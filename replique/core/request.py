@@ -74,6 +74,8 @@ class GenerationRequest:
     """A guess at the whole output, checked in one pass. It changes the speed, never the result."""
     cache_salt: str = ""
     """Only requests with the same salt share cached pages."""
+    priority: int = 0
+    """Lower is scheduled first. It changes the order, never the result."""
 
 
 class TokenLogprobs(NamedTuple):
@@ -83,6 +85,8 @@ class TokenLogprobs(NamedTuple):
     logprob: float
     top: tuple[tuple[int, float], ...] = ()
     """(token id, logprob), likeliest first; ties go to the lower id."""
+    rank: int | None = None
+    """The token's place in that order over the whole vocabulary, from 1. Set for prompt tokens."""
 
 
 @dataclass(slots=True)

@@ -6,10 +6,13 @@ from replique.core.options import Range
 from replique.core.request import SAMPLING_FIELDS, GenerationRequest, SamplingParams, WorkerInfo
 from replique.errors import ContextLengthError, RequestError
 
+_PRIORITIES = Range(-(2**63), 2**63 - 1)
+
 
 def validate(request: GenerationRequest, model: WorkerInfo) -> None:
     """Raise a `RequestError` naming the first field that this model cannot serve."""
     _check_sampling(request.sampling, model.vocab_size)
+    check_range("priority", request.priority, _PRIORITIES)
     _check_lengths(request, model.max_model_len)
     check_token_ids("prompt", request.prompt_ids, model.vocab_size)
     check_token_ids("resume_ids", request.resume_ids, model.vocab_size)

@@ -73,7 +73,7 @@ class CompletionBuilder:
             sampling = replace(sampling, max_tokens=default)
 
         request = unconstrained = GenerationRequest(
-            "", prompt_ids, sampling, cache_salt=options.cache_salt
+            "", prompt_ids, sampling, cache_salt=options.cache_salt, priority=options.priority
         )
         if self._constraint is not None:
             limit = output_limit(request, context) if options.finish_within_limit else None

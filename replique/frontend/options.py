@@ -56,6 +56,7 @@ class Options(SamplingFields, ConstraintFields):
     truncate_prompt_tokens: Annotated[Integer, Field(ge=-1)] | None = None
     draft_token_ids: Annotated[list[list[int]], PlainValidator(token_id_lists)] | None = None
     cache_salt: Annotated[Text, Field(max_length=1024)] = ""
+    priority: Integer = 0
 
     unsupported: ClassVar[Mapping[str, str]] = {
         "ebnf": NO_GRAMMARS,

@@ -69,6 +69,8 @@ class GenerateRequest(Fields):
     logprob_start_len: _Each[_Position] = Field(default_factory=lambda: [-1])
     top_logprobs_num: _Each[TopCount] = Field(default_factory=lambda: [0])
     rid: _Each[Text] = Field(default_factory=lambda: [""])
+    priority: Integer | None = None
+    """Higher goes first, as in SGLang."""
     return_text_in_logprobs: Flag = False
     stream: Flag = False
 
@@ -79,7 +81,7 @@ class GenerateRequest(Fields):
     def parse(cls, value: Any, path: str = "") -> Self:
         request = super().parse(value, path)
         check_names(value, cls.model_fields, _UNSUPPORTED, path)
-        for name in sorted(Options.names().intersection(value)):
+        for name in sorted((Options.names() - cls.model_fields.keys()).intersection(value)):
             if value[name] is not None:
                 raise RequestError(name, "belongs in sampling_params")
         if (request.text is None) == (request.input_ids is None):
@@ -108,6 +110,9 @@ class GenerateRequest(Fields):
             SamplingOptions.parse(each or {}, "sampling_params" + (f"[{index}]" if several else ""))
             for index, each in enumerate(self.sampling_params)
         ]
+        if self.priority is not None:
+            for options in parsed:
+                options.priority = -self.priority
         return self._for_each_prompt("sampling_params", parsed)
 
     def prepare(self, frontend: Frontend) -> list[Completion]:

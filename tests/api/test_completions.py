@@ -49,7 +49,7 @@ def test_a_prompt_can_be_scored_without_generating(http):
     assert len(choice["logprobs"]["top_logprobs"][1]) == 1
     assert choice["prompt_logprobs"][0] is None
     assert {key: entry["rank"] for key, entry in choice["prompt_logprobs"][1].items()} == {
-        "1024": None,
+        "1024": 1025,
         "100": 1,
     }
 
@@ -120,3 +120,11 @@ def test_many_logprobs_are_written_off_the_event_loop(http, monkeypatch, route, 
     monkeypatch.setattr(type(smol_tokenizer()), "label", watched)
     assert http.post(route, json={**asked, "stream": streams}).status_code == 200
     assert threads == {"replique-large_0"}
+
+
+def test_priority_reaches_the_worker_in_each_servers_own_direction(http, stream):
+    http.post(ROUTE, json={"prompt": "a", "priority": -3})
+    http.post("/generate", json={"text": "a", "priority": 3})
+    http.post(ROUTE, json={"prompt": "a"})
+    assert [request.priority for request in stream.requests] == [-3, -3, 0]
+    assert http.post(ROUTE, json={"prompt": "a", "priority": 2**63}).status_code == 400

@@ -75,7 +75,7 @@ def test_an_option_that_the_worker_cannot_read_is_refused_by_name(option):
 @pytest.mark.parametrize("sampling", [SamplingParams(), UNUSUAL])
 @pytest.mark.parametrize("grammar", [None, GrammarSpec(Regex("a+"), finish_within=9)])
 def test_requests_arrive_as_they_were_sent(sampling, grammar):
-    request = GenerationRequest("é", [0, 2**31], sampling, grammar, [3], [4, 5], "salt")
+    request = GenerationRequest("é", [0, 2**31], sampling, grammar, [3], [4, 5], "salt", -(2**63))
     message = over_the_wire(conversions.request_to_message(request))
     assert conversions.request_from_message(message) == request
 
@@ -102,7 +102,8 @@ def test_bare_and_detailed_events_keep_their_order():
         {"token_ids": (7,), "cached_tokens": 32},
         {"token_ids": (7, 8), "cached_tokens": 16},
         {"token_ids": (7,), "steered": True},
-        {"token_ids": (7,), "prompt_logprobs": (TokenLogprobs(1, -0.5),)},
+        {"token_ids": (7,), "prompt_logprobs": (TokenLogprobs(1, -0.5, rank=9),)},
+        {"token_ids": (7,), "logprobs": (TokenLogprobs(7, -0.5),)},
         {"token_ids": (2,), "finish_reason": "stop"},
         {"finish_reason": "length"},
         {"fingerprint": "abc"},

@@ -107,7 +107,7 @@ def _scores(token_ids, top):
     if top is None:
         return ()
     alternatives = tuple((100 + rank, -1.0 - rank) for rank in range(top))
-    return [TokenLogprobs(token, -token / 1024, alternatives) for token in token_ids]
+    return [TokenLogprobs(token, -token / 1024, alternatives, token + 1) for token in token_ids]
 
 
 @cache
