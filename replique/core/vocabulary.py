@@ -13,6 +13,9 @@ from replique.errors import StartupError
 from replique.runtime.hub import read_json
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+_SPACE = "▁"
+# GPT-2's byte alphabet moves the bytes that do not print to the code points from 256 on.
+_TO_LATIN1 = dict(enumerate([*range(33), *range(127, 161), 173], 256))
 
 
 @dataclass(frozen=True)
@@ -30,7 +33,7 @@ class Vocabulary:
         pieces = tokenizer["model"]["vocab"]
         if isinstance(pieces, list):  # Unigram lists (piece, score) by id.
             pieces = {piece: token_id for token_id, (piece, _) in enumerate(pieces)}
-        decode = _piece_decoder(tokenizer)
+        decode = _piece_decoder(tokenizer, folder)
         decoded = {token_id: decode(piece) for piece, token_id in pieces.items()}
         for added in tokenizer.get("added_tokens", []):
             pieces[added["content"]] = added["id"]
@@ -64,30 +67,63 @@ def configured_eos_token_ids(folder: Path) -> tuple[int, ...]:
     return ()
 
 
-def _piece_decoder(tokenizer: dict[str, Any]) -> Callable[[str], bytes]:
-    kinds = {*_kinds(tokenizer.get("decoder")), *_kinds(tokenizer.get("pre_tokenizer"))}
-    if "ByteLevel" not in kinds:
+def _piece_decoder(tokenizer: dict[str, Any], folder: Path) -> Callable[[str], bytes]:
+    """A token's bytes must not depend on its neighbours, which rules out WordPiece and its like."""
+    decoders = list(_steps(tokenizer.get("decoder")))
+    for step in decoders:
+        if not _is_known(step):
+            raise StartupError(
+                f"{folder / 'tokenizer.json'} has the decoder {json.dumps(step):.100}, which is "
+                "not supported; use a model with a byte-level or SentencePiece tokenizer."
+            )
+    steps = [
+        *decoders,
+        *_steps(tokenizer.get("pre_tokenizer")),
+        *_steps(tokenizer.get("normalizer")),
+    ]
+    if any(step["type"] == "ByteLevel" for step in steps):
+        return _decode_byte_level
+    if any(
+        _SPACE in (step.get("replacement"), step.get("content"), _pattern(step)) for step in steps
+    ):
         return _decode_sentencepiece
-    visible = [*range(33, 127), *range(161, 173), *range(174, 256)]
-    hidden = sorted(set(range(256)) - set(visible))
-    to_latin1 = {256 + index: byte for index, byte in enumerate(hidden)}
+    raise StartupError(
+        f"{folder / 'tokenizer.json'} is neither byte-level nor SentencePiece, so its tokens' "
+        "text is unknown; use a model with one of those."
+    )
 
-    def decode(piece: str) -> bytes:
-        try:
-            return piece.translate(to_latin1).encode("latin-1")
-        except UnicodeEncodeError:  # A piece stored as plain text, outside the byte alphabet.
-            return piece.encode()
 
-    return decode
+def _is_known(decoder: dict[str, Any]) -> bool:
+    match decoder["type"]:
+        case "Metaspace":
+            return decoder["replacement"] == _SPACE
+        case "Replace":
+            return (_pattern(decoder), decoder["content"]) == (_SPACE, " ")
+        case "Strip":  # SentencePiece's space before a whole text, which is no token's concern.
+            return (decoder["content"], decoder["stop"]) == (" ", 0)
+    return decoder["type"] in ("ByteLevel", "ByteFallback", "Fuse")
+
+
+def _pattern(step: dict[str, Any]) -> str | None:
+    return step.get("pattern", {}).get("String")
+
+
+def _decode_byte_level(piece: str) -> bytes:
+    try:
+        return piece.translate(_TO_LATIN1).encode("latin-1")
+    except UnicodeEncodeError:  # A piece stored as plain text, outside the byte alphabet.
+        return piece.encode()
 
 
 def _decode_sentencepiece(piece: str) -> bytes:
     byte = _BYTE_TOKEN.fullmatch(piece)
-    return bytes.fromhex(byte[1]) if byte else piece.replace("▁", " ").encode()
+    return bytes.fromhex(byte[1]) if byte else piece.replace(_SPACE, " ").encode()
 
 
-def _kinds(component: dict[str, Any] | None) -> Iterator[str]:
-    if component:
-        yield component["type"]
-        for inner in component.get("decoders") or component.get("pretokenizers") or []:
-            yield from _kinds(inner)
+def _steps(component: dict[str, Any] | None) -> Iterator[dict[str, Any]]:
+    if component and component["type"] == "Sequence":
+        for key in ("decoders", "pretokenizers", "normalizers"):
+            for inner in component.get(key, ()):
+                yield from _steps(inner)
+    elif component:
+        yield component

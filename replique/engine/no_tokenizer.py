@@ -1,21 +1,18 @@
 """What stands in for the tokenizer of a model that has none, so that ids still give ids."""
 
+import tokenizers
+
 from replique.errors import RequestError
-from replique.text.escaping import Escaper
 from replique.text.tokenizer import Tokenizer
 
 NO_TOKENIZER = "needs a tokenizer, and this model's folder has no tokenizer.json"
 
 
 class NoTokenizer(Tokenizer):
-    """Every token decodes to nothing, and text is refused."""
+    """An empty vocabulary: every token decodes to nothing, and text is refused."""
 
     def __init__(self) -> None:
-        self.digest = ""
-        self.control_tokens = {}
-        self.escape = Escaper({}).escape
-        self._tokens = ()
-        self._control_names = {}
+        self._use(tokenizers.Tokenizer(tokenizers.models.BPE()), tokens=(), digest="")
 
     def encode_escaped(self, text: str, *, add_special_tokens: bool = False) -> list[int]:
         raise RequestError("", f"Text {NO_TOKENIZER}; give token ids.")

@@ -9,6 +9,7 @@ import logging
 import os
 import re
 from collections.abc import Collection
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,6 @@ from replique.errors import StartupError
 logger = logging.getLogger(__name__)
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
-_COMMIT = re.compile(r"[0-9a-f]{40}")
 _WEIGHTS_FILE = "model.safetensors"
 _WEIGHTS_INDEX = "model.safetensors.index.json"
 _TEXT_FILES = (
@@ -44,8 +44,8 @@ def resolve_model(model: str, revision: str | None = None, *, weights: bool = Tr
             raise StartupError(f"{model} is a file; give the folder that holds config.json.")
         if not _HUB_ID.fullmatch(model):
             raise StartupError(f"{model!r} is neither a folder nor a hub id such as owner/name.")
-        snapshot = _cached_snapshot(model, revision or "main")
-        if snapshot and _holds(snapshot, _expected_text(snapshot), weights):
+        snapshot = _cached_snapshot(model, revision)
+        if snapshot and _holds(snapshot, _expected_text(model, snapshot), weights):
             return snapshot
     except OSError as error:
         raise StartupError(f"{model} cannot be read ({error}); check its permissions.") from error
@@ -58,7 +58,9 @@ def resolve_model(model: str, revision: str | None = None, *, weights: bool = Tr
         problem = _explain(error, model, revision)
         # Other programs fetch only the files that they read, which may be enough for us too.
         if snapshot and _holds(snapshot, _ESSENTIAL_FILES, weights):
-            missing = [name for name in _expected_text(snapshot) if not (snapshot / name).exists()]
+            missing = [
+                name for name in _expected_text(model, snapshot) if not (snapshot / name).exists()
+            ]
             logger.warning("Going on without %s, since %s", ", ".join(missing), problem)
             return snapshot
         raise StartupError(problem) from error
@@ -101,24 +103,24 @@ def _text_names(names: Collection[str]) -> list[str]:
     return [name for name in names if name in _TEXT_FILES or name.startswith(_TEMPLATES_FOLDER)]
 
 
-def _cache_folder() -> Path:
-    from huggingface_hub import constants
+def _cached_snapshot(model: str, revision: str | None) -> Path | None:
+    from huggingface_hub import errors, try_to_load_from_cache
 
-    return Path(constants.HF_HUB_CACHE)
-
-
-def _cached_snapshot(model: str, revision: str) -> Path | None:
-    repository = _cache_folder() / f"models--{model.replace('/', '--')}"
-    reference = repository / "refs" / revision
-    commit = reference.read_text().strip() if reference.is_file() else revision
-    snapshot = repository / "snapshots" / commit
-    return snapshot if _COMMIT.fullmatch(commit) and snapshot.is_dir() else None
+    with suppress(errors.HFValidationError):  # The download explains a bad name.
+        if isinstance(
+            config := try_to_load_from_cache(model, "config.json", revision=revision), str
+        ):
+            return Path(config).parent
+    return None
 
 
-def _expected_text(snapshot: Path) -> list[str]:
+def _expected_text(model: str, snapshot: Path) -> list[str]:
     """From the commit's file list, which recent hub clients store, or else the usual files."""
-    if listed := read_json(snapshot.parents[1] / "trees" / f"{snapshot.name}.json").get("files"):
-        return ["config.json", *_text_names(listed)]
+    from huggingface_hub import errors, get_cached_repo_tree
+
+    with suppress(errors.CachedRepoTreeNotFoundError):
+        files = get_cached_repo_tree(model, revision=snapshot.name)
+        return ["config.json", *_text_names([file.path for file in files])]
     # A program that fetched the weights also fetched the generation config, if there is one.
     return [*_ESSENTIAL_FILES, *([] if weight_files(snapshot) else ["generation_config.json"])]
 
@@ -156,7 +158,7 @@ def _download(model: str, revision: str | None, weights: bool) -> Path:
 
 
 def _explain(error: Exception, model: str, revision: str | None) -> str:
-    from huggingface_hub import errors
+    from huggingface_hub import constants, errors
 
     if isinstance(error, errors.GatedRepoError):
         return f"{model} is gated; accept its terms on the hub and set HF_TOKEN."
@@ -171,7 +173,7 @@ def _explain(error: Exception, model: str, revision: str | None) -> str:
         return f"{model} is not fully downloaded; unset HF_HUB_OFFLINE or give a local folder."
     if isinstance(error, OSError) and error.errno:
         return (
-            f"{model} cannot be saved in {_cache_folder()} ({error.strerror}); "
+            f"{model} cannot be saved in {constants.HF_HUB_CACHE} ({error.strerror}); "
             "set HF_HOME to a writable folder with enough room."
         )
     cause = str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__

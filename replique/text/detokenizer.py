@@ -1,6 +1,6 @@
 """Token ids to text, one token at a time."""
 
-from codecs import utf_8_decode
+from codecs import getincrementaldecoder
 from collections.abc import Callable
 
 
@@ -11,14 +11,11 @@ class Detokenizer:
     a prefix of a longer one's.
     """
 
-    __slots__ = ("_decode_token", "_pending")
+    __slots__ = ("_decode", "_decode_token")
 
     def __init__(self, decode_token: Callable[[int], bytes]) -> None:
         self._decode_token = decode_token
-        self._pending = b""
+        self._decode = getincrementaldecoder("utf-8")(errors="replace").decode
 
     def feed(self, token_id: int) -> str:
-        data = self._pending + self._decode_token(token_id)
-        text, used = utf_8_decode(data, "replace", False)
-        self._pending = data[used:]
-        return text
+        return self._decode(self._decode_token(token_id))

@@ -20,15 +20,17 @@ class Tokenizer:
             raise StartupError(f"{folder} has no tokenizer.json; save a fast tokenizer there.")
         try:
             source = path.read_text(encoding="utf-8-sig")
-            self._backend = tokenizers.Tokenizer.from_str(source)
+            backend = tokenizers.Tokenizer.from_str(source)
         except Exception as error:  # The library raises nothing more specific.
             raise StartupError(f"{path} cannot be read ({error}); download it again.") from error
         kind = str(read_json(folder / "tokenizer_config.json").get("tokenizer_class"))
         if kind.startswith("GPT2Tokenizer"):
-            self._drop_digit_splitting()
-        self.digest = hashlib.sha256(f"{kind} {source}".encode()).hexdigest()
-        self._tokens = Vocabulary.from_folder(folder).tokens
+            _drop_digit_splitting(backend)
+        digest = hashlib.sha256(f"{kind} {source}".encode()).hexdigest()
+        self._use(backend, Vocabulary.from_folder(folder).tokens, digest)
 
+    def _use(self, backend: tokenizers.Tokenizer, tokens: Sequence[bytes], digest: str) -> None:
+        self._backend, self._tokens, self.digest = backend, tokens, digest
         added = self._backend.get_added_tokens_decoder()
         controls = {index: token for index, token in added.items() if not self.decode_token(index)}
         self.control_tokens: dict[str, int] = {
@@ -71,14 +73,6 @@ class Tokenizer:
         except UnicodeDecodeError:
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
 
-    def _drop_digit_splitting(self) -> None:
-        # transformers ignores this step for GPT2Tokenizer, which changes how SmolLM2's prompts
-        # split whitespace before a digit. Other servers' prompts come from transformers.
-        steps = self._backend.pre_tokenizer
-        if isinstance(steps, pre_tokenizers.Sequence):
-            kept = [step for step in steps if not isinstance(step, pre_tokenizers.Digits)]
-            self._backend.pre_tokenizer = pre_tokenizers.Sequence(kept)
-
     def _delete_marks_after_finding(self, controls: list[tokenizers.AddedToken]) -> None:
         # A control token matched after normalisation would be matched with its mark gone.
         self._backend.add_special_tokens(
@@ -94,3 +88,12 @@ class Tokenizer:
         if self._backend.normalizer is not None:
             steps.append(self._backend.normalizer)
         self._backend.normalizer = normalizers.Sequence(steps)
+
+
+def _drop_digit_splitting(backend: tokenizers.Tokenizer) -> None:
+    # transformers ignores this step for GPT2Tokenizer, which changes how SmolLM2's prompts
+    # split whitespace before a digit. Other servers' prompts come from transformers.
+    steps = backend.pre_tokenizer
+    if isinstance(steps, pre_tokenizers.Sequence):
+        kept = [step for step in steps if not isinstance(step, pre_tokenizers.Digits)]
+        backend.pre_tokenizer = pre_tokenizers.Sequence(kept)

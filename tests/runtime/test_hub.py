@@ -155,6 +155,7 @@ def remove(hub, pattern):
     [
         (["team/absent"], None, "neither a folder nor a model on the hub"),
         (["./absent/folder"], None, "neither a folder nor a hub id"),
+        (["team/a--b"], None, "neither a folder nor a model on the hub"),
         ([""], None, "neither a folder nor a hub id"),
         ([sys.executable], None, "is a file"),
         ([MODEL, "v9"], None, "no revision 'v9'"),

@@ -3,7 +3,8 @@ import random
 import pytest
 import tokenizers
 
-from replique.errors import StartupError
+from replique.engine.no_tokenizer import NoTokenizer
+from replique.errors import RequestError, StartupError
 from replique.text.detokenizer import Detokenizer
 from replique.text.escaping import MARK
 from replique.text.tokenizer import Tokenizer
@@ -78,3 +79,10 @@ def test_a_missing_or_broken_tokenizer_stops_the_start(tmp_path, content):
         (tmp_path / "tokenizer.json").write_text(content)
     with pytest.raises(StartupError, match=r"tokenizer\.json"):
         Tokenizer(tmp_path)
+
+
+def test_without_a_tokenizer_ids_decode_to_nothing_and_text_is_refused():
+    assert NoTokenizer().decode([5, 6]) == ""
+    assert NoTokenizer().label(5) == "token_id:5"
+    with pytest.raises(RequestError, match="needs a tokenizer"):
+        NoTokenizer().encode("a")
