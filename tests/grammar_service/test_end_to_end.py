@@ -1,4 +1,4 @@
-"""Through a gateway and a worker, with pods that die or are kept busy."""
+"""Through a gateway and a worker, with pods that die or keep a request waiting."""
 
 import json
 from concurrent.futures import ThreadPoolExecutor
@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx
 import pytest
 
-from tests.support.masks import people, slow_spec
+from tests.support.masks import people
 from tests.support.mesh import (
     start_gateway,
     start_grammar,
@@ -14,8 +14,6 @@ from tests.support.mesh import (
     wait_until,
     wait_until_healthy,
 )
-
-SESSIONS = "replique_grammar_sessions"
 
 
 @pytest.fixture(scope="module")
@@ -31,7 +29,7 @@ def services(tiny_model):
         for pod in (first, second):
             pod.wait_ready()
             wait_until(lambda pod=pod: pod.metric("replique_grammar_streams"))
-        yield gateway, (first, second)
+        yield gateway, worker, (first, second)
 
 
 def tokens(gateway, spec=None, max_tokens=400):
@@ -48,18 +46,24 @@ def tokens(gateway, spec=None, max_tokens=400):
 
 
 def test_slow_grammar_does_not_stall_an_unconstrained_stream(services):
-    gateway, pods = services
-    list(tokens(gateway, max_tokens=8))
+    gateway, worker, pods = services
+    queued = worker.log().count("request queued")
     with ThreadPoolExecutor(8) as threads:
-        slow = [threads.submit(list, tokens(gateway, slow_spec(index), 1)) for index in range(8)]
-        wait_until(lambda: all(pod.metric(SESSIONS) for pod in pods), interval=0.01)
-        assert len(list(tokens(gateway, max_tokens=32))) == 32
-        assert not all(request.done() for request in slow)
+        for pod in pods:
+            pod.pause()  # So every grammar takes for as long as the test needs.
+        try:
+            slow = [threads.submit(list, tokens(gateway, people(str(n)), 1)) for n in range(8)]
+            wait_until(lambda: worker.log().count("request queued") == queued + 8)
+            assert len(list(tokens(gateway, max_tokens=32))) == 32
+            assert not any(request.done() for request in slow)
+        finally:
+            for pod in pods:
+                pod.resume()
     assert all(len(request.result()) == 1 for request in slow)
 
 
 def test_killing_a_pod_in_the_middle_of_a_request_changes_no_token(services):
-    gateway, pods = services
+    gateway, _, pods = services
 
     def openings():
         return [pod.log().count("grammar session opened") for pod in pods]

@@ -3,6 +3,7 @@ import threading
 import pytest
 
 from replique.grammar_service.scheduler import MAX_STARTED_JOBS, Job, JobScheduler
+from tests.support.mesh import wait_until
 
 
 @pytest.fixture
@@ -43,13 +44,16 @@ def test_urgent_job_passes_more_endless_ones_than_can_start(scheduler):
 
 
 def test_long_jobs_finish_in_order_of_arrival(scheduler):
-    started, done = threading.Semaphore(0), threading.Event()
-    first, second = endless(started), Job(lambda _: done.set())
+    started, queued, done = threading.Semaphore(0), threading.Event(), threading.Event()
+    first, second = endless(started), Job(lambda _: done.set(), prepare=queued.set)
     first.seconds, second.seconds = 2.0, 1.0
     scheduler.submit(first)
     assert started.acquire(timeout=60)
     scheduler.submit(second)
-    assert not done.wait(0.2)
+    assert queued.wait(60)
+    had = first.seconds
+    wait_until(lambda: first.seconds > had + 0.05, interval=0.01)  # It is given slice after slice.
+    assert not done.is_set()
     first.cancelled = True
     assert done.wait(60)
 

@@ -4,10 +4,9 @@ import itertools
 import json
 import random
 import threading
-import time
 from collections import Counter, defaultdict
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager, suppress
 from types import SimpleNamespace
 
 import httpx
@@ -15,7 +14,8 @@ import pytest
 
 from tests.support import mesh
 
-PAUSE_SECONDS = 6  # Longer than anyone waits for a silent service.
+PATIENCE = 300
+"""Seconds after which an event that the test waits for is taken not to come."""
 SCHEMA = {
     "type": "array",
     "minItems": 4,
@@ -86,46 +86,99 @@ def cluster(tiny_model):
         pods = [start(mesh.start_grammar("--redis-url", url, wait=False)) for _ in range(3)]
         flags = (*mesh.LIGHT, "--drain-timeout", "0.05")
         workers = [start(mesh.start_worker(tiny_model, pods, *flags, wait=False)) for _ in range(2)]
-        patience = ("--worker-timeout", PAUSE_SECONDS - 2)
+        patience = ("--worker-timeout", 4, "--failover-timeout", PATIENCE)
         gateways = [
             start(mesh.start_gateway(tiny_model, workers, *patience, wait=False)) for _ in range(2)
         ]
         for service in (*pods, *workers, *gateways):
             service.wait_ready()
-        yield SimpleNamespace(redis=[redis], pods=pods, workers=workers, gateways=gateways)
-
-
-def wait_for_both_workers(cluster):
-    for gateway in cluster.gateways:
-        mesh.wait_until(
-            lambda g=gateway: g.metric("replique_gateway_workers", state="serving") == 2
+        yield SimpleNamespace(
+            redis=[redis], pods=pods, workers=workers, gateways=gateways, serials=itertools.count()
         )
 
 
-def kill(service):
-    service.restart()
+def wait_until(condition):
+    return mesh.wait_until(condition, PATIENCE, interval=0.2)
 
 
-def pause(service):
+def wait_for_workers(cluster, count):
+    def serving(gateway):
+        return gateway.metric("replique_gateway_workers", state="serving")
+
+    wait_until(lambda: all(serving(gateway) == count for gateway in cluster.gateways))
+
+
+@contextmanager
+def paused(service):
     service.pause()
-    time.sleep(PAUSE_SECONDS)
-    service.resume()
+    try:
+        yield
+    finally:
+        service.resume()
 
 
-def terminate(service):
-    assert service.terminate() == 0
+def pause_worker(cluster, worker):
+    """Until the gateways have given it up."""
+    with paused(worker):
+        wait_for_workers(cluster, 1)
+
+
+def pause_pod(cluster, pod):
+    """Until a worker has given it up."""
+
+    def times_lost():
+        line = f"grammar pod unavailable pod={pod.address}"
+        return sum(worker.log().count(line) for worker in cluster.workers)
+
+    wait_until(lambda: pod.metric("replique_grammar_streams"))
+    before = times_lost()
+    with paused(pod):
+        wait_until(lambda: times_lost() > before)
+
+
+def pause_redis(cluster, redis):
+    """Until a pod has timed out on it. Pods ask Redis only for new grammars, so some are sent."""
+
+    def errors():
+        counts = Counter()
+        for pod in cluster.pods:
+            with suppress(httpx.TransportError):  # The pods have faults of their own.
+                counts[pod.pid] = pod.metric("replique_grammar_redis_errors_total")
+        return counts
+
+    def timed_out():
+        body = {"prompt": "a", "max_tokens": 1, "regex": f"[a-z]{next(cluster.serials)}"}
+        url = f"{cluster.gateways[0].url}/v1/completions"
+        httpx.post(url, json=body, timeout=PATIENCE).raise_for_status()
+        return errors() - before
+
+    before = errors()
+    with paused(redis):
+        wait_until(timed_out)
+
+
+PAUSES = {"workers": pause_worker, "pods": pause_pod, "redis": pause_redis}
+
+
+def kill(cluster, service):
     service.restart()
 
 
-def disturb(cluster, kind, count):
+def terminate(cluster, service):
+    assert service.terminate(PATIENCE) == 0
+    service.restart()
+
+
+def disturb(cluster, kind, count, let_replies_finish):
     """Break services of one kind, one after another. The kinds overlap."""
     rng, faults = random.Random(kind), []
-    for fault in itertools.islice(itertools.cycle((pause, kill, terminate)), count):
-        time.sleep(rng.uniform(0.2, 1))
-        fault(rng.choice(getattr(cluster, kind)))
+    cycle = itertools.cycle({"pause": PAUSES[kind], "kill": kill, "terminate": terminate}.items())
+    for name, fault in itertools.islice(cycle, count):
+        let_replies_finish(rng.randint(1, 4))
+        fault(cluster, rng.choice(getattr(cluster, kind)))
         if kind == "workers":
-            wait_for_both_workers(cluster)
-        faults.append(f"{kind} {fault.__name__}")
+            wait_for_workers(cluster, 2)
+        faults.append(f"{kind} {name}")
     return faults
 
 
@@ -145,7 +198,7 @@ def disturb(cluster, kind, count):
 )
 def test_every_reply_equals_its_undisturbed_reference(cluster, clients, distinct, requests, faults):
     bodies = [body_of(number, cluster.workers[0].model) for number in range(distinct)]
-    numbers, changed, seconds, failed = itertools.count(), [], [], threading.Event()
+    numbers, answered, changed, failed = itertools.count(), [], [], threading.Event()
 
     def send_while_disturbed():
         while not failed.is_set():
@@ -153,15 +206,20 @@ def test_every_reply_equals_its_undisturbed_reference(cluster, clients, distinct
             if number >= requests and all(lane.done() for lane in lanes):
                 break
             gateway, index = cluster.gateways[number // distinct % 2], number % distinct
-            began = time.monotonic()
             if reply_to(client, gateway, bodies[index]) != references[index]:
                 changed.append(index)
-            seconds.append(time.monotonic() - began)
+            answered.append(index)
 
-    wait_for_both_workers(cluster)
-    with httpx.Client(timeout=300) as client, ThreadPoolExecutor(clients + 3) as threads:
+    def let_replies_finish(count):
+        target = len(answered) + count
+        wait_until(lambda: len(answered) >= target or failed.is_set())
+
+    wait_for_workers(cluster, 2)
+    with httpx.Client(timeout=PATIENCE) as client, ThreadPoolExecutor(clients + 3) as threads:
         references = list(threads.map(lambda b: reply_to(client, cluster.gateways[0], b), bodies))
-        lanes = [threads.submit(disturb, cluster, *lane) for lane in faults.items()]
+        lanes = [
+            threads.submit(disturb, cluster, *lane, let_replies_finish) for lane in faults.items()
+        ]
         senders = [threads.submit(send_while_disturbed) for _ in range(clients)]
         for job in (*lanes, *senders):
             job.add_done_callback(lambda job: job.exception() and failed.set())
@@ -169,11 +227,12 @@ def test_every_reply_equals_its_undisturbed_reference(cluster, clients, distinct
     for sender in senders:
         sender.result()
     failovers = sum(each.metric("replique_gateway_failovers_total") for each in cluster.gateways)
-    print(f"{len(seconds)} requests, the slowest in {max(seconds):.0f} s")
-    print(f"{failovers:.0f} failovers, {done.total()} faults: {dict(done)}")
+    print(
+        f"{len(answered)} requests, {failovers:.0f} failovers, {done.total()} faults: {dict(done)}"
+    )
 
     assert changed == []
-    assert len(seconds) >= requests
+    assert len(answered) >= requests
     assert failovers > 0
     for worker in cluster.workers:
-        mesh.wait_until(lambda w=worker: w.metric("replique_worker_kv_cache_used_pages") == 0)
+        wait_until(lambda w=worker: w.metric("replique_worker_kv_cache_used_pages") == 0)

@@ -48,7 +48,7 @@ def test_logs_share_one_request_id_and_hold_no_prompt_or_secret(secured):
     complete(secured, traced, prompt="private words", regex="confidential").raise_for_status()
     assert complete(secured, prompt="private words", regex="(confidential").status_code == 400
     for service in (secured.gateway, secured.worker, secured.pod):
-        wait_until(lambda service=service: "traced-request" in service.log(), timeout=10)
+        wait_until(lambda service=service: "traced-request" in service.log())
         records = [json.loads(line) for line in service.log().splitlines()]
         assert any((r.get("request_id"), r["level"]) == ("traced-request", "info") for r in records)
         for words in ("private words", "confidential", "between-services", "for-clients"):
@@ -111,7 +111,7 @@ def test_client_that_disconnects_frees_its_pages(secured, stream):
 def test_stream_that_loses_its_last_worker_ends_in_an_error_and_never_in_stop(tiny_model):
     body = {"model": str(tiny_model), "prompt": "Hello", "max_tokens": 100_000, "stream": True}
     with (
-        start_scripted_worker("--step-seconds", "0.01") as worker,
+        start_scripted_worker("--hold-at", 3) as worker,
         start_gateway(tiny_model, worker, "--failover-timeout", "0.2") as gateway,
     ):
         url = f"{wait_until_healthy(gateway).url}/v1/completions"

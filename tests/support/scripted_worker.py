@@ -28,13 +28,21 @@ def scripted_output(request):
 
 
 class ScriptedWorker:
-    def __init__(self, fingerprint="scripted", vocab_size=512, places=10_000, step_seconds=0.001):
+    def __init__(
+        self,
+        fingerprint="scripted",
+        vocab_size=512,
+        places=10_000,
+        step_seconds=0.001,
+        hold_at=None,
+    ):
         self.info = WorkerInfo(fingerprint, vocab_size, max_model_len=2**20, eos_token_ids=(2,))
         self.failure = None
         self.places = places
         self.stall = 0.0
         self.has_masks = True
-        self.hold_at = None
+        self.refusals = 0
+        self.hold_at = hold_at
         """Requests stop at this many output tokens, until it is raised."""
         self.on_submit = lambda request: None
         self.live = {}
@@ -47,6 +55,7 @@ class ScriptedWorker:
         def submit(request):
             validate(request, self.info)
             if len(self.live) >= self.places:
+                self.refusals += 1
                 raise OverloadedError("the queue is full")
             self.on_submit(request)
             with self._lock:
@@ -128,7 +137,7 @@ async def serving(listen="127.0.0.1:0", security=None, tokenizer_digest="", **op
         await worker.rpc.stop()
 
 
-async def until(condition, timeout=20):
+async def until(condition, timeout=60):
     async with asyncio.timeout(timeout):
         while not condition():
             await asyncio.sleep(0.005)
@@ -140,6 +149,7 @@ async def _main():
     parser.add_argument("--vocab-size", type=int, default=512)
     parser.add_argument("--places", type=int, default=10_000)
     parser.add_argument("--step-seconds", type=float, default=0.001)
+    parser.add_argument("--hold-at", type=int)
     options = vars(parser.parse_args())
     async with AsyncExitStack() as stack:
         for address in options.pop("listen").split(","):

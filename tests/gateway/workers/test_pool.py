@@ -21,6 +21,9 @@ from tests.support.scripted_worker import scripted_output, serving, until
 
 pytestmark = pytest.mark.anyio
 
+PATIENT = {"failover_timeout": 60, "worker_timeout": 60}
+"""No deadline passes on a busy machine, unless a test is about that deadline."""
+
 
 def request(first_token=5, tokens=40, **sampling):
     return GenerationRequest(
@@ -34,8 +37,8 @@ def token_ids(events):
 
 @asynccontextmanager
 async def pool_of(addresses, serving_workers, **config):
-    registry = CollectorRegistry()
-    async with WorkerPool(addresses, Security(), registry, PoolConfig(**config)) as pool:
+    registry, config = CollectorRegistry(), PoolConfig(**PATIENT | config)
+    async with WorkerPool(addresses, Security(), registry, config) as pool:
         pool.metric = lambda name, **labels: registry.get_sample_value(
             f"replique_gateway_{name}", labels
         )
@@ -120,8 +123,8 @@ async def test_failover_is_invisible_to_the_reader(fault):
 
 
 async def test_request_leaves_a_paused_worker():
-    generation = request(tokens=300)
-    with start_scripted_worker("--step-seconds", "0.05") as paused:
+    generation = request()
+    with start_scripted_worker("--hold-at", 3) as paused:
         async with serving() as spare:
             spare.stall = 100
             async with pool_of([paused.address, spare.address], 1, worker_timeout=2) as pool:
@@ -193,7 +196,7 @@ async def test_request_that_advances_between_two_losses_gets_the_last_worker():
 
 
 async def test_request_waits_for_its_only_worker_to_return():
-    async with cluster("a", failover_timeout=20) as (pool, workers):
+    async with cluster("a") as (pool, workers):
         stream, events, holder = await held_midway(pool, workers, request())
         await lose(holder)
         await until(lambda: pool.metric("workers", state="unreachable") == 1)
@@ -207,7 +210,7 @@ async def test_request_waits_for_its_only_worker_to_return():
 async def test_draining_worker_finishes_its_requests_and_takes_no_more():
     async with cluster("a", "a", max_failovers=0) as (pool, workers):
         stream, events, holder = await held_midway(pool, workers, request())
-        draining = asyncio.create_task(holder.server.drain(30, asyncio.Event()))
+        draining = asyncio.create_task(holder.server.drain(600, asyncio.Event()))
         await asyncio.gather(*(collect(pool.generate(request())) for _ in range(6)))
         assert len(holder.live) == 1
         holder.hold_at = None
@@ -233,8 +236,10 @@ async def test_resumed_request_waits_for_room_in_a_full_queue():
         (other,) = set(workers) - {holder}
         other.places = 0
         await lose(holder)
-        asyncio.get_running_loop().call_later(0.3, setattr, other, "places", 1)
-        assert token_ids(events + await collect(stream)) == scripted_output(request())
+        rest = asyncio.create_task(collect(stream))
+        await until(lambda: other.refusals > 3)  # More than a new request would put up with.
+        other.places = 1
+        assert token_ids(events + await rest) == scripted_output(request())
 
 
 async def test_closing_a_stream_aborts_its_request():
@@ -284,7 +289,7 @@ async def test_constrained_requests_go_to_a_worker_that_has_a_pod():
     async with serving() as without, serving() as with_pod:
         without.has_masks = False
         without.hold_at = 0
-        async with pool_of([without.address, with_pod.address], 2) as pool, asyncio.timeout(20):
+        async with pool_of([without.address, with_pod.address], 2) as pool, asyncio.timeout(60):
             constrained = replace(request(), grammar=GrammarSpec(Regex("a")))
             replies = await asyncio.gather(*(collect(pool.generate(constrained)) for _ in range(4)))
     assert [token_ids(events) for events in replies] == [scripted_output(request())] * 4
