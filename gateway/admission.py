@@ -1,4 +1,4 @@
-"""Bounds what the gateway holds at once, so that overload costs a 429 and no memory."""
+"""Admission control: past a limit on open requests or buffered bodies, the answer is 429."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -18,12 +18,12 @@ class Admission:
 
     @contextmanager
     def admit(self) -> Iterator[Callable[[int], None]]:
-        """Hold a place for one request. The function yielded holds bytes of its body too."""
+        """Count one open request. Call the yielded function with the size of each body chunk."""
         if self.requests >= self._max_requests:
             raise OverloadedError(f"The gateway is serving its limit of {self.requests} requests.")
         held = 0
 
-        def hold(size: int) -> None:
+        def reserve(size: int) -> None:
             nonlocal held
             if self._bytes + size > self._max_bytes:
                 raise OverloadedError("The gateway is holding too many large requests.")
@@ -32,7 +32,7 @@ class Admission:
 
         self.requests += 1
         try:
-            yield hold
+            yield reserve
         finally:
             self.requests -= 1
             self._bytes -= held

@@ -1,4 +1,4 @@
-"""One HTTP request's body, reply and lifetime, straight on ASGI so that a token costs one write."""
+"""Reads one HTTP request and writes its reply. It uses plain ASGI, so a token costs one write."""
 
 import asyncio
 import time
@@ -45,8 +45,8 @@ class Connection:
         self._writing_since: float | None = None
         self.streaming = False
 
-    async def read_body(self, hold: Callable[[int], None]) -> bytes:
-        """`hold` hears the size of each piece, and may refuse it."""
+    async def read_body(self, reserve: Callable[[int], None]) -> bytes:
+        """`reserve` is called with the size of each chunk, and raises if there is no room."""
         declared = Headers(scope=self._scope).get("content-length", "")
         self._check_size(int(declared) if declared.isdecimal() else 0)
         body = bytearray()
@@ -60,7 +60,7 @@ class Connection:
                 raise ClientDisconnect
             body += message.get("body", b"")
             self._check_size(len(body))
-            hold(len(message.get("body", b"")))
+            reserve(len(message.get("body", b"")))
             if not message.get("more_body"):
                 return bytes(body)
 

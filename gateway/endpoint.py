@@ -47,8 +47,8 @@ class Endpoint:
         self._metrics = metrics
         self._admission = Admission(config)
         metrics.open_requests.set_function(lambda: self._admission.requests)
-        # Few threads, since each competes with the streams for the interpreter. Large requests
-        # queue apart, so that they delay only each other.
+        # Few threads, since each competes with the event loop for the GIL. Large requests have
+        # their own queue, so they cannot delay small ones.
         self._small_jobs = ThreadPoolExecutor(2, "replique-small")
         self._large_jobs = ThreadPoolExecutor(1, "replique-large")
 
@@ -57,8 +57,8 @@ class Endpoint:
         call = _Call(scope["path"], scope["request_id"], connection)
         status = _CLIENT_LEFT
         try:
-            with self._admission.admit() as hold:
-                body = await connection.read_body(hold)
+            with self._admission.admit() as reserve:
+                body = await connection.read_body(reserve)
                 await connection.while_connected(self._answer(call, body))
             status = 200
         except ClientDisconnect:
@@ -102,7 +102,7 @@ class Endpoint:
         return prepared if isinstance(prepared, Exchange) else json_response(prepared)
 
     async def _written(self, job: Callable[[], _Result], scores: int) -> _Result:
-        """Logprobs are slow to write, so many of them are written off the event loop."""
+        """Serialise a reply, on a thread if it has enough logprobs to block the event loop."""
         return await self._off_loop(job, True) if scores > _MANY_SCORES else job()
 
     async def _off_loop(self, job: Callable[[], _Result], large: bool) -> _Result:

@@ -1,4 +1,4 @@
-"""What every request passes before its route: an id, and the API key."""
+"""ASGI middleware for request ids and the API key."""
 
 import hmac
 import re

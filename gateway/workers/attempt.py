@@ -1,4 +1,4 @@
-"""One request's stay on one worker."""
+"""One attempt to run a request on a worker. A failover starts another."""
 
 import asyncio
 from collections import deque
@@ -10,7 +10,8 @@ from replique.core.request import TokenEvent
 from replique.proto.worker_conversions import event_weight
 
 MAX_UNREAD = 16_384
-"""Tokens and alternatives that may wait for a slow reader before its request leaves the worker."""
+"""Tokens and top logprobs buffered for a slow client. Past this, the attempt is aborted, and the
+request is resumed once the client has caught up."""
 
 
 class Interruption(Enum):
@@ -21,11 +22,11 @@ class Interruption(Enum):
     DRAINED = "drained"
     """The worker is shutting down."""
     UNREAD = "unread"
-    """The reader fell too far behind."""
+    """The client fell too far behind."""
 
 
 class Attempt:
-    """Holds a worker's events until the request's reader takes them."""
+    """Buffers a worker's events until the request's task takes them."""
 
     __slots__ = ("_events", "_interruption", "_unread", "_waiter", "wire_id")
 
@@ -49,7 +50,7 @@ class Attempt:
         self._wake()
 
     async def take(self) -> TokenEvent | Interruption:
-        """The next event. Tokens that have piled up come as one, so a busy gateway catches up."""
+        """The next event. Queued token events are merged, so that a busy gateway catches up."""
         events = self._events
         while not events:
             if self._interruption:

@@ -1,4 +1,4 @@
-"""The workers that are listed now, and which of them may take a request."""
+"""The workers that discovery lists, and which of them may take a request."""
 
 import asyncio
 import logging
@@ -40,19 +40,22 @@ class Fleet(Collector):
                 for endpoint in self._links.keys() - endpoints:
                     self._links.pop(endpoint).listed = False
                 for endpoint in sorted(endpoints - self._links.keys()):
-                    link = WorkerLink(endpoint, self._security, self._config, self._review)
+                    link = WorkerLink(endpoint, self._security, self._config, self._refresh)
                     self._links[endpoint] = link
                     tasks.create_task(link.run())
-                self._review()
+                self._refresh()
 
     def candidates(
         self, fingerprint: str, needs_masks: bool, avoid: Collection[WorkerLink]
     ) -> list[WorkerLink]:
-        """The fittest of the serving workers that have `fingerprint`, or else the current one."""
+        """The serving workers with `fingerprint`, which defaults to that of new requests.
+
+        Workers in `avoid`, late with heartbeats or without a needed grammar pod are a last resort.
+        """
         fingerprint = fingerprint or (self.info.fingerprint if self.info else "")
         links = [link for link in self._serving if link.status.fingerprint == fingerprint]
         links = [link for link in links if link not in avoid] or links
-        links = [link for link in links if not link.quiet] or links
+        links = [link for link in links if not link.is_late] or links
         if needs_masks:
             links = [link for link in links if link.status.masks_available] or links
         return links
@@ -82,19 +85,19 @@ class Fleet(Collector):
                     gauge.add_metric([link.address], getattr(link.status, field))
             yield gauge
 
-    def _review(self) -> None:
+    def _refresh(self) -> None:
         self._serving = [link for link in self._links.values() if link.state == "serving"]
         self.info = self._elect()
         self._changed.set()
         self._changed = asyncio.Event()
 
     def _elect(self) -> WorkerInfo | None:
-        """New requests all get one fingerprint, or a reply would depend on where it was routed."""
+        """Choose the majority's fingerprint, so that no reply depends on where it is routed."""
         votes = Counter(link.status.fingerprint for link in self._serving)
         if not votes:
             return None
-        incumbent = self.info.fingerprint if self.info else ""
-        chosen = max(votes, key=lambda name: (votes[name], name == incumbent, name))
+        current = self.info.fingerprint if self.info else ""
+        chosen = max(votes, key=lambda name: (votes[name], name == current, name))
         if len(votes) > 1:
             facts = {"using": chosen, "idle_workers": votes.total() - votes[chosen]}
             logger.warning("workers have different fingerprints", extra=facts)

@@ -1,4 +1,4 @@
-"""The one stream between this gateway and one worker."""
+"""The gRPC stream that multiplexes all of this gateway's requests to one worker."""
 
 import asyncio
 import itertools
@@ -22,7 +22,7 @@ from replique.runtime.rpc import Security, open_channel
 STATES = ("serving", "draining", "stalled", "mismatched", "unreachable")
 
 _TICK_SECONDS = 0.25
-_QUIET_TICKS = 6  # Three missed heartbeats.
+_LATE_TICKS = 6  # Three missed heartbeats.
 _RECONNECT_SECONDS = 0.25
 _MAX_SUBMISSIONS_PER_MESSAGE = 16
 _MAX_ID_CHARACTERS = 256
@@ -49,42 +49,42 @@ class WorkerLink:
         self.state = "unreachable"
         self.status = messages.WorkerStatus()
         self.listed = True
-        """An unlisted worker gets no new requests, and its link ends with its last."""
+        """Whether DNS still lists it. If not, the link closes once its requests have finished."""
         self._endpoint = endpoint
         self._security = security
         self._config = config
         self._on_change = on_change
-        self._numbers = itertools.count()
+        self._attempt_numbers = itertools.count()
         self._attempts: dict[str, Attempt] = {}
         self._submissions: dict[str, messages.GenerateRequest] = {}
         self._aborts: list[str] = []
         self._has_commands = asyncio.Event()
-        self._foreign_load = 0
+        self._other_gateways_load = 0
         self._silent_ticks = 0
         self._failures = 0
 
     @property
     def load(self) -> int:
         """Our requests now, and other gateways' as of the last heartbeat."""
-        return len(self._attempts) + self._foreign_load
+        return len(self._attempts) + self._other_gateways_load
 
     @property
-    def quiet(self) -> bool:
-        """Late with its heartbeats, though not yet given up."""
-        return self._silent_ticks > _QUIET_TICKS
+    def is_late(self) -> bool:
+        """It has missed heartbeats, but has not timed out yet."""
+        return self._silent_ticks > _LATE_TICKS
 
     def submit(self, request: GenerationRequest) -> Attempt:
         message = request_to_message(request)
         # The number keeps an aborted attempt's late events from reaching the next.
         name = encodable(request.request_id)[:_MAX_ID_CHARACTERS]
-        message.request_id = wire_id = f"{name}#{next(self._numbers)}"
+        message.request_id = wire_id = f"{name}#{next(self._attempt_numbers)}"
         self._attempts[wire_id] = attempt = Attempt(wire_id)
         self._submissions[wire_id] = message
         self._has_commands.set()
         return attempt
 
     def abort(self, attempt: Attempt) -> None:
-        """Does nothing to an attempt that is over."""
+        """Safe to call on an attempt that has ended."""
         wire_id = attempt.wire_id
         if self._attempts.pop(wire_id, None) and not self._submissions.pop(wire_id, None):
             self._aborts.append(wire_id)
@@ -94,11 +94,11 @@ class WorkerLink:
         while self.listed:
             try:
                 async with open_channel(self._endpoint, self._security) as channel:
-                    reason = await self._converse(channel)
+                    reason = await self._run_stream(channel)
             finally:
                 self._disconnect()
             self._failures += 1
-            # A worker that is only starting deserves a few tries in silence.
+            # A worker that has never answered may be starting, so it gets a few tries unlogged.
             if self.listed and self._failures == (1 if self.status.fingerprint else 4):
                 left = self.status.state == messages.WorkerStatus.STATE_DRAINING
                 level = logging.INFO if left else logging.WARNING
@@ -107,12 +107,12 @@ class WorkerLink:
                 )
             await asyncio.sleep(_RECONNECT_SECONDS)
 
-    async def _converse(self, channel: grpc.aio.Channel) -> str:
+    async def _run_stream(self, channel: grpc.aio.Channel) -> str:
         """Use one stream until it ends, and say why it did."""
         call = WorkerStub(channel).Multiplex(metadata=self._security.metadata)
         self._silent_ticks = 0
         pacer = Pacer(self._deliver)
-        jobs = self._read(call, pacer), pacer.run(), self._write(call), self._watch()
+        jobs = self._read(call, pacer), pacer.run(), self._write(call), self._watch_heartbeats()
         tasks = [asyncio.create_task(job) for job in jobs]
         try:
             done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
@@ -140,7 +140,7 @@ class WorkerLink:
     def _deliver(self, message: messages.Events) -> None:
         attempts = self._attempts
         if message.HasField("status"):
-            self._take_status(message.status)
+            self._update_status(message.status)
         for event in events_from_message(message):
             if (attempt := attempts.get(event.request_id)) is None:
                 continue
@@ -163,11 +163,11 @@ class WorkerLink:
                     self._has_commands.clear()
                 await call.write(commands)
         except (grpc.aio.AioRpcError, asyncio.InvalidStateError):
-            await asyncio.sleep(1)  # The reader may have the worker's last events to take.
+            await asyncio.sleep(1)  # Lets `_read` take the worker's last events.
             return "the stream broke"
 
-    async def _watch(self) -> str:
-        # Ticks, since a clock would blame the worker for a pause of our own.
+    async def _watch_heartbeats(self) -> str:
+        # Counts ticks and not time, so that a stall of the gateway does not time workers out.
         while self.listed or self._attempts:
             await asyncio.sleep(_TICK_SECONDS)
             self._silent_ticks += 1
@@ -175,10 +175,10 @@ class WorkerLink:
                 return "it does not answer" if self.status.fingerprint else "it may be loading"
         return "it is no longer listed"
 
-    def _take_status(self, status: messages.WorkerStatus) -> None:
+    def _update_status(self, status: messages.WorkerStatus) -> None:
         self.status = messages.WorkerStatus()
-        self.status.CopyFrom(status)  # Or it would keep the whole message alive.
-        self._foreign_load = max(status.running + status.waiting - len(self._attempts), 0)
+        self.status.CopyFrom(status)  # A reference would keep the whole message in memory.
+        self._other_gateways_load = max(status.running + status.waiting - len(self._attempts), 0)
         state = _STATE_NAMES.get(status.state, "stalled")
         if len({status.tokenizer_digest, self._config.tokenizer_digest} - {""}) > 1:
             state = "mismatched"
@@ -189,7 +189,7 @@ class WorkerLink:
                 facts["why"] = "its tokenizer is not this gateway's; give both the same model"
             logger.log(level, f"worker {state}", extra=facts)
             self._failures = 0
-            self._enter(state)
+            self._set_state(state)
         if state == "stalled":
             self._interrupt_all(Interruption.LOST)
 
@@ -198,9 +198,9 @@ class WorkerLink:
         self._aborts.clear()
         self._has_commands.clear()
         if self.state != "unreachable":
-            self._enter("unreachable")
+            self._set_state("unreachable")
 
-    def _enter(self, state: str) -> None:
+    def _set_state(self, state: str) -> None:
         self.state = state
         self._on_change()
 

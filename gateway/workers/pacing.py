@@ -1,4 +1,4 @@
-"""Keeps a busy gateway level with its worker, by writing to each stream less often."""
+"""Write coalescing: a busy gateway sends clients several tokens at a time, to keep up."""
 
 import asyncio
 import time
@@ -6,18 +6,18 @@ from collections.abc import Callable
 from typing import Generic, NoReturn, TypeVar
 
 _TURNS_TO_SOCKET = 2
-"""Turns of the event loop in which a delivered token is read as text, and then written."""
-_SHORTEST_REST_SECONDS = 0.001  # The resolution of the loop's timers.
-_LONGEST_REST_SECONDS = 0.02
+"""Event loop iterations that a delivered token needs: one to be detokenised, one to be written."""
+_SHORTEST_PAUSE_SECONDS = 0.001  # The resolution of the loop's timers.
+_LONGEST_PAUSE_SECONDS = 0.02
 
 _Message = TypeVar("_Message")
 
 
 class Pacer(Generic[_Message]):
-    """Delivers messages in rounds, and after a long round rests so that more can be read.
+    """Delivers a worker's messages in batches. After a slow batch it pauses, so that more queue up.
 
-    A write to a client costs the same for one token as for several. Without the rest, gRPC would
-    yield one message a round however many were waiting, and the backlog would only grow.
+    A write to a client costs the same for one token as for several. Without the pause, gRPC would
+    supply one message for each round of writes however many were waiting, and fall ever behind.
     """
 
     def __init__(self, deliver: Callable[[_Message], None]) -> None:
@@ -42,6 +42,6 @@ class Pacer(Generic[_Message]):
             self.flush()
             for _ in range(_TURNS_TO_SOCKET):
                 await asyncio.sleep(0)
-            if (busy := time.monotonic() - began) > _SHORTEST_REST_SECONDS:
-                rest = max(busy / 4, _SHORTEST_REST_SECONDS)
-                await asyncio.sleep(min(rest, _LONGEST_REST_SECONDS))
+            if (busy := time.monotonic() - began) > _SHORTEST_PAUSE_SECONDS:
+                pause = max(busy / 4, _SHORTEST_PAUSE_SECONDS)
+                await asyncio.sleep(min(pause, _LONGEST_PAUSE_SECONDS))

@@ -1,4 +1,4 @@
-"""A request's way through the workers: routed, and resumed on another if its own is lost."""
+"""Routes each request to a worker, and fails over to another if that one is lost."""
 
 import asyncio
 import logging
@@ -28,19 +28,20 @@ logger = logging.getLogger(__name__)
 
 
 @dataclass(slots=True)
-class _Setbacks:
-    """What has gone wrong for one request so far."""
+class _RetryState:
+    """One request's failed attempts."""
 
     links: list[WorkerLink] = field(default_factory=list)
+    """The workers that it has tried."""
     losses: list[int] = field(default_factory=list)
     """How many tokens it had each time that it lost a worker."""
     full_queues: int = 0
     deadline: float = 0.0
-    """Until when it waits for a worker. A new request does not wait."""
+    """When it stops waiting for a worker. Only an interrupted request waits."""
 
     @property
-    def is_suspect(self) -> bool:
-        """Two workers were lost at the same token, so the request may be what kills them."""
+    def may_crash_workers(self) -> bool:
+        """Two workers were lost at the same token, so this request may be the cause."""
         return len(self.losses) > 1 and self.losses[-1] == self.losses[-2]
 
 
@@ -90,12 +91,12 @@ class WorkerPool:
         validate(request, self.info())
         keys = prefix_keys(request.prompt_ids, request.cache_salt)
         transcript = Transcript(request)
-        setbacks = _Setbacks()
+        retries = _RetryState()
         while True:
-            candidates = await self._wait_for_candidates(request, transcript, setbacks)
+            candidates = await self._wait_for_candidates(request, transcript, retries)
             link = self._router.choose(keys, candidates)
             self._router.remember(keys, link.address)
-            attempt = link.submit(transcript.remainder())
+            attempt = link.submit(transcript.resume_request())
             try:
                 while isinstance(event := await attempt.take(), TokenEvent) and not event.error:
                     if event.cached_tokens and not transcript.token_ids:
@@ -108,66 +109,66 @@ class WorkerPool:
                 link.abort(attempt)
 
             cause = event if isinstance(event, Interruption) else event.error
-            setbacks.links.append(link)
+            retries.links.append(link)
             if isinstance(cause, OverloadedError):
-                await self._after_full_queue(cause, len(candidates), setbacks)
+                await self._after_full_queue(cause, len(candidates), retries)
             elif isinstance(cause, Interruption):
-                self._after_interruption(cause, attempt, transcript, setbacks)
+                self._after_interruption(cause, attempt, transcript, retries)
             elif isinstance(cause, UnavailableError) and link.state == "draining":
-                self._after_interruption(Interruption.DRAINED, attempt, transcript, setbacks)
-            elif isinstance(cause, UnavailableError) and self._has_untried(transcript, setbacks):
-                self._after_interruption(Interruption.LOST, attempt, transcript, setbacks)
+                self._after_interruption(Interruption.DRAINED, attempt, transcript, retries)
+            elif isinstance(cause, UnavailableError) and self._has_untried(transcript, retries):
+                self._after_interruption(Interruption.LOST, attempt, transcript, retries)
             else:
                 assert cause is not None
                 raise cause
 
     async def _wait_for_candidates(
-        self, request: GenerationRequest, transcript: Transcript, setbacks: _Setbacks
+        self, request: GenerationRequest, transcript: Transcript, retries: _RetryState
     ) -> list[WorkerLink]:
         needs_masks = request.grammar is not None
         while True:
-            links = self._fleet.candidates(transcript.fingerprint, needs_masks, setbacks.links)
+            links = self._fleet.candidates(transcript.fingerprint, needs_masks, retries.links)
             if not links:
-                trouble = "lost its worker, and no other with the same fingerprint is ready"
-            elif setbacks.is_suspect and self._is_last_survivor(transcript, setbacks):
-                trouble = "lost two workers at the same token, and is not given the last one"
+                reason = "lost its worker, and no other with the same fingerprint is ready"
+            elif retries.may_crash_workers and self._is_last_worker(transcript, retries):
+                reason = "lost two workers at the same token, and is not given the last one"
             else:
                 return links
-            if (patience := setbacks.deadline - time.monotonic()) <= 0:
-                raise UnavailableError(f"the request {trouble}")
-            await self._fleet.wait_for_change(patience)
+            if (remaining := retries.deadline - time.monotonic()) <= 0:
+                raise UnavailableError(f"the request {reason}")
+            await self._fleet.wait_for_change(remaining)
 
-    def _is_last_survivor(self, transcript: Transcript, setbacks: _Setbacks) -> bool:
+    def _is_last_worker(self, transcript: Transcript, retries: _RetryState) -> bool:
         links = self._fleet.candidates(transcript.fingerprint, False, ())
-        return len(links) == 1 and links[0] not in setbacks.links
+        return len(links) == 1 and links[0] not in retries.links
 
     async def _after_full_queue(
-        self, error: RepliqueError, candidates: int, setbacks: _Setbacks
+        self, error: RepliqueError, candidates: int, retries: _RetryState
     ) -> None:
-        setbacks.full_queues += 1
-        if candidates > 1 and setbacks.full_queues < _MAX_FULL_QUEUES:
+        retries.full_queues += 1
+        if candidates > 1 and retries.full_queues < _MAX_FULL_QUEUES:
             return
-        if time.monotonic() >= setbacks.deadline:
+        if time.monotonic() >= retries.deadline:
             raise error
         await asyncio.sleep(_FULL_QUEUE_PAUSE_SECONDS)
 
-    def _has_untried(self, transcript: Transcript, setbacks: _Setbacks) -> bool:
-        links = self._fleet.candidates(transcript.fingerprint, False, setbacks.links)
-        return any(link not in setbacks.links for link in links)
+    def _has_untried(self, transcript: Transcript, retries: _RetryState) -> bool:
+        links = self._fleet.candidates(transcript.fingerprint, False, retries.links)
+        return any(link not in retries.links for link in links)
 
     def _after_interruption(
-        self, reason: Interruption, attempt: Attempt, transcript: Transcript, setbacks: _Setbacks
+        self, reason: Interruption, attempt: Attempt, transcript: Transcript, retries: _RetryState
     ) -> None:
         self._failovers.labels(reason.value).inc()
-        facts = {"worker": setbacks.links[-1].address, "tokens": len(transcript.token_ids)}
+        facts = {"worker": retries.links[-1].address, "tokens": len(transcript.token_ids)}
         logger.info(
             "request interrupted",
             extra={"request_id": attempt.wire_id, "reason": reason.value, **facts},
         )
         if reason is Interruption.LOST:
-            setbacks.losses.append(len(transcript.token_ids))
-        if (losses := len(setbacks.losses)) > self._config.max_failovers:
+            retries.losses.append(len(transcript.token_ids))
+        if (losses := len(retries.losses)) > self._config.max_failovers:
             raise UnavailableError(
                 f"the request lost its worker {losses} times, and is not tried again"
             )
-        setbacks.deadline = time.monotonic() + self._config.failover_timeout
+        retries.deadline = time.monotonic() + self._config.failover_timeout

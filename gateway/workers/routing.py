@@ -1,4 +1,4 @@
-"""Which worker a prompt goes to: the one likely to have its prefix, unless it is too busy."""
+"""Prefix-aware routing with bounded loads. New prefixes are placed by rendezvous hashing."""
 
 import math
 from array import array
@@ -23,7 +23,7 @@ Chosen = TypeVar("Chosen", bound=Candidate)
 
 
 def prefix_keys(prompt_ids: Sequence[int], cache_salt: str = "") -> list[int]:
-    """A key for each whole block, which stands for the prompt up to that block's end."""
+    """Chained hashes: one for each full block, covering the prompt up to the end of that block."""
     tokens = memoryview(array("I", prompt_ids))
     key = xxh3_64_intdigest(cache_salt.encode(errors="surrogatepass"))
     return [
@@ -33,15 +33,14 @@ def prefix_keys(prompt_ids: Sequence[int], cache_salt: str = "") -> list[int]:
 
 
 class Router:
-    """Follows the longest prefix that it has routed before.
+    """Picks the worker that was sent the longest prefix of a prompt, unless it is too busy.
 
-    An unknown prompt goes by rendezvous hashing on its first block, on which gateways agree
-    without sharing any state.
+    A new prompt is hashed by its first block, so gateways agree without sharing any state.
     """
 
     def __init__(self, load_factor: float) -> None:
         self._load_factor = load_factor
-        self._homes: OrderedDict[int, str] = OrderedDict()
+        self._last_worker: OrderedDict[int, str] = OrderedDict()
 
     def choose(self, keys: Sequence[int], candidates: Sequence[Chosen]) -> Chosen:
         if not keys or len(candidates) == 1:
@@ -50,14 +49,14 @@ class Router:
         bound = math.ceil(self._load_factor * mean)
         with_room = {each.address: each for each in candidates if each.load < bound}
         for key in reversed(keys):
-            if home := with_room.get(self._homes.get(key, "")):
-                return home
+            if cached := with_room.get(self._last_worker.get(key, "")):
+                return cached
         return with_room[max(with_room, key=lambda name: xxh3_64_intdigest(name.encode(), keys[0]))]
 
     def remember(self, keys: Sequence[int], address: str) -> None:
         """Note where a prompt was sent."""
         for key in reversed(keys):  # Early blocks are the most shared, so they are kept longest.
-            self._homes[key] = address
-            self._homes.move_to_end(key)
-        while len(self._homes) > REMEMBERED_BLOCKS:
-            self._homes.popitem(last=False)
+            self._last_worker[key] = address
+            self._last_worker.move_to_end(key)
+        while len(self._last_worker) > REMEMBERED_BLOCKS:
+            self._last_worker.popitem(last=False)

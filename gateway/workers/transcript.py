@@ -1,4 +1,4 @@
-"""What a request's reader has been given, so that another worker can carry on from there."""
+"""A request's output so far, from which another worker can resume it."""
 
 from dataclasses import replace
 
@@ -12,14 +12,14 @@ class Transcript:
 
     def __init__(self, request: GenerationRequest) -> None:
         self.fingerprint = ""
-        """Once the reader has seen one, only workers that have it may continue."""
+        """That of the first worker to accept the request. Only its equals may resume it."""
         self.token_ids: list[int] = []
         self._request = request
         self._cached_tokens = 0
         self._steered = False
 
-    def remainder(self) -> GenerationRequest:
-        """The request that yields what is still to come."""
+    def resume_request(self) -> GenerationRequest:
+        """The request that generates the rest of the output."""
         request = self._request
         if not self.token_ids:
             return request
@@ -30,7 +30,7 @@ class Transcript:
         )
 
     def record(self, event: TokenEvent) -> bool:
-        """Note an event and make it the request's own. Return whether it is news to the reader."""
+        """Store an event's tokens and hide the failover in it. False for a second acceptance."""
         if event.fingerprint:
             if self.fingerprint:
                 return False

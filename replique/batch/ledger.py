@@ -1,4 +1,4 @@
-"""What one shard has to do: its input, less what the output already holds."""
+"""An index of one shard's input lines, and of which ones the output already answers."""
 
 import hashlib
 import sqlite3
@@ -29,11 +29,11 @@ class Job:
     number: int
     custom_id: Any
     request: Request | RequestError
-    """With its seed, or else what is wrong with the line."""
+    """The request with its seed filled in, or the error in the line."""
 
 
 class Ledger:
-    """Kept in a private, nameless SQLite file, so that memory does not grow with the input.
+    """Kept in a temporary SQLite file, so that memory does not grow with the input.
 
     The shard's lines are copied into it, so a change to the input cannot disturb a running job.
     """
@@ -111,8 +111,8 @@ class Ledger:
             if str(method := value.get("method") or "POST").strip().upper() != "POST":
                 raise RequestError("method", f"must be POST, got {method!r:.40}")
             request = Request.read(value).with_seed(derive_seed(self._seed, custom_id))
-            if strays := value.keys() & _BODY_FIELDS:
-                raise RequestError(min(strays), "would have no effect here; move it into body")
+            if misplaced := value.keys() & _BODY_FIELDS:
+                raise RequestError(min(misplaced), "would have no effect here; move it into body")
         except RequestError as error:
             return Job(number, custom_id, error)
         return Job(number, custom_id, request)

@@ -13,8 +13,8 @@ Json = dict[str, Any]
 
 MAX_LINE_CHARACTERS = 2**28
 _UNDECODABLE = "\udcff"
-"""Stands for bytes that are not text. No valid file decodes to it, as it is half a character."""
-_PADDING = " \t\n\ufeff\x1a"  # Joined files have a BOM within, and DOS tools end with Ctrl-Z.
+"""Replaces bytes that cannot be decoded. It is a lone surrogate, so no valid text has it."""
+_PADDING = " \t\n\ufeff\x1a"  # Concatenated files have inner BOMs; DOS files end in Ctrl-Z.
 _NOT_TEXT = {
     b"\x1f\x8b": "is compressed; unpack it first, as in <(zcat FILE)",
     b"\x28\xb5\x2f\xfd": "is compressed; unpack it first, as in <(zstdcat FILE)",
@@ -25,7 +25,7 @@ _NOT_TEXT = {
 
 class Line(NamedTuple):
     number: int
-    """As an editor counts, blank lines included."""
+    """From 1, counting blank lines."""
     text: str
 
     def parse(self) -> Json:

@@ -1,4 +1,4 @@
-"""Working on many items at once, and still delivering their outcomes in order."""
+"""A concurrent map that delivers its outcomes in order, through a bounded reorder buffer."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Iterable
@@ -17,22 +17,22 @@ async def in_order(
     weigh: Callable[[Outcome], int],
     max_held: int,
 ) -> None:
-    """Outcomes wait for slower ones before them. While they weigh over `max_held`, none start."""
+    """No new item starts while the buffered outcomes weigh more than `max_held`."""
     numbered = enumerate(items)
     held: dict[int, Outcome] = {}
-    due = weight = 0
+    next_position = weight = 0
     has_room = asyncio.Event()
     has_room.set()
 
-    async def run_lane() -> None:
-        nonlocal due, weight
+    async def run_task() -> None:
+        nonlocal next_position, weight
         for position, item in numbered:
             held[position] = outcome = await work(item)
             weight += weigh(outcome)
-            while due in held:
-                weight -= weigh(held[due])
-                deliver(held.pop(due))
-                due += 1
+            while next_position in held:
+                weight -= weigh(held[next_position])
+                deliver(held.pop(next_position))
+                next_position += 1
             if weight > max_held:
                 has_room.clear()
             else:
@@ -40,8 +40,8 @@ async def in_order(
             await has_room.wait()
 
     try:
-        async with asyncio.TaskGroup() as lanes:
+        async with asyncio.TaskGroup() as tasks:
             for _ in range(concurrency):
-                lanes.create_task(run_lane())
+                tasks.create_task(run_task())
     except ExceptionGroup as errors:
         raise errors.exceptions[0] from None

@@ -11,7 +11,7 @@ from replique.errors import RequestError
 
 RECORD_VERSION = 1
 RECORD_START = b'{"id":"batch_req_'
-"""How every record that we write begins, which tells one cut short from someone else's data."""
+"""Every record begins with this, so a truncated one can be told from someone else's data."""
 
 _ROUTES_BY_FIELD = {
     "messages": "/v1/chat/completions",
@@ -45,7 +45,7 @@ class Request:
         return any(self.body.get(name) is not None for name in ("seed", "sampling_seed"))
 
     def with_seed(self, seed: Any) -> "Request":
-        """The same, with this seed unless it has its own."""
+        """The request with this seed, unless it has its own."""
         return self if self.has_seed else Request(self.url, {**self.body, "seed": seed})
 
     def digest(self) -> bytes:
@@ -61,9 +61,9 @@ class Record:
 
     @classmethod
     def read(cls, value: Json) -> "Record | None":
-        """None for the record of a failed line, which claims nothing about the model.
+        """The record on a line, or None if it is an error's.
 
-        A request's body and its reply may also stand bare, as a client would save them.
+        `request` and `response` may also be plain bodies, as a client would save them.
         """
         version = value.get("version", RECORD_VERSION)
         if version != RECORD_VERSION:

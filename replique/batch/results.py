@@ -32,7 +32,7 @@ class ResultsFile:
         except StartupError:
             os.close(self._descriptor)
             raise
-        self._size = self._whole_size = os.fstat(self._descriptor).st_size
+        self._size = self._intact_size = os.fstat(self._descriptor).st_size
         self._lacks_newline = False
         self._synced = time.monotonic()
 
@@ -40,20 +40,20 @@ class ResultsFile:
         """Each line with its record, or None for an error's. Read them all before appending."""
         with self._reporting("read"), open(self._descriptor, "rb", closefd=False) as file:
             for number, line in enumerate(file, 1):
-                if _is_cut_short(line):
-                    self._whole_size -= len(line)
+                if _is_truncated(line):
+                    self._intact_size -= len(line)
                     continue
                 self._lacks_newline = not line.endswith(b"\n")
                 if line.strip():
                     yield line.strip() + b"\n", self._read_record(number, line)
 
-    def mend(self) -> None:
+    def repair(self) -> None:
         """Drop the part of a record that a kill left behind."""
         self._check_unchanged()
-        if self._whole_size < self._size:
+        if self._intact_size < self._size:
             with self._reporting("written"):
-                os.ftruncate(self._descriptor, self._whole_size)
-            self._size = self._whole_size
+                os.ftruncate(self._descriptor, self._intact_size)
+            self._size = self._intact_size
         if self._lacks_newline:
             self.append(b"\n")
 
@@ -112,7 +112,7 @@ class ResultsFile:
             raise StartupError(f"{self.path} cannot be {action}: {error.strerror}.") from error
 
 
-def _is_cut_short(line: bytes) -> bool:
+def _is_truncated(line: bytes) -> bool:
     if line.endswith(b"\n"):
         return False
     with suppress(ValueError):

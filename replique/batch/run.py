@@ -44,7 +44,7 @@ class _Outcome(NamedTuple):
 def run_batch(
     source: Path, destination: Path, shard: Shard, seed: int, settings: Namespace
 ) -> Summary:
-    """Whatever can be refused without the model is refused before it loads."""
+    """The files are checked before the model loads, so that a mistake is reported at once."""
     try:
         with closing(Ledger(shard, seed)) as ledger:
             ledger.read_input(source)
@@ -75,7 +75,7 @@ class Batch:
 
     async def run(self) -> Summary:
         with self._progress:
-            self._results.mend()
+            self._results.repair()
             await in_order(
                 self._ledger.jobs(),
                 self._answer,
@@ -97,7 +97,7 @@ class Batch:
             tokens = usage.get("completion_tokens") or usage.get("output_tokens", 0)
             return _Outcome(Record(job.custom_id, job.request, reply).to_line())
         except UnavailableError:
-            raise  # No fault of this line. The next run takes it up again.
+            raise  # The line is not at fault, so it gets no error record.
         except Exception as error:
             if not isinstance(error, RepliqueError):
                 logger.exception(f"Line {job.number} met an internal error")
@@ -110,10 +110,10 @@ class Batch:
         body = decode(encode(request.body))  # The server's own limits on a body.
         reply = await self._api.call(request.url, body | {"return_token_ids": True})
         try:
-            json.dumps(body, allow_nan=False)  # Only now, so that a field can refuse it by name.
+            json.dumps(body, allow_nan=False)  # After the call, whose error would name the field.
         except ValueError:
             raise RequestError("body", "has NaN or Infinity, which JSON lacks; use null") from None
-        if not body.get("return_token_ids"):  # The request is recorded, so these would repeat it.
+        if not body.get("return_token_ids"):  # The record has the prompt already.
             for part in (reply, *reply.get("choices", ())):
                 part.pop("prompt_token_ids", None)
         return reply

@@ -9,7 +9,7 @@ from replique.errors import RepliqueError
 from replique.runtime.discovery import server_url
 
 OPTIONAL_FIELDS: dict[str, Any] = {"logprobs": True, "top_k": 1, "repetition_penalty": 1.1}
-"""Fields that not every server takes, each with a value to try it by."""
+"""Fields that not every server takes, each with a value to probe it with."""
 
 
 class CheckError(RepliqueError):

@@ -77,8 +77,8 @@ def perform(
     experiment: Experiment, chat: Callable[[Body], Reply], concurrency: int
 ) -> list[tuple[Reply, Reply]]:
     """Each reply under load, after the reply that the same request got alone."""
-    crowd = list(experiment.bodies) * experiment.copies
-    total = len(experiment.bodies) + len(crowd) * experiment.rounds
+    under_load = list(experiment.bodies) * experiment.copies
+    total = len(experiment.bodies) + len(under_load) * experiment.rounds
     pairs: list[tuple[Reply, Reply]] = []
     with tqdm(total=total, desc=experiment.name, leave=False, disable=None) as progress:
 
@@ -90,7 +90,7 @@ def perform(
         alone = [send(body) for body in experiment.bodies] * experiment.copies
         with ThreadPoolExecutor(concurrency) as threads:
             for _ in range(experiment.rounds):
-                pairs += zip(alone, threads.map(send, crowd), strict=True)
+                pairs += zip(alone, threads.map(send, under_load), strict=True)
     return pairs
 
 

@@ -1,4 +1,4 @@
-"""How many replies differ, and where they first part."""
+"""How many replies differ, and where they first diverge."""
 
 from collections.abc import Sequence
 from itertools import zip_longest
@@ -10,20 +10,20 @@ _CONTEXT_CHARACTERS = 30
 
 
 def summarize(pairs: Sequence[tuple[Reply, Reply]]) -> list[str]:
-    """Lines about (reference, reply) pairs."""
+    """The report's lines, from pairs of a reply sent alone and the same under load."""
     in_text = [(alone, loaded) for alone, loaded in pairs if alone.text != loaded.text]
     in_logprobs = [(alone, loaded) for alone, loaded in pairs if alone != loaded]
     lines = [f"{len(in_logprobs)} of {len(pairs)} replies differ"]
     if in_logprobs:
         lines[0] += f": {len(in_text)} in text, {len(in_logprobs) - len(in_text)} in logprobs only"
     if in_text:
-        lines += _text_parting(in_text)
-    if partings := [(a, b) for a, b in in_logprobs if a.logprobs != b.logprobs]:
-        lines.append(_logprob_parting(partings))
+        lines += _text_divergence(in_text)
+    if diverging := [(a, b) for a, b in in_logprobs if a.logprobs != b.logprobs]:
+        lines.append(_logprob_divergence(diverging))
     return lines
 
 
-def _text_parting(pairs: Sequence[tuple[Reply, Reply]]) -> list[str]:
+def _text_divergence(pairs: Sequence[tuple[Reply, Reply]]) -> list[str]:
     index, *texts = min((_first_difference(a.text, b.text), a.text, b.text) for a, b in pairs)
     window = slice(max(index - _CONTEXT_CHARACTERS, 0), index + _CONTEXT_CHARACTERS)
     return [
@@ -33,7 +33,7 @@ def _text_parting(pairs: Sequence[tuple[Reply, Reply]]) -> list[str]:
     ]
 
 
-def _logprob_parting(pairs: Sequence[tuple[Reply, Reply]]) -> str:
+def _logprob_divergence(pairs: Sequence[tuple[Reply, Reply]]) -> str:
     index, *rows = min(
         (_first_difference(a.logprobs, b.logprobs), a.logprobs, b.logprobs) for a, b in pairs
     )

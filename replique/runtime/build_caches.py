@@ -40,26 +40,26 @@ _private_folder: Path | None = None
 def use_build_caches(private: bool = False) -> None:
     """Send build caches to a node-local folder, for this process and those that it starts.
 
-    The folder is shared by the user's processes, and a cache that the environment already places
-    stays there if it can be written. With `private`, all go to a folder that is removed at exit.
+    The folder is shared by the user's processes. A cache whose variable is already set keeps its
+    folder, if that is writable. With `private`, all go to a folder that is removed at exit.
     """
     global _private_folder
     with _lock:
-        unplaced = [name for name in _CACHE_FOLDERS if private or not _is_placed(name)]
-        if not unplaced:
+        unset = [name for name in _CACHE_FOLDERS if private or not _is_set_and_usable(name)]
+        if not unset:
             return
         folder = None if private else _shared_folder()
         if folder is None:
             folder = _private_folder = _private_folder or _new_private_folder()
         if folder is None:
             return  # Nowhere is writable. The CPU kernels then compile in memory.
-        for name in unplaced:
+        for name in unset:
             os.environ[name] = str(folder / _CACHE_FOLDERS[name])
         if numba_config := sys.modules.get("numba.core.config"):
             numba_config.reload_config()
 
 
-def _is_placed(variable: str) -> bool:
+def _is_set_and_usable(variable: str) -> bool:
     if not os.environ.get(variable):
         return False
     folder = Path(os.environ[variable]).absolute()
@@ -83,13 +83,13 @@ def _shared_folder() -> Path | None:
         folder = scratch / f"replique-{os.getuid()}"
         with contextlib.suppress(OSError):
             folder.mkdir(mode=0o700, exist_ok=True)
-            if _is_ours_alone(folder):
+            if _is_private(folder):
                 return folder
     return None
 
 
-def _is_ours_alone(folder: Path) -> bool:
-    """Cached code gets run, so nobody else may have been able to put it there."""
+def _is_private(folder: Path) -> bool:
+    """Cached code is executed, so no other user may be able to write to its folder."""
     status = folder.lstat()
     return (
         stat.S_ISDIR(status.st_mode)
@@ -119,9 +119,9 @@ def _remove_if_creator(folder: Path, creator: int) -> None:
 
 
 def _remove_if_abandoned(folder: Path) -> None:
-    """Clear up after a killed job. A new folder is spared, as its owner may not hold it yet."""
+    """Remove a killed job's folder. A new one is kept, as its owner may not have locked it yet."""
     with contextlib.suppress(OSError):
-        if _is_ours_alone(folder) and time.time() - folder.stat().st_mtime > _NEW_FOLDER_SECONDS:
+        if _is_private(folder) and time.time() - folder.stat().st_mtime > _NEW_FOLDER_SECONDS:
             descriptor = os.open(folder, os.O_RDONLY)
             try:
                 fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)

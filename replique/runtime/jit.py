@@ -1,8 +1,8 @@
 """numba's `njit`, with a disk cache that many processes can fill at once.
 
-numba's own cache writes at import, fails the call when the disk is full, misses edits to a callee
-in another file, and numbers its files through an index that racing processes can cross, so that
-one signature loads another's code. Here each compiled signature is one file, named for its inputs.
+numba's own cache writes at import, fails the call when the disk is full, and misses edits to a
+callee in another file. Racing processes can also corrupt its index, so that one signature loads
+another's code. This cache is content-addressed: one file for each compiled signature.
 """
 
 import contextlib
@@ -92,7 +92,7 @@ def _hash_sources(folder: Path) -> str:
 
 
 def _identify(value: Any) -> object:
-    """A function by its place and what it closes over, the same in every process."""
+    """A key for a function and its closure, which is the same in every process."""
     function = getattr(value, "py_func", None) or getattr(value, "_defn", value)
     if not hasattr(function, "__code__"):
         return str(value) if isinstance(value, numba.types.Type) else serialize.dumps(value)

@@ -28,7 +28,7 @@ LATENCY_BUCKETS = (
 """Seconds: from one mask to one long request."""
 
 _RECORD_FIELDS = {*vars(logging.makeLogRecord({})), "message", "asctime", "color_message"}
-_CHOICE_AND_ATTEMPT = re.compile(r"\.\d+#\d+$")  # A gateway numbers them; logs keep one id.
+_CHOICE_AND_ATTEMPT = re.compile(r"\.\d+#\d+$")  # Stripped, so that logs share one id.
 _URL_PASSWORD = re.compile(r"(\w://[^/\s:@]*:)[^/\s]*@")
 
 
@@ -83,7 +83,7 @@ class LogFormatter(logging.Formatter):
         if error is None:
             return ""
         if hasattr(record, "request_id") and not self._verbose:
-            # An exception raised over a request may quote it.
+            # The exception's message may quote the request, so it is left out.
             return "".join(traceback.format_tb(error.__traceback__)) + type(error).__name__
         return "".join(traceback.format_exception(error))
 

@@ -14,7 +14,7 @@ _LOG_SECONDS = 30
 class Progress:
     """Counts finished items and their tokens. Work that ends within a second prints nothing.
 
-    A log cannot be redrawn, so there the bar is a whole line now and then.
+    A log cannot be redrawn, so it gets the bar as a new line every 30 seconds.
     """
 
     def __init__(self, total: int | None, unit: str, shown: bool = True, done: int = 0) -> None:
@@ -26,7 +26,7 @@ class Progress:
         self._started = time.monotonic()
         self._due = self._started + _QUIET_SECONDS
         self._width = 0
-        """Of the bar that stands on the screen."""
+        """Of the bar now on the screen."""
 
     def advance(self, tokens: int) -> None:
         self._done += 1
@@ -35,7 +35,7 @@ class Progress:
             self._draw()
 
     def print(self, line: str, file: TextIO) -> None:
-        """Write a line without tearing the bar, and whatever characters it has."""
+        """Clear the bar and print a line, escaping characters that the file cannot encode."""
         if self._file and self._width:
             print(f"\r{'':{self._width}}\r", end="", file=self._file, flush=True)
             self._width = 0

@@ -45,7 +45,7 @@ _CHANNEL_OPTIONS = (
 
 @dataclass(frozen=True, slots=True)
 class Security:
-    """How services prove themselves to each other. The default is plain and open."""
+    """Authentication and TLS between services. The default has neither."""
 
     secret: str | None = field(default=None, repr=False)
     """Every call but a health check must carry it."""
@@ -121,7 +121,7 @@ class RpcServer:
 
 
 class _Health(health_pb2_grpc.HealthServicer):  # type: ignore[misc]
-    """Asks at each check, since a hung loop cannot report itself."""
+    """Calls `healthy` on every check, since a hung step loop could not update a stored status."""
 
     def __init__(self, service: str, healthy: Callable[[], bool]) -> None:
         self._services = ("", service)

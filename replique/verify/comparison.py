@@ -7,10 +7,11 @@ from replique.batch.lines import Json
 from replique.errors import RequestError
 from replique.frontend.fields import join_path
 
-_NOT_THE_MODELS = ("id", "created", "created_at", "model", "max_output_tokens", "_request_id")
-"""A reply's own fields that say nothing of the output."""
+_IGNORED = ("id", "created", "created_at", "model", "max_output_tokens", "_request_id")
+"""Top-level fields that are not part of the output."""
 _VARYING = ("prompt_tokens_details", "input_tokens_details")
-_ESSENTIAL = (
+"""Prefix cache hits, which differ between runs."""
+_REQUIRED = (
     *("message", "role", "content", "text", "tool_calls", "function", "name", "arguments"),
     *("finish_reason", "logprobs", "steered", "output", "status", "type"),
 )
@@ -30,50 +31,50 @@ def outputs(reply: Json) -> list[list[int]]:
 
 def first_difference(recorded: Json, replayed: Json) -> str | None:
     """Tokens come first, since all the rest follows from them."""
-    claimed, actual = outputs(recorded), outputs(replayed)
-    if len(claimed) != len(actual):
-        return f"it has {len(claimed)} choices, but the request asks for {len(actual)}"
-    for index, pair in enumerate(zip(claimed, actual, strict=True)):
+    recorded_ids, replayed_ids = outputs(recorded), outputs(replayed)
+    if len(recorded_ids) != len(replayed_ids):
+        return f"it has {len(recorded_ids)} choices, but the request asks for {len(replayed_ids)}"
+    for index, pair in enumerate(zip(recorded_ids, replayed_ids, strict=True)):
         if difference := _token_difference(*pair):
-            return f"choice {index}: {difference}" if len(actual) > 1 else difference
-    stated = {name: value for name, value in recorded.items() if name not in _NOT_THE_MODELS}
+            return f"choice {index}: {difference}" if len(replayed_ids) > 1 else difference
+    stated = {name: value for name, value in recorded.items() if name not in _IGNORED}
     return _difference("", stated, replayed)
 
 
-def _token_difference(claimed: list[int], actual: list[int]) -> str | None:
-    if claimed == actual:
+def _token_difference(recorded: list[int], replayed: list[int]) -> str | None:
+    if recorded == replayed:
         return None
-    same = _common_length(claimed, actual)
-    if same == len(claimed):
-        return f"token {same} is missing; the model goes on with {actual[same]}"
-    if same == len(actual):
-        return f"token {same} is {claimed[same]}, but the model's reply has ended"
-    return f"token {same} is {claimed[same]}, but the model gives {actual[same]}"
+    same = _common_length(recorded, replayed)
+    if same == len(recorded):
+        return f"token {same} is missing; the model goes on with {replayed[same]}"
+    if same == len(replayed):
+        return f"token {same} is {recorded[same]}, but the model's reply has ended"
+    return f"token {same} is {recorded[same]}, but the model gives {replayed[same]}"
 
 
-def _difference(path: str, claimed: Any, actual: Any) -> str | None:
-    if isinstance(claimed, dict) and isinstance(actual, dict):
+def _difference(path: str, recorded: Any, replayed: Any) -> str | None:
+    if isinstance(recorded, dict) and isinstance(replayed, dict):
         # Clients write null for the fields that a reply did not have.
         steps = [
             name
-            for name in {**actual, **claimed}
-            if name not in _VARYING and (name in _ESSENTIAL or claimed.get(name) is not None)
+            for name in {**replayed, **recorded}
+            if name not in _VARYING and (name in _REQUIRED or recorded.get(name) is not None)
         ]
-        pairs = [(name, claimed.get(name), actual.get(name)) for name in steps]
-    elif isinstance(claimed, list) and isinstance(actual, list):
-        if len(claimed) != len(actual):
-            return f"{path} has {len(claimed)} entries, but the model gives {len(actual)}"
-        pairs = list(zip(range(len(actual)), claimed, actual, strict=True))
-    elif claimed == actual or (claimed == [] and actual is None):
+        pairs = [(name, recorded.get(name), replayed.get(name)) for name in steps]
+    elif isinstance(recorded, list) and isinstance(replayed, list):
+        if len(recorded) != len(replayed):
+            return f"{path} has {len(recorded)} entries, but the model gives {len(replayed)}"
+        pairs = list(zip(range(len(replayed)), recorded, replayed, strict=True))
+    elif recorded == replayed or (recorded == [] and replayed is None):
         return None
-    elif isinstance(claimed, str) and isinstance(actual, str) and len(claimed + actual) > 60:
-        same = _common_length(claimed, actual)
+    elif isinstance(recorded, str) and isinstance(replayed, str) and len(recorded + replayed) > 60:
+        same = _common_length(recorded, replayed)
         return (
-            f"{path} has {claimed[same:][:30]!r} at character {same}, "
-            f"but the model gives {actual[same:][:30]!r}"
+            f"{path} has {recorded[same:][:30]!r} at character {same}, "
+            f"but the model gives {replayed[same:][:30]!r}"
         )
     else:
-        return f"{path} is {_shown(claimed)}, but the model gives {_shown(actual)}"
+        return f"{path} is {_shown(recorded)}, but the model gives {_shown(replayed)}"
     for step, *values in pairs:
         if values[0] != values[1] and (found := _difference(join_path(path, step), *values)):
             return found

@@ -13,8 +13,9 @@ from replique.errors import RequestError
 _LIMITS = ("max_completion_tokens", "max_output_tokens", "max_tokens", "max_new_tokens")
 """In order of precedence."""
 _DELIVERY = ("model", "stream", "stream_options", "draft_token_ids")
-"""Fields that never change a reply. The fingerprint says which model it is from, not a name."""
+"""Fields that are dropped, since they never change a reply. The fingerprint names the model."""
 _SHAPED_BY_LIMIT = ("finish_within_limit", "truncate_prompt_tokens")
+"""With one of these, another token limit would give other tokens."""
 
 
 class Target(Protocol):
@@ -37,14 +38,14 @@ async def replay(record: Record, outputs: list[list[int]], target: Target) -> Js
         try:
             return await target.call(request.url, body | shortcuts)
         except RequestError as error:
-            # A false draft, or a limit past the context: the reply is then had the slow way.
+            # The draft may be invalid, or the limit past the context. Retry without that one.
             if not shortcuts:
                 raise
             shortcuts.pop(error.field if error.field in shortcuts else next(reversed(shortcuts)))
 
 
 def _tight_limit(body: Json, outputs: list[list[int]]) -> Json:
-    """One token past the record shows that it was cut short, and a false one costs no more."""
+    """Stop one token past the record: enough to show a missing token, and it bounds the cost."""
     limit = max(map(len, outputs), default=0) + 1
     own = next((body[name] for name in _LIMITS if body.get(name) is not None), None)
     tighter = own is None or (isinstance(own, int) and own > limit)
