@@ -18,7 +18,7 @@ from replique.errors import RequestError
 from replique.frontend import Chat, Completion, Delta, LogprobOptions
 from replique.frontend.fields import Flag
 from replique.frontend.options import TopCount
-from replique.text.tools.parser import CallDelta
+from replique.text.replies.parts import PartDelta
 
 
 class ChatRequest(ChoicesRequest, Chat):
@@ -68,7 +68,7 @@ class ChatExchange(ChoicesExchange):
         message: Json = {"role": "assistant", "content": completion.text, "refusal": None}
         if completion.calls:
             message["content"] = completion.text or None
-            message["tool_calls"] = [call.as_json() for call in completion.calls]
+            message["tool_calls"] = [call.as_tool_call() for call in completion.calls]
         return {"message": message, "logprobs": self._logprobs(completion.logprobs)}
 
     def opening(self) -> bytes:
@@ -78,32 +78,34 @@ class ChatExchange(ChoicesExchange):
             "logprobs": None,
             "finish_reason": None,
         }
+        first = self._prompt_token_ids() | self.warnings()
         return b"".join(
-            self.chunk({"index": index, **role}, None if index else self._prompt_token_ids())
+            self.chunk({"index": index, **role}, None if index else first)
             for index in range(len(self.completions))
         )
 
     def delta_choice(self, delta: Delta) -> Json:
-        news: Json = {"content": delta.text} if delta.text else {}
-        if delta.calls:
-            news["tool_calls"] = [self._call(delta.choice, call) for call in delta.calls]
-        return {"delta": news, "logprobs": self._logprobs(delta.logprobs)}
+        added: Json = {}
+        for piece in delta.parts:
+            if piece.part.kind == "call":
+                added.setdefault("tool_calls", []).append(_call_delta(piece))
+            else:
+                added["content"] = added.get("content", "") + piece.text
+        return {"delta": added, "logprobs": self._logprobs(delta.logprobs)}
 
-    def _call(self, choice: int, call: CallDelta) -> Json:
-        if call.name is None:
-            return {"index": call.position, "function": {"arguments": call.arguments}}
-        return {
-            "index": call.position,
-            "id": self.completions[choice].calls[call.position].id,
-            "type": "function",
-            "function": {"name": call.name, "arguments": call.arguments},
-        }
-
-    def _logprobs(self, scores: Sequence[TokenLogprobs]) -> Json | None:
+    def _logprobs(self, logprobs: Sequence[TokenLogprobs]) -> Json | None:
         if not self.request.logprobs:
             return None
-        return {"content": self._writer.entries(scores), "refusal": None}
+        return {"content": self._writer.entries(logprobs), "refusal": None}
 
     def _prompt_token_ids(self) -> Json:
         wanted = self.request.return_token_ids
         return {"prompt_token_ids": self.completions[0].prompt_ids} if wanted else {}
+
+
+def _call_delta(piece: PartDelta) -> Json:
+    call = piece.part
+    if not piece.is_first:
+        return {"index": call.position, "function": {"arguments": piece.text}}
+    function = {"name": call.name, "arguments": piece.text}
+    return {"index": call.position, "id": call.id, "type": "function", "function": function}

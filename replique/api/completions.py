@@ -79,10 +79,10 @@ class CompletionsExchange(ChoicesExchange):
     def delta_choice(self, delta: Delta) -> Json:
         return self._choice(delta.choice, delta.text, delta.logprobs)
 
-    def scores_in(self, deltas: Sequence[Delta]) -> int:
+    def count_logprobs(self, deltas: Sequence[Delta]) -> int:
         beginning = {delta.choice for delta in deltas if delta.choice not in self._begun}
         echoed = sum(self.completions[index].prompt_logprob_count for index in beginning)
-        return super().scores_in(deltas) + echoed
+        return super().count_logprobs(deltas) + echoed
 
     def _choice(self, index: int, text: str, entries: Sequence[TokenLogprobs]) -> Json:
         """The next piece of a choice. The first also has what is reported of the prompt."""

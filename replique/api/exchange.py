@@ -31,12 +31,12 @@ class Events(NamedTuple):
     """Some events of a stream, yet to be written."""
 
     write: Callable[[], bytes]
-    scores: int = 0
-    """The logprobs in them. With many, `write` runs on another thread while the output grows."""
+    logprob_count: int = 0
+    """With many logprobs, `write` runs on another thread while the output grows."""
 
 
 class Exchange(ABC):
-    """One request: the completions it needs, and their wording as a whole reply or a stream."""
+    """One request: the completions it needs, and their rendering as one reply or a stream."""
 
     completions: list[Completion]
     streams: bool
@@ -58,6 +58,11 @@ class Exchange(ABC):
     def failure(self, error: Exception) -> bytes:
         """The last event of a stream that could not be finished."""
         return event(describe(error)[1])
+
+    def warnings(self) -> Json:
+        """The reply's `warnings` field, which is left out when there are none."""
+        warnings = self.completions[0].warnings
+        return {"warnings": warnings} if warnings else {}
 
 
 class StreamOptions(Fields):
@@ -120,7 +125,8 @@ class ChoicesExchange(Exchange):
             if self._request.return_token_ids:
                 choice["token_ids"] = completion.token_ids
             choices.append(choice)
-        return {**self._envelope(self.whole_object), "choices": choices, "usage": self._usage()}
+        envelope = self._envelope(self.whole_object) | self.warnings()
+        return {**envelope, "choices": choices, "usage": self._usage()}
 
     def opening(self) -> bytes:
         self._chunk = self._envelope(self.chunk_object)
@@ -129,7 +135,7 @@ class ChoicesExchange(Exchange):
         return b""
 
     def events(self, deltas: Sequence[Delta]) -> Events:
-        return Events(partial(self._chunks, deltas), self.scores_in(deltas))
+        return Events(partial(self._chunks, deltas), self.count_logprobs(deltas))
 
     def _chunks(self, deltas: Sequence[Delta]) -> bytes:
         events = []
@@ -146,8 +152,8 @@ class ChoicesExchange(Exchange):
             events.append(self.chunk(choice))
         return b"".join(events)
 
-    def scores_in(self, deltas: Sequence[Delta]) -> int:
-        return sum(len(score.top) + 1 for delta in deltas for score in delta.logprobs)
+    def count_logprobs(self, deltas: Sequence[Delta]) -> int:
+        return sum(len(entry.top) + 1 for delta in deltas for entry in delta.logprobs)
 
     def closing(self) -> bytes:
         if not self._request.stream_options.include_usage:

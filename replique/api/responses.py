@@ -78,22 +78,19 @@ class ResponsesExchange(Exchange):
 
     def _delta_events(self, delta: Delta) -> Iterator[bytes]:
         self._unsent_logprobs += self._writer.entries(delta.logprobs)
-        if delta.text:
-            if not self._place:
-                yield from self._open_message()
-            logprobs, self._unsent_logprobs = self._unsent_logprobs, []
-            yield self._event(
-                "output_text.delta", **self._place, delta=delta.text, logprobs=logprobs
-            )
-        for call in delta.calls:
-            if call.name is not None:
+        for part, text, is_first in delta.parts:
+            if part.kind == "text":
+                if is_first:
+                    yield from self._open_message()
+                logprobs, self._unsent_logprobs = self._unsent_logprobs, []
+                yield self._event("output_text.delta", **self._place, delta=text, logprobs=logprobs)
+                continue
+            if is_first:
                 yield from self._close_item("completed")
-                self._open_call = call.position
-                yield self._open_item(self._call(call.position) | {"arguments": ""})
-            if call.arguments:
-                yield self._event(
-                    "function_call_arguments.delta", **self._place, delta=call.arguments
-                )
+                self._open_call = part.position
+                yield self._open_item(self._call(part.position) | {"arguments": ""})
+            if text:
+                yield self._event("function_call_arguments.delta", **self._place, delta=text)
 
     def _open_message(self) -> Iterator[bytes]:
         yield self._open_item(self._message() | {"content": []})
@@ -145,7 +142,7 @@ class ResponsesExchange(Exchange):
             "status": "completed",
             "call_id": call.id,
             "name": call.name,
-            "arguments": call.arguments,
+            "arguments": call.text,
         }
 
     def _status(self) -> str:
@@ -176,6 +173,7 @@ class ResponsesExchange(Exchange):
             "tools": request.tools,
             "top_p": sampling.top_p,
             "truncation": "disabled",
+            **self.warnings(),
         }
 
     def _usage(self) -> Json:

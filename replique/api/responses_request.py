@@ -18,7 +18,8 @@ from replique.frontend.messages import (
     EarlierCall,
 )
 from replique.frontend.options import TopCount
-from replique.frontend.structured import Answer, ResponseFormat
+from replique.frontend.structured import ResponseFormat
+from replique.text.replies.base import Answer
 
 NOT_STORED = "stored responses are not supported; send the whole conversation as input"
 

@@ -39,7 +39,7 @@ def tokenize(context: Context, body: Json) -> Json:
         special = request.add_special_tokens is not False
         tokens = [tokenizer.encode(each, add_special_tokens=special) for each in request.prompt]
     else:
-        prompt, _ = frontend.render_chat(Chat.parse(body))
+        prompt = frontend.render_chat(Chat.parse(body)).prompt
         frontend.check_overlong(len(prompt.encode()), "messages")
         special = bool(request.add_special_tokens)
         tokens = [tokenizer.encode_escaped(prompt, add_special_tokens=special)]

@@ -3,19 +3,19 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 
 from replique.core.constraints import GrammarSpec
 from replique.core.request import GenerationRequest, SamplingParams, WorkerInfo
 from replique.core.validation import output_limit, validate
 from replique.errors import RequestError
-from replique.frontend.completion import Completion, with_caller_field
+from replique.frontend.completion import Completion, part_id, with_caller_field
 from replique.frontend.options import Options
 from replique.frontend.reader import OutputReader
 from replique.frontend.sampling import stages_with_optional_calls
 from replique.frontend.sizes import constraint_size, request_size
-from replique.frontend.structured import Answer
+from replique.text.replies.base import ReplyGrammar
 from replique.text.tokenizer import Tokenizer
-from replique.text.tools.grammar import CallPlan
 
 
 class CompletionBuilder:
@@ -28,18 +28,19 @@ class CompletionBuilder:
         options: Options,
         sampling: SamplingParams,
         seed: int | None,
-        answer: Answer | None,
-        calls: CallPlan | None,
+        grammar: ReplyGrammar,
+        warnings: list[str],
     ) -> None:
         self._tokenizer = tokenizer
         self._model = model
         self._options = options
-        self._calls = calls
+        self._grammar = grammar
+        self._warnings = warnings
         self._sampling = sampling
         self._seed = seed
-        self._constraint = calls.constraint if calls else answer
+        self._constraint = grammar.constraint
         self._constraint_size = constraint_size(self._constraint)
-        self._free_text = calls.allows_free_text if calls else answer is None
+        self._free_text = grammar.allows_free_text
         if options.finish_within_limit and self._free_text:
             raise RequestError(
                 options.field_path("finish_within_limit"),
@@ -87,11 +88,12 @@ class CompletionBuilder:
 
     def _completion(self, request: GenerationRequest, field: str) -> Completion:
         stages = [request]
-        if self._calls and self._free_text:
+        if request.grammar and self._free_text:
             stages = stages_with_optional_calls(request, self._model)
-        reader = OutputReader(self._tokenizer, self._options, self._calls, self._free_text)
+        call_id = partial(part_id, request.sampling, request.prompt_ids, "call")
+        reader = OutputReader(self._tokenizer, self._options, self._grammar, call_id)
         size = request_size(request) + self._constraint_size
-        return Completion(stages, reader, self._options, self._seed, field, size)
+        return Completion(stages, reader, self._options, self._seed, field, size, self._warnings)
 
     def _drafts(self, completions: int) -> Sequence[Sequence[int]]:
         drafts = self._options.draft_token_ids or [[]]

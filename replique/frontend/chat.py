@@ -2,21 +2,18 @@
 
 from collections.abc import Mapping
 from datetime import date
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 from pydantic import Field
 
-from replique.core.constraints import Choice, Regex
 from replique.errors import RequestError
 from replique.frontend.fields import Fields, Flag, Text
 from replique.frontend.messages import MAX_MESSAGES, ChatMessage
-from replique.frontend.structured import Answer
 from replique.frontend.tools import MAX_TOOLS, Toolbox
 from replique.text.conversation import ConversationAdapter
+from replique.text.replies.base import Answer, PromptState, ReplyFormat, ReplyGrammar
 from replique.text.template import ChatTemplate, TemplateRefusal
 from replique.text.tokenizer import Tokenizer
-from replique.text.tools.formats import ToolFormat
-from replique.text.tools.grammar import CallGrammar, CallPlan
 
 _RESERVED_VARIABLES = ("messages", "tools", "add_generation_prompt", "strftime_now")
 _END_OF_PREFILL = "^40962217~"
@@ -39,29 +36,38 @@ class Chat(ChatSettings):
     messages: list[ChatMessage] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
 
 
+class RenderedChat(NamedTuple):
+    prompt: str
+    """For `Tokenizer.encode_escaped`."""
+    grammar: ReplyGrammar
+    warnings: list[str]
+
+
 class ChatRenderer:
     def __init__(
         self,
         tokenizer: Tokenizer,
         template: ChatTemplate,
-        tool_format: ToolFormat,
+        reply_format: ReplyFormat,
         today: date | None,
     ) -> None:
         self._escape = tokenizer.escape
         self._template = template
-        self._adapter = ConversationAdapter(template, tool_format)
-        self._grammar = CallGrammar(tool_format, tokenizer.control_tokens)
-        self._format = tool_format
+        self._adapter = ConversationAdapter(template, reply_format)
+        self._format = reply_format
         self._today = today
 
-    def render(self, chat: Chat, answer: Answer | None, field: str) -> tuple[str, CallPlan | None]:
-        """The escaped prompt, and the plan for calls if any may be made."""
-        toolbox = Toolbox.read(chat.tools, chat.tool_choice)
-        plan = self._plan(toolbox, answer, chat.parallel_tool_calls)
+    def render(self, chat: Chat, answer: Answer | None, field: str) -> RenderedChat:
+        toolbox = Toolbox.read(chat.tools, chat.tool_choice, chat.parallel_tool_calls)
+        prompt = self._prompt(chat, toolbox, field)
+        grammar = self._format.grammar(toolbox.choice, answer, PromptState(prompt))
+        return RenderedChat(prompt + grammar.prefill, grammar, toolbox.warnings)
+
+    def _prompt(self, chat: Chat, toolbox: Toolbox, field: str) -> str:
         # Escaping comes first, since the adapter's own text may hold real control tokens.
         messages, tools = self._adapter.adapt(
             self._escape([message.for_template() for message in chat.messages]),
-            self._escape(toolbox.shown),
+            self._escape(toolbox.definitions),
         )
         if chat.continue_final_message:
             if chat.add_generation_prompt:
@@ -80,29 +86,7 @@ class ChatRenderer:
             )
         except TemplateRefusal as error:
             raise RequestError(field, f"the model's chat template refuses them: {error}") from None
-        if chat.continue_final_message:
-            prompt = _up_to_end_of_prefill(prompt)
-        if plan and plan.opening:
-            marker = self._format.opening
-            prompt += marker + self._escape(plan.opening.removeprefix(marker))
-        return prompt, plan
-
-    def _plan(self, toolbox: Toolbox, answer: Answer | None, parallel: bool) -> CallPlan | None:
-        if not toolbox.callable:
-            return None
-        if toolbox.forced:
-            return self._grammar.forced(toolbox.callable, parallel=parallel and not toolbox.named)
-        if answer is None:
-            return self._grammar.calls_or_text(toolbox.callable, parallel=parallel)
-        if isinstance(answer, Regex) or self._may_open_a_call(answer):
-            raise RequestError(
-                answer.field, 'a match could be taken for a tool call; set tool_choice to "none"'
-            )
-        return self._grammar.calls_or_answer(toolbox.callable, answer, parallel=parallel)
-
-    def _may_open_a_call(self, answer: Answer) -> bool:
-        options = answer.options if isinstance(answer, Choice) else ()
-        return any(option.startswith(self._format.markers) for option in options)
+        return _up_to_end_of_prefill(prompt) if chat.continue_final_message else prompt
 
 
 def _up_to_end_of_prefill(prompt: str) -> str:

@@ -4,14 +4,14 @@ import hashlib
 from array import array
 from collections.abc import Sequence
 from copy import copy
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Literal, NamedTuple, Self
 
-from replique.core.request import GenerationRequest, TokenEvent, TokenLogprobs
+from replique.core.request import GenerationRequest, SamplingParams, TokenEvent, TokenLogprobs
 from replique.errors import RequestError
 from replique.frontend.options import Options
 from replique.frontend.reader import OutputReader
-from replique.text.tools.parser import CallDelta
+from replique.text.replies.parts import Kind, Part, PartDelta
 
 Finish = Literal["stop", "length", "tool_calls"]
 
@@ -21,22 +21,15 @@ class Delta(NamedTuple):
 
     choice: int
     """The completion's index among those generated together."""
-    text: str
-    calls: Sequence[CallDelta]
+    parts: Sequence[PartDelta]
+    """In order, with at most one entry for each part."""
     token_ids: Sequence[int]
     logprobs: Sequence[TokenLogprobs]
     finish_reason: Finish | None
 
-
-@dataclass(slots=True)
-class ToolCall:
-    id: str
-    name: str
-    arguments: str = ""
-
-    def as_json(self) -> dict[str, object]:
-        function = {"name": self.name, "arguments": self.arguments}
-        return {"id": self.id, "type": "function", "function": function}
+    @property
+    def text(self) -> str:
+        return "".join([each.text for each in self.parts if each.part.kind == "text"])
 
 
 class Completion:
@@ -48,12 +41,12 @@ class Completion:
         seed: int | None,
         prompt_field: str,
         size: int,
+        warnings: list[str],
     ) -> None:
         """`stages` are run in turn, each resuming where the last one reached its limit."""
         self._stages = list(stages)
         self._reader = reader
         self._prompt_field = prompt_field
-        self._text: list[str] = []
         self.options = options
         self.sampling = stages[-1].sampling
         self.prompt_ids = stages[-1].prompt_ids
@@ -61,6 +54,8 @@ class Completion:
         """None if none was given and none is needed."""
         self.size = size
         """The tokens and constraint characters in its request to a worker."""
+        self.warnings = warnings
+        """What was not done as the request asked, each as "field: reason". Choices share it."""
 
         self.request_id = ""
         self.rid = ""
@@ -70,7 +65,7 @@ class Completion:
         """Up to the token that ended the output, which is included."""
         self.logprobs: list[TokenLogprobs] = []
         self.prompt_logprobs: Sequence[TokenLogprobs] = ()
-        self.calls: list[ToolCall] = []
+        self.parts = reader.reply.parts
         self.finish_reason: Finish | None = None
         self.stop: str | int | None = None
         """The stop string or the token that ended the output."""
@@ -79,8 +74,11 @@ class Completion:
 
     @property
     def text(self) -> str:
-        self._text[:] = ["".join(self._text)]
-        return self._text[0]
+        return self._joined("text")
+
+    @property
+    def calls(self) -> list[Part]:
+        return [part for part in self.parts if part.kind == "call"]
 
     @property
     def prompt_logprob_count(self) -> int:
@@ -96,7 +94,7 @@ class Completion:
     def snapshot(self) -> Self:
         """The output so far, for another thread to read while this one grows."""
         frozen = copy(self)
-        frozen._text, frozen.calls = [self.text], list(map(copy, self.calls))
+        frozen.parts = [part.snapshot() for part in self.parts]
         frozen.token_ids, frozen.logprobs = self.token_ids[:], self.logprobs[:]
         return frozen
 
@@ -115,48 +113,45 @@ class Completion:
             self.prompt_logprobs = event.prompt_logprobs or self.prompt_logprobs
 
         ended = finish == "stop"  # The last token is a stop token, and not part of the text.
-        text = ""
         for count, token_id in enumerate(token_ids[:-1] if ended else token_ids, 1):
-            text += reader.feed(token_id)
+            reader.feed(token_id)
             if reader.stop is not None:
                 token_ids, logprobs, finish = token_ids[:count], logprobs[:count], "stop"
                 break
         else:
             if ended:
-                text += reader.feed_end_token(token_ids[-1])
+                reader.feed_end_token(token_ids[-1])
                 self.stop = token_ids[-1]
             elif finish == "length" and self._stages:
                 finish = None
 
-        calls = reader.take_calls()
-        for call in calls:
-            self._record(call)
         if finish:
-            text += reader.flush()
+            reader.finish()
             if reader.stop is not None:
                 self.stop, finish = reader.stop, "stop"
             self.finish_reason = finish = (
                 "tool_calls" if finish == "stop" and self.calls else finish
             )
             self.steered = event.steered
-        self._text.append(text)
         self.token_ids += token_ids
         self.logprobs += logprobs
-        return Delta(choice, text, calls, token_ids, logprobs, finish)
+        return Delta(choice, reader.reply.take_deltas(), token_ids, logprobs, finish)
 
     def with_caller_field(self, error: RequestError) -> RequestError:
         """A worker's error, with its field renamed to the one that the caller wrote."""
         return with_caller_field(error, self.options, self._prompt_field)
 
     def part_id(self, prefix: str, position: int = 0) -> str:
-        """An id for a tool call or message: equal for equal requests, and new in each turn."""
-        key = array("q", [self.sampling.seed, self.sampling.choice, position, *self.prompt_ids])
-        return f"{prefix}_{hashlib.sha256(key).hexdigest()[:24]}"
+        return part_id(self.sampling, self.prompt_ids, prefix, position)
 
-    def _record(self, call: CallDelta) -> None:
-        if call.name is not None:
-            self.calls.append(ToolCall(self.part_id("call", call.position), call.name))
-        self.calls[call.position].arguments += call.arguments
+    def _joined(self, kind: Kind) -> str:
+        return "".join([part.text for part in self.parts if part.kind == kind])
+
+
+def part_id(sampling: SamplingParams, prompt_ids: Sequence[int], prefix: str, position: int) -> str:
+    """An id for a tool call or message: equal for equal requests, and new in each turn."""
+    key = array("q", [sampling.seed, sampling.choice, position, *prompt_ids])
+    return f"{prefix}_{hashlib.sha256(key).hexdigest()[:24]}"
 
 
 def with_caller_field(error: RequestError, options: Options, prompt_field: str) -> RequestError:

@@ -11,17 +11,16 @@ import tokenizers
 from replique.core.request import TokenStream
 from replique.errors import ContextLengthError, RequestError
 from replique.frontend.builder import CompletionBuilder
-from replique.frontend.chat import Chat, ChatRenderer
+from replique.frontend.chat import Chat, ChatRenderer, RenderedChat
 from replique.frontend.completion import Completion, Delta
 from replique.frontend.config import FrontendConfig
 from replique.frontend.generation import Generation
 from replique.frontend.options import LogprobOptions, Options
 from replique.frontend.sampling import model_defaults, random_seed, sampling_params
-from replique.frontend.structured import Answer
+from replique.text.replies.base import Answer, ReplyGrammar
+from replique.text.replies.registry import choose_format
 from replique.text.template import ChatTemplate
 from replique.text.tokenizer import Tokenizer
-from replique.text.tools.formats import choose_format
-from replique.text.tools.grammar import CallPlan
 
 TEXT_VERSION = 1
 """Raised whenever this package or `replique.text` gives some request another prompt or grammar."""
@@ -54,11 +53,11 @@ class Frontend:
         self._defaults = model_defaults(folder) if config.sampling_defaults else {}
         template = ChatTemplate.from_folder(folder, config.chat_template)
         sources = template.sources if template else {}
-        tool_format = choose_format(config.tool_call_parser, "".join(sources.values()))
+        reply_format = choose_format(config.tool_call_parser, "".join(sources.values()))
         self._renderer = None
         if template is not None:
             self._renderer = ChatRenderer(
-                self.tokenizer, template, tool_format, config.template_date
+                self.tokenizer, template, reply_format(self.tokenizer), config.template_date
             )
         self._digest = _digest(
             TEXT_VERSION,
@@ -67,7 +66,7 @@ class Frontend:
             sources,
             template and template.special_tokens,
             str(config.template_date),
-            tool_format.name,
+            reply_format.name,
             self._defaults,
         )
 
@@ -93,9 +92,8 @@ class Frontend:
                 add_special_tokens = options.add_special_tokens is not False
                 prompt = self.tokenizer.encode(prompt, add_special_tokens=add_special_tokens)
             encoded[name] = prompt
-        return self._builder(options, logprob_options, options.answer(options.path), None).build(
-            encoded
-        )
+        grammar = ReplyGrammar.plain(options.answer(options.path))
+        return self._builder(options, logprob_options, grammar, []).build(encoded)
 
     def prepare_chat(
         self,
@@ -105,17 +103,15 @@ class Frontend:
         field: str = "messages",
     ) -> list[Completion]:
         """`options.n` replies to a conversation."""
-        answer = options.answer(options.path)
-        prompt, calls = self.render_chat(chat, answer, field)
+        prompt, grammar, warnings = self.render_chat(chat, options.answer(options.path), field)
         self._check_text(prompt, options, field)
         add_special_tokens = bool(options.add_special_tokens)
         token_ids = self.tokenizer.encode_escaped(prompt, add_special_tokens=add_special_tokens)
-        return self._builder(options, logprob_options, answer, calls).build({field: token_ids})
+        return self._builder(options, logprob_options, grammar, warnings).build({field: token_ids})
 
     def render_chat(
         self, chat: Chat, answer: Answer | None = None, field: str = "messages"
-    ) -> tuple[str, CallPlan | None]:
-        """The prompt for `Tokenizer.encode_escaped`, and the plan for calls if any may be made."""
+    ) -> RenderedChat:
         if self._renderer is None:
             raise RequestError(
                 field, "this model has no chat template; send a prompt, or set --chat-template"
@@ -158,12 +154,12 @@ class Frontend:
         self,
         options: Options,
         logprob_options: LogprobOptions,
-        answer: Answer | None,
-        calls: CallPlan | None,
+        grammar: ReplyGrammar,
+        warnings: list[str],
     ) -> CompletionBuilder:
         sampling, seed = sampling_params(options, logprob_options, self._defaults, self._draw_seed)
         return CompletionBuilder(
-            self.tokenizer, self.stream.info(), options, sampling, seed, answer, calls
+            self.tokenizer, self.stream.info(), options, sampling, seed, grammar, warnings
         )
 
 

@@ -1,67 +1,90 @@
-"""Reads one output's tokens as text and tool calls."""
+"""Turns one output's tokens into the parts of a reply."""
+
+from collections.abc import Callable, Iterable
 
 from replique.frontend.options import Options
 from replique.text.detokenizer import Detokenizer
+from replique.text.replies.base import ReplyGrammar
+from replique.text.replies.parser import ReplyParser
+from replique.text.replies.parts import Chunk, PartsBuilder
 from replique.text.stops import StopScanner
 from replique.text.tokenizer import Tokenizer
-from replique.text.tools.grammar import CallPlan
-from replique.text.tools.parser import CallDelta, CallParser
 
 
 class OutputReader:
-    """Takes tokens singly, so the result cannot depend on how they were grouped on the way.
+    """Takes one token at a time, so the result cannot depend on how events grouped them.
 
     Stop strings apply to free text only. Inside a constraint or a call they would leave output
     that is invalid and yet reported as finished.
     """
 
-    __slots__ = ("_detokenize", "_keep_stop", "_min_tokens", "_parser", "_read", "_stops", "stop")
+    __slots__ = (
+        "_detokenize",
+        "_keep_stop",
+        "_min_tokens",
+        "_parser",
+        "_stops",
+        "_tokens_read",
+        "reply",
+        "stop",
+    )
 
     def __init__(
-        self, tokenizer: Tokenizer, options: Options, calls: CallPlan | None, free_text: bool
+        self,
+        tokenizer: Tokenizer,
+        options: Options,
+        grammar: ReplyGrammar,
+        call_id: Callable[[int], str],
     ) -> None:
+        free_text = grammar.allows_free_text
         shows_controls = free_text and not options.skip_special_tokens
         decode = tokenizer.decode_token_with_controls if shows_controls else tokenizer.decode_token
         self._detokenize = Detokenizer(decode).feed
-        self._parser = CallParser(calls.triggers, calls.opening) if calls else None
+        self._parser = grammar.parse and ReplyParser(grammar.parse, tokenizer, shows_controls)
         self._stops = StopScanner(options.stop) if free_text and options.stop else None
         self._keep_stop = free_text and bool(options.include_stop_str_in_output)
         self._min_tokens = options.min_tokens or 0
-        self._read = 0
+        self._tokens_read = 0
+        self.reply = PartsBuilder(call_id)
         self.stop: str | None = None
         """The stop string that has ended the output."""
 
-    def feed(self, token_id: int) -> str:
-        """Return the text that this token releases."""
-        self._read += 1
-        text = self._detokenize(token_id)
+    def feed(self, token_id: int) -> None:
+        self._tokens_read += 1
+        if self._parser is None:
+            self._add_text(self._detokenize(token_id))
+        else:
+            self._add_chunks(self._parser.feed(token_id))
+
+    def feed_end_token(self, token_id: int) -> None:
+        if self._keep_stop:
+            self.feed(token_id)
+
+    def finish(self) -> None:
+        """Add what was held back, now that the output has ended."""
         if self._parser is not None:
-            text = self._parser.feed(token_id, text)
+            self._add_chunks(self._parser.finish())
+        self._release_text()
+
+    def _add_chunks(self, chunks: Iterable[Chunk]) -> None:
+        for chunk in chunks:
+            if self.stop is not None:
+                return
+            if chunk.kind == "text":
+                self._add_text(chunk.text)
+            else:
+                self._release_text()
+                self.reply.add(*chunk)
+
+    def _add_text(self, text: str) -> None:
         if self._stops is not None:
-            text = self._cut_at_stop(self._stops, text)
-            if self._parser is not None and self._parser.in_calls and self.stop is None:
-                text += self._stops.flush()
-                self._stops = None
-        return text
+            text = self._stops.feed(text, armed=self._tokens_read > self._min_tokens)
+            self.stop = self._stops.matched
+            if self.stop and self._keep_stop:
+                text += self.stop
+        self.reply.add("text", text)
 
-    def feed_end_token(self, token_id: int) -> str:
-        return self.feed(token_id) if self._keep_stop else ""
-
-    def take_calls(self) -> list[CallDelta]:
-        return self._parser.take_calls() if self._parser and self.stop is None else []
-
-    def flush(self) -> str:
-        """Return what was held back, now that the output has ended."""
-        if self.stop is not None:
-            return ""
-        text = self._parser.flush() if self._parser else ""
-        if self._stops is not None:
-            text = self._cut_at_stop(self._stops, text)
-            if self.stop is None:
-                text += self._stops.flush()
-        return text
-
-    def _cut_at_stop(self, stops: StopScanner, text: str) -> str:
-        text = stops.feed(text, armed=self._read > self._min_tokens)
-        self.stop = stops.matched
-        return text + self.stop if self.stop and self._keep_stop else text
+    def _release_text(self) -> None:
+        """The text has ended, so what looked like the start of a stop string is not one."""
+        if self._stops is not None and self.stop is None:
+            self.reply.add("text", self._stops.flush())

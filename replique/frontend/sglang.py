@@ -150,7 +150,7 @@ class GenerateRequest(Fields):
 
 def result(completion: Completion, label: Any = None) -> dict[str, Any]:
     """A completion in SGLang's shape. `label` gives a token's text for its logprob entry."""
-    meta_info = {
+    meta_info: dict[str, Any] = {
         "id": completion.rid or completion.request_id,
         "finish_reason": _finish_reason(completion),
         "prompt_tokens": len(completion.prompt_ids),
@@ -161,6 +161,8 @@ def result(completion: Completion, label: Any = None) -> dict[str, Any]:
     }
     if completion.options.finish_within_limit:
         meta_info["steered"] = completion.steered
+    if completion.warnings:
+        meta_info["warnings"] = completion.warnings[:]
     if completion.sampling.logprobs is not None:
         meta_info |= _logprobs(completion, label or (lambda _: None))
     shaped = {
@@ -169,7 +171,7 @@ def result(completion: Completion, label: Any = None) -> dict[str, Any]:
         "meta_info": meta_info,
     }
     if completion.calls:
-        shaped["tool_calls"] = [call.as_json() for call in completion.calls]
+        shaped["tool_calls"] = [call.as_tool_call() for call in completion.calls]
     return shaped
 
 

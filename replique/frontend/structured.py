@@ -9,8 +9,7 @@ from pydantic import BeforeValidator, ConfigDict, Field, PrivateAttr
 from replique.core.constraints import Choice, JsonSchema, Regex
 from replique.errors import RequestError
 from replique.frontend.fields import Fields, Flag, Text, join_path
-
-Answer = JsonSchema | Regex | Choice
+from replique.text.replies.base import Answer
 
 NO_GRAMMARS = "EBNF grammars are not supported; use a JSON Schema, a regex or a choice"
 NO_TAGS = "structural tags are not supported; use tools"

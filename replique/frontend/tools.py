@@ -9,7 +9,7 @@ from pydantic import Field
 from replique.errors import RequestError
 from replique.frontend.fields import Fields, Text, check_names
 from replique.frontend.structured import json_schema
-from replique.text.tools.grammar import Function
+from replique.text.replies.tools import Tool, ToolChoice
 
 MAX_TOOLS = 512
 
@@ -27,35 +27,37 @@ class _Definition(Fields):
 
 @dataclass(frozen=True, slots=True)
 class Toolbox:
-    shown: list[dict[str, Any]]
-    """The definitions for the prompt, with their keys in the caller's order."""
-    callable: list[Function]
-    forced: bool = False
-    named: bool = False
+    definitions: list[dict[str, Any]]
+    """For the prompt, with their keys in the caller's order."""
+    choice: ToolChoice
+    warnings: list[str]
 
     @classmethod
-    def read(cls, tools: list[dict[str, Any]], choice: Any) -> "Toolbox":
-        shown, functions = [], {}
-        for index, tool in enumerate(tools):
-            definition, path = _unwrap(tool, f"tools[{index}]")
-            function = _function(definition, path)
-            if function.name in functions:
-                raise RequestError(f"{path}.name", f"{function.name!r} names an earlier tool too")
-            functions[function.name] = function
-            shown.append({"type": "function", "function": definition})
+    def read(cls, tools: list[dict[str, Any]], choice: Any, parallel: bool) -> "Toolbox":
+        definitions, by_name = [], {}
+        for index, given in enumerate(tools):
+            definition, path = _unwrap(given, f"tools[{index}]")
+            tool = _function(definition, path)
+            if tool.name in by_name:
+                raise RequestError(f"{path}.name", f"{tool.name!r} names an earlier tool too")
+            by_name[tool.name] = tool
+            definitions.append({"type": "function", "function": definition})
+        chosen = _tool_choice(choice, by_name, parallel)
+        return cls(definitions if chosen.allowed else [], chosen, [])
 
-        if choice == "none" or (choice == "auto" and not tools):
-            return cls([], [])
-        if not tools:
-            raise RequestError("tool_choice", "needs tools to choose from")
-        if choice in ("auto", "required", "any"):
-            return cls(shown, list(functions.values()), forced=choice != "auto")
-        if not isinstance(choice, dict):
-            raise RequestError("tool_choice", 'must be "none", "auto", "required" or a named tool')
-        if choice.get("type") != "allowed_tools":
-            return cls(shown, [_chosen(choice, "tool_choice", functions)], forced=True, named=True)
-        allowed, forced = _allowed(choice, functions)
-        return cls(shown, allowed, forced)
+
+def _tool_choice(choice: Any, tools: Mapping[str, Tool], parallel: bool) -> ToolChoice:
+    if choice == "none" or (choice == "auto" and not tools):
+        return ToolChoice()
+    if not tools:
+        raise RequestError("tool_choice", "needs tools to choose from")
+    if choice in ("auto", "required", "any"):
+        return ToolChoice(list(tools.values()), choice != "auto", parallel)
+    if not isinstance(choice, dict):
+        raise RequestError("tool_choice", 'must be "none", "auto", "required" or a named tool')
+    if choice.get("type") != "allowed_tools":
+        return ToolChoice([_chosen(choice, "tool_choice", tools)], required=True, parallel=False)
+    return ToolChoice(*_allowed(choice, tools), parallel)
 
 
 def _unwrap(tool: Any, path: str) -> tuple[dict[str, Any], str]:
@@ -72,27 +74,25 @@ def _unwrap(tool: Any, path: str) -> tuple[dict[str, Any], str]:
     return {key: item for key, item in tool.items() if key != "type" and item is not None}, path
 
 
-def _function(definition: dict[str, Any], path: str) -> Function:
+def _function(definition: dict[str, Any], path: str) -> Tool:
     check_names(definition, _Definition.model_fields, _OTHER_SCHEMA_NAMES, path)
     parsed = _Definition.parse(definition, path)
     schema = parsed.parameters or _NO_PARAMETERS
     kinds = schema.get("type", "object")
     if kinds != "object" and not (isinstance(kinds, list) and "object" in kinds):
         raise RequestError(f"{path}.parameters.type", 'must be "object"')
-    return Function(parsed.name, json_schema({**schema, "type": "object"}, f"{path}.parameters"))
+    return Tool(parsed.name, json_schema({**schema, "type": "object"}, f"{path}.parameters"))
 
 
-def _chosen(choice: Any, path: str, functions: Mapping[str, Function]) -> Function:
+def _chosen(choice: Any, path: str, tools: Mapping[str, Tool]) -> Tool:
     definition, path = _unwrap(choice, path)
     name = _Definition.parse(definition, path).name
-    if name not in functions:
+    if name not in tools:
         raise RequestError(f"{path}.name", f"{name!r} is not one of the tools")
-    return functions[name]
+    return tools[name]
 
 
-def _allowed(
-    choice: dict[str, Any], functions: Mapping[str, Function]
-) -> tuple[list[Function], bool]:
+def _allowed(choice: dict[str, Any], tools: Mapping[str, Tool]) -> tuple[list[Tool], bool]:
     path = "tool_choice.allowed_tools" if "allowed_tools" in choice else "tool_choice"
     subset = choice.get("allowed_tools", choice)
     if not isinstance(subset, dict) or subset.get("mode") not in ("auto", "required"):
@@ -100,7 +100,6 @@ def _allowed(
     if not isinstance(subset.get("tools"), list) or not subset["tools"]:
         raise RequestError(f"{path}.tools", "must list at least one tool")
     chosen = (
-        _chosen(tool, f"{path}.tools[{index}]", functions)
-        for index, tool in enumerate(subset["tools"])
+        _chosen(tool, f"{path}.tools[{index}]", tools) for index, tool in enumerate(subset["tools"])
     )
     return list(dict.fromkeys(chosen)), subset["mode"] == "required"

@@ -10,8 +10,8 @@ from collections.abc import Mapping, Sequence
 from itertools import count, groupby
 from typing import Any
 
+from replique.text.replies.base import ReplyFormat
 from replique.text.template import ChatTemplate, Message, TemplateRefusal
-from replique.text.tools.formats import ToolFormat
 
 _Tools = Sequence[Mapping[str, Any]]
 
@@ -26,9 +26,9 @@ _PROBE_TOOL = {
 
 
 class ConversationAdapter:
-    def __init__(self, template: ChatTemplate, tool_format: ToolFormat) -> None:
+    def __init__(self, template: ChatTemplate, reply_format: ReplyFormat) -> None:
         self._template = template
-        self._format = tool_format
+        self._format = reply_format
         self._prints_system = self._prints("system", "user")
         self._prints_later_system = self._prints(
             "system", "system", "user", "assistant", "system", "user"
@@ -62,7 +62,7 @@ class ConversationAdapter:
     def _with_calls_as_text(self, message: Message) -> Message:
         if "tool_calls" not in message:
             return message
-        calls = self._format.write([call["function"] for call in message["tool_calls"]])
+        calls = self._format.write_calls([call["function"] for call in message["tool_calls"]])
         return {
             "role": "assistant",
             "content": "\n".join(filter(None, [message["content"], calls])),
@@ -70,7 +70,8 @@ class ConversationAdapter:
 
     def _with_tools_as_text(self, messages: list[Message], tools: _Tools) -> list[Message]:
         listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
-        example = self._format.write([{"name": "TOOL_NAME", "arguments": {"PARAMETER": "VALUE"}}])
+        call = {"name": "TOOL_NAME", "arguments": {"PARAMETER": "VALUE"}}
+        example = self._format.write_calls([call])
         guide = (
             f"You can call these tools:\n{listed}\n\nTo call a tool, reply like this:\n{example}"
         )

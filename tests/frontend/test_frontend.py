@@ -63,7 +63,8 @@ def test_the_grouping_of_tokens_changes_nothing(frontend, chat):
         ]:
             frontend.stream.say(f"A 🦉鷹 then {CALL}\n{CALL}", groups=groups)
             (got,) = run(frontend, chat, seed=1, **fields)
-            outcomes.append((got.text, got.calls, got.token_ids, got.logprobs, got.finish_reason))
+            parts = [(part.kind, part.id, part.name, part.text) for part in got.parts]
+            outcomes.append((parts, got.token_ids, got.logprobs, got.finish_reason))
         assert all(outcome == outcomes[0] for outcome in outcomes)
 
 
@@ -103,7 +104,7 @@ def test_stop_strings_never_cut_constrained_output_or_calls(frontend):
     assert json.loads(run(frontend, stop="END", json_schema="{}")[0].text)
     frontend.stream.say(f"Now E{CALL}")
     (got,) = run(frontend, CHAT, stop=["END", "</tool_call>"])
-    assert (got.text, got.calls[0].arguments) == ("Now E", '{"text": "the END"}')
+    assert (got.text, got.calls[0].text) == ("Now E", '{"text": "the END"}')
     assert got.finish_reason == "tool_calls"
     (got,) = run(frontend, CHAT, stop=" E")
     assert (got.text, got.calls, got.finish_reason) == ("Now", [], "stop")

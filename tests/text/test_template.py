@@ -58,7 +58,7 @@ def oracle(folders):
 
 
 def prompt_ids(frontend, messages, **settings):
-    prompt, _ = frontend.render_chat(Chat.parse({"messages": messages, **settings}))
+    prompt = frontend.render_chat(Chat.parse({"messages": messages, **settings})).prompt
     return frontend.tokenizer.encode_escaped(prompt)
 
 

@@ -55,7 +55,7 @@ class Family:
                 return None
             matcher.advance(token)
             self.feed(completion, token)
-        return completion.text, [(call.name, call.arguments) for call in completion.calls]
+        return completion.text, [(call.name, call.text) for call in completion.calls]
 
     def feed(self, completion, token):
         finish = "stop" if token == self.end else None
@@ -150,7 +150,7 @@ def test_random_walks_end_in_valid_calls(families, name, fields):
             continue
         assert (completion.text, completion.finish_reason) == ("", "tool_calls")
         for call in completion.calls:
-            jsonschema.validate(json.loads(call.arguments), SCHEMAS[call.name])
+            jsonschema.validate(json.loads(call.text), SCHEMAS[call.name])
         assert len({call.id for call in completion.calls}) == len(completion.calls)
         if fields.get("tool_choice") == TOOLS[0] or "parallel_tool_calls" in fields:
             assert len(completion.calls) == 1
