@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from replique.batch.context import deciding_context, shortest_context
 from replique.batch.lines import Json, Line, read_lines
 from replique.batch.records import Request, digest
 from replique.batch.results import ResultsFile
@@ -16,9 +17,10 @@ from replique.frontend import Chat, Options
 
 _TABLES = """
     PRAGMA journal_mode = OFF;
-    CREATE TABLE names (custom_id BLOB PRIMARY KEY, number INTEGER) WITHOUT ROWID;
+    CREATE TABLE names (custom_id BLOB PRIMARY KEY, number INTEGER, position INTEGER) WITHOUT ROWID;
     CREATE TABLE lines (number INTEGER PRIMARY KEY, text BLOB);
     CREATE TABLE answered (number INTEGER PRIMARY KEY);
+    CREATE TABLE failed (number INTEGER PRIMARY KEY);
     CREATE TABLE errors (digest BLOB PRIMARY KEY) WITHOUT ROWID;
 """
 _BODY_FIELDS = {*Options.model_fields, *Chat.model_fields, "max_completion_tokens", "logprobs"}
@@ -46,13 +48,17 @@ class Ledger:
         self.total = 0
         self.answered = 0
         self.fingerprints: set[str] = set()
+        self.contexts: set[int] = set()
+        """The context lengths that decided replies in the output."""
+        self.shortest_context = 0
+        """In which all of those replies fit."""
 
     def read_input(self, path: Path) -> None:
         run = self._database.execute
         for position, line in enumerate(read_lines(path)):
             try:
                 key = _key(_custom_id(line.parse()))
-                run("INSERT OR IGNORE INTO names VALUES (?, ?)", (key, line.number))
+                run("INSERT OR IGNORE INTO names VALUES (?, ?, ?)", (key, line.number, position))
             except RequestError:
                 pass  # The shard that takes the line reports it.
             if self._shard.takes(position):
@@ -62,9 +68,9 @@ class Ledger:
     def read_results(self, results: ResultsFile) -> None:
         """Refuse an output that answers anything other than this shard's requests."""
         run = self._database.execute
-        for line, record in results.read():
+        for line, value, record in results.read():
             if record is None:
-                run("INSERT OR IGNORE INTO errors VALUES (?)", (digest(line),))
+                self._add_error(line, value)
                 continue
             row = run(
                 "SELECT number, text FROM names JOIN lines USING (number) WHERE custom_id = ?",
@@ -82,6 +88,22 @@ class Ledger:
                 raise StartupError(f"{result}, but line {row[0]} or --seed has changed. {way_out}")
             self.answered += run("INSERT OR IGNORE INTO answered VALUES (?)", row[:1]).rowcount
             self.fingerprints.add(str(record.fingerprint))
+            self.contexts.update(filter(None, [deciding_context(record)]))
+            self.shortest_context = max(self.shortest_context, shortest_context(record))
+
+    def first_skipped_line(self) -> int | None:
+        """A line with no record before one that has a reply. A run of this shard leaves none."""
+        (number,) = self._database.execute(
+            "SELECT min(number) FROM lines WHERE number NOT IN answered AND number NOT IN failed "
+            "AND number < (SELECT max(number) FROM answered)"
+        ).fetchone()
+        return number
+
+    def position_of(self, custom_id: Any) -> int | None:
+        """A request's place among the input's lines that are not blank, counting from 0."""
+        query = "SELECT position FROM names WHERE custom_id = ?"
+        row = self._database.execute(query, (_key(custom_id),)).fetchone()
+        return row and row[0]
 
     def jobs(self) -> Iterator[Job]:
         """The lines without an answer. Those that failed before are tried again."""
@@ -97,6 +119,15 @@ class Ledger:
 
     def close(self) -> None:
         self._database.close()
+
+    def _add_error(self, line: bytes, value: Json) -> None:
+        run, error = self._database.execute, value.get("error")
+        run("INSERT OR IGNORE INTO errors VALUES (?)", (digest(line),))
+        # By number and by name, since the line may have been edited or moved since.
+        if isinstance(error, dict) and type(error.get("line")) is int and error["line"] < 2**63:
+            run("INSERT OR IGNORE INTO failed VALUES (?)", (error["line"],))
+        query = "INSERT OR IGNORE INTO failed SELECT number FROM names WHERE custom_id = ?"
+        run(query, (_key(value.get("custom_id")),))
 
     def _job(self, number: int, text: bytes) -> Job:
         custom_id = None

@@ -7,11 +7,15 @@ from typing import Any
 
 from replique.api.errors import describe
 from replique.batch.lines import Json
+from replique.core.request import SAMPLING_OPTIONS
 from replique.errors import RequestError
 
 RECORD_VERSION = 1
 RECORD_START = b'{"id":"batch_req_'
 """Every record begins with this, so a truncated one can be told from someone else's data."""
+
+TOKEN_LIMITS = SAMPLING_OPTIONS["max_tokens"].aliases
+"""In order of precedence."""
 
 _ROUTES_BY_FIELD = {
     "messages": "/v1/chat/completions",
@@ -44,6 +48,13 @@ class Request:
     def has_seed(self) -> bool:
         return any(self.body.get(name) is not None for name in ("seed", "sampling_seed"))
 
+    @property
+    def token_limit(self) -> int | None:
+        """None if it has no valid one, so that the output may fill the context."""
+        limit = next((self.body[n] for n in TOKEN_LIMITS if self.body.get(n) is not None), None)
+        is_whole = isinstance(limit, int) or (isinstance(limit, float) and limit.is_integer())
+        return int(limit) if limit is not None and is_whole else None
+
     def with_seed(self, seed: Any) -> "Request":
         """The request with this seed, unless it has its own."""
         return self if self.has_seed else Request(self.url, {**self.body, "seed": seed})
@@ -58,6 +69,8 @@ class Record:
     custom_id: Any
     request: Request
     reply: Json
+    max_model_len: int | None = None
+    """The context length, if it decided the reply."""
 
     @classmethod
     def read(cls, value: Json) -> "Record | None":
@@ -79,7 +92,10 @@ class Record:
         if not isinstance(request, dict):
             raise RequestError("request", "is required, and must be an object")
         wrapped = request if "body" in request else {"url": value.get("url"), "body": request}
-        return cls(value.get("custom_id"), Request.read(wrapped), reply)
+        context = value.get("max_model_len")
+        if context is not None and (type(context) is not int or context < 1):
+            raise RequestError("max_model_len", "must be a positive integer")
+        return cls(value.get("custom_id"), Request.read(wrapped), reply, context)
 
     @property
     def fingerprint(self) -> Any:
@@ -97,7 +113,8 @@ class Record:
         times = dict.fromkeys(self.reply.keys() & {"created", "created_at"}, 0)
         reply = self.reply | {"id": kind + name} | times
         request = {"url": self.request.url, "body": self.request.body}
-        return _line(name, self.custom_id, 200, reply, error=None, request=request)
+        context = {"max_model_len": self.max_model_len} if self.max_model_len else {}
+        return _line(name, self.custom_id, 200, reply, error=None, request=request, **context)
 
 
 def error_line(number: int, custom_id: Any, error: Exception) -> bytes:
@@ -118,7 +135,7 @@ def digest(data: bytes) -> bytes:
     return hashlib.sha256(data).digest()[:16]
 
 
-def _line(name: str, custom_id: Any, status: int, reply: Json, **rest: Json | None) -> bytes:
+def _line(name: str, custom_id: Any, status: int, reply: Json, **rest: Any) -> bytes:
     response = {"status_code": status, "request_id": f"req_{name}", "body": reply}
     record = {"id": f"batch_req_{name}", "custom_id": custom_id, "response": response, **rest}
     return encode(record | {"version": RECORD_VERSION}) + b"\n"

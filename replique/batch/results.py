@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Self
 
-from replique.batch.lines import Line
+from replique.batch.lines import Json, Line
 from replique.batch.records import RECORD_START, Record
 from replique.errors import RequestError, StartupError
 
@@ -36,8 +36,8 @@ class ResultsFile:
         self._lacks_newline = False
         self._synced = time.monotonic()
 
-    def read(self) -> Iterator[tuple[bytes, Record | None]]:
-        """Each line with its record, or None for an error's. Read them all before appending."""
+    def read(self) -> Iterator[tuple[bytes, Json, Record | None]]:
+        """Each line, its JSON and its record, or None for an error's. Read all before appending."""
         with self._reporting("read"), open(self._descriptor, "rb", closefd=False) as file:
             for number, line in enumerate(file, 1):
                 if _is_truncated(line):
@@ -45,7 +45,7 @@ class ResultsFile:
                     continue
                 self._lacks_newline = not line.endswith(b"\n")
                 if line.strip():
-                    yield line.strip() + b"\n", self._read_record(number, line)
+                    yield line.strip() + b"\n", *self._read_record(number, line)
 
     def repair(self) -> None:
         """Drop the part of a record that a kill left behind."""
@@ -67,8 +67,10 @@ class ResultsFile:
             self.sync()
 
     def sync(self) -> None:
+        """Once this returns, the records are on the disk and under the output's name."""
         with self._reporting("written"):
             os.fsync(self._descriptor)
+        self._check_unchanged()
         self._synced = time.monotonic()
 
     def __enter__(self) -> Self:
@@ -77,12 +79,12 @@ class ResultsFile:
     def __exit__(self, *exception: object) -> None:
         os.close(self._descriptor)
 
-    def _read_record(self, number: int, line: bytes) -> Record | None:
+    def _read_record(self, number: int, line: bytes) -> tuple[Json, Record | None]:
         try:
             value = Line(number, line.decode("utf-8-sig", "replace")).parse()
             if "version" not in value:
                 raise RequestError("", "it was not written by `replique batch`")
-            return Record.read(value)
+            return value, Record.read(value)
         except RequestError as error:
             raise StartupError(
                 f"Line {number} of {self.path} is not a batch result ({error}). Nothing is "
@@ -100,8 +102,19 @@ class ResultsFile:
             logger.warning(f"{self.path} cannot be locked ({error.strerror}); {_ONE_WRITER}.")
 
     def _check_unchanged(self) -> None:
+        with self._reporting("written"):
+            ours = os.fstat(self._descriptor)
+            try:
+                is_ours = os.path.samestat(ours, self.path.stat())
+            except (FileNotFoundError, NotADirectoryError):
+                is_ours = False
+        if not is_ours:
+            raise StartupError(
+                f"{self.path} was replaced, moved or removed during the run, perhaps by an editor "
+                "or a sync tool, so new records would be lost. Run the command again to resume."
+            )
         # On some cluster file systems a lock holds only within one node.
-        if os.fstat(self._descriptor).st_size != self._size:
+        if ours.st_size != self._size:
             raise StartupError(f"Another process has changed {self.path}; {_ONE_WRITER}.")
 
     @contextmanager

@@ -7,18 +7,20 @@ import sqlite3
 import sys
 from argparse import Namespace
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
 from replique.api.encoding import decode
 from replique.api.routes import Api
+from replique.batch.context import is_decided_by, needs_prompt_ids
+from replique.batch.division import check_other_outputs, check_own_output
 from replique.batch.ledger import Job, Ledger
 from replique.batch.lines import Json
 from replique.batch.ordering import in_order
 from replique.batch.records import Record, Request, encode, error_line
 from replique.batch.results import ResultsFile
-from replique.batch.shard import Shard
+from replique.batch.shard import Shard, output_path
 from replique.engine.model import LocalModel
 from replique.errors import RepliqueError, RequestError, StartupError, UnavailableError
 from replique.runtime.progress import Progress
@@ -42,14 +44,18 @@ class _Outcome(NamedTuple):
 
 
 def run_batch(
-    source: Path, destination: Path, shard: Shard, seed: int, settings: Namespace
+    source: Path, pattern: str, shard: Shard, seed: int, settings: Namespace, from_slurm: bool
 ) -> Summary:
     """The files are checked before the model loads, so that a mistake is reported at once."""
     try:
         with closing(Ledger(shard, seed)) as ledger:
             ledger.read_input(source)
-            with ResultsFile(destination) as results:
+            if from_slurm:
+                check_other_outputs(pattern, shard, ledger)
+            with ResultsFile(output_path(pattern, shard.number)) as results:
                 ledger.read_results(results)
+                if from_slurm:
+                    check_own_output(results.path, shard, ledger)
                 with closing(LocalModel(settings)) as model:
                     return asyncio.run(Batch(ledger, results, model).run())
     except sqlite3.OperationalError as error:
@@ -58,14 +64,30 @@ def run_batch(
         ) from error
 
 
+def _check_same_model(ledger: Ledger, output: Path, fingerprint: str, context: int) -> None:
+    if others := ledger.fingerprints - {fingerprint}:
+        raise StartupError(
+            f"{output} has results from fingerprint {min(others)}, and this model has "
+            f"{fingerprint}. They are never mixed, so resume with the same model, "
+            "settings and kind of device, or choose another output."
+        )
+    if other_contexts := ledger.contexts - {context}:
+        raise StartupError(
+            f"{output} has replies that were cut to fit a context of {min(other_contexts)} tokens, "
+            f"and this run has {context}. They are never mixed, so resume with --max-model-len "
+            f"{min(other_contexts)}, or choose another output."
+        )
+    if ledger.shortest_context > context:
+        raise StartupError(
+            f"{output} has a reply that needs a context of {ledger.shortest_context} tokens, and "
+            f"this run would cut it at {context}. Raise --max-model-len, or choose another output."
+        )
+
+
 class Batch:
     def __init__(self, ledger: Ledger, results: ResultsFile, model: LocalModel) -> None:
-        if others := ledger.fingerprints - {model.fingerprint}:
-            raise StartupError(
-                f"{results.path} has results from fingerprint {min(others)}, and this model has "
-                f"{model.fingerprint}. They are never mixed, so resume with the same model, "
-                "settings and kind of device, or choose another output."
-            )
+        self._context = model.info().max_model_len
+        _check_same_model(ledger, results.path, model.fingerprint, self._context)
         self._ledger = ledger
         self._results = results
         self._concurrency = model.concurrency
@@ -95,7 +117,10 @@ class Batch:
             reply = await self._reply(job.request)
             usage = reply["usage"]
             tokens = usage.get("completion_tokens") or usage.get("output_tokens", 0)
-            return _Outcome(Record(job.custom_id, job.request, reply).to_line())
+            record = Record(job.custom_id, job.request, reply)
+            if is_decided_by(self._context, record):
+                record = replace(record, max_model_len=self._context)
+            return _Outcome(record.to_line())
         except UnavailableError:
             raise  # The line is not at fault, so it gets no error record.
         except Exception as error:
@@ -113,8 +138,8 @@ class Batch:
             json.dumps(body, allow_nan=False)  # After the call, whose error would name the field.
         except ValueError:
             raise RequestError("body", "has NaN or Infinity, which JSON lacks; use null") from None
-        if not body.get("return_token_ids"):  # The record has the prompt already.
-            for part in (reply, *reply.get("choices", ())):
+        if not (body.get("return_token_ids") or needs_prompt_ids(request)):
+            for part in (reply, *reply.get("choices", ())):  # The record has the prompt already.
                 part.pop("prompt_token_ids", None)
         return reply
 

@@ -1,9 +1,14 @@
-"""Which lines of the input one job takes."""
+"""Which lines of the input one job takes, and which file it writes."""
 
+import glob
+import re
 from collections.abc import Mapping
+from pathlib import Path
 from typing import NamedTuple
 
 from replique.errors import StartupError
+
+_PLACEHOLDER = "{shard}"
 
 
 class Shard(NamedTuple):
@@ -13,10 +18,10 @@ class Shard(NamedTuple):
     total: int = 1
 
     @classmethod
-    def from_slurm(cls, variables: Mapping[str, str]) -> "Shard":
-        """A job array's share for this task, or the whole file outside an array."""
+    def from_slurm(cls, variables: Mapping[str, str]) -> "Shard | None":
+        """This task's share of a job array, or None outside an array."""
         if not variables.get("SLURM_ARRAY_TASK_ID"):
-            return cls()
+            return None
         try:
             task, total = (int(variables[f"SLURM_ARRAY_TASK_{name}"]) for name in ("ID", "COUNT"))
             first = int(variables.get("SLURM_ARRAY_TASK_MIN", 0))
@@ -36,3 +41,18 @@ class Shard(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.number}/{self.total}"
+
+
+def output_path(pattern: str, number: int) -> Path:
+    return Path(pattern.replace(_PLACEHOLDER, str(number)))
+
+
+def existing_outputs(pattern: str) -> dict[int, Path]:
+    """By shard number. Empty if the pattern does not name the shard."""
+    parts = str(Path(pattern)).split(_PLACEHOLDER)
+    if len(parts) == 1:
+        return {}
+    name = re.compile(r"(\d+)".join(map(re.escape, parts)))
+    found = map(name.fullmatch, glob.iglob("*".join(map(glob.escape, parts))))  # noqa: PTH207
+    paths = {int(match[1]): output_path(pattern, int(match[1])) for match in found if match}
+    return {number: path for number, path in paths.items() if path.is_file()}

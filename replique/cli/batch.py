@@ -1,6 +1,6 @@
 """`replique batch MODEL IN.jsonl OUT.jsonl`
 
-Exits 0 once every line has its record, unless all of them are errors.
+Exits 0 once every line has its record, unless all of them are errors, or any with --strict.
 """
 
 import os
@@ -9,7 +9,7 @@ import sys
 from argparse import ArgumentTypeError, Namespace
 from pathlib import Path
 
-from replique.batch.shard import Shard
+from replique.batch.shard import Shard, output_path
 from replique.cli.parser import Parser
 from replique.settings.flags import Flag
 from replique.settings.foreign import FOREIGN_FLAGS
@@ -31,6 +31,7 @@ FLAGS = (
         _shard,
     ),
     Flag("--seed --random-seed", "With its custom_id, seeds a request that has none.", int, 0),
+    Flag("--strict", "Exit with 1 if any line fails.", parse=None, default=False),
 )
 
 
@@ -55,9 +56,14 @@ def add_local_model_flags(parser: Parser, *own_flags: Flag) -> None:
 def run(arguments: Namespace) -> int:
     from replique.batch.run import run_batch
 
-    shard = arguments.shard or Shard.from_slurm(os.environ)
-    output = Path(arguments.output.replace("{shard}", str(shard.number)))
-    summary = run_batch(Path(arguments.input), output, shard, arguments.seed, arguments)
+    slurm = None if arguments.shard else Shard.from_slurm(os.environ)
+    shard, pattern = arguments.shard or slurm or Shard(), arguments.output
+    output = output_path(pattern, shard.number)
+    if slurm:
+        print(f"This task of a Slurm array takes shard {shard}, into {output}.", file=sys.stderr)
+    summary = run_batch(
+        Path(arguments.input), pattern, shard, arguments.seed, arguments, from_slurm=bool(slurm)
+    )
     counts = [f"{summary.answered} answered"]
     if summary.answered_before:
         counts.append(f"{summary.answered_before} kept from before")
@@ -65,4 +71,5 @@ def run(arguments: Namespace) -> int:
         counts.append(f"{summary.failed} failed")
     share = f" (shard {shard})" if shard.total > 1 else ""
     print(f"{output}{share}: {', '.join(counts)}.", file=sys.stderr)
-    return int(summary.failed > 0 and not (summary.answered or summary.answered_before))
+    none_answered = not (summary.answered or summary.answered_before)
+    return int(summary.failed > 0 and (arguments.strict or none_answered))

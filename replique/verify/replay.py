@@ -6,22 +6,29 @@ is the model's true reply whatever the record says, and it is quick when the rec
 
 from typing import Protocol
 
+from replique.batch.context import deciding_context, options_for_context, shortest_context
 from replique.batch.lines import Json
-from replique.batch.records import Record
-from replique.errors import RequestError
+from replique.batch.records import TOKEN_LIMITS, Record, Request
+from replique.errors import RepliqueError, RequestError
 
-_LIMITS = ("max_completion_tokens", "max_output_tokens", "max_tokens", "max_new_tokens")
-"""In order of precedence."""
 _DELIVERY = ("model", "stream", "stream_options", "draft_token_ids")
 """Fields that are dropped, since they never change a reply. The fingerprint names the model."""
 _SHAPED_BY_LIMIT = ("finish_within_limit", "truncate_prompt_tokens")
 """With one of these, another token limit would give other tokens."""
 
 
+class ContextMismatchError(RepliqueError):
+    """The record cannot be replayed with the target's context length."""
+
+    def __init__(self, need: str, context: int) -> None:
+        super().__init__(f"{need}, and this model has {context}")
+
+
 class Target(Protocol):
     """A model to ask: a server, or one in this process."""
 
     fingerprint: str
+    max_model_len: int
     concurrency: int
 
     async def call(self, url: str, body: Json) -> Json:
@@ -32,8 +39,8 @@ class Target(Protocol):
 async def replay(record: Record, outputs: list[list[int]], target: Target) -> Json:
     request = record.seeded_request
     body = {name: value for name, value in request.body.items() if name not in _DELIVERY}
-    body["return_token_ids"] = True
-    shortcuts = {"draft_token_ids": outputs} | _tight_limit(body, outputs)
+    body |= {"return_token_ids": True, **_context_options(record, target.max_model_len)}
+    shortcuts = {"draft_token_ids": outputs} | _tight_limit(Request(request.url, body), outputs)
     while True:
         try:
             return await target.call(request.url, body | shortcuts)
@@ -44,10 +51,24 @@ async def replay(record: Record, outputs: list[list[int]], target: Target) -> Js
             shortcuts.pop(error.field if error.field in shortcuts else next(reversed(shortcuts)))
 
 
-def _tight_limit(body: Json, outputs: list[list[int]]) -> Json:
+def _context_options(record: Record, context: int) -> Json:
+    """What makes a model with this context reply as the record's model did."""
+    needed = deciding_context(record)
+    if needed is None and (shortest := shortest_context(record)) > context:
+        raise ContextMismatchError(f"it needs a --max-model-len of {shortest} or more", context)
+    if needed in (None, context):
+        return {}
+    # A reply that is cut short and does not say why may have been cut by hand.
+    if record.max_model_len and record.max_model_len < context:
+        options = options_for_context(record.max_model_len, record)
+        if options is not None:
+            return options
+    raise ContextMismatchError(f"it needs a --max-model-len of {needed}", context)
+
+
+def _tight_limit(request: Request, outputs: list[list[int]]) -> Json:
     """Stop one token past the record: enough to show a missing token, and it bounds the cost."""
     limit = max(map(len, outputs), default=0) + 1
-    own = next((body[name] for name in _LIMITS if body.get(name) is not None), None)
-    tighter = own is None or (isinstance(own, int) and own > limit)
-    shaped = any(body.get(name) for name in _SHAPED_BY_LIMIT)
-    return {_LIMITS[0]: limit} if tighter and not shaped else {}
+    tighter = request.token_limit is None or request.token_limit > limit
+    shaped = any(request.body.get(name) for name in _SHAPED_BY_LIMIT)
+    return {TOKEN_LIMITS[0]: limit} if tighter and not shaped else {}

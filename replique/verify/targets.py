@@ -21,6 +21,7 @@ _PAUSES = (0.25, 1, 2, 4, 8, 16)
 class LocalTarget:
     def __init__(self, model: LocalModel) -> None:
         self.fingerprint = model.fingerprint
+        self.max_model_len = model.info().max_model_len
         self.concurrency = model.concurrency
         self._api = Api(model.frontend)
 
@@ -31,7 +32,8 @@ class LocalTarget:
 class ServerTarget:
     def __init__(self, url: str, api_key: str | None, concurrency: int, timeout: float) -> None:
         self.fingerprint = ""
-        """Known after `connect`."""
+        self.max_model_len = 0
+        """Both are known after `connect`."""
         self.concurrency = concurrency
         self._url = server_url(url)
         headers = {"Content-Type": "application/json"}
@@ -42,14 +44,14 @@ class ServerTarget:
 
     async def connect(self) -> None:
         try:
-            fingerprint = (await self._send("GET", "/v1/models"))["data"][0]["system_fingerprint"]
+            card = (await self._send("GET", "/v1/models"))["data"][0]
+            self.fingerprint, self.max_model_len = card["system_fingerprint"], card["max_model_len"]
         except (LookupError, TypeError, RequestError):
             raise UnavailableError(
                 f"{self._url} is not a Replique server: /v1/models gives no fingerprint."
             ) from None
-        if not fingerprint:
+        if not self.fingerprint:
             raise UnavailableError(f"{self._url} has no worker yet; try again once it is healthy.")
-        self.fingerprint = fingerprint
 
     async def call(self, url: str, body: Json) -> Json:
         return await self._send("POST", url, encode(body))

@@ -10,7 +10,7 @@ from replique.batch.ordering import in_order
 from replique.batch.records import Record
 from replique.errors import RequestError
 from replique.verify.comparison import first_difference, outputs
-from replique.verify.replay import Target, replay
+from replique.verify.replay import ContextMismatchError, Target, replay
 
 _MAX_HELD_VERDICTS = 100_000
 
@@ -63,6 +63,8 @@ async def judge(line: Line, target: Target) -> Verdict:
         return verdict(Finding.OTHER_FINGERPRINT, _other_fingerprint(record, target.fingerprint))
     try:
         replayed = await replay(record, token_ids, target)
+    except ContextMismatchError as error:
+        return verdict(Finding.UNCHECKED, str(error))
     except RequestError as error:
         # Limits such as the context length are no part of the fingerprint, so this proves nothing.
         return verdict(Finding.UNCHECKED, f"the model refuses its request: {error}")

@@ -15,8 +15,8 @@ def test_tasks_of_an_array_take_each_share_once(tasks):
     assert shards == [Shard(number, len(tasks)) for number in range(len(tasks))]
 
 
-def test_job_outside_an_array_takes_everything():
-    assert Shard.from_slurm({"SLURM_JOB_ID": "5"}) == Shard(0, 1)
+def test_job_outside_an_array_has_no_share():
+    assert Shard.from_slurm({"SLURM_JOB_ID": "5"}) is None
 
 
 @pytest.mark.parametrize(
