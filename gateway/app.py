@@ -23,6 +23,7 @@ from replique.gateway.connection import error_response, json_response
 from replique.gateway.endpoint import Endpoint
 from replique.gateway.metrics import GatewayMetrics
 from replique.gateway.middleware import ApiKey, RequestIds
+from replique.gateway.workers.fleet import Load
 from replique.runtime.observability import new_registry
 
 _HEALTH_PATHS = ("/health", "/health_generate", "/ping")
@@ -33,13 +34,14 @@ def create_app(
     config: GatewayConfig,
     *,
     ready: Callable[[], bool] | None = None,
+    load: Callable[[], Load] = Load,
     lifespan: Lifespan[Starlette] | None = None,
     registry: CollectorRegistry | None = None,
 ) -> Starlette:
     """/health answers 200 only while the frontend's stream has a worker and `ready` agrees."""
     api = Api(frontend, config.model_names, config.report_cached_tokens)
     collected = registry or new_registry()
-    endpoint = Endpoint(api, config, GatewayMetrics(collected))
+    endpoint = Endpoint(api, config, GatewayMetrics(collected, api.model_name(None), load))
 
     async def health(_: Request) -> Response:
         frontend.stream.info()

@@ -77,8 +77,8 @@ class Endpoint:
             return
         call.exchange, completions, connection = exchange, exchange.completions, call.connection
 
-        timer = self._metrics.token_timer(call.arrival)
-        async with self._api.frontend.generate(completions, call.request_id, timer) as generation:
+        observe = self._metrics.observer(completions, call.arrival)
+        async with self._api.frontend.generate(completions, call.request_id, observe) as generation:
             self._metrics.prompt_tokens.inc(sum(len(each.prompt_ids) for each in completions))
             if exchange.streams:
                 await connection.start_stream()
@@ -87,6 +87,7 @@ class Endpoint:
                     await connection.write(await self._written(*exchange.events(deltas)))
             else:
                 await generation.finish()
+        self._metrics.record_reply(completions)
 
         scores = sum(each.prompt_logprob_count + each.output_logprob_count for each in completions)
         if exchange.streams:

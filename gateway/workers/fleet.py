@@ -5,6 +5,7 @@ import logging
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
+from typing import NamedTuple
 
 from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
@@ -17,6 +18,14 @@ from replique.runtime.discovery import Endpoint, discover
 from replique.runtime.rpc import Security
 
 logger = logging.getLogger(__name__)
+
+
+class Load(NamedTuple):
+    """This gateway's requests on all workers, and the mean use of the serving workers' caches."""
+
+    running: int = 0
+    waiting: int = 0
+    kv_cache_usage: float = 0.0
 
 
 class Fleet(Collector):
@@ -59,6 +68,13 @@ class Fleet(Collector):
         if needs_masks:
             links = [link for link in links if link.status.masks_available] or links
         return links
+
+    def load(self) -> Load:
+        links = self._links.values()
+        waiting = sum(link.own_waiting for link in links)
+        usages = [link.status.kv_cache_usage for link in self.candidates("", False, ())]
+        usage = sum(usages) / len(usages) if usages else 0.0
+        return Load(sum(link.own_requests for link in links) - waiting, waiting, usage)
 
     async def wait_for_change(self, timeout: float) -> None:
         with suppress(TimeoutError):

@@ -69,6 +69,16 @@ class WorkerLink:
         return len(self._attempts) + self._other_gateways_load
 
     @property
+    def own_requests(self) -> int:
+        return len(self._attempts)
+
+    @property
+    def own_waiting(self) -> int:
+        """Our share of the worker's queue. A heartbeat does not say whose requests are in it."""
+        ours = len(self._attempts)
+        return min(round(self.status.waiting * ours / self.load), ours) if ours else 0
+
+    @property
     def is_late(self) -> bool:
         """It has missed heartbeats, but has not timed out yet."""
         return self._silent_ticks > _LATE_TICKS

@@ -14,7 +14,7 @@ from replique.core.validation import validate
 from replique.errors import OverloadedError, RepliqueError, UnavailableError
 from replique.gateway.workers.attempt import Attempt, Interruption
 from replique.gateway.workers.config import PoolConfig
-from replique.gateway.workers.fleet import Fleet
+from replique.gateway.workers.fleet import Fleet, Load
 from replique.gateway.workers.link import WorkerLink
 from replique.gateway.workers.routing import Router, prefix_keys
 from replique.gateway.workers.transcript import Transcript
@@ -81,6 +81,9 @@ class WorkerPool:
     def masks_available(self) -> bool:
         """Whether a constrained request could be served now."""
         return any(link.status.masks_available for link in self._fleet.candidates("", True, ()))
+
+    def load(self) -> Load:
+        return self._fleet.load()
 
     def info(self) -> WorkerInfo:
         if (info := self._fleet.info) is None:

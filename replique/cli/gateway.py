@@ -139,7 +139,7 @@ async def _serve(service: shared.Service, folder: Path, arguments: Namespace) ->
     )
     # `serve` is ready only as a whole. A gateway of its own serves plain requests without pods.
     ready = pool.masks_available if service.supervised else lambda: True
-    app = create_app(frontend, config, ready=ready, registry=service.registry)
+    app = create_app(frontend, config, ready=ready, load=pool.load, registry=service.registry)
 
     async def announce() -> None:
         while not ready():

@@ -41,7 +41,7 @@ def send(http, body, length=None):
 def metric(http, name, **labels):
     families = text_string_to_metric_families(http.get("/metrics").text)
     samples = [sample for family in families for sample in family.samples]
-    name = f"replique_gateway_{name}"
+    name = name if name.startswith("vllm:") else f"replique_gateway_{name}"
     return sum(
         each.value
         for each in samples
@@ -200,6 +200,40 @@ def test_metrics_count_tokens_and_their_timing(frontend):
         assert metric(http, "time_to_first_token_seconds_count") == 2
         assert metric(http, "time_between_tokens_seconds_count") == 4
         wait_until(lambda: metric(http, "requests_total", route=ROUTE, status="200") == 1)
+
+
+def test_vllms_metrics_count_each_choice_as_a_request(frontend):
+    frontend.stream.say("one two three four five", groups=[2])
+    with serve_gateway(frontend) as http:
+        http.post(ROUTE, json={"prompt": [[5, 6, 7], [8]], "n": 2})
+        http.post(ROUTE, json={"prompt": [5, 6], "max_tokens": 3, "stream": True})
+
+        def vllm(name, **labels):
+            return metric(http, f"vllm:{name}", model_name="smol", engine="0", **labels)
+
+        expected = {
+            "prompt_tokens_total": 10,
+            "prefix_cache_queries_total": 10,
+            "generation_tokens_total": 27,
+            "request_prompt_tokens_sum": 10,
+            "request_generation_tokens_sum": 27,
+            "request_max_num_generation_tokens_sum": 6 + 6 + 3,
+            "request_params_n_sum": 5,
+            "request_params_n_count": 3,
+            "request_params_max_tokens_sum": 3,
+            "time_to_first_token_seconds_count": 5,
+            "inter_token_latency_seconds_count": 4 * 2 + 1,
+            "request_time_per_output_token_seconds_count": 5,
+        }
+        assert {name: vllm(name) for name in expected} == expected
+        assert vllm("request_success_total", finished_reason="stop") == 4
+        assert vllm("request_success_total", finished_reason="length") == 1
+        assert vllm("e2e_request_latency_seconds_bucket", le="7680.0") == 5
+        first, decode = (
+            vllm(f"{name}_seconds_sum") for name in ("time_to_first_token", "request_decode_time")
+        )
+        assert vllm("e2e_request_latency_seconds_sum") == pytest.approx(first + decode)
+        assert vllm("inter_token_latency_seconds_sum") == pytest.approx(decode)
 
 
 def test_cache_hits_are_in_usage_only_on_request(frontend):

@@ -74,14 +74,15 @@ def test_gateway_and_worker_count_the_same_cache_hits(secured):
     def hits():
         return (
             secured.gateway.metric("replique_gateway_cached_tokens_total", secured.headers),
+            secured.gateway.metric("vllm:prefix_cache_hits_total", secured.headers),
             secured.worker.metric("replique_worker_cached_tokens_total"),
         )
 
     before = hits()
     for _ in range(2):
         complete(secured, prompt=[77] * 200).raise_for_status()
-    gateway, worker = (after - was for was, after in zip(before, hits(), strict=True))
-    assert 100 < gateway == worker < 200
+    gateway, vllm, worker = (after - was for was, after in zip(before, hits(), strict=True))
+    assert 100 < gateway == vllm == worker < 200
 
 
 def test_health_command_probes_http_and_grpc(secured):
@@ -104,6 +105,7 @@ def test_client_that_disconnects_frees_its_pages(secured, stream):
     with socket.create_connection(("127.0.0.1", secured.gateway.port)) as client:
         client.sendall((head + payload).encode())
         wait_until(lambda: worker.metric("replique_worker_kv_cache_used_pages"))
+        wait_until(lambda: secured.gateway.metric("vllm:num_requests_running", secured.headers))
     wait_until(lambda: not worker.metric("replique_worker_kv_cache_used_pages"))
     assert worker.metric("replique_worker_output_tokens_total") - before < choices * tokens / 2
 

@@ -4,6 +4,7 @@ import asyncio
 import socket
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 from prometheus_client import CollectorRegistry
@@ -240,6 +241,18 @@ async def test_resumed_request_waits_for_room_in_a_full_queue():
         await until(lambda: other.refusals > 3)  # More than a new request would put up with.
         other.places = 1
         assert token_ids(events + await rest) == scripted_output(request())
+
+
+async def test_two_gateways_loads_add_up_to_their_workers():
+    async with cluster("a") as (first, (worker,)), pool_of([worker.address], 1) as second:
+        worker.hold_at = 1
+        streams = [pool.generate(request()) for pool in [first] * 6 + [second] * 3]
+        await asyncio.gather(*(read_tokens(stream, 1) for stream in streams))
+        worker.stats = lambda: SimpleNamespace(running=3, waiting=6, pages_used=1, pages_total=4)
+        await until(lambda: (first.load(), second.load()) == ((2, 4, 0.25), (1, 2, 0.25)))
+        for stream in streams:
+            await stream.aclose()
+        assert first.load()[:2] == second.load()[:2] == (0, 0)
 
 
 async def test_closing_a_stream_aborts_its_request():
