@@ -24,6 +24,8 @@ from replique.text.replies.parts import PartDelta
 class ChatRequest(ChoicesRequest, Chat):
     logprobs: Flag = False
     top_logprobs: TopCount = 0
+    return_prompt_text: Flag = False
+    return_prompt_token_ids: Flag = False
     modalities: Annotated[list[Literal["text"]], Field(fail_fast=True)] | None = None
 
     unsupported: ClassVar[Mapping[str, str]] = {
@@ -57,7 +59,7 @@ class ChatExchange(ChoicesExchange):
         )
 
     def whole(self) -> Json:
-        reply = super().whole() | self._prompt_token_ids()
+        reply = super().whole() | self._prompt()
         if (top := self.request.prompt_logprobs) is not None:
             reply["prompt_logprobs"] = self._writer.prompt_logprobs(
                 self.completions[0].prompt_logprobs, top
@@ -69,7 +71,10 @@ class ChatExchange(ChoicesExchange):
         if completion.calls:
             message["content"] = completion.text or None
             message["tool_calls"] = [call.as_tool_call() for call in completion.calls]
-        return {"message": message, "logprobs": self._logprobs(completion.logprobs)}
+        choice: Json = {"message": message, "logprobs": self._logprobs(completion.logprobs)}
+        if self.request.return_prompt_token_ids:  # SGLang has them here, and vLLM at the top.
+            choice["prompt_token_ids"] = completion.prompt_ids
+        return choice
 
     def opening(self) -> bytes:
         super().opening()
@@ -78,7 +83,7 @@ class ChatExchange(ChoicesExchange):
             "logprobs": None,
             "finish_reason": None,
         }
-        first = self._prompt_token_ids() | self.warnings()
+        first = self._prompt() | self.warnings()
         return b"".join(
             self.chunk({"index": index, **role}, None if index else first)
             for index in range(len(self.completions))
@@ -98,9 +103,13 @@ class ChatExchange(ChoicesExchange):
             return None
         return {"content": self._writer.entries(logprobs), "refusal": None}
 
-    def _prompt_token_ids(self) -> Json:
-        wanted = self.request.return_token_ids
-        return {"prompt_token_ids": self.completions[0].prompt_ids} if wanted else {}
+    def _prompt(self) -> Json:
+        prompt_ids, fields = self.completions[0].prompt_ids, Json()
+        if self.request.return_token_ids or self.request.return_prompt_token_ids:
+            fields["prompt_token_ids"] = prompt_ids
+        if self.request.return_prompt_text:
+            fields["prompt_text"] = self.context.frontend.tokenizer.decode(prompt_ids)
+        return fields
 
 
 def _call_delta(piece: PartDelta) -> Json:

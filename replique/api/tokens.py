@@ -4,15 +4,17 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field, PlainValidator
 
+from replique.api.chat import ChatRequest
 from replique.api.encoding import Json
 from replique.api.exchange import Context
 from replique.core.validation import check_token_ids
 from replique.errors import RequestError
 from replique.frontend import Chat
-from replique.frontend.fields import Fields, Flag, Text, token_id_lists, wrap_string
+from replique.frontend.fields import Fields, Flag, Text, check_names, token_id_lists, wrap_string
 
 MAX_BATCH = 32_768
 
+_UNSUPPORTED = {"chat_template": ChatRequest.unsupported["chat_template"]}
 _Prompts = Annotated[
     list[Text], Field(max_length=MAX_BATCH, fail_fast=True), BeforeValidator(wrap_string)
 ]
@@ -30,6 +32,7 @@ class DetokenizeRequest(Fields):
 
 
 def tokenize(context: Context, body: Json) -> Json:
+    check_names(body, TokenizeRequest.names() | Chat.names(), _UNSUPPORTED, "")
     request, frontend = TokenizeRequest.parse(body), context.frontend
     tokenizer, max_model_len = frontend.tokenizer, frontend.stream.info().max_model_len
     if (request.prompt is None) == (body.get("messages") is None):

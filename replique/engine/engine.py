@@ -58,7 +58,7 @@ class Engine:
         """Complete a prompt or a batch. With `stream`, return an iterator of results so far.
 
         `options` are `return_logprob`, `logprob_start_len`, `top_logprobs_num`,
-        `return_text_in_logprobs` and `rid`.
+        `return_text_in_logprobs`, `return_prompt_token_ids`, `rid`, `cache_salt` and `priority`.
         """
         options |= {"sampling_params": sampling_params, "input_ids": input_ids}
         return self._run(generate_call(self._open_model(), prompt, **options), stream, use_tqdm)

@@ -11,21 +11,12 @@ from replique.errors import RequestError
 from replique.frontend import Chat, Completion, LogprobOptions, sglang
 from replique.frontend.chat import ChatSettings
 from replique.frontend.fields import Fields, Flag, to_list
+from replique.frontend.foreign import HARMLESS, REFUSED
 from replique.frontend.options import TopCount
 from replique.settings.flags import suggest
 
-_REFUSED_ARGUMENTS = (
-    "image_data",
-    "audio_data",
-    "video_data",
-    "token_ids_logprob",
-    "lora_path",
-    "custom_logit_processor",
-    "return_hidden_states",
-    "session_params",
-)
-"""SGLang's, which scripts often pass as None. `GenerateRequest` says why a value is refused."""
-_GENERATE_ARGUMENTS = {*sglang.GenerateRequest.model_fields, *_REFUSED_ARGUMENTS} - {"text"}
+# Scripts often pass SGLang's other arguments as None. `GenerateRequest` says why one is refused.
+_GENERATE_ARGUMENTS = {*sglang.GenerateRequest.names(), *REFUSED, *HARMLESS} - {"text"}
 
 
 class _ChatLogprobs(Fields):

@@ -2,14 +2,22 @@
 
 from collections.abc import Collection, Mapping
 from difflib import get_close_matches
-from itertools import islice
+from functools import cache
 from numbers import Integral, Real
 from typing import Annotated, Any, Self
 
-from pydantic import BaseModel, BeforeValidator, PlainValidator, Strict, ValidationError
+from pydantic import (
+    AliasChoices,
+    BaseModel,
+    BeforeValidator,
+    PlainValidator,
+    Strict,
+    ValidationError,
+)
 from pydantic import model_validator as validator
 
 from replique.errors import RequestError
+from replique.frontend.foreign import HARMLESS, REFUSED_EVEN_IF_EMPTY
 
 
 class Fields(BaseModel):
@@ -30,6 +38,22 @@ class Fields(BaseModel):
             raise RequestError(
                 field, reason.format(**context) if reason else error["msg"]
             ) from None
+
+    @classmethod
+    @cache
+    def aliases(cls) -> dict[str, list[str]]:
+        """For each field, the names that a request may give it."""
+        return {
+            name: [str(choice) for choice in field.validation_alias.choices]
+            if isinstance(field.validation_alias, AliasChoices)
+            else [name]
+            for name, field in cls.model_fields.items()
+        }
+
+    @classmethod
+    @cache
+    def names(cls) -> frozenset[str]:
+        return frozenset(each for names in cls.aliases().values() for each in names)
 
     @validator(mode="before")
     @classmethod
@@ -62,25 +86,28 @@ _REASONS = {
     "value_error": "{error}",
 }
 """By pydantic's type of error."""
-_REFUSED_EVEN_IF_EMPTY = ("web_search_options", "thinking_token_budget")
-"""Any other unsupported option is accepted when it is 0, false or empty."""
 
 
 def check_names(
     value: Mapping[str, Any], known: Collection[str], unsupported: Mapping[str, str], path: str
 ) -> None:
     """Refuse each `unsupported` option with its reason, and each typo of a `known` one."""
-    for name, reason in unsupported.items():
-        if value.get(name) or (name in _REFUSED_EVEN_IF_EMPTY and value.get(name) is not None):
-            raise RequestError(join_path(path, name), reason)
+    unknown = [name for name in value if name not in known]
+    for name in unknown:
+        if name in unsupported and _asks_for_something(name, value[name]):
+            raise RequestError(join_path(path, name), unsupported[name])
     # Clients add harmless fields of their own, but ignoring a typo would lose an option.
-    unknown = (name for name in value if name not in known and name not in unsupported)
-    for name in islice(unknown, 64):
+    unknown = [name for name in unknown if name not in unsupported and name not in HARMLESS]
+    for name in unknown[:64]:
         close = get_close_matches(str(name)[:64], known, n=1, cutoff=0.87)
         if close and value[name] is not None:
             raise RequestError(
                 join_path(path, name), f"is not a known option; did you mean {close[0]}?"
             )
+
+
+def _asks_for_something(name: str, value: Any) -> bool:
+    return value is not None if name in REFUSED_EVEN_IF_EMPTY else bool(to_list(value))
 
 
 def join_path(path: str, *steps: str | int) -> str:

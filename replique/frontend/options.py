@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cache
 from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import AliasChoices, BeforeValidator, Field, PlainValidator, PrivateAttr
@@ -17,14 +16,17 @@ from replique.frontend.fields import (
     token_id_lists,
     wrap_string,
 )
+from replique.frontend.foreign import REFUSED
 from replique.frontend.sampling_fields import SamplingFields
-from replique.frontend.structured import NO_GRAMMARS, NO_TAGS, ConstraintFields
+from replique.frontend.structured import ConstraintFields
 
 MAX_CHOICES = 1024
 MAX_STOP_STRINGS = 128
 MAX_STOP_LENGTH = 1024
 
 TopCount = Annotated[Integer, Field(ge=0, le=MAX_LOGPROBS)]
+CacheSalt = Annotated[Text, Field(max_length=1024)]
+CACHE_SALT_NAMES = AliasChoices("cache_salt", "extra_key")
 _StopString = Annotated[Text, Field(min_length=1, max_length=MAX_STOP_LENGTH)]
 
 
@@ -55,33 +57,10 @@ class Options(SamplingFields, ConstraintFields):
     add_special_tokens: Flag | None = None
     truncate_prompt_tokens: Annotated[Integer, Field(ge=-1)] | None = None
     draft_token_ids: Annotated[list[list[int]], PlainValidator(token_id_lists)] | None = None
-    cache_salt: Annotated[Text, Field(max_length=1024)] = ""
+    cache_salt: CacheSalt = Field(default="", validation_alias=CACHE_SALT_NAMES)
     priority: Integer = 0
 
-    unsupported: ClassVar[Mapping[str, str]] = {
-        "ebnf": NO_GRAMMARS,
-        "grammar": NO_GRAMMARS,
-        "guided_grammar": NO_GRAMMARS,
-        "structural_tag": NO_TAGS,
-        "guided_decoding": "is not supported; use structured_outputs",
-        "extra_body": "is an argument of OpenAI's SDK; send its fields at the top level",
-        "use_beam_search": "beam search is not supported; sample with n",
-        "lora_path": "LoRA adapters are not supported; serve the merged model",
-        "lora_request": "LoRA adapters are not supported; serve the merged model",
-        "prompt_embeds": "embeddings as input are not supported; send text or token ids",
-        "allowed_token_ids": "is not supported; use a choice, a regex or logit_bias",
-        "bad_words": "is not supported; use logit_bias",
-        "stop_sequences": "is not a known option; did you mean stop?",
-        "stop_regex": "is not supported; use stop strings",
-        "logits_processors": "custom logits processors are not supported",
-        "custom_logit_processor": "custom logits processors are not supported",
-        "return_hidden_states": "hidden states are not returned",
-        "return_routed_experts": "routed experts are not returned",
-        "logprob_token_ids": "is not supported; ask for the likeliest tokens' logprobs",
-        "repetition_detection": "is not supported; use a penalty or a token limit",
-        "thinking_token_budget": "is not supported; reasoning is part of the reply's content",
-        "session_params": "sessions are not supported; send the whole prompt, which is cached",
-    }
+    unsupported: ClassVar[Mapping[str, str]] = REFUSED
     """Options of other servers that would change the answer, with the reason for refusing each."""
 
     _path: str = PrivateAttr("")
@@ -97,12 +76,6 @@ class Options(SamplingFields, ConstraintFields):
         options._given = frozenset(name for name, item in value.items() if item is not None)
         return options
 
-    @classmethod
-    @cache
-    def names(cls) -> frozenset[str]:
-        """Every name that a request may use, aliases included."""
-        return frozenset(each for names in _aliases(cls).values() for each in names)
-
     @property
     def path(self) -> str:
         """The path of these options in the request, such as `sampling_params[2]`."""
@@ -115,17 +88,7 @@ class Options(SamplingFields, ConstraintFields):
 
     def field_path(self, name: str) -> str:
         """The path of an option in the request, with the alias that the caller used."""
-        names = _aliases(type(self)).get(name)
+        names = self.aliases().get(name)
         if names is None:
             return name
         return join_path(self._path, next((each for each in names if each in self._given), name))
-
-
-@cache
-def _aliases(model: type[Options]) -> dict[str, list[str]]:
-    return {
-        name: [str(choice) for choice in field.validation_alias.choices]
-        if isinstance(field.validation_alias, AliasChoices)
-        else [name]
-        for name, field in model.model_fields.items()
-    }

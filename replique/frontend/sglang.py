@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Annotated, Any, Self, TypeVar
 
-from pydantic import BeforeValidator, ConfigDict, Field, PlainValidator, PrivateAttr
+from pydantic import BeforeValidator, Field, PlainValidator, PrivateAttr
 
 from replique.core.request import TokenLogprobs
 from replique.errors import RequestError
@@ -14,37 +14,29 @@ from replique.frontend.fields import (
     Integer,
     Text,
     check_names,
+    join_path,
     to_list,
     token_id_lists,
     wrap_string,
 )
+from replique.frontend.foreign import HARMLESS, REFUSED
 from replique.frontend.frontend import Frontend, Prompt
-from replique.frontend.options import LogprobOptions, Options, TopCount
+from replique.frontend.options import CACHE_SALT_NAMES, CacheSalt, LogprobOptions, Options, TopCount
 
 DEFAULT_MAX_NEW_TOKENS = 128
 
-_UNSUPPORTED = {
-    "image_data": "images are not supported",
-    "audio_data": "audio is not supported",
-    "video_data": "video is not supported",
-    "input_embeds": Options.unsupported["prompt_embeds"],
-    "token_ids_logprob": "is not supported; use top_logprobs_num",
-    "tools": "are for /v1/chat/completions",
-    **Options.unsupported,
-}
+_UNSUPPORTED = {**REFUSED, "tools": "are for /v1/chat/completions"}
 
 
 class SamplingOptions(Options):
     """A `sampling_params` dict. An unknown name is an error, as it is in SGLang."""
 
-    model_config = ConfigDict(extra="forbid")
-
-    spaces_between_special_tokens: Flag = True
-    stream_interval: Integer | None = None
-
     @classmethod
     def parse(cls, value: Any, path: str = "") -> Self:
         options = super().parse(value, path)
+        for name in value.keys() - cls.names() - REFUSED.keys() - HARMLESS:
+            if value[name] is not None:
+                raise RequestError(join_path(path, str(name)), "is not a known option")
         # An explicit None asks for the rest of the context.
         options._default_max_tokens = None if "max_new_tokens" in value else DEFAULT_MAX_NEW_TOKENS
         return options
@@ -69,9 +61,13 @@ class GenerateRequest(Fields):
     logprob_start_len: _Each[_Position] = Field(default_factory=lambda: [-1])
     top_logprobs_num: _Each[TopCount] = Field(default_factory=lambda: [0])
     rid: _Each[Text] = Field(default_factory=lambda: [""])
+    cache_salt: _Each[CacheSalt] = Field(
+        default_factory=lambda: [""], validation_alias=CACHE_SALT_NAMES
+    )
     priority: Integer | None = None
     """Higher goes first, as in SGLang."""
     return_text_in_logprobs: Flag = False
+    return_prompt_token_ids: Flag = False
     stream: Flag = False
 
     _is_batch: bool = PrivateAttr(False)
@@ -80,8 +76,8 @@ class GenerateRequest(Fields):
     @classmethod
     def parse(cls, value: Any, path: str = "") -> Self:
         request = super().parse(value, path)
-        check_names(value, cls.model_fields, _UNSUPPORTED, path)
-        for name in sorted((Options.names() - cls.model_fields.keys()).intersection(value)):
+        check_names(value, cls.names(), _UNSUPPORTED, path)
+        for name in sorted((Options.names() - cls.names()).intersection(value)):
             if value[name] is not None:
                 raise RequestError(name, "belongs in sampling_params")
         if (request.text is None) == (request.input_ids is None):
@@ -110,10 +106,9 @@ class GenerateRequest(Fields):
             SamplingOptions.parse(each or {}, "sampling_params" + (f"[{index}]" if several else ""))
             for index, each in enumerate(self.sampling_params)
         ]
-        if self.priority is not None:
-            for options in parsed:
-                options.priority = -self.priority
-        return self._for_each_prompt("sampling_params", parsed)
+        salts = self._for_each_prompt("cache_salt", self.cache_salt)
+        pairs = zip(self._for_each_prompt("sampling_params", parsed), salts, strict=True)
+        return [self._with_own_fields(options, salt) for options, salt in pairs]
 
     def prepare(self, frontend: Frontend) -> list[Completion]:
         """The choices of each prompt in turn. A prompt without a seed gets its own."""
@@ -140,7 +135,17 @@ class GenerateRequest(Fields):
 
     def result(self, completion: Completion) -> dict[str, Any]:
         """What a completion has so far, in SGLang's shape."""
-        return result(completion, self._label)
+        shaped = result(completion, self._label)
+        if self.return_prompt_token_ids:
+            shaped["prompt_token_ids"] = list(completion.prompt_ids)
+        return shaped
+
+    def _with_own_fields(self, options: SamplingOptions, salt: str) -> SamplingOptions:
+        """SGLang has these two beside `sampling_params`, and not in it."""
+        fields: dict[str, Any] = {"cache_salt": salt} if salt else {}
+        if self.priority is not None:
+            fields["priority"] = -self.priority
+        return options.model_copy(update=fields) if fields else options
 
     def _for_each_prompt(self, name: str, values: list[Any]) -> list[Any]:
         if len(values) not in (1, len(self.prompts)):
