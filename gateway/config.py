@@ -14,7 +14,7 @@ class GatewayConfig:
     max_body_bytes: int = 16 * 2**20
     max_concurrent_requests: int = 4096
     client_timeout: float = 60.0
-    """Seconds that a client may stall while sending its request or reading a stream."""
+    """Seconds that a client may stall while sending its request or reading the reply."""
 
     report_cached_tokens: bool = False
     """Add prefix cache hits to `usage`. They vary between runs, which nothing else in it does."""

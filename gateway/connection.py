@@ -14,6 +14,9 @@ from replique.api.encoding import encode
 from replique.api.errors import StatusError, describe
 from replique.gateway.config import GatewayConfig
 
+MIN_BODY_BYTES_PER_SECOND = 1024
+"""After the first `client_timeout`, so that a trickle cannot hold a request open."""
+
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -42,20 +45,20 @@ class Connection:
         self._receive = receive
         self._send = send
         self._config = config
-        self._writing_since: float | None = None
         self.streaming = False
 
     async def read_body(self, reserve: Callable[[int], None]) -> bytes:
         """`reserve` is called with the size of each chunk, and raises if there is no room."""
         declared = Headers(scope=self._scope).get("content-length", "")
         self._check_size(int(declared) if declared.isdecimal() else 0)
-        body = bytearray()
+        body, began = bytearray(), time.monotonic()
         while True:
+            behind = time.monotonic() - began - len(body) / MIN_BODY_BYTES_PER_SECOND
             try:
-                async with asyncio.timeout(self._config.client_timeout):
+                async with asyncio.timeout(self._config.client_timeout - max(behind, 0)):
                     message = await self._receive()
             except TimeoutError:
-                raise StatusError(408, "timeout", "The body stopped arriving.") from None
+                raise StatusError(408, "timeout", "The body is arriving too slowly.") from None
             if message["type"] == "http.disconnect":
                 raise ClientDisconnect
             body += message.get("body", b"")
@@ -65,15 +68,13 @@ class Connection:
                 return bytes(body)
 
     async def while_connected(self, work: Coroutine[Any, Any, None]) -> None:
-        """Run `work`, or cancel it and raise ClientDisconnect if the client leaves or stalls."""
+        """Run `work`, or cancel it and raise ClientDisconnect if the client leaves."""
         working = asyncio.create_task(work)
         # With the body read, the only message left is the one that says the client has gone.
         leaving = asyncio.ensure_future(self._receive())
         tasks: list[asyncio.Future[Any]] = [working, leaving]
         try:
-            while not (working.done() or leaving.done() or self._is_stalled()):
-                period = self._config.client_timeout / 4
-                await asyncio.wait(tasks, timeout=period, return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
         finally:
             for task in tasks:
                 task.cancel()
@@ -90,13 +91,7 @@ class Connection:
         await self._send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
 
     async def write(self, data: bytes, *, last: bool = False) -> None:
-        self._writing_since = time.monotonic()
         await self._send({"type": "http.response.body", "body": data, "more_body": not last})
-        self._writing_since = None
-
-    def _is_stalled(self) -> bool:
-        since = self._writing_since
-        return since is not None and time.monotonic() - since > self._config.client_timeout
 
     def _check_size(self, size: int) -> None:
         if size > (limit := self._config.max_body_bytes):

@@ -31,7 +31,6 @@ from replique.settings.model import REVISION, TEXT_FLAGS, frontend_config
 
 _GATEWAY_DEFAULTS = GatewayConfig(model_names=())
 _POOL_DEFAULTS = PoolConfig()
-_KEEP_ALIVE_SECONDS = 75  # Longer than clients and load balancers keep theirs, so they close first.
 
 API_KEY = Flag("--api-key", "Require this key on all but /health.", variable="REPLIQUE_API_KEY")
 HTTP_FLAGS = (
@@ -48,7 +47,7 @@ HTTP_FLAGS = (
     ),
     Flag(
         "--client-timeout",
-        "Seconds that a stalled upload or reader is kept.",
+        "Seconds that a client may stall while it sends or reads.",
         number_between(0.1),
         _GATEWAY_DEFAULTS.client_timeout,
     ),
@@ -125,6 +124,7 @@ def served_names(arguments: Namespace) -> tuple[str, ...]:
 async def _serve(service: shared.Service, folder: Path, arguments: Namespace) -> None:
     from replique.frontend import Frontend
     from replique.gateway.app import create_app
+    from replique.gateway.protocol import http_server
     from replique.gateway.workers.pool import WorkerPool
 
     tokenizer = "" if service.supervised else shared.tokenizer_digest(folder)
@@ -150,25 +150,12 @@ async def _serve(service: shared.Service, folder: Path, arguments: Namespace) ->
     gc.freeze()  # Full collections then skip everything that was imported.
     async with pool, asyncio.TaskGroup() as tasks:
         announcing = tasks.create_task(announce())
-        await _serve_http(app, service, arguments.drain_timeout)
+        await _serve_http(http_server(app, config), service, arguments.drain_timeout)
         announcing.cancel()
 
 
-async def _serve_http(app: Any, service: shared.Service, drain_timeout: float) -> None:
-    import uvicorn
-
-    config = uvicorn.Config(
-        app,
-        http="httptools",
-        ws="none",
-        log_config=None,
-        access_log=False,
-        server_header=False,
-        backlog=4096,
-        timeout_keep_alive=_KEEP_ALIVE_SECONDS,
-    )
-    server = uvicorn.Server(config)
-    server.capture_signals = nullcontext  # type: ignore[method-assign,assignment]
+async def _serve_http(server: Any, service: shared.Service, drain_timeout: float) -> None:
+    server.capture_signals = nullcontext
 
     async def stop_when_told() -> None:
         await service.stopping.wait()

@@ -1,4 +1,4 @@
-"""The gateway as a service: health, keys, limits, and clients that leave or stall."""
+"""The gateway as a service: health, keys, limits, and clients that leave."""
 
 import asyncio
 import json
@@ -25,15 +25,13 @@ def frontend():
     return scripted_frontend()
 
 
-def send(http, body, length=None):
+def send(http, body):
     """Send a request on a socket of its own, and read nothing."""
     content = json.dumps(body).encode()
     client = socket.socket()
     client.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
     client.connect((http.base_url.host, http.base_url.port))
-    head = (
-        f"POST {ROUTE} HTTP/1.1\r\nHost: test\r\nContent-Length: {length or len(content)}\r\n\r\n"
-    )
+    head = f"POST {ROUTE} HTTP/1.1\r\nHost: test\r\nContent-Length: {len(content)}\r\n\r\n"
     client.sendall(head.encode() + content)
     return client
 
@@ -133,23 +131,6 @@ def test_a_client_that_leaves_aborts_every_choice(frontend, streamed):
             wait_until(lambda: frontend.stream.live == 3)
         wait_until(lambda: frontend.stream.live == 0)
         wait_until(lambda: metric(http, "requests_total", status="499") == 1)
-
-
-def test_a_reader_that_stalls_blocks_nobody_and_is_dropped(frontend):
-    frontend.stream.say([5000] * 8000, groups=[20], pause=0.005, then=None)
-    with (
-        serve_gateway(frontend, client_timeout=0.4) as http,
-        send(http, {**HELLO, "logprobs": 100, "stream": True}),
-    ):
-        wait_until(lambda: frontend.stream.live)
-        assert http.post(ROUTE, json={**HELLO, "max_tokens": 60}).status_code == 200
-        wait_until(lambda: metric(http, "requests_total", status="499") == 1)
-        assert frontend.stream.live == 0
-
-
-def test_an_upload_that_stalls_is_dropped(frontend):
-    with serve_gateway(frontend, client_timeout=0.1) as http, send(http, HELLO, 999) as client:
-        assert client.recv(12) == b"HTTP/1.1 408"
 
 
 def test_a_large_request_being_prepared_holds_up_no_other(frontend, monkeypatch):

@@ -9,7 +9,6 @@ from functools import cache
 from itertools import cycle
 
 import httpx
-import uvicorn
 
 from replique.core.request import TokenEvent, TokenLogprobs, WorkerInfo
 from replique.core.validation import output_limit, validate
@@ -17,6 +16,7 @@ from replique.errors import UnavailableError
 from replique.frontend import Frontend
 from replique.gateway.app import create_app
 from replique.gateway.config import GatewayConfig
+from replique.gateway.protocol import http_server
 from replique.runtime.hub import resolve_model
 from replique.text.tokenizer import Tokenizer
 from tests.support.mesh import SMOL_MODEL, wait_until
@@ -49,10 +49,10 @@ class ScriptedStream:
         """Raised in place of accepting a request."""
         self.say("Hello there.")
 
-    def say(self, script, *, groups=(1,), pause=0.0, then=END):
+    def say(self, script, *, groups=(1,), then=END):
         """`then` is the end token, an error to raise, or None to hang."""
         self._script = smol_tokenizer().encode(script) if isinstance(script, str) else list(script)
-        self._groups, self._pause, self._then = groups, pause, then
+        self._groups, self._then = groups, then
         return self._script
 
     def info(self):
@@ -69,7 +69,7 @@ class ScriptedStream:
         try:
             yield TokenEvent(request.request_id, fingerprint=self.model.fingerprint)
             for event in self._events(request):
-                await asyncio.sleep(self._pause)
+                await asyncio.sleep(0)
                 yield event
                 if event.finish_reason:
                     return
@@ -124,8 +124,9 @@ def scripted_frontend():
 @contextlib.contextmanager
 def serve_gateway(frontend, ready=None, **settings):
     """An httpx client of a uvicorn server on a thread. The model is called "smol"."""
-    app = create_app(frontend, GatewayConfig(("smol",), **settings), ready=ready)
-    server = uvicorn.Server(uvicorn.Config(app, log_config=None, timeout_graceful_shutdown=1))
+    config = GatewayConfig(("smol",), **settings)
+    server = http_server(create_app(frontend, config, ready=ready), config)
+    server.config.timeout_graceful_shutdown = 1
     with socket.create_server(("127.0.0.1", 0)) as listener:
         thread = threading.Thread(target=server.run, args=([listener],))
         thread.start()
