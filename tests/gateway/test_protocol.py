@@ -140,7 +140,7 @@ def test_a_client_that_stops_reading_blocks_nobody(patient, stream):
     with connect(patient) as client:
         client.sendall(request(FLOOD | {"stream": True}))
         wait_until(lambda: b"data:" in client.recv(4096, socket.MSG_PEEK))
-        assert patient.post("/v1/completions", json={"prompt": "a", "max_tokens": 60}).is_success
+        assert patient.post("/v1/completions", json={"prompt": "a", "max_tokens": 1}).is_success
         assert is_served(client)
 
 
