@@ -7,6 +7,7 @@ from replique.core.constraints import (
     Concat,
     Constraint,
     ControlToken,
+    Ebnf,
     Either,
     FreeText,
     GrammarSpec,
@@ -78,6 +79,10 @@ def _write(constraint: Constraint, message: messages.Constraint, depth: int) -> 
         case Choice(options, field):
             message.choice.options.extend([_text(field, option) for option in options])
             message.choice.field = field
+        case Ebnf(source, field, as_json_string):
+            message.ebnf.source = _text(field, source)
+            message.ebnf.field = field
+            message.ebnf.as_json_string = as_json_string
         case ControlToken(token_id):
             message.control_token = _unsigned("control_token", token_id)
         case Concat(parts) | Either(parts):
@@ -106,6 +111,9 @@ def _read(message: messages.Constraint, depth: int) -> Constraint:
             return Regex(message.regex.pattern, _field(message.regex, "regex"))
         case "choice":
             return Choice(tuple(message.choice.options), _field(message.choice, "choice"))
+        case "ebnf":
+            ebnf = message.ebnf
+            return Ebnf(ebnf.source, _field(ebnf, "grammar"), ebnf.as_json_string)
         case "control_token":
             return ControlToken(message.control_token)
         case "concat":
@@ -128,7 +136,9 @@ def _trigger(message: messages.FreeText) -> str | ControlToken:
     raise GrammarError("grammar", "free text needs a trigger")
 
 
-def _field(message: messages.JsonSchema | messages.Regex | messages.Choice, default: str) -> str:
+def _field(
+    message: messages.JsonSchema | messages.Regex | messages.Choice | messages.Ebnf, default: str
+) -> str:
     return message.field if message.HasField("field") else default
 
 

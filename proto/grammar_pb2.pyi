@@ -16,10 +16,11 @@ class GrammarSpec(_message.Message):
     def __init__(self, constraint: _Optional[_Union[Constraint, _Mapping]] = ..., finish_within: _Optional[int] = ...) -> None: ...
 
 class Constraint(_message.Message):
-    __slots__ = ("json_schema", "regex", "choice", "control_token", "concat", "either", "repeat", "free_text")
+    __slots__ = ("json_schema", "regex", "choice", "ebnf", "control_token", "concat", "either", "repeat", "free_text")
     JSON_SCHEMA_FIELD_NUMBER: _ClassVar[int]
     REGEX_FIELD_NUMBER: _ClassVar[int]
     CHOICE_FIELD_NUMBER: _ClassVar[int]
+    EBNF_FIELD_NUMBER: _ClassVar[int]
     CONTROL_TOKEN_FIELD_NUMBER: _ClassVar[int]
     CONCAT_FIELD_NUMBER: _ClassVar[int]
     EITHER_FIELD_NUMBER: _ClassVar[int]
@@ -28,12 +29,13 @@ class Constraint(_message.Message):
     json_schema: JsonSchema
     regex: Regex
     choice: Choice
+    ebnf: Ebnf
     control_token: int
     concat: Constraints
     either: Constraints
     repeat: Constraint
     free_text: FreeText
-    def __init__(self, json_schema: _Optional[_Union[JsonSchema, _Mapping]] = ..., regex: _Optional[_Union[Regex, _Mapping]] = ..., choice: _Optional[_Union[Choice, _Mapping]] = ..., control_token: _Optional[int] = ..., concat: _Optional[_Union[Constraints, _Mapping]] = ..., either: _Optional[_Union[Constraints, _Mapping]] = ..., repeat: _Optional[_Union[Constraint, _Mapping]] = ..., free_text: _Optional[_Union[FreeText, _Mapping]] = ...) -> None: ...
+    def __init__(self, json_schema: _Optional[_Union[JsonSchema, _Mapping]] = ..., regex: _Optional[_Union[Regex, _Mapping]] = ..., choice: _Optional[_Union[Choice, _Mapping]] = ..., ebnf: _Optional[_Union[Ebnf, _Mapping]] = ..., control_token: _Optional[int] = ..., concat: _Optional[_Union[Constraints, _Mapping]] = ..., either: _Optional[_Union[Constraints, _Mapping]] = ..., repeat: _Optional[_Union[Constraint, _Mapping]] = ..., free_text: _Optional[_Union[FreeText, _Mapping]] = ...) -> None: ...
 
 class Constraints(_message.Message):
     __slots__ = ("parts",)
@@ -68,6 +70,16 @@ class Choice(_message.Message):
     options: _containers.RepeatedScalarFieldContainer[str]
     field: str
     def __init__(self, options: _Optional[_Iterable[str]] = ..., field: _Optional[str] = ...) -> None: ...
+
+class Ebnf(_message.Message):
+    __slots__ = ("source", "field", "as_json_string")
+    SOURCE_FIELD_NUMBER: _ClassVar[int]
+    FIELD_FIELD_NUMBER: _ClassVar[int]
+    AS_JSON_STRING_FIELD_NUMBER: _ClassVar[int]
+    source: str
+    field: str
+    as_json_string: bool
+    def __init__(self, source: _Optional[str] = ..., field: _Optional[str] = ..., as_json_string: _Optional[bool] = ...) -> None: ...
 
 class FreeText(_message.Message):
     __slots__ = ("text", "control_token", "then")

@@ -7,6 +7,7 @@ from replique.core.constraints import (
     Concat,
     Constraint,
     ControlToken,
+    Ebnf,
     Either,
     FreeText,
     JsonSchema,
@@ -61,7 +62,9 @@ def _sources(constraint: Constraint) -> Iterator[tuple[int, str]]:
     pending, seen = [constraint], set()
     while pending:
         match symbol := pending.pop():
-            case JsonSchema(text, field) | Regex(text, field) if symbol not in seen:
+            case JsonSchema(text, field) | Regex(text, field) | Ebnf(text, field) if (
+                symbol not in seen
+            ):
                 seen.add(symbol)
                 yield len(text.encode(errors="replace")), field
             case Choice(options, field):
@@ -80,6 +83,8 @@ class _ConstraintCompiler:
 
     def symbol(self, constraint: Constraint, is_last: bool = False) -> Symbol:
         """`is_last` says that only control tokens and end tokens can follow it."""
+        if isinstance(constraint, Ebnf):
+            raise GrammarError(constraint.field, "EBNF grammars are not supported")
         if not isinstance(constraint, JsonSchema | Regex | Choice):
             symbol = self._composed(constraint, is_last)
             self._factory.compute_min_lengths()

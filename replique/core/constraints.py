@@ -41,6 +41,16 @@ class Choice:
 
 
 @dataclass(frozen=True, slots=True)
+class Ebnf:
+    """Text that a context-free grammar derives. The source is in Lark's notation or in GBNF."""
+
+    source: str
+    field: str = "grammar"
+    as_json_string: bool = False
+    """Write the text as `json.dumps` would with `ensure_ascii=False`: quoted and escaped."""
+
+
+@dataclass(frozen=True, slots=True)
 class ControlToken:
     """One token that decodes to no text, such as Mistral's `[TOOL_CALLS]`."""
 
@@ -76,7 +86,7 @@ class FreeText:
     then: Constraint
 
 
-Constraint = JsonSchema | Regex | Choice | ControlToken | Concat | Either | Repeat | FreeText
+Constraint = JsonSchema | Regex | Choice | Ebnf | ControlToken | Concat | Either | Repeat | FreeText
 
 
 @dataclass(frozen=True, slots=True)

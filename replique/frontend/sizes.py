@@ -4,6 +4,7 @@ from replique.core.constraints import (
     Choice,
     Concat,
     Constraint,
+    Ebnf,
     Either,
     FreeText,
     JsonSchema,
@@ -23,7 +24,7 @@ def request_size(request: GenerationRequest) -> int:
 def constraint_size(constraint: Constraint | None) -> int:
     """The characters in a constraint."""
     match constraint:
-        case JsonSchema(source=text) | Regex(pattern=text):
+        case JsonSchema(source=text) | Regex(pattern=text) | Ebnf(source=text):
             return len(text)
         case Choice(options=options):
             return len(options) + sum(map(len, options))
