@@ -13,7 +13,9 @@ from replique.batch.shard import Shard, output_path
 from replique.cli.parser import Parser
 from replique.settings.flags import Flag
 from replique.settings.foreign import FOREIGN_FLAGS
-from replique.settings.local import LOCAL_MODEL_FLAGS
+from replique.settings.foreign.flag import harmless
+from replique.settings.local import LOCAL_MODEL_FLAGS, SERVER_FLAGS
+from replique.settings.reader import CONFIG
 
 
 def _shard(text: str) -> Shard:
@@ -43,14 +45,14 @@ def add_arguments(parser: Parser) -> None:
         "output", metavar="OUT", help="Results are added here. {shard} in the name stands for I."
     )
     parser.add_flags("batch", FLAGS)
-    add_local_model_flags(parser, *FLAGS)
+    add_local_model_flags(parser)
+    parser.add_foreign_flags(harmless("--model|--model-path=", "MODEL names the model."))
 
 
-def add_local_model_flags(parser: Parser, *own_flags: Flag) -> None:
-    """The flags of a model in this process. Other servers' give way to the command's own."""
-    parser.add_flags("model", LOCAL_MODEL_FLAGS)
-    taken = {name for flag in own_flags for name in flag.names.split()}
-    parser.add_foreign_flags(flag for flag in FOREIGN_FLAGS if taken.isdisjoint(flag.names.split()))
+def add_local_model_flags(parser: Parser) -> None:
+    """The flags of a model in this process."""
+    parser.add_flags("model", (CONFIG, *LOCAL_MODEL_FLAGS))
+    parser.add_foreign_flags((*FOREIGN_FLAGS, *SERVER_FLAGS))
 
 
 def run(arguments: Namespace) -> int:

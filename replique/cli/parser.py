@@ -1,9 +1,13 @@
-"""argparse, taught dashes or underscores, suggestions, and other servers' flags."""
+"""Splits a command line into flags and positional arguments. argparse writes the help."""
 
 import argparse
+import json
 import os
+import re
 import sys
+from collections import deque
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from typing import Any, NoReturn
 
 from replique.settings.flags import (
@@ -12,23 +16,29 @@ from replique.settings.flags import (
     addresses,
     count,
     count_or_auto,
-    suggest,
+    json_object,
     whole_number,
 )
 from replique.settings.foreign import ForeignFlag
+from replique.settings.reader import CONFIG, read_settings
+from replique.settings.table import FlagTable
 
+_MODEL = Flag("--model --model-path", "The same as MODEL.")
+_FLAG = re.compile(r"--?[a-zA-Z]|--$")
 _PLACEHOLDERS: dict[object, str] = {
     **dict.fromkeys((count, count_or_auto, whole_number), "N"),
     **dict.fromkeys(("timeout", "ttl"), "SECONDS"),
     address: "HOST:PORT",
     addresses: "HOST:PORT,...",
+    json_object: "JSON",
+    "config": "FILE",
 }
 
 
 class Parser(argparse.ArgumentParser):
     def __init__(self, prog: str, description: str) -> None:
         super().__init__(prog, description=description, allow_abbrev=False)
-        self._foreign: dict[str, ForeignFlag] = {}
+        self._table = FlagTable()
         self._takes_model = False
 
     def add_model(self) -> None:
@@ -38,9 +48,10 @@ class Parser(argparse.ArgumentParser):
         self.add_argument(
             "positional_model", nargs="?", metavar="MODEL", help="A folder or hub id."
         )
-        self.add_argument("--model", "--model-path", help="The same, as a flag.")
+        self.add_flags("general", (_MODEL, CONFIG))
 
-    def add_flags(self, title: str, flags: Iterable[Flag]) -> None:
+    def add_flags(self, title: str, flags: Sequence[Flag]) -> None:
+        self._table.add(flags)
         group = self.add_argument_group(title)
         for flag in flags:
             options: dict[str, Any] = {"dest": flag.dest, "default": flag.default}
@@ -51,7 +62,7 @@ class Parser(argparse.ArgumentParser):
                 options |= {"type": flag.parse, "metavar": _placeholder(flag)}
                 text += "" if flag.default is None else f" Default: {flag.default}."
             if flag.many:
-                options |= {"action": "extend", "nargs": "+"}
+                options["nargs"] = "+"
             if flag.variable:
                 options["default"] = os.environ.get(flag.variable) or None
                 text += f" Or set {flag.variable}."
@@ -60,47 +71,70 @@ class Parser(argparse.ArgumentParser):
 
     def add_foreign_flags(self, flags: Iterable[ForeignFlag]) -> None:
         """Recognise other servers' flags that have no counterpart here."""
-        for flag in flags:
-            for name in flag.names.split():
-                self._foreign[name] = flag
-                kind: Any = {} if flag.takes_value else {"action": "store_const", "const": ""}
-                hidden = argparse.SUPPRESS
-                self.add_argument(name, dest=name, default=hidden, help=hidden, **kind)
+        self._table.add(flags)
 
     def parse(self, words: Sequence[str]) -> argparse.Namespace:
-        words = [_with_dashes(word) for word in words]
-        self._refuse_unknown_flags(words)
-        arguments = self.parse_args(words)
-        for name, flag in self._foreign.items():
-            if (value := vars(arguments).pop(name, None)) is None:
-                continue
-            if not flag.is_harmless(value):
-                self.error(f"{name} {value}".rstrip() + f" is not supported: {flag.reason}")
-            print(f"{self.prog}: {name} has no effect: {flag.reason}", file=sys.stderr)
-        if self._takes_model:
-            models = {vars(arguments).pop("positional_model"), arguments.model} - {None, ""}
-            if len(models) != 1:
+        """Exits with 2 after a line for each mistake."""
+        given, positionals = self._split(words)
+        arguments = self.parse_args(["--", *positionals] if positionals else [])
+        if self._takes_model and (model := vars(arguments).pop("positional_model")):
+            if any(self._table.find(name) is _MODEL and value != model for name, value in given):
                 self.error("name one model, a folder or a hub id, before the flags.")
-            arguments.model = models.pop()
+            given.append((_MODEL.name, model))
+        reading = read_settings(self._table, given)
+        if reading.errors:
+            self.exit(2, "".join(f"{self.prog}: {error}\n" for error in reading.errors))
+        vars(arguments).update(reading.settings)
+        if self._takes_model and not arguments.model:
+            self.error("name one model, a folder or a hub id, before the flags.")
+        for notice in reading.notices:
+            print(f"{self.prog}: {notice}", file=sys.stderr)
         return arguments
 
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"{self.prog}: {message}\n")
 
-    def _refuse_unknown_flags(self, words: Sequence[str]) -> None:
-        known = self._option_string_actions
-        for word in words[: words.index("--")] if "--" in words else words:
-            name = word.partition("=")[0]
-            if name.startswith("--") and name not in known:
-                hint = suggest(name, known) or f"see `{self.prog} --help`."
-                self.error(f"{name} is not a flag of this command; {hint}")
+    def _split(self, words: Sequence[str]) -> tuple[list[tuple[str, Any]], list[str]]:
+        given, positionals, queue = [], [], deque(words)
+        while queue and (word := queue.popleft()) != "--":
+            if word in ("-h", "--help"):
+                self.print_help()
+                self.exit()
+            if _FLAG.match(word):
+                given.append(self._take_flag(word, queue))
+            else:
+                positionals.append(word)
+        return given, [*positionals, *queue]
+
+    def _take_flag(self, word: str, queue: deque[str]) -> tuple[str, Any]:
+        """A flag's name and its value, which may be in the next words."""
+        name, equals, attached = word.partition("=")
+        if (flag := self._table.find(name)) is None:
+            hint = self._table.suggest(name) or f"see `{self.prog} --help`."
+            self.error(f"{name} is not a flag of this command; {hint}")
+        if not flag.takes_value:
+            return name, attached if equals else True
+        values = [attached] if equals else []
+        while queue and not _FLAG.match(queue[0]) and (not values or (flag.many and not equals)):
+            values.append(queue.popleft())
+        if not values:
+            self.error(f"{name} needs a value.")
+        if "." not in name:
+            return name, values if flag.many else values[0]
+        if name.endswith("+"):
+            return name.removesuffix("+"), values[0].split(",")
+        return name, _json_value(values[0])
+
+
+def _json_value(text: str) -> Any:
+    """The value of a dotted flag: JSON, Python's True or False, a size such as 32K, or a string."""
+    with suppress(ValueError):
+        return json.loads({"True": "true", "False": "false"}.get(text, text))
+    with suppress(argparse.ArgumentTypeError):
+        return text if text.isdecimal() else whole_number(text)
+    return text
 
 
 def _placeholder(flag: Flag) -> str:
     last_word = flag.dest.rpartition("_")[2]
     return _PLACEHOLDERS.get(flag.parse) or _PLACEHOLDERS.get(last_word, last_word.upper())
-
-
-def _with_dashes(word: str) -> str:
-    name, equals, value = word.partition("=")
-    return name.replace("_", "-") + equals + value if name.startswith("--") else word

@@ -30,7 +30,7 @@ def add_arguments(parser: Parser) -> None:
         "records", metavar="RECORDS", type=Path, help="Batch results, or requests with replies."
     )
     parser.add_flags("verification", FLAGS)
-    add_local_model_flags(parser, *FLAGS)
+    add_local_model_flags(parser)
 
 
 def run(arguments: Namespace) -> int:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import difflib
+import json
 import math
 import re
 from argparse import ArgumentTypeError, Namespace
@@ -15,6 +16,10 @@ from replique.errors import StartupError
 Config = TypeVar("Config")
 
 _SIZE = re.compile(r"(\d+(?:\.\d+)?)([kmgKMG])")
+
+
+class NoEffect(Exception):
+    """Raised by a flag's `parse` for a value that is accepted and ignored. It holds the reason."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,6 +42,10 @@ class Flag:
         return self.names.split()[0]
 
     @property
+    def takes_value(self) -> bool:
+        return self.parse is not None
+
+    @property
     def dest(self) -> str:
         return self.setting or self.name.removeprefix("--").replace("-", "_")
 
@@ -51,8 +60,18 @@ def command_line(flags: Iterable[Flag], arguments: Namespace) -> list[str]:
         if flag.parse is None:
             words += [flag.name] if value == flag.value else []
         else:
-            words += [f"{flag.name}={item}" for item in (value if flag.many else [value])]
+            words += [f"{flag.name}={as_text(item)}" for item in (value if flag.many else [value])]
     return words
+
+
+def as_text(value: Any) -> str:
+    """A value as a command line would give it."""
+    if not isinstance(value, Mapping):
+        return str(value)
+    try:
+        return json.dumps(dict(value))
+    except TypeError as error:
+        raise ArgumentTypeError(f"must hold only JSON values ({error})") from None
 
 
 def secret_variables(flags: Iterable[Flag], arguments: Namespace) -> dict[str, str]:
@@ -122,6 +141,16 @@ def one_of(*choices: str, aliases: Mapping[str, str] | None = None) -> Callable[
         return chosen
 
     return choice
+
+
+def json_object(text: str) -> dict[str, Any]:
+    try:
+        value = json.loads(text)
+    except ValueError:
+        value = None
+    if not isinstance(value, dict):
+        raise ArgumentTypeError(f"must be a JSON object, got {text!r:.80}")
+    return value
 
 
 def day(text: str) -> date:

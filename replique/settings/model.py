@@ -1,13 +1,15 @@
 """The flags of a model and its engine, with their aliases in vLLM and SGLang."""
 
 import dataclasses
-from argparse import Namespace
+import re
+from argparse import ArgumentTypeError, Namespace
 from typing import TYPE_CHECKING
 
 from replique.grammar_service.compiler.limits import Limits
 from replique.inference.config import WorkerConfig
 from replique.settings.flags import (
     Flag,
+    NoEffect,
     build,
     count,
     count_or_auto,
@@ -28,7 +30,29 @@ _DTYPE_ALIASES = {
     "bf16": "bfloat16",
     "float": "float32",
     "fp32": "float32",
+    **{f"torch.{name}": name for name in ("bfloat16", "float16", "float32")},
 }
+_SAFETENSORS_LOADERS = ("fastsafetensors", "instanttensor", "runai_streamer")
+_OTHER_ATTENTION_BACKENDS = re.compile(
+    r"fa[34]|xformers|aiter|\w*mla\w*|(flash|flex|torch|tree|cpu|hpc|rocm|trtllm)_\w+",
+    re.IGNORECASE,
+)
+
+
+def _attention_backend(text: str) -> str:
+    if _OTHER_ATTENTION_BACKENDS.fullmatch(text):
+        raise NoEffect("attention runs on our own kernels, unless flashinfer is chosen.")
+    return one_of("auto", "triton", "flashinfer", aliases={"triton_attn": "triton"})(text)
+
+
+def _load_format(text: str) -> str:
+    if text.lower() == "mistral":
+        raise ArgumentTypeError(
+            "mistral is not supported: drop it, and use a checkpoint in transformers' format"
+        )
+    aliases = dict.fromkeys((*_SAFETENSORS_LOADERS, "hf"), "safetensors")
+    return one_of("auto", "safetensors", "dummy", aliases=aliases)(text)
+
 
 REVISION = Flag("--revision", "The hub's branch, tag or commit.")
 
@@ -44,18 +68,18 @@ MODEL_FLAGS = (
     Flag(
         "--load-format",
         "safetensors, or dummy for seeded random weights.",
-        one_of("auto", "safetensors", "dummy"),
+        _load_format,
         _DEFAULTS.load_format,
     ),
     Flag("--device", "cpu or cuda.", one_of("auto", "cpu", "cuda"), _DEFAULTS.device),
     Flag(
         "--attention-backend",
         "triton or flashinfer. Each has its own fingerprint.",
-        one_of("auto", "triton", "flashinfer"),
+        _attention_backend,
         _DEFAULTS.attention_backend,
     ),
     Flag(
-        "--tp-size --tensor-parallel-size --tp -tp",
+        "--tp-size --tensor-parallel-size --tensor-parallel --tp -tp",
         "Devices that one replica is split over.",
         count,
         _DEFAULTS.tp_size,

@@ -4,35 +4,16 @@ import dataclasses
 import re
 import subprocess
 import sys
-from importlib import import_module
 
 import pytest
 
 from replique.cli import COMMANDS, main, serve
-from replique.cli.parser import Parser
 from replique.grammar_service.compiler.limits import Limits
 from replique.inference.config import WorkerConfig
 from replique.settings.flags import build, command_line, secret_variables
 from replique.settings.model import ENGINE_FLAGS, MODEL_FLAGS, limits
+from tests.support.commands import parse, parser_of, refusal
 from tests.support.mesh import REPO, environment
-
-
-def parser_of(command):
-    parser = Parser(f"replique {command}", "")
-    import_module(f"replique.cli.{command}").add_arguments(parser)
-    return parser
-
-
-def parse(line, command="serve"):
-    return parser_of(command).parse(line.split())
-
-
-def refusal(line, capsys):
-    with pytest.raises(SystemExit, match="2"):
-        parse(line)
-    (sentence,) = capsys.readouterr().err.splitlines()
-    return sentence
-
 
 VLLM = (
     "org/m --dtype half --max-model-len 4K --tensor-parallel-size 2 --quantization gptq "
@@ -99,7 +80,7 @@ def test_flags_that_mean_nothing_here_get_one_line_each(capsys):
     arguments = parse(f"{' '.join(flags)} m --sampling_backend pytorch --pp-size 1")
     lines = capsys.readouterr().err.splitlines()
     assert sorted(line.split()[2] for line in lines) == sorted(
-        [*flags, "--sampling-backend", "--pp-size"]
+        [*flags, "--sampling_backend", "--pp-size"]
     )
     assert arguments == parse("m")
 
@@ -113,12 +94,15 @@ def test_flags_that_mean_nothing_here_get_one_line_each(capsys):
         ("m --enable-lora", "--enable-lora is not supported"),
         ("m --pipeline-parallel-size 2", "not supported"),
         ("m --kv-cache-dtype fp8", "not supported"),
-        ("m --dtype int3", "--dtype: must be one of"),
+        ("m --dtype int3", "--dtype must be one of"),
         ("m --tp 0", "at least 1"),
         ("m --port 70000", "--port"),
         ("m --gpu-memory-utilization 90", "between"),
         ("m --drain-timeout nan", "--drain-timeout"),
         ("m --template-date today", "YYYY-MM-DD"),
+        ("m --port", "--port needs a value"),
+        ("m --dtype.x half", "--dtype.x takes one word"),
+        ("m other", "unrecognized arguments: other"),
         ("m --model other", "one model"),
         ("", "one model"),
     ],

@@ -1,0 +1,39 @@
+"""vLLM's `--config` file: a YAML mapping from flags' names to their values."""
+
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from replique.errors import StartupError
+
+_TYPED_TAGS = ("tag:yaml.org,2002:bool", "tag:yaml.org,2002:null")
+
+
+def read_config_file(path: str) -> list[tuple[str, Any]]:
+    """Each name with its value, in order and with any repeats."""
+    try:
+        loader = yaml.SafeLoader(Path(path).expanduser().read_bytes())
+        root = loader.get_single_node()
+        if root is None:
+            return []
+        if not isinstance(root, yaml.MappingNode):
+            raise StartupError("this is not a mapping; write one `name: value` on each line.")
+        loader.flatten_mapping(root)
+        return [(str(_value(loader, name)), _value(loader, value)) for name, value in root.value]
+    except OSError as error:
+        raise StartupError(f"cannot be read ({error.strerror}); check the path.") from error
+    except yaml.MarkedYAMLError as error:
+        line = f"line {error.problem_mark.line + 1}" if error.problem_mark else "this"
+        raise StartupError(f"{line} is not valid YAML ({error.problem}); correct it.") from error
+    except yaml.YAMLError as error:
+        raise StartupError("this is not UTF-8 text; save it as UTF-8.") from error
+
+
+def _value(loader: yaml.SafeLoader, node: yaml.Node) -> Any:
+    """A flag parses its own text. YAML would read revision 0123 as 83, and the name 3.10 as 3.1."""
+    if isinstance(node, yaml.ScalarNode) and node.tag not in _TYPED_TAGS:
+        return node.value
+    if isinstance(node, yaml.SequenceNode):
+        return [_value(loader, item) for item in node.value]
+    return loader.construct_object(node, deep=True)
