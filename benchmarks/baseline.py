@@ -17,65 +17,74 @@ import torch
 from torch import Tensor
 
 from replique.inference.execution import shard
-from replique.inference.execution.batch import Batch
 from replique.inference.execution.graphs import Graphs
+from replique.inference.execution.step import Step
+from replique.kernels.attention import AttentionShape
+from replique.kernels.cuda.attention import CudaAttention
 from replique.kernels.cuda.backend import CudaKernels
-from replique.kernels.interface import AttentionShape, DenseWeight, TokenLayout
+from replique.kernels.cuda.selftest import Gpu
+from replique.kernels.layout import TokenLayout
+from replique.kernels.linear import DenseWeight, Epilogue
 
 
 class StockKernels(CudaKernels):
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         super().__init__(device, dtype)
-        self._scratch = torch.zeros(256 << 20, dtype=torch.uint8, device=device)
+        self.linear, self.attention = StockLinear(), StockAttention(self.gpu)
+
+    def prepare(self, max_rows: int) -> None:
+        """There is no invariance to test."""
+
+
+class StockLinear:
+    def pack(self, parts: Sequence[DenseWeight], epilogue: Epilogue) -> tuple[Tensor, Epilogue]:
+        return torch.cat([part.values for part in parts]), epilogue
+
+    def embed(self, token_ids: Tensor, table: Any, scale: float = 1.0) -> Tensor:
+        return table[0].index_select(0, token_ids)
+
+    def multiply(self, x: Tensor, weight: Any, residual: Tensor | None = None) -> Tensor:
+        values, epilogue = weight
+        if epilogue.activation:
+            return flashinfer.activation.silu_and_mul(x @ values.T)
+        if epilogue.float32:
+            return torch.mm(x, values.T, out_dtype=torch.float32)
+        return x @ values.T if residual is None else residual.addmm_(x, values.T)
+
+
+class StockAttention(CudaAttention):
+    def __init__(self, gpu: Gpu) -> None:
+        super().__init__(gpu)
+        self.device, self.dtype = gpu.launch.device, gpu.dtype
+        self._scratch = torch.zeros(256 << 20, dtype=torch.uint8, device=self.device)
         self._prefill = flashinfer.BatchPrefillWithPagedKVCacheWrapper(
             self._scratch, "HND", backend="fa3"
         )
         self._decode = self._decoder()
         self._graph_decoders: dict[int, Any] = {}
         self._planned = torch.cuda.Event()
-        self.batch: Batch | None = None
+        self.step: Step | None = None
 
-    def prepare(self, max_rows: int) -> None:
-        """There is no invariance to test."""
-
-    def pack(self, parts: Sequence[DenseWeight]) -> Tensor:
-        return torch.cat([part.values.to(self.device) for part in parts])
-
-    def pack_gated(self, gate: DenseWeight, up: DenseWeight) -> Tensor:
-        return self.pack([gate, up])
-
-    def embed(self, token_ids: Tensor, table: Tensor, scale: float = 1.0) -> Tensor:
-        return table.index_select(0, token_ids)
-
-    def linear(self, x: Tensor, weight: Tensor, residual: Any = None, scale: float = 1) -> Tensor:
-        return x @ weight.T if residual is None else residual.addmm_(x, weight.T)
-
-    def gated_linear(self, x: Tensor, weight: Tensor) -> Tensor:
-        return flashinfer.activation.silu_and_mul(x @ weight.T)
-
-    def logits(self, x: Tensor, weight: Tensor, scale: float = 1.0) -> Tensor:
-        return torch.mm(x, weight.T, out_dtype=torch.float32)
-
-    def plan_attention(self, layout: TokenLayout, shape: AttentionShape) -> Any:
+    def plan(self, layout: TokenLayout, shape: AttentionShape) -> Any:
         self._table, self._shape = layout.page_table, shape
         rows, decode = layout.single_rows, self._decode
-        if self.batch is None:  # The graphs are being captured.
+        if self.step is None:  # The graphs are being captured.
             if rows not in self._graph_decoders:
                 self._graph_decoders[rows] = self._decoder(rows)
                 padding = np.full(rows, len(self._table) - 1, np.int32)
                 self.plan_replay(padding, np.zeros_like(padding))
             decode = self._graph_decoders[rows]
         else:
-            self._plan(decode, self.batch.slots[:rows], self.batch.positions[:rows], layout.chunks)
+            self._plan(decode, self.step.slots[:rows], self.step.positions[:rows], layout.chunks)
         return SimpleNamespace(layout=layout, shape=shape, decode=decode)
 
     def plan_replay(self, slots: np.ndarray, positions: np.ndarray) -> None:
         self._plan(self._graph_decoders[len(slots)], slots, positions, [])
 
-    def attend(self, queries: Tensor, cache: Any, plan: Any, scale: float, window: int = 0) -> Any:
+    def attend(self, queries: Tensor, cache: Any, plan: Any) -> Any:
         shape, singles = plan.shape, plan.layout.single_rows
         pages = tuple(
-            part.view(-1, shape.kv_heads, self.page_size, shape.head_dim) for part in cache
+            part.view(-1, shape.kv_heads, self.page_size, shape.head_dim) for part in cache[:2]
         )
         heads = queries.view(-1, shape.query_heads, shape.head_dim)
         out = torch.empty_like(heads)
@@ -109,7 +118,7 @@ class StockKernels(CudaKernels):
         bounds = _bounds(counts)
         firsts = slots * self._table.stride(0) - bounds.numpy()[:-1]
         entries = np.repeat(firsts, counts) + np.arange(counts.sum())
-        pages = self._table.view(-1)[self.launch.upload(entries.astype(np.int32))]
+        pages = self._table.view(-1)[self._launch.upload(entries.astype(np.int32))]
         return bounds, pages, _pinned((lengths - 1) % self.page_size + 1)
 
 
@@ -123,20 +132,21 @@ def _bounds(counts: np.ndarray) -> Tensor:
 
 @contextmanager
 def stock_kernels() -> Iterator[None]:
-    """Make workers started inside use `StockKernels`, and show those each batch on the host."""
+    """Make workers started inside use `StockKernels`, and show those each step on the host."""
     forward, replay = shard.Shard.forward, Graphs.replay
-    current: list[StockKernels] = []
+    current: list[StockAttention] = []
 
-    def load(config: Any, model: Any, device: torch.device) -> StockKernels:
-        current[:] = [StockKernels(device, model.dtype)]
-        return current[0]
+    def load(config: Any, dtype: torch.dtype, device: torch.device) -> StockKernels:
+        kernels = StockKernels(device, dtype)
+        current[:] = [kernels.attention]
+        return kernels
 
-    def forward_seen(self: shard.Shard, batch: Batch, top_count: int = 0) -> shard.Outputs:
-        current[0].batch = batch
-        return forward(self, batch, top_count)
+    def forward_seen(self: shard.Shard, step: Step, top_count: int = 0) -> shard.Outputs:
+        current[0].step = step
+        return forward(self, step, top_count)
 
     def replay_planned(self: Graphs, slots: Tensor, positions: Tensor) -> Tensor:
-        padded = self.pad(current[0].batch)
+        padded = self.pad(current[0].step)
         current[0].plan_replay(padded.slots, padded.positions)
         return replay(self, slots, positions)
 

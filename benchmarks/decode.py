@@ -23,8 +23,8 @@ from benchmarks.harness import add_model_arguments, random_requests, run, start_
 from replique.core.constraints import Choice, Concat, GrammarSpec, JsonSchema, Repeat
 from replique.core.vocabulary import Vocabulary
 from replique.errors import GrammarError
+from replique.inference.drafting import drafter
 from replique.inference.masks.remote import RemoteMasks
-from replique.inference.scheduling import drafter
 from replique.inference.worker import Worker
 from replique.runtime.rpc import Security
 from tests.support.mesh import start_grammar

@@ -21,20 +21,18 @@ from torch.nn import functional
 
 sys.path.insert(0, str(Path(__file__).parents[1]))  # So that it runs from a bare checkout.
 
+from replique.kernels.attention import AttentionShape, AttentionSpec
 from replique.kernels.cuda.backend import CudaKernels
-from replique.kernels.interface import (
-    LOGIT_BIAS,
-    SAMPLING_ROW,
-    AttentionShape,
-    DenseWeight,
-    QuantizedWeight,
-    TokenLayout,
-    Weight,
-)
+from replique.kernels.cuda.cache import PAGE
+from replique.kernels.experts import Routing
+from replique.kernels.layout import TokenLayout
+from replique.kernels.linear import Activation, DenseWeight, Epilogue, QuantizedWeight, Weight
+from replique.kernels.sampling import LOGIT_BIAS, SAMPLING_ROW
 
 HIDDEN, INNER, VOCABULARY = 4096, 14336, 128256
 SHAPE = AttentionShape(32, 8, 128)
-EXPERTS, TOP_K = 8, 2
+EXPERTS, ROUTING = 8, Routing(8, 2, renormalize=True)
+GATED, ADDED, FLOAT32 = Epilogue(Activation()), Epilogue(residual=True), Epilogue(float32=True)
 
 
 def microseconds(calls: Sequence[Callable[[], object]], replays: int = 5) -> float:
@@ -73,18 +71,18 @@ def random_weight(outputs: int, inputs: int, int4: bool = False) -> Weight:
 
 def random_layer(kernels: CudaKernels, int4: bool) -> list[Any]:
     """The weights for qkv, the attention output, gate and up, and down."""
-    weight = partial(random_weight, int4=int4)
+    weight, pack = partial(random_weight, int4=int4), kernels.linear.pack
     return [
-        kernels.pack([weight(HIDDEN + 2 * SHAPE.kv_heads * SHAPE.head_dim, HIDDEN)]),
-        kernels.pack([weight(HIDDEN, HIDDEN)]),
-        kernels.pack_gated(weight(INNER, HIDDEN), weight(INNER, HIDDEN)),
-        kernels.pack([weight(HIDDEN, INNER)]),
+        pack([weight(HIDDEN + 2 * SHAPE.kv_heads * SHAPE.head_dim, HIDDEN)], Epilogue()),
+        pack([weight(HIDDEN, HIDDEN)], ADDED),
+        pack([weight(INNER, HIDDEN), weight(INNER, HIDDEN)], GATED),
+        pack([weight(HIDDEN, INNER)], ADDED),
     ]
 
 
 def random_layout(sequences: int, tokens: int, decode: bool) -> TokenLayout:
     """The last token of each sequence, or all of them, over shuffled pages."""
-    pages = -(-tokens // CudaKernels.page_size)
+    pages = -(-tokens // PAGE.value)
     table = torch.randperm(sequences * pages, dtype=torch.int32, device="cuda").view(sequences, -1)
     slots = torch.arange(sequences, dtype=torch.int32, device="cuda")
     chunks = np.array([(slot * tokens, tokens, slot, 0) for slot in range(sequences)], np.int32)
@@ -95,17 +93,19 @@ def random_layout(sequences: int, tokens: int, decode: bool) -> TokenLayout:
 
 
 def matmul(kernels: CudaKernels) -> None:
+    multiply = kernels.linear.multiply
+
     def ours(x: Tensor, layer: list[Any]) -> None:
-        kernels.linear(x, layer[0])
-        inner = kernels.gated_linear(kernels.linear(x, layer[1], x), layer[2])
-        kernels.linear(inner, layer[3], x)
+        multiply(x, layer[0])
+        inner = multiply(multiply(x, layer[1], x), layer[2])
+        multiply(inner, layer[3], x)
 
     def cublas(x: Tensor, inner: Tensor, layer: list[Any]) -> None:
         for operand, weight in zip((x, x, x, inner), layer, strict=True):
             functional.linear(operand, weight.values)
 
     dense, int4 = ([random_layer(kernels, each) for _ in range(4)] for each in (False, True))
-    kernels.self_test(8192).compile()
+    kernels.compile(8192)
     print("A layer's four products. Ours include SwiGLU and the residuals; cuBLAS's do not.")
     print(f"{'rows':>6}{'cuBLAS':>9}{'bf16':>9}{'int4':>9}")
     for rows in (1, 16, 32, 64, 128, 256, 512, 1024, 2048, 8192):
@@ -125,27 +125,29 @@ def attention(kernels: CudaKernels) -> None:
     ]:
         layout = random_layout(sequences, tokens, single)
         copies = max(4, (1 << 16) // (sequences * tokens))
-        caches = kernels.allocate_kv(copies, layout.page_table.numel(), SHAPE)
-        queries, plan = random(len(layout.slots), HIDDEN), kernels.plan_attention(layout, SHAPE)
+        spec, pages = AttentionSpec(SHAPE, SHAPE.head_dim**-0.5), layout.page_table.numel()
+        caches = [kernels.attention.allocate(spec, pages) for _ in range(copies)]
+        queries, plan = random(len(layout.slots), HIDDEN), kernels.attention.plan(layout, SHAPE)
         unpaged = queries.view(sequences, SHAPE.query_heads, -1, SHAPE.head_dim)
         sdpa = partial(
             functional.scaled_dot_product_attention, is_causal=not single, enable_gqa=True
         )
         size = (sequences, SHAPE.kv_heads, tokens, SHAPE.head_dim)
         theirs = [
-            partial(sdpa, unpaged, *(half.normal_().view(size) for half in each)) for each in caches
+            partial(sdpa, unpaged, *(half.normal_().view(size) for half in each[:2]))
+            for each in caches
         ]
-        ours = [
-            partial(kernels.attend, queries, each, plan, SHAPE.head_dim**-0.5) for each in caches
-        ]
+        ours = [partial(kernels.attention.attend, queries, each, plan) for each in caches]
         name = f"{'decode' if single else 'prefill'} {sequences} x {tokens}"
         print(f"{name:<20}{microseconds(theirs):>9.1f}{microseconds(ours):>9.1f}")
 
 
 def experts(kernels: CudaKernels) -> None:
+    linear, mixture = kernels.linear, kernels.experts
+
     def ours(x: Tensor) -> Tensor:
-        chosen, shares = kernels.route(kernels.logits(x, router), TOP_K, True)
-        return kernels.expert_down(kernels.expert_up(x, chosen, up), chosen, shares, down, x)
+        routes = mixture.route(linear.multiply(x, router), ROUTING)
+        return mixture.down(mixture.up(x, routes, up), routes, down, x)
 
     def cublas(x: Tensor, inner: Tensor, counts: list[int]) -> None:
         """The products alone, with each expert's rows known and in place."""
@@ -155,11 +157,11 @@ def experts(kernels: CudaKernels) -> None:
             functional.linear(x[:count], pair[0])
             functional.linear(inner[:count], pair[1])
 
-    router = kernels.pack([random_weight(EXPERTS, HIDDEN)])
+    router = linear.pack([random_weight(EXPERTS, HIDDEN)], FLOAT32)
     ups = ([random_weight(INNER, HIDDEN) for _ in range(2)] for _ in range(EXPERTS))
-    up = kernels.pack_experts([kernels.pack_gated(*pair) for pair in ups])
-    down = kernels.pack_experts(
-        [kernels.pack([random_weight(HIDDEN, INNER)]) for _ in range(EXPERTS)]
+    up = mixture.pack([linear.pack(pair, GATED) for pair in ups], ROUTING)
+    down = mixture.pack(
+        [linear.pack([random_weight(HIDDEN, INNER)], FLOAT32) for _ in range(EXPERTS)], ROUTING
     )
     target = torch.empty_like(up.values)
     bandwidth = 2 * target.nbytes / microseconds([partial(target.copy_, up.values)])
@@ -167,7 +169,7 @@ def experts(kernels: CudaKernels) -> None:
     print(f"{'tokens':>6}{'cuBLAS':>9}{'ours':>9}  active weights / time, of the copy's rate")
     for tokens in (1, 32, 256, 1024, 4096):
         x, inner = random(tokens, HIDDEN), random(tokens, INNER)
-        counts = kernels.route(kernels.logits(x, router), TOP_K, True)[0].flatten()
+        counts = mixture.route(linear.multiply(x, router), ROUTING)[0].flatten()
         counts = counts.bincount(minlength=EXPERTS).tolist()
         active = np.count_nonzero(counts) * (up.values.nbytes + down.values.nbytes) / EXPERTS
         theirs = microseconds([partial(cublas, x, inner, counts)] * 4)
@@ -195,7 +197,9 @@ def sampler(kernels: CudaKernels) -> None:
             plain = {"mask_row": -1, "top_p": 1, "repetition_penalty": 1, "position": 1024}
             for name, value in (plain | {"slot": range(count)} | fields).items():
                 rows[name] = value
-            call = partial(kernels.sample, logits, rows, np.zeros(0, LOGIT_BIAS), history, history)
+            call = partial(
+                kernels.sampling.sample, logits, rows, np.zeros(0, LOGIT_BIAS), history, history
+            )
             times.append(_queued_microseconds(call))
         print(f"{count:>6}" + "".join(f"{time:>14.0f}" for time in times))
 

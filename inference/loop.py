@@ -1,181 +1,144 @@
-"""The step loop: plan, forward, mask, sample, commit."""
+"""The step loop: plan, forward, sample, commit."""
 
-from collections.abc import Callable
+from collections.abc import Iterable
 from typing import Any, Protocol
 
 from replique.core.request import TokenEvent
-from replique.inference.grammars import Grammars
-from replique.inference.scheduling.drafter import Drafter
+from replique.inference.drafting.drafter import Drafter
+from replique.inference.masks.sessions import GrammarSessions
+from replique.inference.masks.step import StepMasks
 from replique.inference.scheduling.plan import Plan, Sampled
 from replique.inference.scheduling.scheduler import Scheduler
-from replique.inference.scheduling.sequence import News, Sequence
+from replique.inference.scheduling.sequence import Sequence, StepEvents
 
 
 class Sampling(Protocol):
-    """A step whose sampler has been launched, perhaps ahead of its masks."""
-
-    def post_masks(self) -> bool:
-        """Pass on the masks that have arrived. True while the device could still use more."""
-        ...
-
-    def read(self) -> Sampled:
-        """Wait for the device."""
+    def result(self) -> Sampled:
+        """Wait for the device, and meanwhile give it the masks that arrive."""
         ...
 
 
 class StepRunner(Protocol):
-    """The device. Work runs in the order of its launch."""
+    """The device. Work runs in the order of its launch, and a launch may return before it has."""
 
-    is_asynchronous: bool
-    """Whether a launch returns before its work is done."""
+    def forward(self, plan: Plan) -> Any: ...
+
+    def sample(self, logits: Any, masks: StepMasks) -> Sampling: ...
 
     def launches_at_once(self, plan: Plan) -> bool:
         """Whether `forward` is sure to take the host next to no time."""
         ...
 
-    def forward(self, plan: Plan) -> Any: ...
-
-    def sample(self, plan: Plan, outputs: Any) -> Sampling: ...
-
 
 class StepLoop:
-    """Belongs to one thread. With `overlap`, the host's work hides behind the next forward pass."""
+    """Belongs to one thread."""
 
     def __init__(
         self,
         scheduler: Scheduler,
         runner: StepRunner,
-        grammars: Grammars | None,
+        masks: GrammarSessions,
         drafter: Drafter,
-        report: Callable[[News], None],
         fingerprint: str,
-        overlap: bool,
     ) -> None:
         self.scheduler = scheduler
-        self._runner = runner
-        self._grammars = grammars
-        self._drafter = drafter
-        self._report = report
-        self._fingerprint = fingerprint
-        self._overlap = overlap
-        self._in_flight: tuple[Plan, Sampling] | None = None
-        self._allowance = 0
-        self._news: News = []
+        self.runner = runner
+        self.masks = masks
+        self.drafter = drafter
+        self.fingerprint = fingerprint
 
-    def step(self) -> bool:
-        """Run one step. False means that nothing can happen until a request or a mask arrives."""
-        self._read_grammars()
-        plan = self.scheduler.plan()
+    def step(self) -> StepEvents | None:
+        """Run one step. None means that nothing can run until a request or a mask arrives."""
+        plan = self._plan()
         if not plan.pieces:
-            worked = self._collect()
-            self._publish()
-            return worked
-        if not self._runner.launches_at_once(plan):
-            self._post_masks()  # Or they would be late for the step in flight.
-        outputs = self._runner.forward(plan)
-        self._collect()  # The step before: its tokens decide this one's masks.
-        self._publish()
-        self._sample(plan, outputs)
-        if not self._overlap:
-            self._collect()
-            self._publish()
-        elif self._speculating(plan):
-            self._collect()  # The device is idle now, so callers hear once it has work again.
-        return True
+            return None
+        logits = self.runner.forward(plan)
+        sampling = self.runner.sample(logits, self.masks.for_plan(plan))
+        return self._commit(plan, sampling.result())
 
-    def add(self, sequence: Sequence) -> None:
-        sequence.draft = self._drafter.propose(sequence, allowance=0)
-        if self._grammars and sequence.request.grammar:
-            self._grammars.open(sequence)
-        else:
-            self._accept([sequence])
+    def drain(self) -> StepEvents:
+        """Finish whatever has been launched, so that a control command can run."""
+        return []
 
-    def remove(self, sequence: Sequence) -> None:
-        if not sequence.finished:
-            self.scheduler.remove(sequence)
-        self._drafter.forget(sequence)
-        if self._grammars:
-            self._grammars.close(sequence)
-
-    def abandon(self) -> None:
-        """Wait out the step in flight: it reads host memory that goes when the loop does."""
-        if self._in_flight:
-            self._in_flight[1].read()
-
-    @property
-    def waiting(self) -> int:
-        return len(self.scheduler.waiting) + (self._grammars.unstarted if self._grammars else 0)
-
-    def _accept(self, sequences: list[Sequence]) -> None:
-        news = []
-        for sequence in sequences:
-            self.scheduler.add(sequence)
-            event = TokenEvent(sequence.request.request_id, fingerprint=self._fingerprint)
-            news.append((sequence, event))
-        self._report(news)
-
-    def _read_grammars(self) -> None:
-        """Queue the sequences whose grammars have compiled, and end those whose grammars failed."""
-        if not self._grammars:
-            return
-        self._grammars.flush()
-        if self._allowance and not self._in_flight:
-            # Drafts come back with the masks, and the plan needs them.
-            expected = [sequence for sequence in self.scheduler.running if not sequence.late]
-            self._grammars.wait_for(expected)
-        arrivals = self._grammars.arrivals()
-        if self._in_flight:
-            self._in_flight[1].post_masks()
-        if arrivals.compiled:
-            self._accept([sequence for sequence in arrivals.compiled if not sequence.finished])
-        for sequence, error in arrivals.failed:
+    def update(self, added: Iterable[Sequence], aborted: Iterable[Sequence]) -> StepEvents:
+        """Between steps: let sequences in and out. One with a grammar waits until it compiles."""
+        accepted, events = [], []
+        for sequence in added:
+            self.drafter.add(sequence)
+            if sequence.request.grammar:
+                self.masks.open(sequence, self.drafter.drafts.get(sequence.number, ()))
+            else:
+                accepted.append(sequence)
+        for sequence in aborted:
+            self._remove(sequence)
+        compiled, failed = self.masks.poll()
+        for sequence, error in failed:
+            self._remove(sequence)
+            events.append((sequence, TokenEvent(sequence.request.request_id, error=error)))
+        for sequence in accepted + compiled:
             if not sequence.finished:
-                self.remove(sequence)
-                self._news.append((sequence, TokenEvent(sequence.request.request_id, error=error)))
+                self.scheduler.add(sequence)
+                event = TokenEvent(sequence.request.request_id, fingerprint=self.fingerprint)
+                events.append((sequence, event))
+        return events
 
-    def _sample(self, plan: Plan, outputs: Any) -> None:
-        """A row whose mask is late yields no token, and sits out until the mask is here."""
-        self.scheduler.revise(plan)
-        if self._grammars and not self._runner.is_asynchronous:
-            self._grammars.wait_for([piece.sequence for piece in plan.pieces if piece.samples])
-        self._in_flight = plan, self._runner.sample(plan, outputs)
-        if self._allowance:
-            self._post_masks()  # They may bring drafts, which decide how the next step is planned.
+    def _plan(self, device_idle: bool = True) -> Plan:
+        if device_idle and self.drafter.max_length:
+            self.masks.wait_for_drafts(len(self.scheduler.running))
+        return self.scheduler.plan(self.masks.allowed(self.drafter.drafts), self.masks.stalled)
 
-    def _post_masks(self) -> None:
-        if self._grammars and self._in_flight:
-            self._grammars.receive_while(self._in_flight[1].post_masks)
+    def _commit(self, plan: Plan, sampled: Sampled) -> StepEvents:
+        events = self.scheduler.commit(plan, sampled)
+        load = len(self.scheduler.running) + len(self.scheduler.waiting) + self.masks.unstarted
+        self.drafter.update(plan, events, load)
+        self.masks.advance(events, self.drafter.drafts, self.drafter.max_length)
+        return events
 
-    def _speculating(self, plan: Plan) -> bool:
-        """Drafts build on confirmed tokens, so while there are any, each step is read at once."""
-        return bool(plan.drafted) or any(
-            piece.samples and piece.sequence.draft for piece in plan.pieces
-        )
+    def _remove(self, sequence: Sequence) -> None:
+        self.scheduler.remove(sequence)
+        self.drafter.remove(sequence)
+        self.masks.close(sequence)
 
-    def _collect(self) -> bool:
-        """Wait for the step in flight, if there is one, and act on its tokens."""
-        if self._in_flight is None:
-            return False
-        self._post_masks()
-        (plan, sampling), self._in_flight = self._in_flight, None
-        news = self.scheduler.commit(plan, sampling.read())
-        drafted = {piece.sequence: len(piece.draft) for piece in plan.pieces if piece.draft}
-        self._allowance = self._drafter.allowance(len(self.scheduler.running) + self.waiting)
-        for sequence, event in news:
-            if sequence.finished:
-                self.remove(sequence)
-                continue
-            if sequence in drafted:
-                self._drafter.learn(sequence, drafted[sequence], len(event.token_ids) - 1)
-            sequence.draft = self._drafter.propose(sequence, self._allowance)
-            if self._grammars and sequence.request.grammar:
-                self._grammars.advance(sequence, event.token_ids, self._allowance)
-        if self._grammars:
-            self._grammars.flush()
-        self._news += news
-        return True
 
-    def _publish(self) -> None:
-        if self._news:
-            news, self._news = self._news, []
-            self._report(news)
+class OverlappedLoop(StepLoop):
+    """Launches the next forward pass before it reads a step's tokens, which hides the host's work.
+
+    That pass needs no token from the host: the sampler leaves each one on the device.
+    """
+
+    _ahead: tuple[Plan, Any] | None = None
+
+    def step(self) -> StepEvents | None:
+        launched = self._ahead or self._launch(self._plan())
+        if launched is None:
+            return None
+        plan, logits = launched
+        masks = self.masks.for_plan(plan)
+        sampling = self.runner.sample(logits, masks)
+        self._ahead = self._launch_next(plan, masks)
+        return self._commit(plan, sampling.result())
+
+    def drain(self) -> StepEvents:
+        if self._ahead is None:
+            return []
+        (plan, logits), self._ahead = self._ahead, None
+        return self._commit(plan, self.runner.sample(logits, self.masks.for_plan(plan)).result())
+
+    def _launch(self, plan: Plan) -> tuple[Plan, Any] | None:
+        return (plan, self.runner.forward(plan)) if plan.pieces else None
+
+    def _launch_next(self, running: Plan, masks: StepMasks) -> tuple[Plan, Any] | None:
+        if self.drafter.max_length:
+            masks.supply_all()  # They may bring drafts.
+        # A draft builds on confirmed tokens, so while there are any, steps do not overlap.
+        drafts = self.masks.allowed(self.drafter.drafts)
+        if running.drafted or any(
+            each.samples and each.number in drafts for each in running.pieces
+        ):
+            return None
+        plan = self._plan(device_idle=False)
+        if plan.pieces and self.runner.launches_at_once(plan):
+            masks.supply()
+        else:
+            masks.supply_all()  # After a slow launch they would be late.
+        return self._launch(plan)

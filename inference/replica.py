@@ -8,7 +8,7 @@ import torch
 
 from replique.core.request import WorkerInfo
 from replique.core.vocabulary import Vocabulary, configured_eos_token_ids
-from replique.errors import StartupError
+from replique.errors import Setting, StartupError
 from replique.inference.config import WorkerConfig
 from replique.inference.execution.device import choose_device, make_current
 from replique.inference.execution.group import Group, join_group
@@ -16,8 +16,9 @@ from replique.inference.execution.ranks import Followers
 from replique.inference.execution.runner import Runner
 from replique.inference.execution.shard import Shard, context_length
 from replique.inference.fingerprint import worker_fingerprint
-from replique.inference.models.config import ModelConfig, read_model_config
-from replique.inference.models.loading import weights_digest
+from replique.inference.models.config import read_model_spec
+from replique.inference.models.digest import model_digest
+from replique.inference.models.spec import ModelSpec
 from replique.runtime.hub import resolve_model
 
 
@@ -25,24 +26,27 @@ class Replica:
     def __init__(self, config: WorkerConfig, progress: bool) -> None:
         dummy = config.load_format == "dummy"
         self.folder = resolve_model(config.model, config.revision, weights=not dummy)
-        model = read_model_config(self.folder, config.dtype, config.quantization)
+        model = read_model_spec(self.folder, config.dtype, config.quantization)
         model.check_tp_size(config.tp_size)
         max_model_len = context_length(config, model)
         self.device = choose_device(config)
         make_current(self.device)
 
         self.group = Group()
+        self.shard: Shard | None = None
         self.followers = Followers(config, self.folder) if config.tp_size > 1 else None
+        self._model_digest = partial(model_digest, model, self.folder, dummy)
         background = ThreadPoolExecutor(1)
         try:
-            digest = background.submit(weights_digest, model, self.folder, dummy)
+            digest = background.submit(self._model_digest)
             self.vocabulary = _read_vocabulary(self.folder, model)
-            shard = self._load(config, model, progress)
+            self.shard = shard = self._load(config, model, progress)
             self.capacity = shard.capacity
             self.runner = Runner(shard, self.followers, model.vocab_size)
             ends = self._eos_token_ids(model)
+            self._digest = digest.result()
             fingerprint = worker_fingerprint(
-                digest.result(),
+                self._digest,
                 str(model.dtype),
                 shard.kernels.identity(),
                 self.vocabulary.digest if self.vocabulary else "",
@@ -55,16 +59,30 @@ class Replica:
             background.shutdown(wait=False)
         self.info = WorkerInfo(fingerprint, model.vocab_size, max_model_len, ends)
 
-    def close(self) -> None:
-        self.end_ranks()
-        del self.runner
+    def check_weights_unchanged(self) -> None:
+        """Before they are loaded again under the same fingerprint."""
+        if self._model_digest() != self._digest:
+            raise StartupError(f"The weights in {self.folder} have changed; restart the worker.")
+
+    def abort(self) -> None:
+        """Release a step that waits for another rank. Safe from any thread."""
+        if self.shard:
+            self.shard.release_graphs()
+        self.group.close()
 
     def end_ranks(self) -> None:
         if self.followers:
-            self.followers.close()
-        self.group.abort()
+            self.followers.kill()
+        self.abort()
+        if self.followers:
+            self.followers.remove_rendezvous()
 
-    def _load(self, config: WorkerConfig, model: ModelConfig, progress: bool) -> Shard:
+    def close(self) -> None:
+        self.end_ranks()
+        self.shard = None
+        del self.runner
+
+    def _load(self, config: WorkerConfig, model: ModelSpec, progress: bool) -> Shard:
         try:
             if self.followers:
                 self._join(self.followers, config)
@@ -72,10 +90,14 @@ class Replica:
         except (torch.OutOfMemoryError, MemoryError) as error:
             raise StartupError(
                 f"The {self.device.type} device ran out of memory while loading; free some, or "
-                "lower --gpu-memory-utilization or --max-num-seqs."
+                "lower ",
+                Setting("--gpu-memory-utilization"),
+                " or ",
+                Setting("--max-num-seqs"),
+                ".",
             ) from error
         except RuntimeError as error:
-            if self.followers and (cause := self.followers.explain()):
+            if self.followers and (cause := self.followers.cause_of_failure()):
                 raise StartupError(cause) from error
             raise
 
@@ -83,16 +105,16 @@ class Replica:
         followers.await_start()
         own_gpu = self.device.type == "cuda" and not config.share_gpu
         join = partial(join_group, followers.rendezvous, 0, config.tp_size, own_gpu)
-        self.group = group = followers.unless_one_dies(join)
-        followers.on_failure(lambda error: group.abort())
+        self.group = followers.unless_one_dies(join)
+        followers.on_failure(lambda error: self.abort())
 
-    def _eos_token_ids(self, model: ModelConfig) -> tuple[int, ...]:
+    def _eos_token_ids(self, model: ModelSpec) -> tuple[int, ...]:
         if self.vocabulary:
             return self.vocabulary.eos_token_ids
         return tuple(end for end in configured_eos_token_ids(self.folder) if end < model.vocab_size)
 
 
-def _read_vocabulary(folder: Path, model: ModelConfig) -> Vocabulary | None:
+def _read_vocabulary(folder: Path, model: ModelSpec) -> Vocabulary | None:
     """A model without a tokenizer can still turn ids into ids."""
     if not (folder / "tokenizer.json").exists():
         return None

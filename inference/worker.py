@@ -5,9 +5,9 @@ import itertools
 import logging
 import threading
 import time
-from collections import deque
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from concurrent.futures import Future, wait
+from dataclasses import asdict, dataclass, field
 
 import torch
 
@@ -15,15 +15,16 @@ from replique.core.request import GenerationRequest, TokenEvent
 from replique.core.validation import validate
 from replique.errors import OverloadedError, RequestError, UnavailableError
 from replique.inference.config import WorkerConfig
+from replique.inference.drafting.drafter import Drafter
+from replique.inference.execution.commands import Control, Rebuild, Release
 from replique.inference.execution.device import make_current
-from replique.inference.execution.masks import MASK_TABLE_ROWS
-from replique.inference.grammars import Grammars
-from replique.inference.loop import StepLoop
+from replique.inference.loop import OverlappedLoop, StepLoop
+from replique.inference.masks.sessions import TABLE_ROWS, GrammarSessions
 from replique.inference.masks.source import MaskSource, MaskSourceFactory
+from replique.inference.masks.table import MaskTable
 from replique.inference.replica import Replica
-from replique.inference.scheduling.drafter import Drafter
 from replique.inference.scheduling.scheduler import Scheduler
-from replique.inference.scheduling.sequence import News, Sequence
+from replique.inference.scheduling.sequence import Sequence, StepEvents
 from replique.runtime.build_caches import use_build_caches
 
 logger = logging.getLogger(__name__)
@@ -51,6 +52,15 @@ class WorkerStats:
     accepted_tokens: int
     late_masks: int
     steps: int
+
+
+@dataclass(slots=True)
+class _Inbox:
+    """What other threads have left for the loop's thread."""
+
+    added: list[Sequence] = field(default_factory=list)
+    aborted: list[Sequence] = field(default_factory=list)
+    commands: list[tuple[Control, Future[None]]] = field(default_factory=list)
 
 
 class Channel:
@@ -85,7 +95,7 @@ class Worker:
 
         self._lock = threading.Lock()
         self._channels: dict[Sequence, Channel] = {}
-        self._commands: deque[tuple[Callable[[Sequence], None], Sequence]] = deque()
+        self._inbox = _Inbox()
         self._numbers = itertools.count()
         self._wake = threading.Event()
         self._stopped = False
@@ -94,7 +104,7 @@ class Worker:
         self._masks: MaskSource | None = None
         try:
             if masks and replica.vocabulary:
-                self._masks = masks(replica.vocabulary, MASK_TABLE_ROWS, self._wake.set)
+                self._masks = masks(replica.vocabulary, TABLE_ROWS, self._wake.set)
         except BaseException:
             replica.close()
             raise
@@ -131,22 +141,37 @@ class Worker:
                 raise OverloadedError(f"The queue of {queue} requests is full; try again shortly.")
             channel.live.update(sequences)
             self._channels.update(dict.fromkeys(sequences.values(), channel))
-            self._commands += [(self._loop.add, sequence) for sequence in sequences.values()]
+            self._inbox.added += sequences.values()
         self._wake.set()
 
     def abort(self, channel: Channel, request_id: str) -> None:
         with self._lock:
             if sequence := channel.live.pop(request_id, None):
                 del self._channels[sequence]
-                self._commands.append((self._loop.remove, sequence))
+                self._inbox.aborted.append(sequence)
         self._wake.set()
+
+    def control(self, command: Control) -> None:
+        """Run a command between steps, and wait for it.
+
+        While the weights or the cache are released, requests wait and lose nothing.
+        """
+        if isinstance(command, Rebuild) and "weights" in command.resources:
+            self._replica.check_weights_unchanged()
+        done: Future[None] = Future()
+        with self._lock:
+            self.check_serving()
+            self._inbox.commands.append((command, done))
+        self._wake.set()
+        while not wait([done], _IDLE_SECONDS).done:
+            self.check_serving()
 
     def check_serving(self) -> None:
         if self._stopped:
             raise UnavailableError(f"The worker has stopped: {self.failure or 'it was shut down'}")
 
     def stats(self) -> WorkerStats:
-        pool, running = self._scheduler.pool, len(self._scheduler.running)
+        pool, running = self._scheduler.cache.pool, len(self._scheduler.running)
         return WorkerStats(
             running=running,
             waiting=max(0, len(self._channels) - running),
@@ -174,7 +199,7 @@ class Worker:
             self._thread.join()
         if self._masks:
             self._masks.shutdown()
-        self._commands.clear()
+        self._inbox = _Inbox()
         del self._loop
         self._replica.close()
         gc.unfreeze()
@@ -189,20 +214,34 @@ class Worker:
         self.close()
 
     def _build_loop(self) -> StepLoop:
-        config, runner, device = self._config, self._replica.runner, self._replica.device.type
-        grammars = None
-        if self._masks:
-            write, ends = runner.mask_table.write, self.info.eos_token_ids
-            grammars = Grammars(self._masks, write, ends, max_sessions=MASK_TABLE_ROWS // 2)
-        return StepLoop(
+        config, replica, device = self._config, self._replica, self._replica.device.type
+        assert replica.shard
+        rows = TABLE_ROWS if self._masks else 0
+        table = MaskTable(replica.shard.kernels, rows, self.info.vocab_size)
+        overlap = device == "cuda" if config.overlap is None else config.overlap
+        return (OverlappedLoop if overlap else StepLoop)(
             self._scheduler,
-            runner,
-            grammars,
+            replica.runner,
+            GrammarSessions(self._masks, table, self.info.eos_token_ids),
             Drafter(_FREE_ROWS[device] if config.speculation else 0),
-            self._report,
             self.info.fingerprint,
-            overlap=device == "cuda" if config.overlap is None else config.overlap,
         )
+
+    def _turn(self) -> bool:
+        """Take in what has arrived, and run a step. False if there was none to run."""
+        with self._lock:
+            inbox, self._inbox = self._inbox, _Inbox()
+        self._report(self._loop.update(inbox.added, inbox.aborted))
+        for command, done in inbox.commands:
+            self._report(self._loop.drain())
+            if isinstance(command, Release) and "cache" in command.resources:
+                self._scheduler.reset_cache()
+            self._replica.runner.control(command)
+            done.set_result(None)
+        shard = self._replica.shard
+        events = self._loop.step() if shard and shard.can_step else None
+        self._report(events or [])
+        return events is not None
 
     def _run(self) -> None:
         try:
@@ -210,36 +249,31 @@ class Worker:
             while not self._stopped:
                 self._wake.clear()
                 self._step_began = time.monotonic()
-                with self._lock:
-                    commands, self._commands = self._commands, deque()
-                for command, sequence in commands:
-                    command(sequence)
-                worked = self._loop.step()
+                worked = self._turn()
                 self._step_began = None
                 if not worked:
                     self._wake.wait(_IDLE_SECONDS)
-            self._loop.abandon()
         except BaseException as error:
             if self._stopped:
                 return
             followers = self._replica.followers
-            if followers and (cause := followers.explain()):
-                self._fail(UnavailableError(cause))
+            if followers and (cause := followers.cause_of_failure()):
+                self._fail(UnavailableError(str(cause)))
             else:
                 logger.exception("The step loop failed")
                 self._fail(error)
 
-    def _report(self, news: News) -> None:
+    def _report(self, events: StepEvents) -> None:
         outboxes: dict[Channel, list[TokenEvent]] = {}
         with self._lock:
-            for sequence, event in news:
+            for sequence, event in events:
                 if channel := self._channels.get(sequence):  # Otherwise it was just aborted.
                     outboxes.setdefault(channel, []).append(event)
                     if event.finish_reason or event.error:
                         del self._channels[sequence], channel.live[event.request_id]
-        for channel, events in outboxes.items():
+        for channel, outbox in outboxes.items():
             try:
-                channel.sink(events)
+                channel.sink(outbox)
             except Exception:  # Its event loop has closed, say. That is no reason to harm others.
                 logger.exception("A caller cannot take its tokens, so its requests are aborted")
                 channel.close()
@@ -248,7 +282,7 @@ class Worker:
         if not self._stopped:
             self.failure = error
             self._stop()
-            self._replica.group.abort()
+            self._replica.abort()
 
     def _stop(self) -> None:
         with self._lock:

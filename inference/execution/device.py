@@ -7,10 +7,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from replique.errors import StartupError
+from replique.errors import Setting, StartupError
 from replique.inference.config import WorkerConfig
-from replique.inference.models.config import ModelConfig
-from replique.kernels.interface import Kernels
+from replique.kernels.backend import Kernels
 from replique.runtime.host import available_cpus
 
 
@@ -18,7 +17,11 @@ def choose_device(config: WorkerConfig, rank: int = 0) -> torch.device:
     gpus = torch.cuda.device_count() if config.device != "cpu" and torch.cuda.is_available() else 0
     if not gpus:
         if config.device == "cuda":
-            raise StartupError("No CUDA device is visible; check the driver, or use --device cpu.")
+            raise StartupError(
+                "No CUDA device is visible; check the driver, or use ",
+                Setting("--device", "cpu"),
+                ".",
+            )
         if config.attention_backend != "auto":
             raise StartupError(
                 f"The {config.attention_backend} attention backend needs a GPU; leave it unset."
@@ -32,21 +35,20 @@ def choose_device(config: WorkerConfig, rank: int = 0) -> torch.device:
     return torch.device("cuda", 0 if config.share_gpu else rank)
 
 
-def load_kernels(config: WorkerConfig, model: ModelConfig, device: torch.device) -> Kernels:
+def load_kernels(config: WorkerConfig, dtype: torch.dtype, device: torch.device) -> Kernels:
     """Each backend is imported only when chosen, as each needs other libraries."""
     if device.type == "cpu":
         from replique.kernels.cpu.backend import CpuKernels
 
         threads = (config.threads or available_cpus()) // config.tp_size
-        return CpuKernels(model.dtype, max(1, threads))
+        return CpuKernels(dtype, max(1, threads))
     if config.attention_backend == "flashinfer":
         from replique.kernels.cuda.flashinfer_backend import FlashInferKernels
 
-        head_dim = model.attention_shape(config.tp_size).head_dim
-        return FlashInferKernels(device, model.dtype, head_dim, max(model.windows), config.tma)
+        return FlashInferKernels(device, dtype, config.tma)
     from replique.kernels.cuda.backend import CudaKernels
 
-    return CudaKernels(device, model.dtype, config.tma)
+    return CudaKernels(device, dtype, config.tma)
 
 
 def make_current(device: torch.device) -> None:

@@ -1,4 +1,4 @@
-"""The program of ranks 1 and up: load a shard, then run whatever batches rank 0 sends."""
+"""The program of ranks 1 and up: load a shard, then run whatever commands rank 0 sends."""
 
 import json
 import os
@@ -11,8 +11,8 @@ from typing import BinaryIO
 
 from replique.errors import StartupError
 from replique.inference.config import WorkerConfig
-from replique.inference.execution.batch import Batch
-from replique.inference.execution.ranks import FRAME_HEADER, STARTED
+from replique.inference.execution.commands import Command, read_command
+from replique.inference.execution.ranks import STARTED
 from replique.runtime.build_caches import use_build_caches
 
 
@@ -22,13 +22,14 @@ def main(settings: str, rendezvous: str, rank: str) -> None:
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     leader = os.fdopen(os.dup(1), "wb", buffering=0)
     os.dup2(2, 1)  # Whatever libraries print must not reach rank 0's pipe.
-    batches: SimpleQueue[Batch] = SimpleQueue()
-    threading.Thread(target=_read_batches, args=(batches,), daemon=True).start()
+    commands: SimpleQueue[Command] = SimpleQueue()
+    threading.Thread(target=_read_commands, args=(commands,), daemon=True).start()
     use_build_caches()
     try:
-        _follow(WorkerConfig(**json.loads(settings)), Path(rendezvous), int(rank), leader, batches)
+        _follow(WorkerConfig(**json.loads(settings)), Path(rendezvous), int(rank), leader, commands)
     except Exception as error:
-        leader.write((str(error) if isinstance(error, StartupError) else repr(error)).encode())
+        parts = error.message.parts if isinstance(error, StartupError) else [repr(error)]
+        leader.write(json.dumps(parts).encode())
         os._exit(1)
 
 
@@ -37,16 +38,16 @@ def _follow(
     rendezvous: Path,
     rank: int,
     leader: BinaryIO,
-    batches: "SimpleQueue[Batch]",
+    commands: "SimpleQueue[Command]",
 ) -> None:
     # Imported late: torch takes seconds, and rank 0 may die meanwhile.
     from replique.inference.execution.device import choose_device, make_current
     from replique.inference.execution.group import join_group
     from replique.inference.execution.shard import Shard
-    from replique.inference.models.config import read_model_config
+    from replique.inference.models.config import read_model_spec
 
     folder = Path(config.model)
-    model = read_model_config(folder, config.dtype, config.quantization)
+    model = read_model_spec(folder, config.dtype, config.quantization)
     device = choose_device(config, rank)
     make_current(device)
     leader.write(STARTED)
@@ -55,14 +56,13 @@ def _follow(
         config, model, folder, device, join_group(rendezvous, rank, config.tp_size, own_gpu)
     )
     while True:
-        shard.forward(batches.get())
+        shard.execute(commands.get())
 
 
-def _read_batches(batches: "SimpleQueue[Batch]") -> None:
-    pipe = sys.stdin.buffer
+def _read_commands(commands: "SimpleQueue[Command]") -> None:
     try:
-        while header := pipe.read(FRAME_HEADER.size):
-            batches.put(Batch.from_bytes(pipe.read(*FRAME_HEADER.unpack(header))))
+        while (command := read_command(sys.stdin.buffer)) is not None:
+            commands.put(command)
     finally:
         os._exit(0)  # The main thread may be in a collective that will never end.
 

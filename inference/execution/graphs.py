@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from replique.inference.execution.batch import Batch
+from replique.inference.execution.step import Step
 
 MAX_GRAPH_ROWS = 512
 _CHEAP_KEYS = 1 << 16
@@ -52,16 +52,16 @@ class Graphs:
                 self._captured[size] = graph, hidden
         stream.synchronize()
 
-    def pad(self, batch: Batch) -> Batch | None:
-        """The batch at a captured size, or None if no graph can run it."""
-        rows = len(batch.slots)
-        if rows > self.most_rows or batch.positions[batch.single_rows :].sum() > _CHEAP_KEYS:
+    def pad(self, step: Step) -> Step | None:
+        """The step at a captured size, or None if no graph can run it."""
+        rows = len(step.slots)
+        if rows > self.most_rows or step.positions[step.single_rows :].sum() > _CHEAP_KEYS:
             return None
         padding = np.zeros(self._sizes[bisect_left(self._sizes, rows)] - rows, np.int32)
-        return batch._replace(
-            slots=np.concatenate([batch.slots, padding + np.int32(self._spare_slot)]),
-            positions=np.concatenate([batch.positions, padding]),
-            chunks=batch.chunks[:0],
+        return step._replace(
+            slots=np.concatenate([step.slots, padding + np.int32(self._spare_slot)]),
+            positions=np.concatenate([step.positions, padding]),
+            chunks=step.chunks[:0],
         )
 
     def replay(self, slots: Tensor, positions: Tensor) -> Tensor:
@@ -72,3 +72,7 @@ class Graphs:
         self._positions[:size].copy_(positions)
         graph.replay()
         return hidden
+
+    def release(self) -> None:
+        for graph, _ in self._captured.values():
+            graph.reset()

@@ -1,5 +1,7 @@
 """Collectives between the ranks of one worker. They move bits and never add them."""
 
+import logging
+import threading
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -14,6 +16,9 @@ dist: Any = torch.distributed  # Its stubs leave out most of a process group.
 
 _TIMEOUT = timedelta(hours=1)
 """Long, as ranks wait for each other to load. A dead rank is noticed through its process."""
+_CLOSE_SECONDS = 10
+
+logger = logging.getLogger(__name__)
 
 
 class Group(SingleRank):
@@ -30,8 +35,19 @@ class Group(SingleRank):
         """The smallest of the ranks' values."""
         return value
 
-    def abort(self) -> None:
-        """Release whoever waits for a rank that has died."""
+    def close(self) -> None:
+        """Also releases whoever waits for a rank that has died. It may be called again.
+
+        Release CUDA graphs first: NCCL's abort waits for those that captured its collectives.
+        """
+        closing = threading.Thread(target=self._close, name="replique-group-close", daemon=True)
+        closing.start()
+        closing.join(_CLOSE_SECONDS)
+        if closing.is_alive():
+            logger.warning("The ranks' group did not close in %d s; going on.", _CLOSE_SECONDS)
+
+    def _close(self) -> None:
+        pass
 
 
 class GlooGroup(Group):
@@ -66,6 +82,9 @@ class GlooGroup(Group):
     def least(self, value: int) -> int:
         return int(GlooGroup.gather(self, torch.tensor([[value]])).min())
 
+    def _close(self) -> None:
+        self._gloo = self._store = None  # The store writes to its file as it goes.
+
 
 class NcclGroup(GlooGroup):
     """For one GPU a rank. Start-up's few numbers still go over gloo."""
@@ -89,8 +108,12 @@ class NcclGroup(GlooGroup):
         self._nccl.broadcast([x]).wait()
         return x
 
-    def abort(self) -> None:
-        self._nccl.abort()
+    def _close(self) -> None:
+        nccl, self._nccl = self._nccl, None
+        if nccl is not None:
+            nccl.abort()
+        del nccl
+        super()._close()
 
 
 def join_group(rendezvous: Path, rank: int, size: int, own_gpu: bool) -> Group:

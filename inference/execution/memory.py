@@ -2,9 +2,9 @@
 
 import torch
 
-from replique.errors import StartupError
+from replique.errors import Setting, StartupError
 from replique.inference.config import WorkerConfig
-from replique.inference.models.config import ModelConfig
+from replique.inference.models.spec import ModelSpec
 from replique.runtime.host import available_memory
 
 GIB = 2**30
@@ -20,7 +20,7 @@ class MemoryBudget:
     """One rank's share of a device. Create it before any rank loads weights."""
 
     def __init__(
-        self, config: WorkerConfig, model: ModelConfig, device: torch.device, max_model_len: int
+        self, config: WorkerConfig, model: ModelSpec, device: torch.device, max_model_len: int
     ) -> None:
         self._config, self._model, self._device = config, model, device
         self._max_model_len = max_model_len
@@ -45,28 +45,39 @@ class MemoryBudget:
             raise StartupError(
                 f"The model needs {_gib(weights + self._working_bytes())} on each rank's "
                 f"{self._device.type} device and {_gib(self._allowed)} may be used; free memory, "
-                "raise --gpu-memory-utilization or --tp-size, or use a quantised checkpoint."
+                "raise ",
+                Setting("--gpu-memory-utilization"),
+                " or ",
+                Setting("--tp-size"),
+                ", or use a quantised checkpoint.",
             )
 
     def cache_tokens(self) -> int:
         """The size of the KV cache, once the weights are loaded."""
-        config, shape = self._config, self._model.attention_shape(self._config.tp_size)
-        token_bytes = 2 * self._model.layers * shape.kv_heads * shape.head_dim
+        config = self._config
+        specs = self._model.cache_specs(config.tp_size)
+        token_bytes = sum(spec.values_per_token for spec in specs if spec)
         token_bytes *= self._model.dtype.itemsize
         room = max(0, self._allowed - self._weight_bytes() - self._working_bytes()) // token_bytes
 
         wanted = config.kv_cache_tokens
         if wanted is not None and wanted < self._max_model_len:
             raise StartupError(
-                f"--kv-cache-tokens {wanted} cannot hold one context of {self._max_model_len} "
-                "tokens; raise it or lower --max-model-len."
+                Setting("--kv-cache-tokens"),
+                f" {wanted} cannot hold one context of {self._max_model_len} tokens; raise it or "
+                "lower ",
+                Setting("--max-model-len"),
+                ".",
             )
         if room < (wanted or self._max_model_len):
             flag = "--kv-cache-tokens" if wanted else "--max-model-len"
             raise StartupError(
                 f"Memory is left for a KV cache of {room} tokens, not "
-                f"{wanted or self._max_model_len}; lower {flag} to that, free memory or raise "
-                "--gpu-memory-utilization."
+                f"{wanted or self._max_model_len}; lower ",
+                Setting(flag),
+                " to that, free memory or raise ",
+                Setting("--gpu-memory-utilization"),
+                ".",
             )
         if wanted:
             return wanted
@@ -83,10 +94,10 @@ class MemoryBudget:
     def _working_bytes(self) -> int:
         """A bound on a step's activations, its logits with the sampler's copy, and the history."""
         model, slots = self._model, self._config.max_num_seqs
-        activations = 8 * model.hidden_size + 2 * model.intermediate_size
+        activations = 8 * model.hidden_size + 2 * model.widest_row
         logit_rows = min(self.step_tokens, slots + STEP_DRAFTS)
         # For a long step, a GPU dequantises one weight at a time.
-        unpacked = 2 * model.intermediate_size * model.hidden_size if model.quantization else 0
+        unpacked = 2 * model.widest_row * model.hidden_size if model.quantization else 0
         return (
             (self.step_tokens * activations + unpacked) * model.dtype.itemsize
             + 2 * logit_rows * model.vocab_size * 4

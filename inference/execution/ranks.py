@@ -1,8 +1,7 @@
-"""Rank 0's hold on the other ranks: starting them, feeding them batches, noticing their death."""
+"""Rank 0's side of the other ranks: starting them, sending commands, noticing when one dies."""
 
 import json
 import os
-import struct
 import subprocess
 import sys
 import tempfile
@@ -15,11 +14,10 @@ from pathlib import Path
 from typing import TypeVar
 
 import replique
-from replique.errors import StartupError, UnavailableError
+from replique.errors import Message, Setting, StartupError, UnavailableError
 from replique.inference.config import WorkerConfig
-from replique.inference.execution.batch import Batch
+from replique.inference.execution.commands import Command, encode
 
-FRAME_HEADER = struct.Struct("<I")
 STARTED = b"started\n"
 
 _Result = TypeVar("_Result")
@@ -28,12 +26,12 @@ _Result = TypeVar("_Result")
 class Followers:
     """Ranks 1 and up, as `python -m` subprocesses, so that a script needs no `__main__` guard.
 
-    Batches go down each one's standard input. It exits when that pipe closes, which also happens
-    when this process is killed. Its standard output carries `STARTED`, then its last words.
+    Commands go down each one's standard input. It exits when that pipe closes, which also happens
+    when this process is killed. Its standard output carries `STARTED`, then any error.
     """
 
     def __init__(self, config: WorkerConfig, folder: Path) -> None:
-        self.failure: str | None = None
+        self.failure: Message | None = None
         self._on_failure: Callable[[Exception], None] = lambda error: None
         self._closing = False
         self._failed = threading.Event()
@@ -60,7 +58,7 @@ class Followers:
         for rank, process in enumerate(self._processes, 1):
             assert process.stdout
             if (line := process.stdout.readline()) != STARTED:
-                raise StartupError(_obituary(rank, process, line))
+                raise StartupError(_exit_message(rank, process, line))
         for rank, process in enumerate(self._processes, 1):
             threading.Thread(target=self._watch, args=(rank, process), daemon=True).start()
 
@@ -68,37 +66,37 @@ class Followers:
         """Call this one, in place of any other, when a rank dies or if one already has."""
         self._on_failure = callback
         if self.failure:
-            callback(UnavailableError(self.failure))
+            callback(UnavailableError(str(self.failure)))
 
-    def unless_one_dies(self, meet: Callable[[], _Result]) -> _Result:
+    def unless_one_dies(self, rendezvous: Callable[[], _Result]) -> _Result:
         """Run a rendezvous, which cannot tell a dead rank from a slow one."""
-        meeting: Future[_Result] = Future()
+        future: Future[_Result] = Future()
 
-        def attend() -> None:
+        def run() -> None:
             try:
-                meeting.set_result(meet())
+                future.set_result(rendezvous())
             except Exception as error:
-                meeting.set_exception(error)
+                future.set_exception(error)
 
-        threading.Thread(target=attend, name="replique-rendezvous", daemon=True).start()
-        while not wait([meeting], timeout=0.1).done:
+        threading.Thread(target=run, name="replique-rendezvous", daemon=True).start()
+        while not wait([future], timeout=0.1).done:
             if self.failure:
                 raise StartupError(self.failure)
-        return meeting.result()
+        return future.result()
 
-    def send(self, batch: Batch) -> None:
-        data = batch.to_bytes()
+    def send(self, command: Command) -> None:
+        data = encode(command)
         for process in self._processes:
             assert process.stdin
-            process.stdin.write(FRAME_HEADER.pack(len(data)) + data)
+            process.stdin.write(data)
             process.stdin.flush()
 
-    def explain(self) -> str | None:
-        """Why a collective broke, if it was a rank's death. The news may lag a moment behind."""
+    def cause_of_failure(self) -> Message | None:
+        """Why a collective broke, if it was a rank's death. That may be noticed a moment later."""
         self._failed.wait(1)
         return self.failure
 
-    def close(self) -> None:
+    def kill(self) -> None:
         self._closing = True
         for process in self._processes:
             process.kill()  # They hold nothing worth saving, and may be stuck in a collective.
@@ -106,19 +104,25 @@ class Followers:
             assert process.stdin
             with suppress(OSError):
                 process.stdin.close()
+
+    def remove_rendezvous(self) -> None:
+        """Only once the group is closed, since its store uses the file until then."""
         self._scratch.cleanup()
 
     def _watch(self, rank: int, process: "subprocess.Popen[bytes]") -> None:
         assert process.stdout
         with process.stdout:
-            obituary = _obituary(rank, process, process.stdout.read())
+            message = _exit_message(rank, process, process.stdout.read())
         if not self._closing and self.failure is None:
-            self.failure = obituary
+            self.failure = message
             self._failed.set()
-            self._on_failure(UnavailableError(obituary))
+            self._on_failure(UnavailableError(str(message)))
 
 
-def _obituary(rank: int, process: "subprocess.Popen[bytes]", last_words: bytes) -> str:
+def _exit_message(rank: int, process: "subprocess.Popen[bytes]", output: bytes) -> Message:
     status = process.wait()
-    cause = last_words.decode(errors="replace").strip() or f"it exited with status {status}."
-    return f"Tensor-parallel rank {rank} stopped: {cause}"
+    try:
+        cause = [Setting(*part) if isinstance(part, list) else part for part in json.loads(output)]
+    except ValueError:  # It was killed before it could say.
+        cause = [f"it exited with status {status}."]
+    return Message(f"Tensor-parallel rank {rank} stopped: ", *cause)

@@ -4,11 +4,13 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from replique.inference.execution.masks import StepMasks
-from replique.inference.scheduling.plan import Piece
-from replique.inference.scheduling.sequence import Sequence
-from replique.kernels.interface import LOGIT_BIAS, SAMPLING_ROW, Kernels
+from replique.core.request import SAMPLING_FIELDS
+from replique.inference.masks.step import StepMasks
+from replique.inference.scheduling.plan import Admission, Piece
+from replique.kernels.sampling import LOGIT_BIAS, SAMPLING_ROW, SamplingKernels
 
+_OPTIONS = [name for name in SAMPLING_FIELDS if name in (SAMPLING_ROW.names or ())]
+"""The options that reach the kernels as they are: those that a row has a field for."""
 _MIN_TEMPERATURE = 1e-5
 """Below this, sampling is greedy: dividing by less would overflow, and no noise could matter."""
 
@@ -16,7 +18,7 @@ _MIN_TEMPERATURE = 1e-5
 class Sampler:
     """Holds no state that a token changes, so a sample can be dropped, redone or drafted freely."""
 
-    def __init__(self, kernels: Kernels, history: Tensor, vocab_size: int) -> None:
+    def __init__(self, kernels: SamplingKernels, history: Tensor, vocab_size: int) -> None:
         self._kernels = kernels
         self._history = history
         self._vocab_size = vocab_size
@@ -26,21 +28,20 @@ class Sampler:
         self._early_biases = [b""] * len(history)
         """Until `min_tokens` is reached, they also ban the tokens that stop."""
 
-    def admit(self, sequence: Sequence) -> None:
-        sampling = sequence.request.sampling
-        row = self._rows[sequence.slot]
-        row["slot"], row["prompt_length"] = sequence.slot, sequence.prompt_length
-        row["seed"], row["choice"] = sampling.seed, sampling.choice
-        row["temperature"] = sampling.temperature if sampling.temperature >= _MIN_TEMPERATURE else 0
-        row["top_k"] = sampling.top_k if sampling.top_k < self._vocab_size else 0
-        row["top_p"], row["min_p"] = sampling.top_p, sampling.min_p
-        row["repetition_penalty"] = sampling.repetition_penalty
-        row["frequency_penalty"] = sampling.frequency_penalty
-        row["presence_penalty"] = sampling.presence_penalty
-        self._biases[sequence.slot] = _records(dict(sampling.logit_bias))
+    def admit(self, admission: Admission) -> None:
+        slot, sampling = admission.slot, admission.request.sampling
+        row = self._rows[slot]
+        for name in _OPTIONS:
+            row[name] = getattr(sampling, name)
+        row["slot"], row["prompt_length"] = slot, len(admission.request.prompt_ids)
+        if sampling.temperature < _MIN_TEMPERATURE:
+            row["temperature"] = 0
+        if sampling.top_k >= self._vocab_size:
+            row["top_k"] = 0
+        self._biases[slot] = _records(dict(sampling.logit_bias))
         if sampling.min_tokens:
-            bans = dict.fromkeys(sequence.stop_ids, -np.inf)
-            self._early_biases[sequence.slot] = _records({**sampling.logit_bias, **bans})
+            bans = dict.fromkeys(admission.stop_ids, -np.inf)
+            self._early_biases[slot] = _records({**sampling.logit_bias, **bans})
 
     def sample(self, logits: Tensor, pieces: list[Piece], masks: StepMasks) -> Tensor:
         """A token for each row of `logits`, which has `piece.samples` rows for each piece."""
@@ -48,17 +49,23 @@ class Sampler:
         positions: list[int] = []
         biases: list[bytes] = []
         for piece in pieces:
-            sequence, slot, count = piece.sequence, piece.slot, piece.samples
-            first = piece.end + 1 - count
+            request, slot, count, first = (
+                piece.request,
+                piece.slot,
+                piece.samples,
+                piece.first_sampled,
+            )
             slots += [slot] * count
             positions += range(first, first + count)
-            early = sequence.prompt_length + sequence.request.sampling.min_tokens - first
+            early = len(request.prompt_ids) + request.sampling.min_tokens - first
             if early > 0:
                 biases += [self._early_biases[slot]] * min(early, count)
             biases += [self._biases[slot]] * (len(slots) - len(biases))
         rows = self._rows[slots]
         rows["position"], rows["mask_row"] = positions, masks.rows
-        return self._kernels.sample(logits, rows, _join(biases), self._history, masks.words)
+        # The kernel takes a table of masks even when no row uses one.
+        words = masks.fetch.words if masks.fetch else self._history
+        return self._kernels.sample(logits, rows, _join(biases), self._history, words)
 
 
 def _records(biases: dict[int, float]) -> bytes:

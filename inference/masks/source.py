@@ -16,6 +16,8 @@ GRACE_SECONDS = 0.012
 
 Waiting costs every sequence its time, and going on costs each of the late ones two steps or more.
 """
+MISSING = -1
+"""In place of a row of the mask table, while the mask is on its way."""
 
 
 class SessionMasks(NamedTuple):

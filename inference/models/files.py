@@ -1,19 +1,15 @@
-"""The tensors in a checkpoint's safetensors files.
-
-The safetensors library either keeps a whole file mapped or parses its header at every read. Here
-headers are parsed once and one tensor is mapped at a time, so host memory holds little else.
-"""
+"""The tensors in a checkpoint's safetensors files, under the names that layers use."""
 
 import json
-import math
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
 import xxhash
+from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from replique.errors import StartupError
@@ -24,24 +20,64 @@ Index: TypeAlias = tuple[int | slice, ...]
 
 _FLOATS = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 _DTYPES = {**_FLOATS, "I32": torch.int32, "I64": torch.int64}
-_MAX_HEADER_BYTES = 100_000_000
-_HASH_BLOCK_BYTES = 1 << 20
+_MAPPED_BYTES = 32 << 20
 _HASH_THREADS = 8
+
+
+@dataclass(frozen=True, slots=True)
+class TensorNames:
+    """How a family's checkpoints differ from the names that layers use."""
+
+    renamed: tuple[tuple[str, str], ...] = ()
+    """Parts of stored names and their replacements, applied in order."""
+
+    def canonical(self, name: str) -> str:
+        for stored, replacement in self.renamed:
+            name = name.replace(stored, replacement)
+        return name
 
 
 @dataclass(frozen=True, slots=True)
 class _Entry:
     path: Path
+    name: str
+    """As stored."""
     dtype: str
     shape: tuple[int, ...]
-    start: int
-    size: int
+
+
+class _Mappings:
+    """Open files. What was read of one stays resident until it is closed, so they are reopened."""
+
+    def __init__(self) -> None:
+        self._files: dict[Path, Any] = {}
+        self._resident = 0
+
+    def tensor(self, entry: _Entry) -> Tensor:
+        """A view of the file."""
+        if entry.path not in self._files:
+            self._files[entry.path] = _open(entry.path)
+        return self._files[entry.path].get_tensor(entry.name)
+
+    def count_read(self, size: int) -> None:
+        self._resident += size
+        if self._resident >= _MAPPED_BYTES:
+            self._files, self._resident = {}, 0
+
+    def hash(self, entry: _Entry) -> str:
+        state = xxhash.xxh3_128(f"{entry.dtype}{entry.shape}".encode())
+        for start in range(0, self.tensor(entry).nbytes, _MAPPED_BYTES):
+            block = self.tensor(entry).flatten().view(torch.uint8)[start : start + _MAPPED_BYTES]
+            state.update(block.numpy().data)
+            self.count_read(len(block))
+        return state.hexdigest()
 
 
 class TensorFiles:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, names: TensorNames) -> None:
         self.folder = folder
         self._entries: dict[str, _Entry] = {}
+        self._mappings = _Mappings()
         paths = weight_files(folder)
         if not paths:
             raise StartupError(
@@ -49,17 +85,17 @@ class TensorFiles:
                 "or use the dummy load format for random ones."
             )
         for path in paths:
-            entries = _read_header(path)
-            for name in entries.keys() & self._entries.keys():
-                if _hash(entries[name]) != _hash(self._entries[name]):
-                    raise StartupError(
-                        f"{self._entries[name].path} and {path.name} hold different weights "
-                        "under one name; keep one model's files in the folder."
-                    )
-            self._entries |= entries
+            file = _open(path)
+            for stored in file.offset_keys():
+                header = file.get_slice(stored)
+                entry = _Entry(path, stored, header.get_dtype(), tuple(header.get_shape()))
+                self._add(names.canonical(stored), entry)
 
     def __contains__(self, name: str) -> bool:
         return name in self._entries
+
+    def names(self) -> list[str]:
+        return list(self._entries)
 
     def shape(self, name: str) -> tuple[int, ...]:
         return self._entry(name).shape
@@ -83,36 +119,49 @@ class TensorFiles:
         entry = self._entry(name)
         if entry.shape != shape:
             raise StartupError(
-                f"{name} in {entry.path} has shape {list(entry.shape)} where config.json implies "
-                f"{list(shape)}; use the config that belongs to these weights."
+                f"{entry.name} in {entry.path} has shape {list(entry.shape)} where config.json "
+                f"implies {list(shape)}; use the config that belongs to these weights."
             )
         stored = _DTYPES.get(entry.dtype)
         if stored is None or stored.is_floating_point != dtype.is_floating_point:
             expected = ", ".join(_FLOATS) if dtype.is_floating_point else "I32"
             raise StartupError(
-                f"{name} in {entry.path} is stored as {entry.dtype}; use a copy in {expected}."
+                f"{entry.name} in {entry.path} is stored as {entry.dtype}; "
+                f"use a copy in {expected}."
             )
-        try:
-            # Given a Path, NumPy resolves its links each time, which a network disk makes slow.
-            mapped = np.memmap(str(entry.path), mode="c", offset=entry.start, shape=entry.size)
-        except (OSError, ValueError) as error:
-            raise _unreadable(entry.path, error) from error
+        part = self._mappings.tensor(entry)[index]
+        self._mappings.count_read(part.nbytes)
         if device.type == "cpu" and stored is dtype:
             # torch would copy on all cores and spin between tensors, which a busy host makes slow.
-            words = np.array(mapped.view(f"i{dtype.itemsize}").reshape(shape)[index], order="C")
-            return torch.from_numpy(words).view(dtype)
-        part = torch.frombuffer(mapped, dtype=stored).view(shape)[index]
+            words = part.view(getattr(torch, f"int{8 * dtype.itemsize}")).numpy()
+            return torch.from_numpy(np.array(words, order="C")).view(dtype)
         return part.to(device, dtype, copy=True, memory_format=torch.contiguous_format)
 
     def are_equal(self, first: str, second: str) -> bool:
-        return _hash(self._entry(first)) == _hash(self._entry(second))
+        return self._mappings.hash(self._entry(first)) == self._mappings.hash(self._entry(second))
 
     def digest(self) -> str:
         """Of every tensor's name, type, shape and bytes, however they are spread over files."""
-        names = sorted(self._entries)
-        with ThreadPoolExecutor(min(_HASH_THREADS, available_cpus())) as pool:
-            hashes = list(pool.map(_hash, map(self._entry, names)))
+        entries = sorted(self._entries.values(), key=lambda entry: entry.name)
+        threads = min(_HASH_THREADS, available_cpus())
+        hashes = [""] * len(entries)
+
+        def hash_share(thread: int) -> None:
+            hashes[thread::threads] = map(_Mappings().hash, entries[thread::threads])
+
+        with ThreadPoolExecutor(threads) as pool:
+            list(pool.map(hash_share, range(threads)))
+        names = [entry.name for entry in entries]
         return xxhash.xxh3_128_hexdigest(json.dumps([names, hashes]).encode())
+
+    def _add(self, name: str, entry: _Entry) -> None:
+        other = self._entries.get(name)
+        if other and self._mappings.hash(other) != self._mappings.hash(entry):
+            raise StartupError(
+                f"{other.path} and {entry.path.name} hold different weights under one name; "
+                "keep one model's files in the folder."
+            )
+        self._entries[name] = entry
 
     def _entry(self, name: str) -> _Entry:
         if name not in self._entries:
@@ -123,55 +172,19 @@ class TensorFiles:
         return self._entries[name]
 
 
-def _hash(entry: _Entry) -> str:
-    state = xxhash.xxh3_128(f"{entry.dtype}{entry.shape}".encode())
-    block = memoryview(bytearray(min(entry.size, _HASH_BLOCK_BYTES)))
+def _open(path: Path) -> Any:
     try:
-        with entry.path.open("rb") as file:
-            file.seek(entry.start)
-            for left in range(entry.size, 0, -_HASH_BLOCK_BYTES):
-                state.update(block[: file.readinto(block[:left])])
-    except OSError as error:
-        raise _unreadable(entry.path, error) from error
-    return state.hexdigest()
-
-
-def _read_header(path: Path) -> dict[str, _Entry]:
-    try:
-        file_size = path.stat().st_size
-        with path.open("rb") as file:
-            opening = file.read(8)
-            if opening == b"version ":
-                raise StartupError(f"{path} is only a Git LFS pointer; run `git lfs pull` there.")
-            data_start = 8 + int.from_bytes(opening, "little")
-            if data_start > min(file_size, _MAX_HEADER_BYTES):
-                raise ValueError("its header is cut short")
-            header = json.loads(file.read(data_start - 8))
-        entries = {}
-        for name, fields in header.items():
-            if name != "__metadata__":
-                start, end = fields["data_offsets"]
-                shape, dtype = tuple(fields["shape"]), _DTYPES.get(fields["dtype"])
-                if start < 0 or (dtype and end - start != math.prod(shape) * dtype.itemsize):
-                    raise ValueError(f"the size of {name} contradicts its shape")
-                entries[name] = _Entry(
-                    path, fields["dtype"], shape, data_start + start, end - start
-                )
+        return safe_open(path, "pt")
     except FileNotFoundError as error:
         raise StartupError(f"{path} is missing; download the model again.") from error
     except OSError as error:
-        raise _unreadable(path, error) from error
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise StartupError(f"{path} cannot be read ({error}); check its permissions.") from error
+    except SafetensorError as error:
+        with path.open("rb") as file:
+            if file.read(8) == b"version ":
+                raise StartupError(
+                    f"{path} is only a Git LFS pointer; run `git lfs pull` there."
+                ) from error
         raise StartupError(
             f"{path} is truncated or not a safetensors file ({error}); download it again."
         ) from error
-    needed = max((entry.start + entry.size for entry in entries.values()), default=0)
-    if file_size < needed:
-        raise StartupError(
-            f"{path} is truncated, at {file_size:,} of {needed:,} bytes; download it again."
-        )
-    return entries
-
-
-def _unreadable(path: Path, error: Exception) -> StartupError:
-    return StartupError(f"{path} cannot be read ({error}); check the file and its permissions.")

@@ -23,9 +23,3 @@ class SingleRank:
 
     def gather(self, x: Tensor) -> Tensor:
         return x
-
-
-def share(group: RankGroup, width: int) -> slice:
-    """This rank's part of `width` outputs. If they do not divide, the last part is shorter."""
-    each = -(-width // group.size)
-    return slice(group.rank * each, min(width, (group.rank + 1) * each))

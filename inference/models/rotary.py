@@ -1,4 +1,4 @@
-"""Rotary position tables."""
+"""Rotary position embedding (RoPE), with linear, Llama 3 and YaRN scaling."""
 
 import math
 from collections.abc import Mapping
@@ -19,6 +19,11 @@ class Rotary:
     frequencies: tuple[float, ...]
     """Radians a position, for each pair of a head."""
     amplitude: float = 1.0
+
+    @classmethod
+    def none(cls, head_dim: int) -> "Rotary":
+        """For a layer without positions. A turn of zero radians leaves each pair as it is."""
+        return cls((0.0,) * (head_dim // 2))
 
     def table(self, positions: int) -> torch.Tensor:
         """fp32 [positions, head_dim]: cosines, then sines.

@@ -1,20 +1,34 @@
-"""What one step computes, and what it gives back."""
+"""What one step computes and what it gives back, as plain data."""
 
+from array import array
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from replique.core.request import TokenLogprobs
-from replique.inference.scheduling.sequence import Sequence
+from replique.core.request import GenerationRequest, TokenLogprobs
+from replique.inference.masks.source import SessionMasks
 
 
-@dataclass(slots=True)
-class Piece:
+@dataclass(frozen=True, slots=True)
+class Capacity:
+    """What the device has room for."""
+
+    blocks: int
+    """In the cache's pool. A block holds one page of keys and values, for all layers."""
+    page_size: int
+    sequences: int
+    step_tokens: int
+    step_drafts: int
+    """Drafted tokens in a step. Each costs a row of logits."""
+
+
+class Piece(NamedTuple):
     """Consecutive positions of one sequence. Drafted tokens come last."""
 
-    sequence: Sequence
+    number: int
+    request: GenerationRequest
     slot: int
-    """The sequence may end, and give up its slot, while the step is in flight."""
     start: int
-    count: int
+    end: int
     samples: int = 0
     """How many of its last positions predict a token that is sampled: none, or 1 + the draft."""
     draft: tuple[int, ...] = ()
@@ -22,25 +36,47 @@ class Piece:
     """Prompt positions whose logprobs it yields."""
 
     @property
-    def end(self) -> int:
-        return self.start + self.count
+    def size(self) -> int:
+        return self.end - self.start
+
+    @property
+    def first_sampled(self) -> int:
+        """The position of the first token that it samples."""
+        return self.end + 1 - self.samples
+
+
+class Admission(NamedTuple):
+    """A sequence that takes a slot: a row of the device's tables."""
+
+    slot: int
+    request: GenerationRequest
+    tokens: "array[int]"
+    stop_ids: frozenset[int]
+
+
+class NewBlocks(NamedTuple):
+    """Entries of a slot's block table, from one column on."""
+
+    slot: int
+    column: int
+    blocks: list[int]
 
 
 @dataclass(slots=True)
 class Plan:
     pieces: list[Piece] = field(default_factory=list)
-    admitted: list[Sequence] = field(default_factory=list)
-    """Sequences that took a slot in this step."""
-    grown: list[tuple[Sequence, int]] = field(default_factory=list)
-    """Sequences with new pages, and how many they had before."""
+    admissions: list[Admission] = field(default_factory=list)
+    new_blocks: list[NewBlocks] = field(default_factory=list)
     drafted: int = 0
 
 
 @dataclass(slots=True)
 class Sampled:
-    """A step's results on the host."""
+    """A step's results on the host, by sequence number."""
 
     tokens: dict[int, list[int]] = field(default_factory=dict)
-    """By sequence number, as are the others. A sequence whose mask came too late has none."""
+    """A sequence whose mask came too late has none."""
     logprobs: dict[int, list[TokenLogprobs]] = field(default_factory=dict)
     prompt_logprobs: dict[int, list[TokenLogprobs]] = field(default_factory=dict)
+    masks: dict[int, SessionMasks] = field(default_factory=dict)
+    """The masks that constrained sequences were sampled under."""

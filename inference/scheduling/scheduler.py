@@ -1,22 +1,14 @@
-"""First come, first served, under one token budget a step."""
+"""Continuous batching with chunked prefill: first come, first served, under one budget a step."""
 
 from collections import deque
+from collections.abc import Container, Mapping
 from dataclasses import dataclass
 
-from replique.inference.scheduling.page_pool import PagePool
-from replique.inference.scheduling.plan import Piece, Plan, Sampled
-from replique.inference.scheduling.prefix_cache import PrefixCache
-from replique.inference.scheduling.sequence import News, Sequence
+from replique.inference.scheduling.caches.manager import CacheManager
+from replique.inference.scheduling.plan import Admission, Capacity, Piece, Plan, Sampled
+from replique.inference.scheduling.sequence import Sequence, StepEvents
 
-
-@dataclass(frozen=True, slots=True)
-class Capacity:
-    pages: int
-    page_size: int
-    sequences: int
-    step_tokens: int
-    step_drafts: int
-    """Drafted tokens in a step. Each costs a row of logits."""
+Drafts = Mapping[int, tuple[int, ...]]
 
 
 @dataclass(slots=True)
@@ -38,165 +30,149 @@ class Scheduler:
 
     def __init__(self, capacity: Capacity, prefix_cache: bool = True) -> None:
         self.capacity = capacity
-        self.pool = PagePool(capacity.pages)
+        self.cache = CacheManager(capacity, prefix_cache)
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []
         self.counters = Counters()
-        self._cache = PrefixCache(self.pool, capacity.page_size) if prefix_cache else None
+        self._sequences: dict[int, Sequence] = {}
         self._free_slots = list(reversed(range(capacity.sequences)))
 
     def add(self, sequence: Sequence) -> None:
+        self._sequences[sequence.number] = sequence
         self.waiting.append(sequence)
 
     def remove(self, sequence: Sequence) -> None:
         """End a sequence wherever it is. Steps in flight ignore it from now on."""
         sequence.finished = True
+        if self._sequences.pop(sequence.number, None) is None:
+            return
         if sequence.slot >= 0:
             self._release(sequence)
-        elif sequence in self.waiting:
+        else:
             self.waiting.remove(sequence)
+        self.cache.forget(sequence)
 
-    def plan(self) -> Plan:
+    def reset_cache(self) -> None:
+        """Forget all that was computed. Running sequences start again, and lose no token."""
+        while self.running:
+            self._preempt_newest()
+        self.cache.pool.forget_idle()
+
+    def plan(self, drafts: Drafts, stalled: Container[int]) -> Plan:
+        """`stalled` are the sequences that missed a step for want of a mask, and still lack it."""
         plan = Plan()
         budget = self.capacity.step_tokens
         preemptions = self.counters.preemptions
         for sequence in self.running:  # Preemption shortens the list, from its far end only.
-            if budget and self._has_work(sequence) and self._make_room(sequence, plan):
-                budget -= self._schedule(sequence, budget, plan)
+            ready = sequence.has_work and sequence.number not in stalled
+            if budget and ready and self._make_room(sequence, plan):
+                budget -= self._schedule(sequence, budget, drafts, plan)
         if self.counters.preemptions == preemptions:
             while budget and self.waiting and self._admit(self.waiting[0], plan):
-                budget -= self._schedule(self.waiting.popleft(), budget, plan)
+                budget -= self._schedule(self.waiting.popleft(), budget, drafts, plan)
         return plan
 
-    def revise(self, plan: Plan) -> None:
-        """Once the step before is committed: drop the samples that built on a token it lost."""
+    def commit(self, plan: Plan, sampled: Sampled) -> StepEvents:
+        events = []
         for piece in plan.pieces:
-            if piece.samples and piece.end > len(piece.sequence.tokens) + len(piece.draft):
-                self._sit_out(piece)
-
-    def commit(self, plan: Plan, sampled: Sampled) -> News:
-        news = []
-        for piece in plan.pieces:
-            sequence = piece.sequence
-            if sequence.finished:
+            sequence = self._sequences.get(piece.number)
+            if sequence is None or not self._take_results(sequence, piece, sampled):
                 continue
-            if piece.scored:
-                sequence.prompt_logprobs += sampled.prompt_logprobs[sequence.number]
-            if piece.samples and sequence.number not in sampled.tokens:
-                self.counters.late_masks += 1
-                self._sit_out(piece)
-            if piece.samples:
-                sequence.pending -= 1
-            elif piece.end < sequence.max_length:  # Otherwise it only wanted its prompt scored.
-                continue
-            event = sequence.extend(
-                sampled.tokens.get(sequence.number, []),
-                piece.draft,
-                sampled.logprobs.get(sequence.number, []),
-            )
+            event = sequence.extend(sampled, piece.draft)
             if piece.draft:
                 sequence.computed = len(sequence.tokens) - 1
                 self.counters.accepted_tokens += len(event.token_ids) - 1
             self.counters.output_tokens += len(event.token_ids)
             if event.finish_reason:
                 self.remove(sequence)
-            news.append((sequence, event))
+            events.append((sequence, event))
         self.counters.drafted_tokens += plan.drafted
         self.counters.steps += 1
-        return news
+        return events
 
-    @staticmethod
-    def _sit_out(piece: Piece) -> None:
-        """Take back a sample. The sequence's last token is computed again once it has a mask."""
-        sequence = piece.sequence
-        piece.samples = 0
-        sequence.pending -= 1
+    def _take_results(self, sequence: Sequence, piece: Piece, sampled: Sampled) -> bool:
+        """Whether the piece gives the sequence an event."""
+        if piece.scored:
+            sequence.prompt_logprobs += sampled.prompt_logprobs[piece.number]
+        if not piece.samples:
+            return piece.end == sequence.max_length  # It only wanted its prompt scored.
+        if piece.first_sampled != len(sequence.tokens):
+            return False  # It was launched on a token that the step before then failed to give.
+        if piece.number in sampled.tokens:
+            sequence.pending -= 1
+            return True
+        # Its mask was late. The last token is computed again, once the mask is here.
+        self.counters.late_masks += 1
+        sequence.pending = 0
         sequence.computed = min(sequence.computed, len(sequence.tokens) - 1)
-        sequence.late = sequence.masks is None
-
-    @staticmethod
-    def _has_work(sequence: Sequence) -> bool:
-        if sequence.pending:  # The last token of all is never fed back.
-            return sequence.known < sequence.max_length
-        return not sequence.late and sequence.computed < len(sequence.tokens)
+        return False
 
     def _make_room(self, sequence: Sequence, plan: Plan) -> bool:
-        """Get pages for all known tokens, preempting the newest sequences, at worst this one."""
-        while not self._grow(sequence, sequence.known, plan):
-            newest = self.running[-1]
-            self._release(newest)
-            self.waiting.appendleft(newest)
-            self.counters.preemptions += 1
-            if newest is sequence:
+        """Get room for all known tokens, preempting the newest sequences, at worst this one."""
+        while not self.cache.grow(sequence, sequence.known, plan):
+            if self._preempt_newest() is sequence:
                 return False
         return True
 
-    def _grow(self, sequence: Sequence, length: int, plan: Plan) -> bool:
-        missing = self._pages_for(length) - len(sequence.pages)
-        if missing > self.pool.available:
-            return False
-        if missing > 0:
-            plan.grown.append((sequence, len(sequence.pages)))
-            sequence.pages += self.pool.allocate(missing)
-        return True
+    def _preempt_newest(self) -> Sequence:
+        newest = self.running[-1]
+        self._release(newest)
+        self.waiting.appendleft(newest)
+        self.counters.preemptions += 1
+        return newest
 
     def _admit(self, sequence: Sequence, plan: Plan) -> bool:
         if not self._free_slots:
             return False
-        cached = self._cache.match(sequence) if self._cache else []
-        missing = self._pages_for(len(sequence.tokens)) - len(cached)
-        # Leave a page for each running sequence, or the newcomer would soon be preempted.
-        if missing + self.pool.count_idle(cached) + len(self.running) > self.pool.available:
+        hit = self.cache.match(sequence)
+        # Leave a block for each running sequence, or the newcomer would soon be preempted.
+        if not self.cache.has_room(sequence, hit, spare=len(self.running)):
             return False
-        self.pool.share(cached)
-        sequence.pages = cached + self.pool.allocate(missing)
-        sequence.published = len(cached)
-        sequence.computed = len(cached) * self.capacity.page_size
-        sequence.slot = self._free_slots.pop()
+        sequence.slot, sequence.computed = self._free_slots.pop(), hit
+        self.cache.start(sequence, hit, plan)
         if sequence.cached_tokens is None:
-            sequence.cached_tokens = min(sequence.computed, sequence.prompt_length)
+            sequence.cached_tokens = min(hit, sequence.prompt_length)
             self.counters.prompt_tokens += sequence.prompt_length
             self.counters.cached_tokens += sequence.cached_tokens
         self.running.append(sequence)
-        plan.admitted.append(sequence)
-        plan.grown.append((sequence, 0))
+        plan.admissions.append(
+            Admission(sequence.slot, sequence.request, sequence.tokens[:], sequence.stop_ids)
+        )
         return True
 
-    def _schedule(self, sequence: Sequence, budget: int, plan: Plan) -> int:
+    def _schedule(self, sequence: Sequence, budget: int, drafts: Drafts, plan: Plan) -> int:
         """Add the sequence's next piece to the plan, and return its size."""
-        known = sequence.known
-        count = min(known - sequence.computed, budget)
-        piece = Piece(sequence, sequence.slot, sequence.computed, count)
-        if piece.end == known < sequence.max_length:
-            if sequence.draft and not sequence.pending:
-                piece.draft = self._fit_draft(sequence, budget - piece.count, plan)
-                piece.count += len(piece.draft)
-                plan.drafted += len(piece.draft)
-            piece.samples = 1 + len(piece.draft)
+        start, known = sequence.computed, sequence.known
+        end, samples, scored = min(known, start + budget), 0, range(0)
+        draft: tuple[int, ...] = ()
+        if end == known < sequence.max_length:
+            if sequence.number in drafts and not sequence.pending:
+                draft = self._fit_draft(
+                    sequence, drafts[sequence.number], start + budget - end, plan
+                )
+            end, samples = end + len(draft), 1 + len(draft)
             sequence.pending += 1
         if sequence.unscored < sequence.prompt_length:
-            piece.scored = range(sequence.unscored, min(piece.end + 1, sequence.prompt_length))
-            sequence.unscored += len(piece.scored)
-        sequence.computed = piece.end
-        if self._cache:
-            self._cache.publish(sequence)
-        plan.pieces.append(piece)
-        return piece.count
+            scored = range(sequence.unscored, min(end + 1, sequence.prompt_length))
+            sequence.unscored += len(scored)
+        sequence.computed = end
+        number, request, slot = sequence.number, sequence.request, sequence.slot
+        plan.pieces.append(Piece(number, request, slot, start, end, samples, draft, scored))
+        plan.drafted += len(draft)
+        self.cache.commit(sequence, plan)
+        return end - start
 
-    def _fit_draft(self, sequence: Sequence, budget: int, plan: Plan) -> tuple[int, ...]:
-        """As much of the draft as there is room for. A guess never preempts anyone."""
+    def _fit_draft(
+        self, sequence: Sequence, draft: tuple[int, ...], budget: int, plan: Plan
+    ) -> tuple[int, ...]:
+        """As much of the draft as there is room for. A draft never preempts anyone."""
         length = len(sequence.tokens)
-        room = min(
-            budget, self.capacity.step_drafts - plan.drafted, sequence.max_length - length - 1
-        )
-        draft = sequence.draft[:room]
-        return draft if self._grow(sequence, length + len(draft), plan) else ()
+        rows = self.capacity.step_drafts - plan.drafted
+        draft = draft[: min(budget, rows, sequence.max_length - length - 1)]
+        return draft if self.cache.grow(sequence, length + len(draft), plan) else ()
 
     def _release(self, sequence: Sequence) -> None:
         self.running.remove(sequence)
-        self.pool.release(sequence.pages)
+        self.cache.release(sequence)
         self._free_slots.append(sequence.slot)
-        sequence.pages, sequence.slot, sequence.computed, sequence.late = [], -1, 0, False
-
-    def _pages_for(self, length: int) -> int:
-        return -(-length // self.capacity.page_size)
+        sequence.slot, sequence.computed = -1, 0

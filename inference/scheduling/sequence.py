@@ -11,12 +11,16 @@ from replique.core.request import (
     WorkerInfo,
 )
 from replique.core.validation import output_limit
-from replique.inference.masks.source import SessionMasks
+from replique.inference.scheduling.plan import Sampled
 
 
 @dataclass(slots=True, eq=False)
 class Sequence:
-    """There is no prefill or decode phase: `computed` chases `known`, and a sample extends it."""
+    """Only the scheduler changes one.
+
+    There is no prefill or decode phase: each step computes some of the `known` tokens that are not
+    yet `computed`, and once all are, samples another.
+    """
 
     number: int
     """Unique in a worker. It also names the grammar session."""
@@ -33,21 +37,11 @@ class Sequence:
     """Positions whose keys and values are written, or will be by a step already launched."""
     pending: int = 0
     """Tokens being sampled on the device, which the host has not seen."""
-    draft: tuple[int, ...] = ()
-    """A guess at what follows `tokens`."""
     finished: bool = False
 
     slot: int = -1
     """Its row in the device's tables while it runs."""
-    pages: list[int] = field(default_factory=list)
-    page_keys: list[bytes] = field(default_factory=list)
-    published: int = 0
-    """How many leading pages the prefix cache has been told of."""
     cached_tokens: int | None = None
-
-    masks: SessionMasks | None = None
-    late: bool = False
-    """Its mask missed a step, so it sits out until the mask is here."""
     steered: bool = False
     prompt_logprobs: list[TokenLogprobs] = field(default_factory=list)
 
@@ -73,6 +67,12 @@ class Sequence:
         return len(self.tokens) + self.pending
 
     @property
+    def has_work(self) -> bool:
+        if self.pending:  # The last token of all is never fed back.
+            return self.known < self.max_length
+        return self.computed < len(self.tokens)
+
+    @property
     def output_length(self) -> int:
         return len(self.tokens) - self.prompt_length
 
@@ -82,30 +82,28 @@ class Sequence:
         scoring = self.unscored < self.prompt_length
         return (self.unscored if scoring else len(self.tokens)) - 1
 
-    def extend(
-        self, sampled: list[int], draft: tuple[int, ...], logprobs: list[TokenLogprobs]
-    ) -> TokenEvent:
+    def extend(self, sampled: Sampled, draft: tuple[int, ...]) -> TokenEvent:
         """Take sampled tokens for as long as the draft they followed was right."""
+        tokens, masks = sampled.tokens.get(self.number, []), sampled.masks.get(self.number)
         reason: FinishReason | None = None
         taken = 0
-        for row, token in enumerate(sampled):
+        for row, token in enumerate(tokens):
             self.tokens.append(token)
             taken += 1
-            if self.masks is not None:
-                self.steered |= self.masks.steered[row]
-            if token in self.stop_ids and (self.masks is None or self.masks.complete[row]):
+            if masks is not None:
+                self.steered |= masks.steered[row]
+            if token in self.stop_ids and (masks is None or masks.complete[row]):
                 reason = "stop"
             if reason or row == len(draft) or token != draft[row]:
                 break
         if reason is None and len(self.tokens) == self.max_length:
             reason = "length"
-        self.draft, self.masks = (), None
 
         prompt_logprobs, self.prompt_logprobs = self.prompt_logprobs, []
         return TokenEvent(
             self.request.request_id,
-            token_ids=sampled[:taken],
-            logprobs=logprobs[:taken],
+            token_ids=tokens[:taken],
+            logprobs=sampled.logprobs.get(self.number, [])[:taken],
             prompt_logprobs=prompt_logprobs,
             finish_reason=reason,
             cached_tokens=self.cached_tokens or 0,
@@ -113,4 +111,4 @@ class Sequence:
         )
 
 
-News = list[tuple[Sequence, TokenEvent]]
+StepEvents = list[tuple[Sequence, TokenEvent]]

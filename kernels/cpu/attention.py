@@ -1,188 +1,83 @@
-"""Causal attention over pages, with one arithmetic for prefill and decode.
+"""`AttentionKernels` on a CPU."""
 
-A score is one sum over the head's dimensions, and an output one sum over positions, both ascending.
-Between them, the softmax sees all of a query's scores at once: lane i adds up the positions that
-are i modulo 16. Queries that share a KV head go through in tiles, which only saves loads.
-"""
+import torch
+from torch import Tensor
 
-import math
-from typing import Any, NamedTuple
-
-from replique.kernels.cpu.functions import exp, round_up
-from replique.kernels.cpu.native import floats, helper, ints, task
-from replique.kernels.cpu.tiles import (
-    Tile,
-    accumulate,
-    accumulate_seen,
-    store_tile,
-    zero_tile,
-)
-from replique.kernels.cpu.vectors import (
-    LANES,
-    has_wide_registers,
-    lane_max,
-    lane_sum,
-    lanes_between,
-    larger,
-    load,
-    load_as,
-    splat,
-    store,
-    store_as,
-    where,
-)
-
-PAGE = LANES
-_SHORT, _TALL = (4, 8) if has_wide_registers() else (3, 6)
-_short_tile, _tall_tile = zero_tile(_SHORT), zero_tile(_TALL)
-_HEADER = 64  # Bytes of scratch for a tile's softmax totals.
-_COLUMN_BYTES = 4 * _TALL  # After them come queries and scores, as one tile for every 16 columns.
+from replique.kernels.attention import AttentionShape, AttentionSpec
+from replique.kernels.cpu import cache as caches
+from replique.kernels.cpu import paged_attention, rows
+from replique.kernels.cpu.cache import LayerCache, StepPlan
+from replique.kernels.cpu.native import address_of, count_rows
+from replique.kernels.cpu.part import Part
+from replique.kernels.cpu.vectors import LANES
+from replique.kernels.layout import TokenLayout
+from replique.kernels.norm import Gains
 
 
-class Attention(NamedTuple):
-    qkv: int
-    kind: int
-    query_heads: int
-    kv_heads: int
-    head_dim: int
-    spans: int
-    page_table: int
-    page_stride: int
-    keys: int
-    values: int
-    scale: float
-    window: int
-    """Never 0: the whole context is a window too."""
-    out: int
+class CpuAttention(Part):
+    page_size = paged_attention.PAGE
 
+    def allocate(self, spec: AttentionSpec, pages: int) -> LayerCache:
+        return caches.allocate(spec, pages, self._dtype)
 
-class _Reach(NamedTuple):
-    """The keys and values that a tile of queries sees, and where its numbers lie in scratch."""
+    def plan(self, layout: TokenLayout, shape: AttentionShape) -> StepPlan:
+        return caches.plan(layout, shape)
 
-    pages: int
-    kv_head: int
-    start: int
-    """A multiple of 16. Scores are stored from this position on."""
-    stop: int
-    shared_start: int
-    shared_stop: int
-    """Every query of the tile sees the positions between these two."""
-    heads: int
-    scores: int
-
-
-def scratch_bytes(head_dim: int, context: int) -> int:
-    return _HEADER + _COLUMN_BYTES * (round_up(head_dim, LANES) + round_up(context, LANES))
-
-
-@helper
-def _page_start(job: Attention, reach: _Reach, position: int) -> int:
-    page = ints(reach.pages)[position // PAGE]
-    return (page * job.kv_heads + reach.kv_head) * PAGE * job.head_dim
-
-
-@helper
-def _score(job: Attention, reach: _Reach, zeros: Tile) -> None:
-    """Queries times keys, a page at a time."""
-    for page in range(reach.start, reach.stop, PAGE):
-        start = _page_start(job, reach, page)
-        tile = zeros
-        for column in range(0, job.head_dim, LANES):
-            queries, count = reach.heads + _COLUMN_BYTES * column, min(LANES, job.head_dim - column)
-            tile = accumulate(tile, queries, job.kind, job.keys, start + column * PAGE, PAGE, count)
-        store_tile(tile, reach.scores + _COLUMN_BYTES * (page - reach.start))
-
-
-@helper
-def _soften(scores: int, count: int, start: int, stop: int, scale: float) -> float:
-    """Turn scores from `start` to `stop` into weights and the rest into -1. Returns their sum."""
-    highest = splat(-math.inf)
-    for index in range(0, count, LANES):
-        values = load(scores, _TALL * index) * scale
-        if index < start or index + LANES > stop:
-            values = where(lanes_between(start - index, stop - index), values, -math.inf)
-        highest = larger(values, highest)
-    peak = lane_max(highest)
-    total = splat(0.0)
-    for index in range(0, count, LANES):
-        weights = exp(load(scores, _TALL * index) * scale - peak)
-        if index < start or index + LANES > stop:
-            seen = lanes_between(start - index, stop - index)
-            total += where(seen, weights, 0.0)
-            weights = where(seen, weights, -1.0)
-        else:
-            total += weights
-        store(scores, _TALL * index, weights)
-    return lane_sum(total)
-
-
-@helper
-def _weigh(job: Attention, reach: _Reach, zeros: Tile) -> None:
-    """Weights times values, 16 dimensions at a time. The sums replace the queries."""
-    kind, values, size = job.kind, job.values, job.head_dim
-    for column in range(0, size, LANES):
-        tile = zeros
-        for page in range(reach.start, reach.stop, PAGE):
-            start = _page_start(job, reach, page) + column
-            weights = reach.scores + _COLUMN_BYTES * (page - reach.start)
-            count = min(PAGE, reach.stop - page)
-            if reach.shared_start <= page and page + count <= reach.shared_stop:
-                tile = accumulate(tile, weights, kind, values, start, size, count)
-            else:
-                tile = accumulate_seen(tile, weights, kind, values, start, size, count)
-        store_tile(tile, reach.heads + _COLUMN_BYTES * column)
-
-
-@task(Attention)
-def attend(jobs: Any, index: int, scratch: int) -> None:
-    """One span's queries for one KV head. Query q is row `q // group` and head `q % group`."""
-    job = jobs[0]
-    span, kv_head = ints(job.spans + 16 * (index // job.kv_heads)), index % job.kv_heads
-    first_row, rows, slot, first_position = span[0], span[1], span[2], span[3]
-    size, group = job.head_dim, job.query_heads // job.kv_heads
-    heads = scratch + _HEADER
-    for first in range(0, rows * group, _TALL):
-        count = min(_TALL, rows * group - first)
-        height = _SHORT if count <= _SHORT else _TALL
-        shared_stop = first_position + first // group + 1
-        stop = first_position + (first + count - 1) // group + 1
-        start = max(0, shared_stop - job.window) // PAGE * PAGE
-        reach = _Reach(
-            job.page_table + 4 * slot * job.page_stride,
-            kv_head,
-            start,
-            stop,
-            stop - job.window,
-            shared_stop,
-            heads,
-            heads + _COLUMN_BYTES * round_up(size, LANES),
+    def rotate_and_store(
+        self,
+        qkv: Tensor,
+        rotary: Tensor,
+        cache: LayerCache,
+        plan: StepPlan,
+        head_norms: tuple[Gains, Gains] | None = None,
+    ) -> Tensor:
+        size = plan.shape.head_dim
+        if count_rows(rotary, size) < plan.context:
+            raise IndexError(f"position {plan.context - 1} is past the rotary table")
+        query_norm, key_norm, epsilon = 0, 0, 0.0
+        if head_norms is not None:
+            query_norm, key_norm = (address_of(each.values, self._dtype) for each in head_norms)
+            epsilon = head_norms[0].spec.epsilon
+        job = rows.Rotation(
+            *self._heads(qkv, cache, plan),
+            address_of(rotary, torch.float32),
+            plan.positions.data_ptr(),
+            plan.pages.data_ptr(),
+            cache.keys.data_ptr(),
+            cache.values.data_ptr(),
+            query_norm,
+            key_norm,
+            epsilon,
         )
+        self._run(rows.rotate_and_store, job, plan.rows, 4 * (size + LANES))
+        return qkv
 
-        for number in range(height):
-            query = first + min(number, count - 1)
-            head = (first_row + query // group) * (job.query_heads + 2 * job.kv_heads)
-            head += kv_head * group + query % group
-            for column in range(0, size, LANES):
-                values = load_as(job.kind, job.qkv, head * size + column, size - column)
-                store(heads, _TALL * column + number * LANES, values)
-        if height == _SHORT:
-            _score(job, reach, _short_tile())
-        else:
-            _score(job, reach, _tall_tile())
+    def attend(self, queries: Tensor, cache: LayerCache, plan: StepPlan) -> Tensor:
+        shape = plan.shape
+        out = torch.empty(plan.rows, shape.query_heads * shape.head_dim, dtype=self._dtype)
+        job = paged_attention.Attention(
+            *self._heads(queries, cache, plan),
+            plan.spans.data_ptr(),
+            plan.page_table.data_ptr(),
+            plan.page_stride,
+            cache.keys.data_ptr(),
+            cache.values.data_ptr(),
+            cache.spec.scale,
+            min(cache.spec.window or plan.context, plan.context),
+            out.data_ptr(),
+        )
+        scratch_bytes = paged_attention.scratch_bytes(shape.head_dim, plan.context)
+        self._run(paged_attention.attend, job, plan.span_count * shape.kv_heads, scratch_bytes)
+        return out
 
-        for number in range(count):
-            end = first_position + (first + number) // group + 1 - start
-            scores = reach.scores + 4 * number * LANES
-            total = _soften(scores, stop - start, end - job.window, end, job.scale)
-            floats(scratch)[number] = total
-        if height == _SHORT:
-            _weigh(job, reach, _short_tile())
-        else:
-            _weigh(job, reach, _tall_tile())
-
-        for number in range(count):
-            query = first + number
-            head = (first_row + query // group) * job.query_heads + kv_head * group + query % group
-            for column in range(0, size, LANES):
-                result = load(heads, _TALL * column + number * LANES) / floats(scratch)[number]
-                store_as(job.kind, job.out, head * size + column, size - column, result)
+    def _heads(
+        self, qkv: Tensor, cache: LayerCache, plan: StepPlan
+    ) -> tuple[int, int, int, int, int]:
+        """The fields that rotation and attention jobs start with."""
+        shape = plan.shape
+        if qkv.shape != (plan.rows, (shape.query_heads + 2 * shape.kv_heads) * shape.head_dim):
+            raise ValueError(f"qkv of {qkv.shape} is not {plan.rows} rows of {shape}")
+        if plan.pages_needed > cache.pages or cache.spec.shape != shape:
+            raise IndexError(f"the cache has no page {plan.pages_needed - 1} of {shape}")
+        address = address_of(qkv, self._dtype)
+        return address, self._kind, shape.query_heads, shape.kv_heads, shape.head_dim

@@ -8,10 +8,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from replique.kernels.cpu.attention import PAGE
+from replique.kernels.attention import AttentionShape, AttentionSpec
 from replique.kernels.cpu.native import rows_of
+from replique.kernels.cpu.paged_attention import PAGE
 from replique.kernels.cpu.vectors import LANES
-from replique.kernels.interface import AttentionShape, TokenLayout
+from replique.kernels.layout import TokenLayout
 
 _SPAN_ROWS = 16
 
@@ -23,21 +24,22 @@ class LayerCache:
     values: Tensor
     """[pages, kv_heads, 16, head_dim]."""
     pages: int
-    shape: AttentionShape
+    spec: AttentionSpec
 
 
-def allocate(
-    layers: int, pages: int, shape: AttentionShape, dtype: torch.dtype
-) -> list[LayerCache]:
+def allocate(spec: AttentionSpec, pages: int, dtype: torch.dtype) -> LayerCache:
     """An anonymous mapping, which takes memory only where it is written."""
-    elements = 2 * layers * pages * shape.kv_heads * PAGE * shape.head_dim
+    elements, heads, size = (
+        pages * PAGE * spec.values_per_token,
+        spec.shape.kv_heads,
+        spec.shape.head_dim,
+    )
     # Values are read 16 at a time, which may run past the last head.
     mapping = mmap.mmap(-1, (elements + LANES) * dtype.itemsize, flags=mmap.MAP_PRIVATE)
-    memory = torch.frombuffer(mapping, dtype=dtype)[:elements]
-    return [
-        LayerCache(keys.view(pages, shape.kv_heads, shape.head_dim, PAGE), values, pages, shape)
-        for keys, values in memory.view(layers, 2, pages, shape.kv_heads, PAGE, shape.head_dim)
-    ]
+    keys, values = torch.frombuffer(mapping, dtype=dtype)[:elements].view(
+        2, pages, heads, PAGE, size
+    )
+    return LayerCache(keys.view(pages, heads, size, PAGE), values, pages, spec)
 
 
 @dataclass(frozen=True, slots=True)

@@ -142,7 +142,7 @@ def multiply(jobs: Any, index: int, scratch: int) -> None:
 class Mixture(NamedTuple):
     products: int
     """fp32 [rows, top_k, width]."""
-    shares: int
+    weights: int
     top_k: int
     width: int
     scale: float
@@ -161,6 +161,6 @@ def mix(jobs: Any, row: int, scratch: int) -> None:
         total = splat(0.0)
         for pick in range(row * job.top_k, (row + 1) * job.top_k):
             product = load_as(FLOAT32, job.products, pick * job.width + column, left)
-            total = fma(product, floats(job.shares)[pick], total)
+            total = fma(product, floats(job.weights)[pick], total)
         residual = load_as(job.kind, job.residual, row * job.residual_stride + column, left)
         store_as(job.kind, job.out, row * job.width + column, left, fma(total, job.scale, residual))

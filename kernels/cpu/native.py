@@ -112,6 +112,19 @@ def count_rows(tensor: Tensor, width: int) -> int:
     return count
 
 
+def token_address(token_ids: Tensor, vocabulary_size: int) -> int:
+    address = address_of(token_ids, torch.int32)
+    if token_ids.numpy().view(np.uint32).max(initial=0) >= vocabulary_size:
+        raise IndexError(f"a token id lies outside the vocabulary of {vocabulary_size}")
+    return address
+
+
+def residual_rows(residual: Tensor, out: Tensor, dtype: torch.dtype) -> tuple[int, int]:
+    if residual.shape != out.shape:
+        raise ValueError(f"expected a residual of {out.shape}, got {residual.shape}")
+    return rows_of(residual, dtype)
+
+
 def _describe(tensor: Tensor) -> str:
     return f"{tensor.dtype} of shape {tuple(tensor.shape)} and strides {tensor.stride()}"
 

@@ -1,4 +1,4 @@
-"""The likeliest entries of a softmax: logprobs for tokens, and shares for experts."""
+"""The likeliest entries of a softmax: logprobs for tokens, and weights for experts."""
 
 from typing import Any, NamedTuple
 
@@ -6,7 +6,7 @@ from replique.kernels.cpu.functions import exp, load_scores, log, row_max
 from replique.kernels.cpu.native import floats, helper, ints, task
 from replique.kernels.cpu.vectors import LANES, any_lane, lane_max, lane_sum, splat
 
-LOGPROBS, SHARES, RENORMALIZED_SHARES = range(3)
+LOGPROBS, PROBABILITIES, RENORMALIZED_PROBABILITIES = range(3)
 
 
 class Ranking(NamedTuple):
@@ -19,6 +19,7 @@ class Ranking(NamedTuple):
     top_values: int
     token_ids: int = 0
     chosen: int = 0
+    ranks: int = 0
 
 
 @helper
@@ -38,6 +39,17 @@ def _select(logits: int, width: int, top: int, top_ids: int, top_values: int) ->
                 ids[place], values[place] = index, value
 
 
+@helper
+def _rank_of(logits: int, width: int, token: int) -> int:
+    """From 1. Of tied tokens the lower id comes first, as in `_select`."""
+    values, rank = floats(logits), 1
+    for index in range(token):
+        rank += values[index] >= values[token]
+    for index in range(token + 1, width):
+        rank += values[index] > values[token]
+    return rank
+
+
 @task(Ranking)
 def rank(jobs: Any, row: int, scratch: int) -> None:
     """One row. Lane i adds up the exponentials of entries i, i + 16, ...; `lane_sum` ends it."""
@@ -47,19 +59,23 @@ def rank(jobs: Any, row: int, scratch: int) -> None:
     if job.top:
         _select(logits, job.width, job.top, job.top_ids + 4 * row * job.top, top_values)
 
-    peak = row_max(logits, job.width)
-    among, count = (top_values, job.top) if job.mode == RENORMALIZED_SHARES else (logits, job.width)
+    highest = row_max(logits, job.width)
+    among, count = (
+        (top_values, job.top) if job.mode == RENORMALIZED_PROBABILITIES else (logits, job.width)
+    )
     totals = splat(0.0)
     for index in range(0, count, LANES):
-        totals += exp(load_scores(among, index, count) - peak)
+        totals += exp(load_scores(among, index, count) - highest)
     total = lane_sum(totals)
 
     values = floats(top_values)
     if job.mode == LOGPROBS:
-        shift = peak + log(total)
-        floats(job.chosen)[row] = floats(logits)[ints(job.token_ids)[row]] - shift
+        shift = highest + log(total)
+        token = ints(job.token_ids)[row]
+        floats(job.chosen)[row] = floats(logits)[token] - shift
+        ints(job.ranks)[row] = _rank_of(logits, job.width, token)
         for place in range(job.top):
             values[place] -= shift
     else:
         for place in range(job.top):
-            values[place] = lane_max(exp(splat(values[place]) - peak)) / total
+            values[place] = lane_max(exp(splat(values[place]) - highest)) / total

@@ -3,9 +3,9 @@
 import math
 from typing import Any, NamedTuple
 
-from replique.kernels.cpu.attention import PAGE
 from replique.kernels.cpu.functions import copy_element, widen
 from replique.kernels.cpu.native import helper, ints, task
+from replique.kernels.cpu.paged_attention import PAGE
 from replique.kernels.cpu.panels import PANEL, SLABS
 from replique.kernels.cpu.vectors import (
     BFLOAT16,

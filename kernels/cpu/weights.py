@@ -18,7 +18,7 @@ from torch import Tensor
 from replique.kernels.cpu.native import pointer_to, struct_type
 from replique.kernels.cpu.panels import PANEL, SLABS, STRIP
 from replique.kernels.cpu.vectors import BFLOAT16, INT4, INT8, KINDS, LANES
-from replique.kernels.interface import DenseWeight, QuantizedWeight, Weight
+from replique.kernels.linear import DenseWeight, Epilogue, QuantizedWeight, Weight
 
 _SLAB_SKEW = 512
 
@@ -58,10 +58,16 @@ class PackedWeight:
     """Side by side. There are several only if the parts differ in format or input order."""
     inputs: int
     outputs: int
-    gated: bool = False
+    epilogue: Epilogue
+
+    @property
+    def matrices(self) -> int:
+        return 2 if self.epilogue.activation else 1
 
 
-def pack(parts: Sequence[Weight], dtype: torch.dtype) -> PackedWeight:
+def pack(parts: Sequence[Weight], epilogue: Epilogue, dtype: torch.dtype) -> PackedWeight:
+    if epilogue.activation:
+        return _pack_gated(parts, epilogue, dtype)
     runs = [[parts[0]]]
     for part in parts[1:]:
         if _same_format(runs[-1][0], part) and _same_order(runs[-1][0], part):
@@ -74,10 +80,11 @@ def pack(parts: Sequence[Weight], dtype: torch.dtype) -> PackedWeight:
         table = torch.tensor([[_pack_panels(run, dtype, memory)]])
         segments.append(Segment(table, sum(len(_matrix(part)) for part in run), tuple(memory)))
     outputs = sum(segment.outputs for segment in segments)
-    return PackedWeight(tuple(segments), _shared_inputs(parts), outputs)
+    return PackedWeight(tuple(segments), _shared_inputs(parts), outputs, epilogue)
 
 
-def pack_gated(gate: Weight, up: Weight, dtype: torch.dtype) -> PackedWeight:
+def _pack_gated(parts: Sequence[Weight], epilogue: Epilogue, dtype: torch.dtype) -> PackedWeight:
+    gate, up = parts
     outputs = len(_matrix(gate))
     if len(_matrix(up)) != outputs:
         raise ValueError(f"the gate has {outputs} outputs, but up has {len(_matrix(up))}")
@@ -86,20 +93,20 @@ def pack_gated(gate: Weight, up: Weight, dtype: torch.dtype) -> PackedWeight:
     if _same_order(gate, up):
         second = second._replace(order=first.order)  # Lets them share their tiles.
     segment = Segment(torch.tensor([[first, second]]), outputs, tuple(memory))
-    return PackedWeight((segment,), _shared_inputs([gate, up]), outputs, gated=True)
+    return PackedWeight((segment,), _shared_inputs(parts), outputs, epilogue)
 
 
 def pack_experts(experts: Sequence[PackedWeight]) -> PackedWeight:
     """Join the experts' tables. Their panels stay where they are."""
     first = experts[0]
-    shapes = {(len(each.segments), each.inputs, each.outputs, each.gated) for each in experts}
-    if shapes != {(1, first.inputs, first.outputs, first.gated)}:
+    shapes = {(len(each.segments), each.inputs, each.outputs, each.epilogue) for each in experts}
+    if shapes != {(1, first.inputs, first.outputs, first.epilogue)}:
         raise ValueError("experts must have one shape, and each a single format")
     segments = [expert.segments[0] for expert in experts]
     table = torch.cat([segment.table for segment in segments])
     memory = tuple(tensor for segment in segments for tensor in segment.memory)
     stacked = Segment(table, first.outputs, memory)
-    return PackedWeight((stacked,), first.inputs, first.outputs, first.gated)
+    return PackedWeight((stacked,), first.inputs, first.outputs, first.epilogue)
 
 
 def _matrix(weight: Weight) -> Tensor:

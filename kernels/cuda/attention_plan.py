@@ -2,8 +2,8 @@
 
 A sequence's pages fall into segments at fixed positions: sixteen of 4 pages, then eight to each
 doubling of the length. A job is a tile of queries with a run of segments. A long single row is cut
-into a first run and then one job a segment. Segments are merged left to right wherever the cuts
-fall, so the cuts may follow the load.
+into splits: a first run of segments, and then one job a segment. Segments are merged left to right
+wherever the cuts fall, so the cuts may follow the load.
 """
 
 from dataclasses import dataclass
@@ -15,19 +15,20 @@ import triton.language as tl
 from numpy.typing import NDArray
 from torch import Tensor
 
+from replique.kernels.attention import AttentionShape
 from replique.kernels.cuda.cache import PAGE
 from replique.kernels.cuda.launch import Launcher, ceil_div, power_of_two
 from replique.kernels.cuda.primitives import await_inputs
 from replique.kernels.cuda.tiles import AttentionTile
-from replique.kernels.interface import AttentionShape, TokenLayout
+from replique.kernels.layout import TokenLayout
 
-ROW, TOKENS, SLOT, POSITION, FIRST_PAGE, END_PAGE, PIECE, PIECES = map(tl.constexpr, range(8))
-"""A job's fields. PIECE is where its partial result goes, or -1 for a final one. The job of a row
-that was cut has no tokens, and its PIECE and PIECES name the partial results to merge."""
+ROW, TOKENS, SLOT, POSITION, FIRST_PAGE, END_PAGE, SPLIT, SPLITS = map(tl.constexpr, range(8))
+"""A job's fields. SPLIT is where its partial result goes, or -1 for a final one. The job of a row
+that was cut has no tokens, and its SPLIT and SPLITS name the partial results to merge."""
 FIELDS = tl.constexpr(8)
 BLOCK = tl.constexpr(256)
 """More than the segments of any sequence."""
-MOST_PIECES = 1024
+MAX_SPLITS = 1024
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,9 +36,9 @@ class Plan:
     layout: TokenLayout
     shape: AttentionShape
     single_jobs: Tensor | None
-    """One for each single row, then the pieces of those that were cut."""
-    piece_count: Tensor | None
-    most_pieces: int
+    """One for each single row, then the splits of those that were cut."""
+    split_count: Tensor | None
+    max_splits: int
     chunk_jobs: Tensor | None
 
 
@@ -61,7 +62,7 @@ def _first_page(segment: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _piece_counts(positions: tl.tensor, first_run: tl.tensor) -> tl.tensor:
+def _split_counts(positions: tl.tensor, first_run: tl.tensor) -> tl.tensor:
     beyond = _segment_of(positions // PAGE) + 1 - first_run
     return tl.where(beyond > 0, beyond + 1, 0)
 
@@ -72,17 +73,17 @@ def _write(job: tl.tensor, mask: tl.tensor, values: tl.tuple) -> None:
         tl.store(job + field, values[field], mask)
 
 
-@triton.jit(do_not_specialize=["slots", "positions", "lanes", "most_pieces"])
+@triton.jit(do_not_specialize=["slots", "positions", "wave_jobs", "max_splits"])
 def _plan_single_rows(
     slots: tl.tensor,
     positions: tl.tensor,
     jobs: tl.tensor,
-    piece_count: tl.tensor,
-    lanes: tl.tensor,
-    most_pieces: tl.tensor,
+    split_count: tl.tensor,
+    wave_jobs: tl.tensor,
+    max_splits: tl.tensor,
     DEPENDENT: tl.constexpr,
 ) -> None:
-    """`lanes` jobs fill the chip. A row is cut if it is well over their share or the mean row."""
+    """`wave_jobs` fill the chip. A row is split if it is well over their share or the mean row."""
     await_inputs(DEPENDENT)
     row = tl.program_id(0)
     rows = tl.num_programs(0)
@@ -91,19 +92,19 @@ def _plan_single_rows(
     for start in range(0, rows, BLOCK):
         others = tl.load(positions + start + offsets, start + offsets < rows, -PAGE)
         pages += tl.sum((others + PAGE) // PAGE)
-    first_run = _segment_of(pages * 3 // (2 * tl.maximum(lanes, rows * 3 // 4))) + 1
-    if rows * 2 < lanes:
+    first_run = _segment_of(pages * 3 // (2 * tl.maximum(wave_jobs, rows * 3 // 4))) + 1
+    if rows * 2 < wave_jobs:
         first_run = tl.maximum(first_run - 1, 1)
     first = 0
     for start in range(0, row, BLOCK):
         others = tl.load(positions + start + offsets, start + offsets < row, 0)
-        first += tl.sum(_piece_counts(others, first_run))
+        first += tl.sum(_split_counts(others, first_run))
 
     slot = tl.load(slots + row)
     position = tl.load(positions + row)
     end = position // PAGE + 1
-    pieces = _piece_counts(position, first_run)
-    cut = (pieces > 0) & (first + pieces <= most_pieces)
+    splits = _split_counts(position, first_run)
+    cut = (splits > 0) & (first + splits <= max_splits)
     whole = 1 - cut.to(tl.int32)
     own = (
         row,
@@ -113,7 +114,7 @@ def _plan_single_rows(
         0,
         end * whole,
         tl.where(cut, first, -1),
-        pieces * (1 - whole),
+        splits * (1 - whole),
     )
     _write(jobs + row * FIELDS, row >= 0, own)
 
@@ -121,33 +122,33 @@ def _plan_single_rows(
     ends = tl.minimum(_first_page(first_run + offsets), end) * (1 - whole)
     places = first + offsets
     parts = (row, 1 - whole, slot, position, begins, ends, places, 0)
-    _write(jobs + (rows + places) * FIELDS, (offsets < pieces) & (places < most_pieces), parts)
+    _write(jobs + (rows + places) * FIELDS, (offsets < splits) & (places < max_splits), parts)
     if row == rows - 1:
-        tl.store(piece_count, tl.minimum(first + pieces, most_pieces))
+        tl.store(split_count, tl.minimum(first + splits, max_splits))
 
 
 def tile_rows(tile: AttentionTile, shape: AttentionShape) -> int:
     return max(tile.rows, power_of_two(shape.query_heads // shape.kv_heads))
 
 
-def lanes(launch: Launcher, shape: AttentionShape) -> int:
+def wave_jobs(launch: Launcher, shape: AttentionShape) -> int:
     """Jobs that fill the chip, each with a program for every KV head."""
     return ceil_div(2 * launch.chip.processors, shape.kv_heads)
 
 
 def plan(launch: Launcher, layout: TokenLayout, shape: AttentionShape, tile: AttentionTile) -> Plan:
     rows = layout.single_rows
-    most_pieces = min(rows * ceil_div(layout.page_table.shape[1], 4), MOST_PIECES)
-    single_jobs = piece_count = chunk_jobs = None
+    max_splits = min(rows * ceil_div(layout.page_table.shape[1], 4), MAX_SPLITS)
+    single_jobs = split_count = chunk_jobs = None
     if rows:
-        single_jobs = launch.empty(rows + most_pieces, FIELDS.value, dtype=torch.int32)
-        piece_count = launch.empty(1, dtype=torch.int32)
-        tensors = (layout.slots, layout.positions, single_jobs, piece_count)
-        launch(_plan_single_rows, (rows,), *tensors, lanes(launch, shape), most_pieces)
+        single_jobs = launch.empty(rows + max_splits, FIELDS.value, dtype=torch.int32)
+        split_count = launch.empty(1, dtype=torch.int32)
+        tensors = (layout.slots, layout.positions, single_jobs, split_count)
+        launch(_plan_single_rows, (rows,), *tensors, wave_jobs(launch, shape), max_splits)
     if len(layout.chunks):
         tokens = tile_rows(tile, shape) // (shape.query_heads // shape.kv_heads)
         chunk_jobs = launch.upload(_chunk_jobs(layout.chunks, tokens)).view(-1, FIELDS.value)
-    return Plan(layout, shape, single_jobs, piece_count, most_pieces, chunk_jobs)
+    return Plan(layout, shape, single_jobs, split_count, max_splits, chunk_jobs)
 
 
 def _chunk_jobs(chunks: NDArray[np.int32], tokens: int) -> NDArray[np.int32]:

@@ -7,16 +7,18 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from replique.kernels.attention import AttentionSpec
 from replique.kernels.cuda.launch import Launcher, aligned, power_of_two
 from replique.kernels.cuda.primitives import await_inputs
-from replique.kernels.interface import AttentionShape, TokenLayout
+from replique.kernels.layout import TokenLayout
+from replique.kernels.norm import Gains
 
 PAGE = tl.constexpr(64)
 """Tokens in a page, which is also attention's tile of keys."""
 
 
 class Pages(NamedTuple):
-    """Both are [pages * kv_heads * PAGE, head_dim].
+    """Keys and values are [pages * kv_heads * PAGE, head_dim].
 
     Values are always finite. Attention gives stale ones a weight of zero, which would not hide a
     NaN that another request left behind.
@@ -24,11 +26,13 @@ class Pages(NamedTuple):
 
     keys: Tensor
     values: Tensor
+    spec: AttentionSpec
 
 
-def allocate(device: torch.device, dtype: torch.dtype, pages: int, shape: AttentionShape) -> Pages:
-    size = (pages * shape.kv_heads * PAGE.value, shape.head_dim)
-    return Pages(*(torch.zeros(size, dtype=dtype, device=device) for _ in range(2)))
+def allocate(device: torch.device, dtype: torch.dtype, pages: int, spec: AttentionSpec) -> Pages:
+    size = (pages * spec.shape.kv_heads * PAGE.value, spec.shape.head_dim)
+    keys = torch.zeros(size, dtype=dtype, device=device)
+    return Pages(keys, torch.zeros_like(keys), spec)
 
 
 @triton.jit
@@ -120,12 +124,11 @@ def rotate_and_store(
     rotary: Tensor,
     cache: Pages,
     layout: TokenLayout,
-    shape: AttentionShape,
-    head_norms: tuple[Tensor, Tensor, float] | None,
+    head_norms: tuple[Gains, Gains] | None,
 ) -> Tensor:
-    rows = qkv.shape[0]
+    rows, shape = qkv.shape[0], cache.spec.shape
     queries = launch.empty(rows, shape.query_heads * shape.head_dim, dtype=qkv.dtype)
-    gains = (aligned(head_norms[0]), aligned(head_norms[1])) if head_norms else (None, None)
+    gains = [each.values for each in head_norms] if head_norms else [None, None]
     launch(
         _rotate_and_store,
         (rows, 3),
@@ -133,12 +136,13 @@ def rotate_and_store(
         aligned(rotary),
         *gains,
         queries,
-        *cache,
+        cache.keys,
+        cache.values,
         layout.slots,
         layout.positions,
         layout.page_table,
         layout.page_table.stride(0),
-        float(head_norms[2]) if head_norms else 0.0,
+        float(head_norms[0].spec.epsilon) if head_norms else 0.0,
         warps=min(max(power_of_two(queries.shape[1]) // 2048, 1), 8),
         SHAPE=shape,
         LARGEST=torch.finfo(qkv.dtype).max,

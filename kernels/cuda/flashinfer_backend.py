@@ -14,10 +14,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from replique.errors import StartupError
+from replique.errors import Setting, StartupError
+from replique.kernels.attention import AttentionShape, AttentionSpec
+from replique.kernels.cuda.attention import CudaAttention
 from replique.kernels.cuda.backend import CudaKernels
 from replique.kernels.cuda.cache import Pages
-from replique.kernels.interface import AttentionShape, TokenLayout
+from replique.kernels.cuda.selftest import Gpu
+from replique.kernels.layout import TokenLayout
 
 VERSION = "0.6.13"
 _TILE_ROWS = {64: 192, 128: 128, 256: 128}
@@ -41,19 +44,9 @@ class Plan:
 
 
 class FlashInferKernels(CudaKernels):
-    def __init__(
-        self, device: torch.device, dtype: torch.dtype, head_dim: int, window: int, tma: bool
-    ) -> None:
+    def __init__(self, device: torch.device, dtype: torch.dtype, tma: bool) -> None:
         super().__init__(device, dtype, tma)
-        for fits, need in [
-            (self.launch.chip.capability == 90, "a Hopper GPU"),
-            (dtype != torch.float32, "a 16-bit dtype"),
-            (head_dim in _TILE_ROWS, "a head size of 64, 128 or 256"),
-            (not window, "a model without a sliding window"),
-        ]:
-            if not fits:
-                raise StartupError(f"FlashInfer needs {need}; use --attention-backend triton.")
-        self._run = _build(dtype, head_dim)
+        self.attention = FlashInferAttention(self.gpu)
 
     def identity(self) -> Mapping[str, str]:
         from flashinfer.jit.cpp_ext import get_cuda_version
@@ -61,22 +54,37 @@ class FlashInferKernels(CudaKernels):
         attention = f"flashinfer {VERSION} fa3, built by nvcc {get_cuda_version()}"
         return {**super().identity(), "attention": attention}
 
-    def plan_attention(self, layout: TokenLayout, shape: AttentionShape) -> Any:
+
+class FlashInferAttention(CudaAttention):
+    def __init__(self, gpu: Gpu) -> None:
+        super().__init__(gpu)
+        _require(gpu.launch.chip.capability == 90, "a Hopper GPU")
+        _require(gpu.dtype != torch.float32, "a 16-bit dtype")
+        self._kernels: dict[int, Any] = {}
+
+    def allocate(self, spec: AttentionSpec, pages: int) -> Pages:
+        head_dim = spec.shape.head_dim
+        _require(head_dim in _TILE_ROWS, "a head size of 64, 128 or 256")
+        _require(not spec.window, "a model without a sliding window")
+        if head_dim not in self._kernels:
+            self._kernels[head_dim] = _build(self._gpu.dtype, head_dim)
+        return super().allocate(spec, pages)
+
+    def plan(self, layout: TokenLayout, shape: AttentionShape) -> Any:
         singles = self._list_singles(layout, shape) if layout.single_rows else None
         chunks = self._list_chunks(layout, shape) if len(layout.chunks) else None
         return Plan(layout, shape, singles, chunks)
 
-    def attend(
-        self, queries: Tensor, cache: Pages, plan: Any, scale: float, window: int = 0
-    ) -> Tensor:
-        shape = plan.shape
-        out = self.launch.activations(len(queries), queries.shape[1], queries.dtype)
-        pages = [part.view(-1, shape.kv_heads, self.page_size, shape.head_dim) for part in cache]
+    def attend(self, queries: Tensor, cache: Pages, plan: Any) -> Tensor:
+        shape, scale = plan.shape, cache.spec.scale
+        out = self._launch.activations(len(queries), queries.shape[1], queries.dtype)
+        size = (-1, shape.kv_heads, self.page_size, shape.head_dim)
+        pages = cache.keys.view(size), cache.values.view(size)
         table = plan.layout.page_table.view(-1)
 
         def run(work: WorkList, source: Tensor, target: Tensor, causal: bool) -> None:
             # fmt: off
-            self._run(
+            self._kernels[shape.head_dim](
                 work.words, work.words, [*work.offsets, 0], source, *pages, table, table, table,
                 table, target, None, int(causal), _HEADS_FIRST, -1, False,
                 None, None, None, None, 0.0, scale, 1.0, 0,
@@ -92,10 +100,10 @@ class FlashInferKernels(CudaKernels):
 
     def _list_singles(self, layout: TokenLayout, shape: AttentionShape) -> WorkList:
         """One item for each row and KV head, made on the device so that a graph can replay it."""
-        rows, processors = layout.single_rows, self.launch.chip.processors
-        items = torch.arange(rows * shape.kv_heads, dtype=torch.int32, device=self.device)
+        rows, processors = layout.single_rows, self._launch.chip.processors
+        items = torch.arange(rows * shape.kv_heads, dtype=torch.int32, device=self._launch.device)
         row, zero = items % rows, torch.zeros_like(items)
-        bounds = torch.arange(processors + 1, dtype=torch.int32, device=self.device)
+        bounds = torch.arange(processors + 1, dtype=torch.int32, device=self._launch.device)
         columns = [
             zero,
             row * shape.query_heads,
@@ -110,7 +118,7 @@ class FlashInferKernels(CudaKernels):
 
     def _list_chunks(self, layout: TokenLayout, shape: AttentionShape) -> WorkList:
         """One item for each tile of queries and head, dealt out to and fro, the longest first."""
-        tile_rows, processors = _TILE_ROWS[shape.head_dim], self.launch.chip.processors
+        tile_rows, processors = _TILE_ROWS[shape.head_dim], self._launch.chip.processors
         tiles = np.array(
             [
                 (tile, row, slot * layout.page_table.stride(0), length, position + length)
@@ -130,7 +138,14 @@ class FlashInferKernels(CudaKernels):
             np.zeros_like(order),
         ]
         words = np.concatenate(columns).astype(np.int32)
-        return WorkList(self.launch.upload(words), _offsets(columns))
+        return WorkList(self._launch.upload(words), _offsets(columns))
+
+
+def _require(fits: bool, need: str) -> None:
+    if not fits:
+        raise StartupError(
+            f"FlashInfer needs {need}; use ", Setting("--attention-backend", "triton"), "."
+        )
 
 
 def _offsets(columns: list[Any]) -> list[int]:

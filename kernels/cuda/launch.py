@@ -134,7 +134,7 @@ class Launcher:
         return torch.empty(shape, dtype=dtype, device=self.device)
 
     def activations(self, rows: int, width: int, dtype: torch.dtype) -> Tensor:
-        """An empty matrix with room for whole tiles of rows behind it, for `linear._operand`."""
+        """An empty matrix with room for whole tiles of rows behind it, for `products._operand`."""
         return self.empty(ceil_div(rows, ROW_ROOM) * ROW_ROOM, width, dtype=dtype)[:rows]
 
     def upload(self, array: NDArray[Any]) -> Tensor:
@@ -182,7 +182,7 @@ def _code_digest() -> str:
     texts = [path.read_bytes() for path in sorted(folder.glob("*.py"))]
     texts = [text for text in texts if b"\n@triton.jit" in text]
     return hashlib.sha256(
-        b"".join([*texts, (folder.parent / "interface.py").read_bytes()])
+        b"".join([*texts, (folder.parent / "sampling.py").read_bytes()])
     ).hexdigest()
 
 

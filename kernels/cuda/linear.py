@@ -1,211 +1,36 @@
-"""Chooses and launches the matmul kernel for a weight and a row count."""
+"""`LinearKernels` on a GPU."""
 
-import math
-from dataclasses import dataclass, replace
-from typing import Any
+from collections.abc import Iterator, Sequence
+from weakref import WeakSet
 
-import torch
 from torch import Tensor
-from triton.tools.tensor_descriptor import TensorDescriptor
 
-from replique.kernels.cuda import experts as mixture
-from replique.kernels.cuda import rowwise
-from replique.kernels.cuda.launch import ALIGNMENT, Launcher, aligned, ceil_div
-from replique.kernels.cuda.matmul import dequantize, pointer_matmul, tma_matmul
-from replique.kernels.cuda.tiles import PORTABLE, Table, Tile, Tiles, choose
-from replique.kernels.cuda.weights import Matrix
-
-DEQUANTIZE_TILE = Tile(rows=0, outputs=16, depth=512, stages=1)
+from replique.kernels.cuda import rowwise, weights
+from replique.kernels.cuda.products import compare_tiles, multiply
+from replique.kernels.cuda.selftest import Comparison, Gpu, Inputs, Part
+from replique.kernels.cuda.weights import Matrix, one_of_each_form
+from replique.kernels.linear import Epilogue, Weight
 
 
-@dataclass(frozen=True, slots=True)
-class Format:
-    """What a kernel must know of a weight when it is compiled."""
+class CudaLinear(Part):
+    def __init__(self, gpu: Gpu) -> None:
+        super().__init__(gpu)
+        self._matrices: WeakSet[Matrix] = WeakSet()
 
-    gated: bool
-    ragged: bool
-    """The inputs end inside a step."""
-    bits: int
-    group_size: int
-    span: int
-    """Inputs of a step that are sure to share a group."""
-    assembly: bool
+    def pack(self, parts: Sequence[Weight], epilogue: Epilogue) -> Matrix:
+        matrix = weights.pack(parts, epilogue, self._launch.device)
+        self._matrices.add(matrix)
+        return matrix
 
+    def multiply(self, x: Tensor, weight: Matrix, residual: Tensor | None = None) -> Tensor:
+        return multiply(self._gpu, x, weight, residual)
 
-class Products:
-    def __init__(self, launch: Launcher, dtype: torch.dtype, tiles: Tiles) -> None:
-        self.launch = launch
-        self.dtype = dtype
-        self.tiles = tiles
+    def embed(self, token_ids: Tensor, table: Matrix, scale: float = 1.0) -> Tensor:
+        return rowwise.embed(self._launch, token_ids, table.values, scale)
 
-    def table(self, matrix: Matrix) -> Table:
-        tiles = self.tiles
-        if tiles.chunks.tma and matrix.inputs * self.dtype.itemsize % ALIGNMENT:
-            tiles = PORTABLE  # The copy engine needs aligned rows.
-        if matrix.routed:
-            return tiles.quantized_experts if matrix.bits else tiles.dense_experts
-        return tiles.quantized if matrix.bits else tiles.dense
-
-    def multiply(
-        self,
-        x: Tensor,
-        weight: Matrix,
-        dtype: torch.dtype,
-        residual: Tensor | None = None,
-        scale: float = 1.0,
-        experts: Tensor | None = None,
-        tile: Tile | None = None,
-    ) -> Tensor:
-        """A row for each row of x, or with `experts` for each of its entries."""
-        rows = x.shape[0] if experts is None else experts.numel()
-        if weight.gated:
-            out = self.launch.activations(rows, weight.outputs // 2, dtype)
-        else:
-            out = self.launch.empty(rows, weight.outputs, dtype=dtype)
-        if not rows:
-            return out
-        if tile is None:
-            tile = choose(self.table(weight), ceil_div(rows, weight.experts), weight.outputs)
-        x = aligned(x)
-        if weight.order is not None:
-            x = rowwise.permute(self.launch, x, weight.order, experts)
-        if residual is not None and not _fits_kernel(residual):
-            residual = residual.clone(memory_format=torch.contiguous_format)
-        if tile.tma and experts is None:
-            self._tma(x, self._dense(weight), out, residual, float(scale), tile)
-        else:
-            self._pointer(x, weight, out, residual, float(scale), experts, tile)
-        return out
-
-    def _pointer(
-        self,
-        x: Tensor,
-        matrix: Matrix,
-        out: Tensor,
-        residual: Tensor | None,
-        scale: float,
-        experts: Tensor | None,
-        tile: Tile,
-    ) -> None:
-        rows = out.shape[0]
-        pairs = tile_experts = None
-        if experts is not None:
-            pairs, tile_experts = mixture.group(self.launch, experts, matrix.experts, tile.rows)
-            rows = pairs.shape[0]
-        values = matrix.values
-        self.launch(
-            pointer_matmul,
-            (ceil_div(rows, tile.rows) * ceil_div(matrix.outputs, tile.outputs),),
-            x,
-            _blocks(values, tile.outputs, tile.depth) if tile.tma else values,
-            matrix.groups,
-            matrix.bias,
-            residual,
-            out,
-            pairs,
-            tile_experts,
-            rows,
-            out.shape[0] // x.shape[0],
-            matrix.outputs,
-            matrix.inputs,
-            values.shape[-2],
-            _stride(residual),
-            scale,
-            warps=tile.warps,
-            stages=tile.stages,
-            registers=tile.registers,
-            TILE=tile,
-            FORMAT=self._format(matrix, tile),
-        )
-
-    def _tma(
-        self,
-        x: Tensor,
-        matrix: Matrix,
-        out: Tensor,
-        residual: Tensor | None,
-        scale: float,
-        tile: Tile,
-    ) -> None:
-        rows = x.shape[0]
-        programs = ceil_div(rows, tile.rows) * ceil_div(matrix.outputs, tile.outputs)
-        target = out
-        if tile.persistent:
-            if matrix.outputs % ALIGNMENT:  # Unaligned rows need more shared memory to store.
-                tile = replace(tile, strips=2 * tile.strips)
-            programs = min(programs, self.launch.chip.processors)
-            if out.itemsize == 2 and out.shape[1] * 2 % ALIGNMENT == 0:
-                target = _blocks(out, tile.rows, tile.outputs // tile.strips // (1 + matrix.gated))
-        self.launch(
-            tma_matmul,
-            (programs,),
-            _operand(x, tile),
-            _blocks(matrix.values, tile.outputs, tile.depth),
-            matrix.bias,
-            residual,
-            target,
-            rows,
-            matrix.outputs,
-            matrix.inputs,
-            _stride(residual),
-            scale,
-            warps=tile.warps,
-            stages=tile.stages,
-            TILE=tile,
-            GATED=matrix.gated,
-        )
-
-    def _dense(self, matrix: Matrix) -> Matrix:
-        """With many rows, unpacking a weight once beats unpacking it for each tile of rows."""
-        if not matrix.bits:
-            return matrix
-        tile = DEQUANTIZE_TILE
-        values = self.launch.empty(matrix.outputs, matrix.inputs, dtype=self.dtype)
-        self.launch(
-            dequantize,
-            (ceil_div(matrix.inputs, tile.depth), ceil_div(matrix.outputs, tile.outputs)),
-            matrix.values,
-            matrix.groups,
-            values,
-            matrix.outputs,
-            matrix.inputs,
-            TILE=tile,
-            FORMAT=self._format(matrix, tile),
-        )
-        return replace(matrix, values=values, bits=0, groups=None)
-
-    def _format(self, matrix: Matrix, tile: Tile) -> Format:
-        group_size = 1 << 30 if matrix.group_size >= matrix.inputs else matrix.group_size
-        return Format(
-            matrix.gated,
-            ragged=matrix.inputs % tile.depth != 0,
-            bits=matrix.bits,
-            group_size=group_size,
-            span=math.gcd(group_size, tile.depth // 2),  # A lone column would load badly.
-            assembly=matrix.bits == 4 and self.dtype.itemsize == 2 and not self.launch.interpreted,
-        )
-
-
-def _blocks(tensor: Tensor, rows: int, columns: int) -> Any:
-    return TensorDescriptor(tensor, tensor.shape, tensor.stride(), [rows, columns])
-
-
-def _operand(x: Tensor, tile: Tile) -> Any:
-    """The copy engine is slow to fill in missing rows, so it reads on wherever x's storage does.
-
-    What it finds there reaches only rows of the result that are never stored.
-    """
-    rows, width = x.shape
-    room = (x.untyped_storage().nbytes() // x.itemsize - x.storage_offset()) // width
-    rows = min(ceil_div(rows, tile.rows) * tile.rows, room)
-    return TensorDescriptor(x, [rows, width], [width, 1], [tile.rows, tile.depth])
-
-
-def _stride(residual: Tensor | None) -> int:
-    return 0 if residual is None else residual.stride(0)
-
-
-def _fits_kernel(residual: Tensor) -> bool:
-    """Whether a slice of columns runs the same binary as a whole tensor of its width."""
-    same_class = (residual.stride(0) % ALIGNMENT == 0) == (residual.shape[1] % ALIGNMENT == 0)
-    return same_class and residual.stride(1) == 1 and residual.data_ptr() % ALIGNMENT == 0
+    def self_test(self, inputs: Inputs) -> Iterator[Comparison]:
+        for matrix in one_of_each_form(self._matrices):
+            yield from compare_tiles(self._gpu, matrix, inputs)
+            if not matrix.bits:
+                rows = self.embed(inputs.arange(1), matrix)
+                yield Comparison("an embedding differs from its table", matrix.values[:1], rows)

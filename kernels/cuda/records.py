@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from replique.kernels.interface import SAMPLING_ROW
+from replique.kernels.sampling import SAMPLING_ROW
 
 _OFFSETS = {
     name: tl.constexpr(field[1] // 4) for name, field in (SAMPLING_ROW.fields or {}).items()

@@ -1,10 +1,10 @@
-"""Kernels that treat each row alone. One binary serves every row count."""
+"""Kernels that copy rows: embedding, and a permutation of columns."""
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from replique.kernels.cuda.launch import Launcher, aligned, ceil_div, power_of_two
+from replique.kernels.cuda.launch import Launcher, ceil_div
 from replique.kernels.cuda.primitives import await_inputs
 
 BLOCK = tl.constexpr(1024)
@@ -32,35 +32,6 @@ def embed(launch: Launcher, token_ids: Tensor, table: Tensor, scale: float) -> T
     out = launch.empty(rows, width, dtype=table.dtype)
     grid = (rows, ceil_div(width, BLOCK.value))
     launch(_embed, grid, token_ids.contiguous(), table, out, width, float(scale))
-    return out
-
-
-@triton.jit
-def _rms_norm(
-    x: tl.tensor,
-    weight: tl.tensor,
-    out: tl.tensor,
-    width: tl.tensor,
-    eps: tl.tensor,
-    WIDTH: tl.constexpr,
-    DEPENDENT: tl.constexpr,
-) -> None:
-    """The squares are summed in a tree whose shape follows the width alone."""
-    await_inputs(DEPENDENT)
-    columns = tl.arange(0, WIDTH)
-    offsets = tl.program_id(0).to(tl.int64) * width + columns
-    values = tl.load(x + offsets, columns < width, 0.0).to(tl.float32)
-    gains = tl.load(weight + columns, columns < width, 0.0).to(tl.float32)
-    factor = tl.rsqrt(tl.sum(values * values) / width + eps)
-    tl.store(out + offsets, values * factor * gains, columns < width)
-
-
-def rms_norm(launch: Launcher, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    rows, width = x.shape
-    out = launch.activations(rows, width, x.dtype)
-    padded = power_of_two(width)
-    arguments = (aligned(x), aligned(weight), out, width, float(eps))
-    launch(_rms_norm, (rows,), *arguments, warps=min(max(padded // 512, 1), 16), WIDTH=padded)
     return out
 
 

@@ -1,8 +1,9 @@
-"""The sampler. Every pass spreads a row over many processors, in blocks at fixed token ids.
+"""Gumbel-max sampling, with radix select for top-k and top-p.
 
-A block's floats are summed in a fixed tree. Blocks meet only in integer sums and maxima, which no
-order can change. Top-k and top-p need no sort: each finds the lowest logit that it keeps, four bits
-a pass, from the count or the mass at or above sixteen candidates.
+Every pass spreads a row over many processors, in blocks at fixed token ids. A block's floats are
+summed in a fixed tree. Blocks meet only in integer sums and maxima, which no order can change.
+Top-k and top-p need no sort: each finds the lowest logit that it keeps, four bits a pass, from the
+count or the probability at or above sixteen candidates.
 """
 
 import numpy as np
@@ -33,12 +34,12 @@ from replique.kernels.cuda.records import (
 BLOCK = tl.constexpr(2048)
 PASSES = tl.constexpr(8)
 UNIT = tl.constexpr(2.0**32)
-"""One token, or the likeliest token's mass, in fixed point."""
+"""One token, or the likeliest token's probability, in fixed point."""
 
 # A row's state, in int64: the best logit, the best noisy score, and each filter's sums by pass.
-PEAK, DRAW, COUNTS, MASSES, STATE = map(tl.constexpr, (0, 1, 16, 144, 272))
+ROW_MAX, DRAW, COUNTS, PROBABILITIES, STATE = map(tl.constexpr, (0, 1, 16, 144, 272))
 
-STEPWISE = ["masks", "mask_stride", "mask_words", "level", "by_mass"]
+STEPWISE = ["masks", "mask_stride", "mask_words", "level", "by_probability"]
 
 
 @triton.jit
@@ -67,7 +68,7 @@ def _load_block(
 def _tempered(scores: tl.tensor, record: tl.tensor, state: tl.tensor) -> tl.tensor:
     """Log-probabilities, relative to the likeliest token."""
     temperature = tl.maximum(load_float(record + TEMPERATURE), 1e-30)
-    return (scores - ranked_value(tl.load(state + PEAK))) * (1.0 / temperature)
+    return (scores - ranked_value(tl.load(state + ROW_MAX))) * (1.0 / temperature)
 
 
 @triton.jit
@@ -88,12 +89,12 @@ def _top_k_cutoff(record: tl.tensor, state: tl.tensor, passes: tl.tensor) -> tl.
 @triton.jit
 def _top_p_cutoff(record: tl.tensor, state: tl.tensor, passes: tl.tensor) -> tl.tensor:
     top_p = load_float(record + TOP_P)
-    target = (tl.load(state + MASSES).to(tl.float64) * top_p.to(tl.float64)).to(tl.int64)
-    return _cutoff(state + MASSES, tl.maximum(target, 1), tl.where(top_p < 1.0, passes, 0))
+    target = (tl.load(state + PROBABILITIES).to(tl.float64) * top_p.to(tl.float64)).to(tl.int64)
+    return _cutoff(state + PROBABILITIES, tl.maximum(target, 1), tl.where(top_p < 1.0, passes, 0))
 
 
 @triton.jit(do_not_specialize=STEPWISE)
-def _find_peak(
+def _find_max(
     logits: tl.tensor,
     records: tl.tensor,
     states: tl.tensor,
@@ -107,11 +108,11 @@ def _find_peak(
     record = records + tl.program_id(0) * WORDS
     ids, scores, allowed = _load_block(logits, record, masks, mask_stride, mask_words, vocabulary)
     best = tl.max(tl.where(allowed, ranked(scores, ids), 0))
-    tl.atomic_max(states + tl.program_id(0) * STATE + PEAK, best, sem="relaxed")
+    tl.atomic_max(states + tl.program_id(0) * STATE + ROW_MAX, best, sem="relaxed")
 
 
 @triton.jit(do_not_specialize=STEPWISE)
-def _narrow(
+def _radix_pass(
     logits: tl.tensor,
     records: tl.tensor,
     states: tl.tensor,
@@ -121,7 +122,7 @@ def _narrow(
     vocabulary: tl.tensor,
     settled: tl.tensor,
     level: tl.tensor,
-    by_mass: tl.tensor,
+    by_probability: tl.tensor,
     DEPENDENT: tl.constexpr,
 ) -> None:
     """One pass of top-k, or of top-p over what top-k kept.
@@ -132,10 +133,16 @@ def _narrow(
     await_inputs(DEPENDENT)
     record = records + tl.program_id(0) * WORDS
     state = states + tl.program_id(0) * STATE
-    wanted = tl.where(by_mass != 0, load_float(record + TOP_P) < 1.0, tl.load(record + TOP_K) > 0)
+    wanted = tl.where(
+        by_probability != 0, load_float(record + TOP_P) < 1.0, tl.load(record + TOP_K) > 0
+    )
     if (wanted == 0) | (load_float(record + TEMPERATURE) == 0.0):
         return
-    low = _top_p_cutoff(record, state, level) if by_mass else _top_k_cutoff(record, state, level)
+    low = (
+        _top_p_cutoff(record, state, level)
+        if by_probability
+        else _top_k_cutoff(record, state, level)
+    )
     shift = (28 - 4 * level).to(tl.uint32)
     settled += (tl.program_id(0) * tl.num_programs(1) + tl.program_id(1)) * 16
     known = tl.load(settled + (low >> shift >> 4 & 15), level > 0, -1.0)
@@ -145,7 +152,7 @@ def _narrow(
     if known < 0:
         _, scores, allowed = _load_block(logits, record, masks, mask_stride, mask_words, vocabulary)
         keys = ordered(scores)
-        if by_mass:
+        if by_probability:
             allowed &= keys >= _top_k_cutoff(record, state, PASSES)
             weights = tl.exp(_tempered(scores, record, state))
         else:
@@ -161,7 +168,7 @@ def _narrow(
             occupied |= 1 << (digit - 1)
     tl.debug_barrier()
     tl.store(settled + digits, tl.where((occupied >> digits) & 1 != 0, -1.0, totals))
-    sums = state + tl.where(by_mass != 0, MASSES, COUNTS) + level * 16 + digits
+    sums = state + tl.where(by_probability != 0, PROBABILITIES, COUNTS) + level * 16 + digits
     tl.atomic_add(sums, (totals * UNIT).to(tl.int64), totals > 0, sem="relaxed")
 
 
@@ -218,7 +225,7 @@ def _commit(
     row = tl.program_id(0)
     record = records + row * WORDS
     drawn = tl.load(states + row * STATE + DRAW)
-    best = tl.where(drawn > 0, drawn, tl.load(states + row * STATE + PEAK))
+    best = tl.where(drawn > 0, drawn, tl.load(states + row * STATE + ROW_MAX))
     token = tl.where(best > 0, ranked_id(best), 0)  # Even an empty mask must give a valid id.
     tl.store(tokens + row, token)
     slot = tl.load(record + SLOT).to(tl.int64)
@@ -249,14 +256,14 @@ def sample(
 
     grid = (count, ceil_div(vocabulary, BLOCK.value))
     shared = (logits, records, states, masks, masks.stride(0), masks.shape[1], vocabulary)
-    launch(_find_peak, grid, *shared)
+    launch(_find_max, grid, *shared)
     random = rows["temperature"] != 0
     if random.any():
         settled = launch.empty(*grid, 16, dtype=torch.float32)
-        for by_mass, filtered in enumerate((rows["top_k"] > 0, rows["top_p"] < 1)):
+        for by_probability, filtered in enumerate((rows["top_k"] > 0, rows["top_p"] < 1)):
             if (random & filtered).any():
                 for level in range(PASSES.value):
-                    launch(_narrow, grid, *shared, settled, level, by_mass, warps=2)
+                    launch(_radix_pass, grid, *shared, settled, level, by_probability, warps=2)
         launch(_draw, grid, *shared)
     launch(_commit, (count,), records, states, tokens, history, history.stride(0), warps=1)
     return tokens

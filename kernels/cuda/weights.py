@@ -1,12 +1,12 @@
 """Weights as the matmul kernels read them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
-from replique.kernels.interface import DenseWeight, Weight
+from replique.kernels.linear import DenseWeight, Epilogue, Weight
 
 
 @dataclass(frozen=True, eq=False)
@@ -16,9 +16,8 @@ class Matrix:
     values: Tensor
     """[outputs, inputs], or int32 [blocks, outputs, 16]: codes, as unpack.py describes."""
     inputs: int
+    epilogue: Epilogue
     bias: Tensor | None = None
-    gated: bool = False
-    """Gate and up rows alternate, so that one thread holds both halves of a result."""
     routed: bool = False
     experts: int = 1
     bits: int = 0
@@ -35,18 +34,27 @@ class Matrix:
         return self.values.shape[-2] // self.experts
 
     @property
+    def gated(self) -> bool:
+        """Gate and up rows then alternate, so that one thread holds both halves of a result."""
+        return self.epilogue.activation is not None
+
+    @property
     def form(self) -> tuple[object, ...]:
         """Matrices of one form run the same kernels."""
         optional = (self.bias is None, self.order is None)
         shape = (self.outputs, self.inputs, self.experts)
-        return (*shape, self.gated, self.routed, self.bits, self.group_size, *optional)
+        return (*shape, self.epilogue, self.routed, self.bits, self.group_size, *optional)
 
 
-def pack(parts: Sequence[Weight], device: torch.device, gated: bool) -> Matrix:
-    matrices = [_matrix(part, device) for part in parts]
+def one_of_each_form(matrices: Iterable[Matrix]) -> list[Matrix]:
+    return list({matrix.form: matrix for matrix in matrices}.values())
+
+
+def pack(parts: Sequence[Weight], epilogue: Epilogue, device: torch.device) -> Matrix:
+    matrices = [_matrix(part, epilogue, device) for part in parts]
     if not all(_share_a_launch(matrices[0], other) for other in matrices[1:]):
         raise ValueError("the parts of a weight must share one format and one input order")
-    return _join(matrices, gated)
+    return _join(matrices, alternate=matrices[0].gated)
 
 
 def stack(experts: Sequence[Matrix]) -> Matrix:
@@ -58,7 +66,7 @@ def stack(experts: Sequence[Matrix]) -> Matrix:
         plain = torch.arange(first.inputs, dtype=torch.int32, device=first.values.device)[None]
         order = torch.cat([plain if each.order is None else each.order for each in experts])
     joined = _join(experts, alternate=False)
-    return replace(joined, gated=first.gated, experts=len(experts), routed=True, order=order)
+    return replace(joined, experts=len(experts), routed=True, order=order)
 
 
 def _share_a_launch(first: Matrix, second: Matrix) -> bool:
@@ -83,25 +91,25 @@ def _join(parts: Sequence[Matrix], alternate: bool) -> Matrix:
     groups = [part.groups for part in parts if part.groups is not None]
     return replace(
         parts[0],
-        gated=alternate,
         values=join([part.values for part in parts], axis=1 if groups else 0),
         bias=join(biases) if biases else None,
         groups=join(groups, axis=1) if groups else None,
     )
 
 
-def _matrix(weight: Weight, device: torch.device) -> Matrix:
+def _matrix(weight: Weight, epilogue: Epilogue, device: torch.device) -> Matrix:
     def own(tensor: Tensor) -> Tensor:
         return tensor.to(device, copy=True, memory_format=torch.contiguous_format)
 
     bias = None if weight.bias is None else own(weight.bias).float()
     if isinstance(weight, DenseWeight):
-        return Matrix(own(weight.values), weight.values.shape[1], bias)
+        return Matrix(own(weight.values), weight.values.shape[1], epilogue, bias)
     scales = weight.scales.to(device)
     pairs = torch.stack([scales.T, weight.zeros.to(device, scales.dtype).T], -1).contiguous()
     return Matrix(
         _words(weight.codes.to(device), weight.bits),
         weight.codes.shape[1],
+        epilogue,
         bias,
         bits=weight.bits,
         group_size=weight.group_size,

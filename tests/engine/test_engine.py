@@ -180,6 +180,8 @@ def test_model_without_a_tokenizer_turns_ids_into_ids(engine, tmp_path):
 def test_start_up_error_speaks_of_keywords_not_flags(tiny_model):
     with pytest.raises(StartupError, match=r"pass another with chat_template\.$"):
         Engine(tiny_model, chat_template="{% if %}", **LIGHT_KEYWORDS)
+    with pytest.raises(StartupError, match=r"^max_model_len 99999 is past"):
+        Engine(tiny_model, context_length=99_999, **LIGHT_KEYWORDS)
 
 
 @pytest.mark.slow

@@ -3,19 +3,19 @@
 import random
 import zlib
 from array import array
-from collections import Counter, deque
+from collections import deque
 
 import pytest
 
 from replique.core.constraints import GrammarSpec, Regex
 from replique.core.request import GenerationRequest, SamplingParams, TokenLogprobs, WorkerInfo
-from replique.errors import GrammarError
-from replique.inference.grammars import Grammars
-from replique.inference.loop import StepLoop
-from replique.inference.masks.source import MaskUpdate, SessionMasks
-from replique.inference.scheduling.drafter import Drafter
-from replique.inference.scheduling.plan import Sampled
-from replique.inference.scheduling.scheduler import Capacity, Scheduler
+from replique.errors import GrammarError, UnavailableError
+from replique.inference.drafting.drafter import Drafter
+from replique.inference.loop import OverlappedLoop, StepLoop
+from replique.inference.masks.sessions import GrammarSessions
+from replique.inference.masks.source import MISSING, MaskUpdate, SessionMasks
+from replique.inference.scheduling.plan import Capacity, Sampled
+from replique.inference.scheduling.scheduler import Scheduler
 from replique.inference.scheduling.sequence import Sequence
 from tests.support.worker import Reply
 
@@ -55,20 +55,30 @@ def expected_reply(request):
     return reply
 
 
-class FakeRunner:
-    """Sees only what a plan says, and reads every context back through the page table.
+class FakeDevice:
+    """Sees only what a plan says, and reads every context back through the block table.
 
-    Like a GPU, it runs what was launched later, and then may go on without some masks.
+    Like a GPU, it runs what was launched later, and then may go on without some masks. It is both
+    the loop's runner and its mask table.
     """
 
     def __init__(self, capacity, rng):
         self.capacity, self.rng, self.is_asynchronous = capacity, rng, rng.random() < 0.7
-        self.cells, self.page_table, self.history = {}, {}, {}
+        self.cells, self.block_table, self.history = {}, {}, {}
         self.launched = deque()
+
+    def launch(self, work):
+        self.launched.append(work)
+        if not self.is_asynchronous:
+            self.run_until(lambda: not self.launched)
+
+    def run_until(self, condition):
+        while not condition():
+            self.launched.popleft()()
 
     def cell(self, slot, position):
         page, offset = divmod(position, self.capacity.page_size)
-        return self.page_table[slot, page], offset
+        return self.block_table[slot, page], offset
 
     def context(self, slot, length):
         return [self.cells[self.cell(slot, position)] for position in range(length)]
@@ -77,17 +87,15 @@ class FakeRunner:
         return self.rng.random() < 0.8
 
     def forward(self, plan):
-        assert sum(piece.count for piece in plan.pieces) <= self.capacity.step_tokens
-        tokens, pages, contexts = {}, {}, []
-        for sequence in plan.admitted:
-            tokens |= {(sequence.slot, at): each for at, each in enumerate(sequence.tokens)}
-        for sequence, before in plan.grown:
-            added = enumerate(sequence.pages[before:], before)
-            pages |= {(sequence.slot, index): page for index, page in added}
+        assert sum(piece.size for piece in plan.pieces) <= self.capacity.step_tokens
+        contexts = []
 
         def run():
-            self.history |= tokens
-            self.page_table |= pages
+            for each in plan.admissions:
+                self.history |= {(each.slot, at): token for at, token in enumerate(each.tokens)}
+            for slot, column, blocks in plan.new_blocks:
+                assert all(0 < block < self.capacity.blocks for block in blocks)
+                self.block_table |= {(slot, at): block for at, block in enumerate(blocks, column)}
             for piece in plan.pieces:
                 slot, drafted = piece.slot, enumerate(piece.draft, piece.end - len(piece.draft))
                 self.history |= {(slot, at): token for at, token in drafted}
@@ -95,49 +103,66 @@ class FakeRunner:
                     self.cells[self.cell(slot, position)] = self.history[slot, position]
             contexts.extend(self.context(piece.slot, piece.end) for piece in plan.pieces)
 
-        self.launched.append(run)
-        return contexts
+        self.launch(run)
+        return plan, contexts
 
-    def sample(self, plan, contexts):
-        sampling = FakeSampling(self, plan, contexts)
-        self.launched.append(sampling.run)
-        if not self.is_asynchronous:
-            sampling.read()
-        return sampling
+    def write(self, masks):
+        pass
+
+    def fetch(self, rows, patience):
+        return FakeFetch(self, rows)
+
+    def sample(self, logits, masks):
+        return FakeSampling(self, *logits, masks)
+
+
+class FakeFetch:
+    def __init__(self, device, rows):
+        self.device, self.wanted, self.taken = device, list(rows), None
+        device.launch(self.run)
+
+    def run(self):
+        self.taken = list(self.wanted)
+
+    def supply(self, place, row):
+        self.wanted[place] = row
+
+    def done(self):
+        if self.device.rng.random() < 0.4:
+            self.device.run_until(lambda: self.taken)
+        return self.taken is not None
+
+    def missed(self):
+        return {place for place, row in enumerate(self.taken) if row == MISSING}
 
 
 class FakeSampling:
-    def __init__(self, runner, plan, contexts):
-        self.runner, self.plan, self.contexts = runner, plan, contexts
-        self.masks = {piece.sequence: piece.sequence.masks for piece in plan.pieces}
+    def __init__(self, device, plan, contexts, masks):
+        self.device, self.plan, self.contexts, self.masks = device, plan, contexts, masks
         self.sampled = None
-
-    def post_masks(self):
-        self.masks = {sequence: masks or sequence.masks for sequence, masks in self.masks.items()}
-        return self.sampled is None and self.runner.rng.random() < 0.6
+        device.launch(self.run)
 
     def run(self):
         self.sampled = sampled = Sampled()
+        rows = (-1 if place < 0 else self.masks.fetch.taken[place] for place in self.masks.rows)
         for piece, context in zip(self.plan.pieces, self.contexts, strict=True):
-            sequence, masks = piece.sequence, self.masks[piece.sequence]
-            sampled.prompt_logprobs[sequence.number] = [
-                TokenLogprobs(sequence.tokens[at], digest(context[:at])) for at in piece.scored
+            sampled.prompt_logprobs[piece.number] = [
+                TokenLogprobs(piece.request.prompt_ids[at], digest(context[:at]))
+                for at in piece.scored
             ]
-            tokens = []
-            for row, at in enumerate(range(piece.end + 1 - piece.samples, piece.end + 1)):
-                tokens.append(predict(context[:at], masks.rows[row] if masks else -1))
-                self.runner.history[piece.slot, at] = tokens[-1]
-            if masks or not sequence.request.grammar:
-                sampled.tokens[sequence.number] = tokens
+            for at in range(piece.first_sampled, piece.end + 1):
+                token = self.device.history[piece.slot, at] = predict(context[:at], next(rows))
+                sampled.tokens.setdefault(piece.number, []).append(token)
 
-    def read(self):
-        while self.sampled is None:
-            self.runner.launched.popleft()()
+    def result(self):
+        self.masks.supply_all()
+        self.device.run_until(lambda: self.sampled)
+        self.masks.settle(self.sampled)
         return self.sampled
 
 
 class FakeMasks:
-    """Answers late at random, cuts drafts short, and makes up forced tokens."""
+    """Answers late at random, cuts drafts short, makes up forced tokens, and loses sessions."""
 
     def __init__(self, rng):
         self.rng, self.outputs, self.unanswered = rng, {}, {}
@@ -147,7 +172,7 @@ class FakeMasks:
         self.advance(session, tokens, draft, max_forced)
 
     def advance(self, session, tokens, draft=(), max_forced=0):
-        assert session not in self.unanswered
+        assert session in self.outputs and session not in self.unanswered
         draft = list(draft[: self.rng.randint(0, 9)]) or [1, 2][:max_forced]
         self.unanswered[session] = tokens, [token for token in draft if token != END]
 
@@ -160,6 +185,9 @@ class FakeMasks:
 
     def poll(self, timeout):
         update = MaskUpdate()
+        if self.outputs and self.rng.random() < 0.002:
+            self.close(session := self.rng.choice(list(self.outputs)))
+            update.failed.append((session, UnavailableError("the pod is gone")))
         for session in [each for each in self.unanswered if self.rng.random() < 0.6]:
             tokens, draft = self.unanswered.pop(session)
             if (output := self.outputs[session]) is None:
@@ -187,17 +215,12 @@ def random_request(rng, number, stems):
     return GenerationRequest(str(number), prompt, sampling, grammar, draft_ids=draft)
 
 
-def check_pages(scheduler):
-    """Every page is held or available, and a page that two hold is full of the same tokens."""
-    held = Counter(page for sequence in scheduler.running for page in sequence.pages)
-    assert len(held) + scheduler.pool.available == scheduler.pool.capacity
-    assert all(0 < page < scheduler.capacity.pages for page in held)
-    assert not any(sequence.pages for sequence in scheduler.waiting)
-    contents = {}
-    for sequence in scheduler.running:
-        for index, page in enumerate(sequence.pages):
-            prefix = sequence.tokens[: (index + 1) * scheduler.capacity.page_size]
-            assert contents.setdefault(page, prefix) == prefix
+def check_blocks(scheduler):
+    """Every block is held or available."""
+    (full,), pool = scheduler.cache._groups, scheduler.cache.pool
+    assert full._held.keys() == {sequence.number for sequence in scheduler.running}
+    held = {page for each in full._held.values() for page in each.pages}
+    assert len(held) + pool.available == pool.capacity
 
 
 def simulate(seed):
@@ -210,42 +233,51 @@ def simulate(seed):
     scheduler, masks = Scheduler(capacity, prefix_cache=rng.random() < 0.8), FakeMasks(rng)
     replies = {}
 
-    def report(news):
-        for sequence, event in news:
+    def report(events):
+        for sequence, event in events or []:
             if sequence in replies:  # Otherwise it was aborted with tokens on their way.
                 assert not replies[sequence].done
                 replies[sequence].take(event)
 
-    loop = StepLoop(
+    device = FakeDevice(capacity, rng)
+    loop = (OverlappedLoop if rng.random() < 0.7 else StepLoop)(
         scheduler,
-        FakeRunner(capacity, rng),
-        Grammars(masks, lambda writes: None, [END], max_sessions=6),
+        device,
+        GrammarSessions(masks, device, [END], max_sessions=6),
         Drafter(rng.choice([0, 8, 64])),
-        report,
         MODEL.fingerprint,
-        overlap=rng.random() < 0.7,
     )
     stems = [[rng.randint(1, 4) for _ in range(30)] for _ in range(2)]
     arrivals = [Sequence.start(at, random_request(rng, at, stems), MODEL) for at in range(20)]
     for _ in range(20_000):
+        added, aborted = [], []
         while arrivals and rng.random() < 0.3:
             replies[arrivals[-1]] = Reply()
-            loop.add(arrivals.pop())
+            added.append(arrivals.pop())
         live = [sequence for sequence, reply in replies.items() if not reply.done]
         if live and rng.random() < 0.01:
-            loop.remove(aborted := rng.choice(live))
-            del replies[aborted]
-        worked = loop.step()
-        check_pages(scheduler)
-        if not (worked or arrivals or live):
+            aborted.append(rng.choice(live))
+            del replies[aborted[0]]
+        report(loop.update(added, aborted))
+        if rng.random() < 0.002:
+            report(loop.drain())
+            scheduler.reset_cache()
+            device.run_until(lambda: not device.launched)
+            device.cells.clear()
+        report(events := loop.step())
+        check_blocks(scheduler)
+        if events is None and not (arrivals or live):
             break
 
     for sequence, reply in replies.items():
-        if sequence.request.grammar is BROKEN_GRAMMAR:
+        expected = expected_reply(sequence.request)
+        if isinstance(reply.error, UnavailableError):
+            assert reply.token_ids == expected.token_ids[: len(reply.token_ids)]
+        elif sequence.request.grammar is BROKEN_GRAMMAR:
             assert isinstance(reply.error, GrammarError)
         else:
-            assert reply == expected_reply(sequence.request)
-    assert scheduler.pool.available == scheduler.pool.capacity
+            assert reply == expected
+    assert scheduler.cache.pool.available == scheduler.cache.pool.capacity
     assert not masks.outputs
     return scheduler.counters
 
@@ -253,7 +285,7 @@ def simulate(seed):
 @pytest.mark.parametrize("first_seed", [0, 100])
 def test_every_reply_is_exact_and_every_page_comes_back(monkeypatch, first_seed):
     # No clock, so seeds replay.
-    monkeypatch.setattr("replique.inference.grammars.GRACE_SECONDS", 0)
+    monkeypatch.setattr("replique.inference.masks.sessions.GRACE_SECONDS", 0)
     runs = [simulate(seed) for seed in range(first_seed, first_seed + 100)]
     for counter in ("preemptions", "cached_tokens", "accepted_tokens", "late_masks"):
         assert sum(getattr(run, counter) for run in runs) > 50, counter

@@ -1,5 +1,4 @@
 import asyncio
-import time
 from collections import UserDict
 from contextlib import aclosing
 from dataclasses import replace
@@ -51,8 +50,7 @@ def endless(name):
 
 def settled(worker):
     """The statistics once the worker has nothing left to do."""
-    while (stats := worker.stats()).running or stats.waiting or worker.stalled_for():
-        time.sleep(0.01)
+    wait_until(lambda: not ((now := worker.stats()).running or now.waiting or worker.stalled_for()))
     return worker.stats()
 
 

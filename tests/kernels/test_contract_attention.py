@@ -5,8 +5,8 @@ import random
 import pytest
 import torch
 
-from replique.kernels.interface import AttentionShape
-from tests.support.kernels import Inputs, assert_close, assert_same_bits, token_layout
+from replique.kernels.attention import AttentionShape, AttentionSpec
+from tests.support.kernels import Inputs, assert_close, assert_same_bits, gains, token_layout
 
 LENGTHS = (1100, 70, 1)  # The first is long enough for a backend to cut into segments.
 CASES = {
@@ -24,14 +24,17 @@ class Sequences:
         self.qkv = [inputs.values(length, heads, size) for length in LENGTHS]
         angles = inputs.values(max(LENGTHS), size // 2, scale=2, dtype=torch.float64)
         self.rotary = torch.cat([angles.cos(), angles.sin()], dim=1).float()
-        self.norms = (inputs.values(size), inputs.values(size), 1e-6) if has_norms else None
+        self.norms = (
+            [gains(kernels, inputs.values(size), 1e-6) for _ in "qk"] if has_norms else None
+        )
         self.scale = size**-0.5
-        self.pages_each = -(-max(LENGTHS) // kernels.page_size)
+        self.pages_each = -(-max(LENGTHS) // kernels.attention.page_size)
 
     def run(self, steps, seed=0, stale=None):
         """Each sequence's outputs, from steps of (singles, chunks) on a fresh, shuffled cache."""
         pages = len(LENGTHS) * self.pages_each
-        cache = self.kernels.allocate_kv(2, pages, self.shape)[1]
+        spec = AttentionSpec(self.shape, self.scale, self.window, bool(self.norms))
+        cache = self.kernels.attention.allocate(spec, pages)
         table = Inputs(self.kernels, seed).permutation(pages).view(len(LENGTHS), -1)
         if stale is not None:
             junk = [torch.full_like(self.qkv[0], stale)] * len(LENGTHS)
@@ -46,12 +49,12 @@ class Sequences:
         ]
 
     def _step(self, qkv, cache, layout):
-        kernels = self.kernels
+        attention = self.kernels.attention
         places = list(zip(layout.slots.tolist(), layout.positions.tolist(), strict=True))
         rows = torch.stack([qkv[slot][position] for slot, position in places]).flatten(1)
-        plan = kernels.plan_attention(layout, self.shape)
-        queries = kernels.rotate_and_store(rows, self.rotary, cache, plan, self.norms)
-        result = kernels.attend(queries, cache, plan, self.scale, self.window)
+        plan = attention.plan(layout, self.shape)
+        queries = attention.rotate_and_store(rows, self.rotary, cache, plan, self.norms)
+        result = attention.attend(queries, cache, plan)
         return dict(zip(places, result, strict=True))
 
     def exact(self, slot):
@@ -61,8 +64,8 @@ class Sequences:
         cosine, sine = self.rotary[:length, None].double().chunk(2, dim=2)
         for number, heads in enumerate(turned):
             if self.norms:
-                gains, epsilon = self.norms[number].double(), self.norms[2]
-                heads = torch.nn.functional.rms_norm(heads, [shape.head_dim], gains, epsilon)
+                weight = self.norms[number].values.double()
+                heads = torch.nn.functional.rms_norm(heads, [shape.head_dim], weight, 1e-6)
             low, high = heads.chunk(2, dim=2)
             turned[number] = torch.cat([low * cosine - high * sine, high * cosine + low * sine], 2)
         positions = torch.arange(length, device=values.device)

@@ -3,16 +3,20 @@
 import pytest
 import torch
 
+from replique.kernels.experts import Routes, Routing
 from tests.support.kernels import (
     Inputs,
     assert_close,
     assert_same_bits,
     exact_gated,
     exact_linear,
+    pack,
+    pack_gated,
     slice_outputs,
 )
 
 ROWS, HIDDEN, INNER, EXPERTS, TOP_K = 211, 160, 96, 6, 3
+ROUTING = Routing(EXPERTS, TOP_K, renormalize=True)
 
 
 class Layer:
@@ -31,23 +35,27 @@ class Layer:
         self.inner = inputs.values(ROWS, TOP_K, INNER)
         scores = inputs.values(ROWS, EXPERTS, dtype=torch.float32)
         scores[:, 1], scores[:, 4] = -9, scores[:, 4] + 3  # One idle expert, and one crowded.
-        self.experts, self.shares = kernels.route(scores, TOP_K, True)
+        self.experts, self.weights = kernels.experts.route(scores, ROUTING)
+
+    def routes(self, rows):
+        return Routes(self.experts[rows].clone(), self.weights[rows].clone())
 
     def up(self, rows=slice(None), columns=(0, INNER)):
         kernels = self.kernels
         slices = ([slice_outputs(weight, *columns) for weight in pair] for pair in self.ups)
-        packed = kernels.pack_experts([kernels.pack_gated(*pair) for pair in slices])
-        result = kernels.expert_up(self.x[rows].clone(), self.experts[rows].clone(), packed)
+        packed = kernels.experts.pack([pack_gated(kernels, *pair) for pair in slices], ROUTING)
+        result = kernels.experts.up(self.x[rows].clone(), self.routes(rows), packed)
         return result.view(-1, TOP_K, columns[1] - columns[0])
 
     def down(self, rows=slice(None), columns=(0, HIDDEN)):
         kernels = self.kernels
-        packed = [kernels.pack([slice_outputs(weight, *columns)]) for weight in self.downs]
-        return kernels.expert_down(
+        packed = [
+            pack(kernels, slice_outputs(weight, *columns), float32=True) for weight in self.downs
+        ]
+        return kernels.experts.down(
             self.inner[rows].flatten(0, 1).clone(),
-            self.experts[rows].clone(),
-            self.shares[rows].clone(),
-            kernels.pack_experts(packed),
+            self.routes(rows),
+            kernels.experts.pack(packed, ROUTING),
             self.residual[rows].clone()[:, slice(*columns)],
             0.22,
         )
@@ -64,18 +72,19 @@ def test_routing_takes_the_likeliest_and_the_lower_of_ties(
     fp32_kernels, experts, top_k, renormalize
 ):
     scores = Inputs(fp32_kernels).integers(9, ROWS, experts).float() * 0.7
-    chosen, shares = fp32_kernels.route(scores, top_k, renormalize)
+    routing = Routing(experts, top_k, renormalize)
+    chosen, weights = fp32_kernels.experts.route(scores, routing)
     ranked = scores.double().softmax(1).sort(dim=1, descending=True, stable=True)
     expected = ranked.values[:, :top_k]
     assert_same_bits(chosen, ranked.indices[:, :top_k].int())
-    assert_close(shares, expected / expected.sum(1, keepdim=True) if renormalize else expected)
-    assert_same_bits(fp32_kernels.route(scores[7:8].clone(), top_k, renormalize)[1], shares[7:8])
+    assert_close(weights, expected / expected.sum(1, keepdim=True) if renormalize else expected)
+    assert_same_bits(fp32_kernels.experts.route(scores[7:8].clone(), routing)[1], weights[7:8])
 
 
 def test_nan_scores_route_to_experts_that_exist(fp32_kernels):
     scores = torch.full((2, EXPERTS), torch.nan, device=fp32_kernels.device)
     scores[1, 2] = 1
-    chosen, _ = fp32_kernels.route(scores, TOP_K, True)
+    chosen, _ = fp32_kernels.experts.route(scores, ROUTING)
     assert ((chosen >= 0) & (chosen < EXPERTS)).all()
 
 
@@ -86,7 +95,7 @@ def test_experts_agree_with_float64(layer):
         rows, places = torch.where(layer.experts == expert)
         up[rows, places] = exact_gated(layer.x[rows], *layer.ups[expert])
         product = exact_linear(layer.inner[rows, places], layer.downs[expert])
-        down[rows] += 0.22 * layer.shares[rows, places, None] * product
+        down[rows] += 0.22 * layer.weights[rows, places, None] * product
     assert_close(layer.up(), up)
     assert_close(layer.down(), down)
 

@@ -11,6 +11,10 @@ from tests.support.kernels import (
     assert_same_bits,
     exact_gated,
     exact_linear,
+    gains,
+    gated_product,
+    pack,
+    product,
     slice_outputs,
 )
 
@@ -42,12 +46,11 @@ def case(request, kernels):
 
 
 def all_products(kernels, x, weight, other, residual):
-    packed = kernels.pack([weight])
     return [
-        kernels.linear(x, packed),
-        kernels.linear(x, packed, residual, 0.22),
-        kernels.logits(x, packed, 0.125),
-        kernels.gated_linear(x, kernels.pack_gated(weight, other)),
+        product(kernels, x, weight),
+        product(kernels, x, weight, residual=residual, scale=0.22),
+        product(kernels, x, weight, scale=0.125, float32=True),
+        gated_product(kernels, x, weight, other),
     ]
 
 
@@ -85,42 +88,42 @@ def test_output_bits_do_not_follow_the_slice(kernels, case):
 def test_packed_parts_lie_side_by_side(kernels, case):
     parts = [slice_outputs(case.weight, *ends) for ends in itertools.pairwise([0, 70, 75, OUTPUTS])]
     assert_same_bits(
-        kernels.linear(case.x, kernels.pack(parts)),
-        kernels.linear(case.x, kernels.pack([case.weight])),
+        product(kernels, case.x, *parts),
+        product(kernels, case.x, case.weight),
     )
 
 
 def test_a_broken_row_leaves_its_neighbours_alone(kernels, case):
-    packed = kernels.pack([case.weight])
     broken = case.x.clone()
     broken[1::2] = torch.nan
-    result = kernels.linear(broken, packed)
+    result = product(kernels, broken, case.weight)
     assert result[1::2].isnan().all()
-    assert_same_bits(result[::2], kernels.linear(case.x, packed)[::2])
+    assert_same_bits(result[::2], product(kernels, case.x, case.weight)[::2])
 
 
 def test_extreme_gates_stay_finite(kernels):
     case = Case(kernels, "dense-odd-with-bias")
     case.weight.bias[:4] = torch.tensor([-3000.0, -100, 100, 1000])
-    result = kernels.gated_linear(case.x, kernels.pack_gated(case.weight, case.other))
+    result = gated_product(kernels, case.x, case.weight, case.other)
     assert_close(result, exact_gated(case.x, case.weight, case.other))
 
 
 def test_embedding_returns_rows_of_the_packed_weight(kernels):
     inputs = Inputs(kernels)
     weight, token_ids = inputs.weight(OUTPUTS, 171), inputs.permutation(OUTPUTS)
-    table, expected = kernels.pack([weight]), weight.values[token_ids.long()]
-    assert_same_bits(kernels.embed(token_ids, table), expected)
-    assert_same_bits(kernels.embed(token_ids, table, 12.0), expected * 12)
+    table, expected = pack(kernels, weight), weight.values[token_ids.long()]
+    assert_same_bits(kernels.linear.embed(token_ids, table), expected)
+    assert_same_bits(kernels.linear.embed(token_ids, table, 12.0), expected * 12)
 
 
 @pytest.mark.parametrize("width", [171, 1152])
 def test_norm_agrees_with_float64_in_any_batch(kernels, width):
     inputs = Inputs(kernels)
-    x, gains = inputs.values(ROWS, width, scale=300), inputs.values(width)
+    x, values = inputs.values(ROWS, width, scale=300), inputs.values(width)
     x[1] = inputs.values(width, scale=1e-3)  # Small enough for epsilon to matter.
     x[2] = 0
-    result = kernels.rms_norm(x, gains, 1e-5)
-    assert_close(result, torch.nn.functional.rms_norm(x.double(), [width], gains.double(), 1e-5))
+    norm = gains(kernels, values, 1e-5)
+    result = kernels.norm.normalize(x, norm)
+    assert_close(result, torch.nn.functional.rms_norm(x.double(), [width], values.double(), 1e-5))
     for start, stop in ROW_RANGES:
-        assert_same_bits(kernels.rms_norm(x[start:stop].clone(), gains, 1e-5), result[start:stop])
+        assert_same_bits(kernels.norm.normalize(x[start:stop].clone(), norm), result[start:stop])

@@ -191,20 +191,30 @@ def test_history_is_written_after_every_row_has_read_it(kernels):
 def test_logprobs_agree_with_float64_in_any_batch(kernels, count):
     logits = (random_logits(37) * 2).round().to(kernels.device) / 2  # Rounding makes ties.
     tokens = Inputs(kernels).integers(VOCABULARY, 37)
-    result = kernels.logprobs(logits, tokens, count)
+    result = kernels.sampling.logprobs(logits, tokens, count)
     exact = logits.double().log_softmax(1)
     ranked = exact.sort(dim=1, descending=True, stable=True)
     assert_close(result.chosen, exact.gather(1, tokens[:, None].long())[:, 0])
     assert result.top_ids.tolist() == ranked.indices[:, :count].tolist()
-    alone = kernels.logprobs(logits[5:6].clone(), tokens[5:6].clone(), 20)
+    alone = kernels.sampling.logprobs(logits[5:6].clone(), tokens[5:6].clone(), 20)
     assert_close(alone.top_values, ranked.values[5:6, :20])
     assert_same_bits(alone.chosen, result.chosen[5:6])
     assert alone.top_values[0, :count].tolist() == result.top_values[5].tolist()
 
 
+def test_a_rank_is_the_tokens_place_with_ties_to_the_lower_id(kernels):
+    logits, tokens = (
+        random_logits(9).round().to(kernels.device),
+        Inputs(kernels).integers(VOCABULARY, 9),
+    )
+    places = logits.argsort(dim=1, descending=True, stable=True).argsort(dim=1)
+    expected = 1 + places.gather(1, tokens[:, None].long()).flatten()
+    assert kernels.sampling.logprobs(logits, tokens, 0).ranks.tolist() == expected.tolist()
+
+
 def test_a_listed_token_has_the_same_logprob_when_chosen(kernels):
     logits = random_logits(37).to(kernels.device)
-    result = kernels.logprobs(logits, logits.argmax(1).int(), 20)
+    result = kernels.sampling.logprobs(logits, logits.argmax(1).int(), 20)
     assert_same_bits(result.chosen, result.top_values[:, 0])
 
 
@@ -213,6 +223,6 @@ def test_fetched_masks_are_the_wanted_rows_and_missing_ones_are_empty(kernels):
     generator = np.random.default_rng(0)
     table.numpy()[:] = generator.integers(-(2**31), 2**31, table.shape)
     wanted.numpy()[:] = generator.integers(-1, 9, len(wanted))
-    masks, taken = kernels.fetch_masks(table, wanted, 0)
+    masks, taken = kernels.sampling.fetch_masks(table, wanted, 0)
     assert taken.tolist() == wanted.tolist()
     assert masks.tolist() == [table[row].tolist() if row >= 0 else [0] * 601 for row in wanted]

@@ -9,10 +9,10 @@ import pytest
 import safetensors.torch
 import torch
 
-from replique.inference.models.config import read_model_config
+from replique.inference.models.config import read_model_spec
 from replique.inference.models.group import SingleRank
 from replique.inference.models.loading import load_decoder
-from replique.kernels.interface import TokenLayout
+from replique.kernels.layout import TokenLayout
 from tests.support import gpu
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -29,10 +29,10 @@ def make_kernels(device, dtype):
 
 
 def load(folder, dtype="auto", device="cpu", group=None, dummy=False):
-    config = read_model_config(folder, dtype)
-    kernels = make_kernels(device, config.dtype)
+    spec = read_model_spec(folder, dtype)
+    kernels = make_kernels(device, spec.dtype)
     return load_decoder(
-        config,
+        spec,
         folder,
         kernels,
         group or SingleRank(),
@@ -50,11 +50,11 @@ class Conversation:
     """One sequence and its KV cache."""
 
     def __init__(self, decoder):
-        kernels, config = decoder.kernels, decoder.config
-        pages = len(decoder.rotary) // kernels.page_size
-        shape = config.attention_shape(decoder.group.size)
+        attention = decoder.kernels.attention
+        pages = 512 // attention.page_size
+        specs = decoder.spec.cache_specs(decoder.group.size)
         self.decoder = decoder
-        self.cache = kernels.allocate_kv(config.layers, pages, shape)
+        self.cache = [spec and attention.allocate(spec, pages) for spec in specs]
         self.page_table = self._indices([list(range(pages))])
         self.length = 0
 

@@ -35,7 +35,7 @@ class LateMasks(LocalMasks):
     """Holds back every few answers for long enough that their rows sit a step out."""
 
     calls = 0
-    held_until = 0
+    held_polls = 0
 
     def __init__(self, *arguments):
         super().__init__(*arguments, pod=InProcessPod)
@@ -43,12 +43,13 @@ class LateMasks(LocalMasks):
     def advance(self, *arguments):
         self.calls += 1
         if self.calls % 5 == 0:
-            self.held_until = time.monotonic() + 0.02
+            self.held_polls = 40
         super().advance(*arguments)
 
     def poll(self, timeout):
-        if time.monotonic() >= self.held_until:
+        if not self.held_polls:
             return super().poll(timeout)
+        self.held_polls -= 1
         time.sleep(timeout)
         self._wake()
         return MaskUpdate()

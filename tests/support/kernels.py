@@ -5,13 +5,10 @@ import dataclasses
 import numpy as np
 import torch
 
-from replique.kernels.interface import (
-    LOGIT_BIAS,
-    SAMPLING_ROW,
-    DenseWeight,
-    QuantizedWeight,
-    TokenLayout,
-)
+from replique.kernels.layout import TokenLayout
+from replique.kernels.linear import Activation, DenseWeight, Epilogue, QuantizedWeight
+from replique.kernels.norm import NormSpec
+from replique.kernels.sampling import LOGIT_BIAS, SAMPLING_ROW
 
 # Of the largest expected value: a few roundings to the dtype, or a long fp32 sum.
 TOLERANCES = {torch.bfloat16: 2**-6, torch.float16: 2**-9, torch.float32: 2**-17}
@@ -67,6 +64,27 @@ class Inputs:
             order=order,
             bias=biases,
         )
+
+
+def pack(kernels, *parts, **epilogue):
+    return kernels.linear.pack(parts, Epilogue(**epilogue))
+
+
+def pack_gated(kernels, gate, up):
+    return pack(kernels, gate, up, activation=Activation())
+
+
+def product(kernels, x, *parts, residual=None, **epilogue):
+    weight = pack(kernels, *parts, residual=residual is not None, **epilogue)
+    return kernels.linear.multiply(x, weight, residual)
+
+
+def gated_product(kernels, x, gate, up):
+    return kernels.linear.multiply(x, pack_gated(kernels, gate, up))
+
+
+def gains(kernels, values, epsilon):
+    return kernels.norm.pack(NormSpec(len(values), epsilon), values)
 
 
 def slice_outputs(weight, start, stop):
@@ -130,7 +148,7 @@ def sample(kernels, logits, rows, biases=(), history=None, allowed=None):
     padded = np.pad(allowed, ((0, 0), (0, -allowed.shape[1] % 32)))
     masks = torch.from_numpy(np.packbits(padded, axis=1, bitorder="little").view(np.int32))
     logits = logits.to(device, copy=True).contiguous()
-    tokens = kernels.sample(
+    tokens = kernels.sampling.sample(
         logits, rows, np.array(list(biases), LOGIT_BIAS), history, masks.to(device)
     )
     assert tokens.dtype == torch.int32

@@ -5,8 +5,8 @@ import torch
 
 from benchmarks.shapes import write_shape
 from replique.errors import StartupError
-from replique.inference.models.config import read_model_config
-from replique.kernels.interface import AttentionShape
+from replique.inference.models.config import read_model_spec
+from replique.kernels.attention import AttentionShape
 from tests.support.checkpoints import write_checkpoint
 
 GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 128}
@@ -22,7 +22,7 @@ LONGROPE = {
 @pytest.fixture
 def read(tmp_path):
     def read(name="llama-3.1-8b", dtype="auto", quantization=None, **overrides):
-        return read_model_config(write_shape(name, tmp_path, **overrides), dtype, quantization)
+        return read_model_spec(write_shape(name, tmp_path, **overrides), dtype, quantization)
 
     return read
 
@@ -70,7 +70,7 @@ def test_an_absent_or_broken_config_is_named(tmp_path, content, message):
     if content:
         (tmp_path / "config.json").write_text(content)
     with pytest.raises(StartupError, match=message):
-        read_model_config(tmp_path)
+        read_model_spec(tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -101,8 +101,8 @@ def test_auto_takes_the_configs_dtype_or_else_the_weights(tmp_path):
     stored = json.loads(path.read_text())
     for declared, expected in (("float32", torch.float32), (None, torch.float16)):
         path.write_text(json.dumps({**stored, "torch_dtype": declared}))
-        assert read_model_config(tmp_path).dtype == expected
-    assert read_model_config(tmp_path, "bfloat16").dtype == torch.bfloat16
+        assert read_model_spec(tmp_path).dtype == expected
+    assert read_model_spec(tmp_path, "bfloat16").dtype == torch.bfloat16
 
 
 def test_scaling_lengthens_the_context(read):
@@ -119,8 +119,8 @@ def test_a_group_size_that_does_not_fit_lists_those_that_do(read, size):
 
 
 def test_kv_heads_replicate_when_ranks_outnumber_them(read):
-    assert read().attention_shape(4) == AttentionShape(8, 2, 128)
-    assert read().attention_shape(16) == AttentionShape(2, 1, 128)
+    assert read().cache_specs(4)[0].shape == AttentionShape(8, 2, 128)
+    assert read().cache_specs(16)[0].shape == AttentionShape(2, 1, 128)
 
 
 def test_weight_bytes_match_the_published_parameter_counts(read):

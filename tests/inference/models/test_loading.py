@@ -6,8 +6,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from replique.errors import StartupError
-from replique.inference.models.config import read_model_config
-from replique.inference.models.loading import weights_digest
+from replique.inference.models.config import read_model_spec
+from replique.inference.models.digest import model_digest
 from tests.support.checkpoints import write_checkpoint
 from tests.support.decoding import DEVICES, edit_tensors, greedy, load, logits_of, random_tokens
 
@@ -15,17 +15,17 @@ NAME = "model.layers.1.mlp.up_proj.weight"
 
 
 def digest(folder, dtype="auto", dummy=False):
-    return weights_digest(read_model_config(folder, dtype), folder, dummy)
+    return model_digest(read_model_spec(folder, dtype), folder, dummy)
 
 
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (lambda data: data[:-1], "is truncated, at"),
+        (lambda data: data[:-1], "is truncated"),
         (lambda data: data[:100], "truncated or not a safetensors file"),
         (lambda data: b"", "truncated or not a safetensors file"),
         (lambda data: b"<html>Sign in</html>", "not a safetensors file"),
-        (lambda data: data.replace(b"[128]", b"[129]", 1), "contradicts its shape"),
+        (lambda data: data.replace(b"[128]", b"[129]", 1), "not a safetensors file.*shape"),
         (lambda data: b"version 1\noid sha256:0\nsize 1\n", "git lfs pull"),
     ],
 )
@@ -95,8 +95,8 @@ def test_a_stored_head_is_shared_only_if_it_equals_the_embedding(tmp_path):
     assert logits_of(load(tmp_path), random_tokens(5)).equal(expected)
     table = load_file(tmp_path / "model.safetensors")["model.embed_tokens.weight"].clone()
     edit_tensors(tmp_path, "lm_head.weight", lambda head: table)
-    decoder = load(tmp_path)
-    assert decoder.head is decoder.embedding
+    embedding, head = load(tmp_path).head_weights["table"]
+    assert head is embedding
 
 
 def test_a_loaded_model_no_longer_needs_its_files(tmp_path):

@@ -7,9 +7,11 @@ from safetensors.torch import load_file
 from tokenizers import Tokenizer
 
 from replique.errors import StartupError
-from replique.inference.models.files import TensorFiles
-from replique.inference.models.quantization import read_quantization
-from replique.inference.models.quantized import QuantizedReader, dequantize
+from replique.inference.models.files import TensorFiles, TensorNames
+from replique.inference.models.formats import read_quantization
+from replique.inference.models.formats.dense import dequantize
+from replique.inference.models.formats.format import Reader
+from replique.inference.models.weights import Linear, Random, Split
 from tests.support.decoding import (
     DEVICES,
     assert_close,
@@ -100,9 +102,10 @@ def test_layers_packed_by_the_quantisers_themselves_unpack_exactly(name, declare
     folder = Path(__file__).with_name("packed")
     expected = load_file(folder / "model.safetensors")[f"{name}.dequantized"]
     scheme = read_quantization(folder, declared, None)
-    reader = QuantizedReader(TensorFiles(folder), scheme, torch.float32, torch.device("cpu"))
+    reader = Reader(TensorFiles(folder, TensorNames()), torch.float32, torch.device("cpu"))
+    linear = Linear(name, Split(len(expected)), expected.shape[1], Random(1))
     for rows in (slice(0, 16), slice(3, 11)):
-        weight = reader.read(name, tuple(expected.shape), rows, None)
+        weight = scheme.read(reader, linear, rows)
         assert dequantize(weight).values.equal(expected[rows])
 
 

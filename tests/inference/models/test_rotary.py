@@ -5,14 +5,14 @@ import pytest
 import torch
 
 from benchmarks.shapes import write_shape
-from replique.inference.models.config import read_model_config
+from replique.inference.models.config import read_model_spec
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32768}
 
 
 @pytest.fixture
 def rotary(tmp_path):
-    return read_model_config(write_shape("llama-3.1-8b", tmp_path)).rotary
+    return read_model_spec(write_shape("llama-3.1-8b", tmp_path)).layers[0].rotary
 
 
 @pytest.mark.parametrize(
@@ -31,7 +31,7 @@ def test_frequencies_are_those_of_transformers(tmp_path, scaling):
     from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
     folder = write_shape("llama-3.1-8b", tmp_path, **scaling)
-    ours = read_model_config(folder).rotary
+    ours = read_model_spec(folder).layers[0].rotary
     theirs = LlamaRotaryEmbedding(AutoConfig.from_pretrained(folder))
     torch.testing.assert_close(torch.tensor(ours.frequencies), theirs.inv_freq, rtol=2e-6, atol=0)
     assert ours.amplitude == pytest.approx(theirs.attention_scaling)

@@ -1,6 +1,6 @@
 from replique.core.request import GenerationRequest, WorkerInfo
-from replique.inference.scheduling.plan import Sampled
-from replique.inference.scheduling.scheduler import Capacity, Scheduler
+from replique.inference.scheduling.plan import Capacity, Sampled
+from replique.inference.scheduling.scheduler import Scheduler
 from replique.inference.scheduling.sequence import Sequence
 
 MODEL = WorkerInfo("fake", vocab_size=100, max_model_len=64, eos_token_ids=())
@@ -15,9 +15,9 @@ def scheduler_with(*prompts, salts=("", "", ""), pages=64, step_tokens=100):
 
 
 def step(scheduler):
-    plan = scheduler.plan()
-    scheduler.commit(plan, Sampled({piece.sequence.number: [7] for piece in plan.pieces}))
-    return [(piece.sequence.number, piece.start, piece.count) for piece in plan.pieces]
+    plan = scheduler.plan({}, ())
+    scheduler.commit(plan, Sampled({piece.number: [7] for piece in plan.pieces}))
+    return [(piece.number, piece.start, piece.size) for piece in plan.pieces]
 
 
 def test_decode_rides_with_the_chunks_of_a_long_prompt():

@@ -9,15 +9,23 @@ import pytest
 import torch
 from triton.runtime import interpreter
 
+from replique.kernels.attention import AttentionShape, AttentionSpec
 from replique.kernels.cuda import attention_plan
 from replique.kernels.cuda.backend import CudaKernels
 from replique.kernels.cuda.launch import Chip
-from replique.kernels.interface import AttentionShape
 from tests.kernels import test_contract_attention as attention_contract
 from tests.kernels import test_contract_experts as experts_contract
 from tests.kernels import test_contract_linear as linear_contract
 from tests.kernels import test_contract_sampling as sampling_contract
-from tests.support.kernels import Inputs, assert_close, exact_linear, token_layout
+from tests.support.kernels import (
+    Inputs,
+    assert_close,
+    exact_linear,
+    gains,
+    pack,
+    product,
+    token_layout,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # Masked lanes overflow.
 
@@ -50,7 +58,7 @@ def test_products_and_their_endings(kernels, monkeypatch, name):
 def test_tiles_cover_the_result(kernels, rows, bits):
     inputs = Inputs(kernels)
     weight, x = inputs.weight(264, 192, bits, 64), inputs.values(rows, 192)
-    assert_close(kernels.linear(x, kernels.pack([weight])), exact_linear(x, weight))
+    assert_close(product(kernels, x, weight), exact_linear(x, weight))
 
 
 @pytest.mark.parametrize("quantized", [False, True])
@@ -61,11 +69,11 @@ def test_experts(kernels, monkeypatch, quantized):
 
 def test_embedding_and_norm(kernels):
     inputs = Inputs(kernels)
-    table, gains, ids = inputs.weight(9, 1100), inputs.values(1100), inputs.integers(9, 3)
-    x = kernels.embed(ids, kernels.pack([table]), 12.0)
+    table, values, ids = inputs.weight(9, 1100), inputs.values(1100), inputs.integers(9, 3)
+    x = kernels.linear.embed(ids, pack(kernels, table), 12.0)
     assert_close(x, table.values[ids].double() * 12)
-    expected = torch.nn.functional.rms_norm(x.double(), [1100], gains.double(), 1e-5)
-    assert_close(kernels.rms_norm(x, gains, 1e-5), expected)
+    expected = torch.nn.functional.rms_norm(x.double(), [1100], values.double(), 1e-5)
+    assert_close(kernels.norm.normalize(x, gains(kernels, values, 1e-5)), expected)
 
 
 def test_rotary_and_cache(kernels, monkeypatch):
@@ -79,32 +87,32 @@ def test_rotary_and_cache(kernels, monkeypatch):
 @pytest.mark.parametrize("window", [0, 300])
 def test_attention_over_segments(kernels, window):
     inputs, shape = Inputs(kernels), AttentionShape(3, 1, 16)
-    (cache,) = kernels.allocate_kv(1, 12, shape)
-    for half in cache:
+    cache = kernels.attention.allocate(AttentionSpec(shape, 0.25, window), 12)
+    for half in cache[:2]:
         half.copy_(inputs.values(*half.shape))
     table = inputs.permutation(12)[None]
     layout = token_layout(table, [(0, 700), (0, 3)], [(0, 490, 540)])
     queries = inputs.values(52, 3, 16)
-    plan = kernels.plan_attention(layout, shape)
-    assert plan.piece_count > 0
-    result = kernels.attend(queries.flatten(1), cache, plan, 0.25, window)
+    plan = kernels.attention.plan(layout, shape)
+    assert plan.split_count > 0
+    result = kernels.attention.attend(queries.flatten(1), cache, plan)
 
-    keys, values = (half.view(12, -1, 16)[table[0]].flatten(0, 1).double() for half in cache)
+    keys, values = (half.view(12, -1, 16)[table[0]].flatten(0, 1).double() for half in cache[:2])
     ages = (layout.positions[:, None] - torch.arange(len(keys)))[:, None]
     hidden = (ages < 0) | (ages >= (window or len(keys)))
     scores = (queries.double() @ keys.T * 0.25).masked_fill(hidden, -torch.inf)
     assert_close(result, (scores.softmax(2) @ values).flatten(1))
 
 
-@pytest.mark.parametrize("most_pieces", [30, 1024])
-def test_jobs_cover_each_row_once_and_end_on_segments(kernels, monkeypatch, most_pieces):
-    monkeypatch.setattr(attention_plan, "MOST_PIECES", most_pieces)
+@pytest.mark.parametrize("max_splits", [30, 1024])
+def test_jobs_cover_each_row_once_and_end_on_segments(kernels, monkeypatch, max_splits):
+    monkeypatch.setattr(attention_plan, "MAX_SPLITS", max_splits)
     positions = [9000, 0, 131071, 255, 256, 40000]
     table = torch.zeros(1, 2048, dtype=torch.int32)
     layout = token_layout(table, [(0, position) for position in positions])
-    kernels.launch.chip = Chip("interpreter", 90, 132)
-    plan = kernels.plan_attention(layout, AttentionShape(1, 1, 16))
-    jobs = plan.single_jobs[: len(positions) + plan.piece_count].tolist()
+    kernels.gpu.launch.chip = Chip("interpreter", 90, 132)
+    plan = kernels.attention.plan(layout, AttentionShape(1, 1, 16))
+    jobs = plan.single_jobs[: len(positions) + plan.split_count].tolist()
     starts = [*range(0, 64, 4), *(page << n for n in range(3, 9) for page in range(8, 16))]
     for row, position in enumerate(positions):
         runs = [job[4:6] for job in jobs if job[:2] == [row, 1]]
@@ -134,9 +142,13 @@ def test_fetching_masks(kernels):
     sampling_contract.test_fetched_masks_are_the_wanted_rows_and_missing_ones_are_empty(kernels)
 
 
+def test_ranks(kernels):
+    sampling_contract.test_a_rank_is_the_tokens_place_with_ties_to_the_lower_id(kernels)
+
+
 def test_logprobs(kernels):
     logits = sampling_contract.random_logits(2).round()
-    result = kernels.logprobs(logits, torch.tensor([5, 5000], dtype=torch.int32), 5)
+    result = kernels.sampling.logprobs(logits, torch.tensor([5, 5000], dtype=torch.int32), 5)
     exact = logits.double().log_softmax(1)
     ranked = exact.sort(dim=1, descending=True, stable=True)
     assert_close(result.chosen, exact[[0, 1], [5, 5000]])

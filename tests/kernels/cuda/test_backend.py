@@ -1,14 +1,23 @@
 import dataclasses
-import time
 
 import pytest
 import torch
 
 from replique.errors import StartupError
 from replique.inference.execution.device import shared_empty
-from replique.kernels.interface import AttentionShape
+from replique.kernels.attention import AttentionShape, AttentionSpec
+from replique.kernels.experts import Routing
 from tests.support import gpu
-from tests.support.kernels import Inputs, sample, sampling_rows, token_layout
+from tests.support.kernels import (
+    Inputs,
+    gains,
+    pack,
+    pack_gated,
+    product,
+    sample,
+    sampling_rows,
+    token_layout,
+)
 
 pytest.importorskip("triton")
 
@@ -18,6 +27,7 @@ from replique.kernels.cuda.launch import Chip
 
 SHARED_MEMORY = {80: 163 << 10, 86: 99 << 10, 89: 99 << 10, 90: 227 << 10}
 SHAPE = AttentionShape(8, 2, 128)
+SPEC = AttentionSpec(SHAPE, 0.1)
 
 
 def without_a_gpu(capability, dtype=torch.bfloat16):
@@ -26,22 +36,22 @@ def without_a_gpu(capability, dtype=torch.bfloat16):
 
 def gated(kernels, bits=None):
     weight = Inputs(kernels).weight(256, 512, bits, 128)
-    return kernels.pack_gated(weight, weight)
+    return pack_gated(kernels, weight, weight)
 
 
 def assert_fits(kernels):
-    binaries = kernels.launch.compiled.values()
+    binaries = kernels.gpu.launch.compiled.values()
     assert {"_attend", "pointer_matmul"} <= {binary.name for binary in binaries}
-    limit = SHARED_MEMORY[kernels.launch.chip.capability]
+    limit = SHARED_MEMORY[kernels.gpu.launch.chip.capability]
     assert [binary.name for binary in binaries if binary.metadata.shared > limit] == []
 
 
 @pytest.mark.parametrize("capability", [80, 86, 89])
 def test_the_path_without_tma_compiles_within_shared_memory(capability):
     kernels = without_a_gpu(capability)
-    kernels.allocate_kv(1, 1, SHAPE)
+    kernels.attention.allocate(SPEC, 1)
     _alive = gated(kernels), gated(kernels, bits=4)
-    kernels.self_test(8192).compile()
+    kernels.compile(8192)
     assert_fits(kernels)
 
 
@@ -49,11 +59,11 @@ def test_the_path_without_tma_compiles_within_shared_memory(capability):
 def test_the_largest_hopper_tile_fits_with_every_ending(outputs):
     kernels = without_a_gpu(90)
     inputs = Inputs(kernels)
-    x, weight = inputs.values(1024, 512), kernels.pack([inputs.weight(outputs, 512)])
-    with kernels.launch.rehearsal():
-        kernels.linear(x, weight, inputs.values(1024, outputs))
-        kernels.logits(x, weight)
-    sizes = [binary.metadata.shared for binary in kernels.launch.compiled.values()]
+    x, weight = inputs.values(1024, 512), inputs.weight(outputs, 512)
+    with kernels.gpu.launch.rehearsal():
+        product(kernels, x, weight, residual=inputs.values(1024, outputs))
+        product(kernels, x, weight, float32=True)
+    sizes = [binary.metadata.shared for binary in kernels.gpu.launch.compiled.values()]
     assert len(sizes) == 2
     assert max(sizes) <= SHARED_MEMORY[90]
 
@@ -63,11 +73,12 @@ def test_the_largest_hopper_tile_fits_with_every_ending(outputs):
 @pytest.mark.parametrize("capability", [86, 90])
 def test_every_format_compiles_within_shared_memory(capability, dtype):
     kernels = without_a_gpu(capability, dtype)
-    kernels.allocate_kv(1, 1, SHAPE)
+    kernels.attention.allocate(SPEC, 1)
     weights = [Inputs(kernels).weight(16384, 256, bits, 32, bias=True) for bits in (None, 4, 8)]
-    packed = [kernels.pack([weight]) for weight in weights]
-    _alive = [kernels.pack_experts([each, each]) for each in packed]
-    kernels.self_test(8192).compile()
+    packed = [pack(kernels, weight, float32=True) for weight in weights]
+    _alive = [kernels.experts.pack([each, each], Routing(2, 1, True)) for each in packed]
+    _alive += [pack(kernels, each, residual=added) for each in weights for added in (False, True)]
+    kernels.compile(8192)
     assert_fits(kernels)
 
 
@@ -79,50 +90,49 @@ def test_a_gpu_before_ampere_is_refused():
 def test_parts_of_different_formats_are_refused():
     kernels = without_a_gpu(90)
     with pytest.raises(ValueError, match="one format"):
-        kernels.pack([Inputs(kernels).weight(8, 128, bits) for bits in (4, 8)])
+        pack(kernels, *(Inputs(kernels).weight(8, 128, bits) for bits in (4, 8)))
 
 
 @pytest.mark.gpu
 def test_tiles_pass_the_self_test_and_nothing_compiles_after_it():
     kernels = gpu.kernels(torch.bfloat16)
-    inputs, chosen_tiles = Inputs(kernels), kernels.products.tiles
-    up, down = gated(kernels, bits=4), kernels.pack([inputs.weight(512, 256)])
-    stacked = kernels.pack_experts([gated(kernels)] * 4), kernels.pack_experts([down] * 4)
-    (cache,) = kernels.allocate_kv(1, 20, SHAPE)
+    inputs, chosen_tiles = Inputs(kernels), kernels.gpu.tiles
+    linear, experts, attention = kernels.linear, kernels.experts, kernels.attention
+    up, weight, routing = gated(kernels, bits=4), inputs.weight(512, 256), Routing(4, 2, True)
+    head, down = pack(kernels, weight, float32=True), pack(kernels, weight, residual=True)
+    stacked = experts.pack([gated(kernels)] * 4, routing), experts.pack([head] * 4, routing)
+    norm, cache = gains(kernels, inputs.values(512), 1e-5), attention.allocate(SPEC, 20)
     kernels.prepare(1200)
-    assert kernels.products.tiles == chosen_tiles
-    compiled = len(kernels.launch.compiled)
+    assert kernels.gpu.tiles == chosen_tiles
+    compiled = len(kernels.gpu.launch.compiled)
 
     table, rotary = inputs.permutation(21).clamp(max=19)[1:][None], inputs.values(1200, 128).float()
     for rows in (1, 2, 16, 17, 33, 64, 100, 129, 257, 513, 1200):
-        x = kernels.embed(inputs.integers(512, rows + 1)[1:], down).repeat(1, 2)
-        inner = kernels.gated_linear(kernels.rms_norm(x, x[0], 1e-5), up)
-        logits = kernels.logits(inner, down)
-        kernels.linear(inner, down, kernels.linear(inner, down).repeat(1, 2)[:, 512:])
-        experts, shares = kernels.route(logits[:, :4], 2, True)
-        kernels.expert_down(
-            kernels.expert_up(x, experts, stacked[0]), experts, shares, stacked[1], x
+        x = linear.embed(inputs.integers(512, rows + 1)[1:], head).repeat(1, 2)
+        inner = linear.multiply(kernels.norm.normalize(x, norm), up)
+        logits = linear.multiply(inner, head)
+        linear.multiply(inner, down, x.repeat(1, 2)[:, 512:])
+        routes = experts.route(logits[:, :4], routing)
+        experts.down(experts.up(x, routes, stacked[0]), routes, stacked[1], x)
+        plan = attention.plan(token_layout(table, [(0, 0)], [(0, 1, rows)][: rows - 1]), SHAPE)
+        attention.attend(
+            attention.rotate_and_store(x.repeat(1, 3), rotary, cache, plan), cache, plan
         )
-        plan = kernels.plan_attention(
-            token_layout(table, [(0, 0)], [(0, 1, rows)][: rows - 1]), SHAPE
-        )
-        queries = kernels.rotate_and_store(x.repeat(1, 3), rotary, cache, plan)
-        kernels.attend(queries, cache, plan, 0.1, window=rows)
         sample(kernels, logits, sampling_rows(rows, top_p=0.5, presence_penalty=1), [(0, 1, 2.0)])
-        kernels.logprobs(logits, experts[:, 0], rows % 20)
-        kernels.fetch_masks(table, inputs.integers(1, rows + 1)[1:], rows * 1e-6)
-    assert len(kernels.launch.compiled) == compiled
+        kernels.sampling.logprobs(logits, routes.experts[:, 0], rows % 20)
+        kernels.sampling.fetch_masks(table, inputs.integers(1, rows + 1)[1:], rows * 1e-6)
+    assert len(kernels.gpu.launch.compiled) == compiled
 
 
 @pytest.mark.gpu
 def test_a_tile_that_changes_bits_is_dropped_for_the_fixed_one(caplog):
     kernels = gpu.kernels(torch.bfloat16)
-    kernels.allocate_kv(1, 1, SHAPE)
+    kernels.attention.allocate(SPEC, 1)
     # Four warps on sixteen rows share each row's sum, and so reorder it.
     shared_rows = tiles.AttentionTile(rows=16, stages=2, warps=4)
-    kernels.products.tiles = dataclasses.replace(tiles.FIXED, single_rows=shared_rows)
+    kernels.gpu.tiles = dataclasses.replace(tiles.FIXED, single_rows=shared_rows)
     kernels.prepare(64)
-    assert kernels.products.tiles == tiles.FIXED
+    assert kernels.gpu.tiles == tiles.FIXED
     assert "one fixed tile" in caplog.text
 
 
@@ -131,19 +141,24 @@ def test_a_launched_fetch_waits_for_the_host_and_gives_up_on_what_never_comes():
     kernels = gpu.kernels(torch.bfloat16)
     table, wanted = shared_empty(kernels.device, 2, 600), shared_empty(kernels.device, 3)
     wanted.zero_()
-    kernels.fetch_masks(table, wanted, 0)[0].cpu()  # Compiles it.
+    kernels.sampling.fetch_masks(table, wanted, 0)[0].cpu()  # Compiles it.
     for turn in range(3):  # The same rows again, so that a stale cache would show.
         wanted.fill_(-1)
-        masks, taken = kernels.fetch_masks(table, wanted, 0.5)
-        time.sleep(0.01)
+        (reached := torch.cuda.Event()).record()
+        masks, taken = kernels.sampling.fetch_masks(table, wanted, 2)
+        reached.synchronize()
+        assert not torch.cuda.current_stream().query()
         table[0], table[1] = turn + 1, turn + 10
-        wanted[0], wanted[2] = 1, 0
-        assert taken.tolist() == [1, -1, 0]
-        assert masks.tolist() == [[turn + 10] * 600, [0] * 600, [turn + 1] * 600]
+        wanted[0], wanted[1], wanted[2] = 1, 1, 0
+        assert taken.tolist() == [1, 1, 0]
+        assert masks.tolist() == [[turn + 10] * 600] * 2 + [[turn + 1] * 600]
+    wanted[1] = -1
+    masks, taken = kernels.sampling.fetch_masks(table, wanted, 0.001)
+    assert (taken.tolist(), masks[1].any()) == ([1, -1, 0], False)
 
 
 def test_start_up_stops_if_even_the_fixed_tile_fails(monkeypatch):
-    monkeypatch.setattr(selftest.SelfTest, "compile", lambda self: None)
-    monkeypatch.setattr(selftest.SelfTest, "failure", lambda self: "a product changes")
+    monkeypatch.setattr(selftest, "compile_all", lambda *arguments: None)
+    monkeypatch.setattr(selftest, "first_fault", lambda *arguments: "a product changes")
     with pytest.raises(StartupError, match="a product changes, so replies would follow the load"):
         without_a_gpu(86).prepare(64)

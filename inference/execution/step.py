@@ -16,32 +16,32 @@ MAX_SINGLE_ROWS = 16
 
 @dataclass(frozen=True, slots=True)
 class Tables:
-    """The layout of the one int32 buffer that stays on the device: page table, then token history.
+    """The layout of the one int32 buffer that stays on the device: block table, then token history.
 
     Both have a row for each slot and a spare one for padding. Steps only send what has changed, and
     the sampler appends to the history itself, so a token need not visit the host to be fed back.
     """
 
     slots: int
-    pages_per_slot: int
+    blocks_per_slot: int
     tokens_per_slot: int
 
     @property
     def history_start(self) -> int:
-        return (self.slots + 1) * self.pages_per_slot
+        return (self.slots + 1) * self.blocks_per_slot
 
     @property
     def size(self) -> int:
         return self.history_start + (self.slots + 1) * self.tokens_per_slot
 
-    def page_index(self, slot: int, page: int) -> int:
-        return slot * self.pages_per_slot + page
+    def block_index(self, slot: int, column: int) -> int:
+        return slot * self.blocks_per_slot + column
 
     def token_index(self, slot: int, position: int) -> int:
         return self.history_start + slot * self.tokens_per_slot + position
 
 
-class Batch(NamedTuple):
+class Step(NamedTuple):
     write_indices: Ints
     """Entries of the `Tables` buffer to set before the step."""
     write_values: Ints
@@ -55,16 +55,16 @@ class Batch(NamedTuple):
     """Rows that predict a prompt token whose logprob is wanted, in the plan's order."""
 
     @classmethod
-    def from_plan(cls, plan: Plan, tables: Tables) -> "Batch":
-        ordered = sorted(plan.pieces, key=lambda piece: piece.count > MAX_SINGLE_ROWS)
+    def from_plan(cls, plan: Plan, tables: Tables) -> "Step":
+        ordered = sorted(plan.pieces, key=lambda piece: piece.size > MAX_SINGLE_ROWS)
         origins: dict[int, int] = {}  # By slot: the row that position 0 would have.
         chunks: list[int] = []
         row = 0
         for piece in ordered:
             origins[piece.slot] = row - piece.start
-            if piece.count > MAX_SINGLE_ROWS:
-                chunks += (row, piece.count, piece.slot, piece.start)
-            row += piece.count
+            if piece.size > MAX_SINGLE_ROWS:
+                chunks += (row, piece.size, piece.slot, piece.start)
+            row += piece.size
 
         sampled: list[int] = []
         scored: list[int] = []
@@ -74,7 +74,7 @@ class Batch(NamedTuple):
             if piece.scored:
                 scored += range(origin + piece.scored.start - 1, origin + piece.scored.stop - 1)
 
-        counts = [piece.count for piece in ordered]
+        counts = [piece.size for piece in ordered]
         slots = np.repeat(_ints(list(origins)), counts)
         positions = np.arange(row, dtype=np.int32) - np.repeat(_ints([*origins.values()]), counts)
         indices, values = _table_writes(plan, tables)
@@ -88,17 +88,17 @@ class Batch(NamedTuple):
         return np.concatenate([_ints([len(part) for part in self]), *self]).tobytes()
 
     @classmethod
-    def from_bytes(cls, data: bytes) -> "Batch":
+    def from_bytes(cls, data: bytes) -> "Step":
         sizes, body = np.split(np.frombuffer(data, np.int32).copy(), [len(cls._fields)])
         return cls(*np.split(body, np.cumsum(sizes)[:-1]))
 
 
 def _table_writes(plan: Plan, tables: Tables) -> tuple[Ints, Ints]:
     runs: list[tuple[int, Ints]] = []
-    for sequence in plan.admitted:
-        runs.append((tables.token_index(sequence.slot, 0), np.array(sequence.tokens, np.int32)))
-    for sequence, before in plan.grown:
-        runs.append((tables.page_index(sequence.slot, before), _ints(sequence.pages[before:])))
+    for admission in plan.admissions:
+        runs.append((tables.token_index(admission.slot, 0), np.array(admission.tokens, np.int32)))
+    for slot, column, blocks in plan.new_blocks:
+        runs.append((tables.block_index(slot, column), _ints(blocks)))
     if plan.drafted:
         runs += [_draft_run(piece, tables) for piece in plan.pieces if piece.draft]
     indices = [np.arange(start, start + len(values), dtype=np.int32) for start, values in runs]

@@ -1,0 +1,1 @@
+"""Speculative decoding. A draft changes the speed and never the output."""

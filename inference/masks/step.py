@@ -1,0 +1,66 @@
+"""The masks of one step, some of which may still be on their way when its sampler is launched."""
+
+from collections.abc import Container
+from typing import TYPE_CHECKING
+
+from replique.inference.masks.source import GRACE_SECONDS, MISSING
+from replique.inference.scheduling.plan import Piece, Sampled
+
+if TYPE_CHECKING:
+    from replique.inference.masks.sessions import GrammarSessions
+
+_POLL_SECONDS = 0.0005
+
+
+class StepMasks:
+    def __init__(
+        self, sessions: "GrammarSessions", pieces: list[Piece], constrained: Container[int]
+    ) -> None:
+        """Launch the fetch, for pieces that all sample."""
+        self.rows: list[int] = []
+        """For each row of logits, its place in the fetch, or -1 if it is not constrained."""
+        self._sessions = sessions
+        self._places: dict[int, int] = {}
+        self._awaited: list[int] = []
+        wanted: list[int] = []
+        for piece in pieces:
+            if piece.number not in constrained:
+                self.rows += [-1] * piece.samples
+                continue
+            self._places[piece.number] = len(wanted)
+            self.rows += range(len(wanted), len(wanted) + piece.samples)
+            if masks := sessions.ready.get(piece.number):
+                wanted += masks.rows[: piece.samples]
+            else:  # Then it has no draft either.
+                self._awaited.append(piece.number)
+                wanted.append(MISSING)
+        patience = GRACE_SECONDS / len(pieces) if self._awaited else 0
+        self.fetch = sessions.table.fetch(wanted, patience) if wanted else None
+
+    def supply(self, timeout: float = 0) -> None:
+        """Give the device the masks that have arrived."""
+        if not self.fetch or not self._awaited:
+            return
+        self._sessions.receive(timeout)
+        ready = self._sessions.ready
+        for number in self._awaited:
+            if number in ready:
+                self.fetch.supply(self._places[number], ready[number].rows[0])
+        self._awaited = [number for number in self._awaited if number not in ready]
+
+    def supply_all(self) -> None:
+        """Return once the device has every mask, or has gone on without some."""
+        self.supply()
+        while self.fetch and self._awaited and not self.fetch.done():
+            self.supply(_POLL_SECONDS)
+
+    def settle(self, sampled: Sampled) -> None:
+        """Once the step is over: drop the samples that went without a mask."""
+        missed, ready = self.fetch.missed() if self.fetch else (), self._sessions.ready
+        for number, place in self._places.items():
+            if place not in missed:
+                sampled.masks[number] = ready[number]
+                continue
+            del sampled.tokens[number]
+            if number not in ready:
+                self._sessions.stalled.add(number)

@@ -1,0 +1,1 @@
+"""The layers that families are built from. Each states its weights, its cache and its pass."""

@@ -1,0 +1,91 @@
+"""Grouped-query self-attention."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from replique.inference.models.layers.layer import ForwardPass, Layer, Weights
+from replique.inference.models.rotary import Rotary
+from replique.inference.models.weights import (
+    Declared,
+    Linear,
+    Norm,
+    Product,
+    Random,
+    Sharding,
+    Split,
+)
+from replique.kernels.attention import AttentionShape, AttentionSpec
+from replique.kernels.linear import Epilogue
+from replique.kernels.norm import NormSpec
+
+_RANDOM_SCORE_DEVIATION = 3.0
+"""Sharp, since flat attention would add nearly one vector everywhere and the output would loop."""
+
+
+@dataclass(frozen=True, slots=True)
+class Attention(Layer):
+    name: str
+    """Of its block, such as `model.layers.0`."""
+    norm: NormSpec
+    query_heads: int
+    kv_heads: int
+    head_dim: int
+    rotary: Rotary
+    scale: float
+    window: int = 0
+    """How many positions a query sees. 0 means all."""
+    head_norm: NormSpec | None = None
+    qkv_bias: bool = False
+    output_bias: bool = False
+    residual_scale: float = 1.0
+
+    def weights(self) -> dict[str, Declared]:
+        name, hidden = f"{self.name}.self_attn", self.norm.width
+        query_gain = _RANDOM_SCORE_DEVIATION / (self.scale * math.sqrt(self.head_dim))
+
+        def projection(part: str, outputs: Split, gain: float = 1.0) -> Linear:
+            random = Random(gain / math.sqrt(hidden))
+            return Linear(f"{name}.{part}_proj", outputs, hidden, random, self.qkv_bias)
+
+        queries, keys = self._queries, self._keys
+        qkv = projection("q", queries, query_gain), projection("k", keys), projection("v", keys)
+        random = Random(0.5 / math.sqrt(queries.size))
+        output = Linear(f"{name}.o_proj", Split(hidden), queries.size, random, self.output_bias)
+        weights: dict[str, Declared] = {
+            "norm": Norm(f"{self.name}.input_layernorm", self.norm),
+            "qkv": Product(qkv, Epilogue()),
+            "rotary": self.rotary,
+            "output": Product((output,), Epilogue(scale=self.residual_scale, residual=True)),
+        }
+        if self.head_norm:
+            weights["query_norm"] = Norm(
+                f"{name}.q_norm", self.head_norm, Random(0.1, 1, query_gain)
+            )
+            weights["key_norm"] = Norm(f"{name}.k_norm", self.head_norm)
+        return weights
+
+    def cache_spec(self, tp_size: int) -> AttentionSpec:
+        kv_heads = self._keys.widest_share(tp_size) // self.head_dim
+        shape = AttentionShape(self.query_heads // tp_size, kv_heads, self.head_dim)
+        return AttentionSpec(shape, self.scale, self.window, self.head_norm is not None)
+
+    def forward(self, hidden: Tensor, weights: Weights, cache: Any, step: ForwardPass) -> Tensor:
+        kernels, plan = step.kernels, step.attention_plan(cache.spec.shape)
+        norms = (weights["query_norm"], weights["key_norm"]) if self.head_norm else None
+        qkv = kernels.linear.multiply(
+            kernels.norm.normalize(hidden, weights["norm"]), weights["qkv"]
+        )
+        queries = kernels.attention.rotate_and_store(qkv, weights["rotary"], cache, plan, norms)
+        heads = kernels.attention.attend(queries, cache, plan)
+        return step.add_output(hidden, heads, weights["output"])
+
+    @property
+    def _queries(self) -> Split:
+        return Split(self.query_heads * self.head_dim, self.head_dim)
+
+    @property
+    def _keys(self) -> Split:
+        return Split(self.kv_heads * self.head_dim, self.head_dim, Sharding.REPLICATED)

@@ -1,0 +1,57 @@
+"""What every layer is, and what it is given for one forward pass."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Protocol, TypeAlias
+
+from torch import Tensor
+
+from replique.inference.models.group import RankGroup
+from replique.inference.models.weights import Declared
+from replique.kernels.attention import AttentionPlan, AttentionShape, AttentionSpec
+from replique.kernels.backend import Kernels
+from replique.kernels.layout import TokenLayout
+from replique.kernels.linear import Packed
+
+CacheSpec: TypeAlias = AttentionSpec
+Weights: TypeAlias = Mapping[str, Any]
+"""A layer's `weights()` under the same keys, loaded and packed for the kernels."""
+
+
+@dataclass(slots=True)
+class ForwardPass:
+    kernels: Kernels
+    group: RankGroup
+    layout: TokenLayout
+    keep: Tensor | None = None
+    """Set for the last layer that has a cache: the only rows that are needed past it."""
+    _plans: dict[AttentionShape, AttentionPlan] = field(default_factory=dict)
+
+    def attention_plan(self, shape: AttentionShape) -> AttentionPlan:
+        if shape not in self._plans:
+            self._plans[shape] = self.kernels.attention.plan(self.layout, shape)
+        return self._plans[shape]
+
+    def add_output(self, hidden: Tensor, inner: Tensor, weight: Packed) -> Tensor:
+        """`hidden + inner @ weight.T`, given this rank's columns of `inner`."""
+        if self.keep is not None:
+            hidden, inner = (each.index_select(0, self.keep) for each in (hidden, inner))
+        gather = self.group.gather
+        return gather(self.kernels.linear.multiply(gather(inner), weight, self.own_columns(hidden)))
+
+    def own_columns(self, hidden: Tensor) -> Tensor:
+        return hidden if self.group.size == 1 else hidden.chunk(self.group.size, 1)[self.group.rank]
+
+
+class Layer(Protocol):
+    """A frozen dataclass of a layer's shapes and constants. Its fields go into the fingerprint."""
+
+    def weights(self) -> Mapping[str, Declared]: ...
+
+    def cache_spec(self, tp_size: int) -> CacheSpec | None:
+        """What one rank keeps of each sequence between steps."""
+        return None
+
+    def forward(self, hidden: Tensor, weights: Weights, cache: Any, step: ForwardPass) -> Tensor:
+        """The residual stream after this layer, whole on every rank."""
+        ...

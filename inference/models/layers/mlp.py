@@ -1,0 +1,45 @@
+"""The gated MLP (SwiGLU)."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor
+
+from replique.inference.models.layers.layer import ForwardPass, Layer, Weights
+from replique.inference.models.weights import Declared, Linear, Norm, Product, Random, Split
+from replique.kernels.linear import Activation, Epilogue
+from replique.kernels.norm import NormSpec
+
+
+@dataclass(frozen=True, slots=True)
+class MLP(Layer):
+    name: str
+    """Of its block, such as `model.layers.0`."""
+    norm: NormSpec
+    width: int
+    activation: Activation = field(default_factory=Activation)
+    bias: bool = False
+    residual_scale: float = 1.0
+
+    def weights(self) -> dict[str, Declared]:
+        gate, up, down = gated_linears(f"{self.name}.mlp", self.norm.width, self.width, self.bias)
+        return {
+            "norm": Norm(f"{self.name}.post_attention_layernorm", self.norm),
+            "up": Product((gate, up), Epilogue(self.activation)),
+            "down": Product((down,), Epilogue(scale=self.residual_scale, residual=True)),
+        }
+
+    def forward(self, hidden: Tensor, weights: Weights, cache: Any, step: ForwardPass) -> Tensor:
+        x = step.kernels.norm.normalize(hidden, weights["norm"])
+        inner = step.kernels.linear.multiply(x, weights["up"])
+        return step.add_output(hidden, inner, weights["down"])
+
+
+def gated_linears(name: str, hidden: int, width: int, bias: bool = False) -> list[Linear]:
+    """Gate, up and down."""
+    shapes = {"gate": (width, hidden), "up": (width, hidden), "down": (hidden, width)}
+    return [
+        Linear(f"{name}.{part}_proj", Split(outputs), inputs, Random(1 / math.sqrt(inputs)), bias)
+        for part, (outputs, inputs) in shapes.items()
+    ]

@@ -1,0 +1,93 @@
+"""A model as data: its layers, and what follows from their weights."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+
+from replique.errors import StartupError
+from replique.inference.models.files import TensorNames
+from replique.inference.models.formats.format import WeightFormat
+from replique.inference.models.layers.head import LanguageHead
+from replique.inference.models.layers.layer import CacheSpec, Layer
+from replique.inference.models.weights import (
+    Declared,
+    Linear,
+    Norm,
+    Table,
+    linears,
+    row_width,
+    splits,
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Architecture:
+    """What a family makes of a config."""
+
+    head: LanguageHead
+    layers: tuple[Layer, ...]
+    """Attention and MLPs in turn. Each adds to the residual stream."""
+    max_positions: int
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    head: LanguageHead
+    layers: tuple[Layer, ...]
+    max_positions: int
+    dtype: torch.dtype
+    quantization: WeightFormat | None
+    tensor_names: TensorNames
+    intermediate_size: int
+    """The config's. It shapes no arithmetic unless a layer has it too, but it is fingerprinted."""
+
+    @property
+    def vocab_size(self) -> int:
+        return self.head.vocab_size
+
+    @property
+    def hidden_size(self) -> int:
+        return self.head.norm.width
+
+    @cached_property
+    def weights(self) -> list[Declared]:
+        declared = [self.head.weights(), *(layer.weights() for layer in self.layers)]
+        return [weight for each in declared for weight in each.values()]
+
+    @cached_property
+    def widest_row(self) -> int:
+        """The most values that one token has in any activation."""
+        return max(map(row_width, self.weights))
+
+    def cache_specs(self, tp_size: int) -> list[CacheSpec | None]:
+        return [layer.cache_spec(tp_size) for layer in self.layers]
+
+    def check_tp_size(self, tp_size: int) -> None:
+        divided = set().union(*map(splits, self.weights))
+        fitting = [
+            n for n in range(1, self.hidden_size + 1) if all(each.fits(n) for each in divided)
+        ]
+        if tp_size not in fitting:
+            raise StartupError(
+                f"A tensor-parallel size of {tp_size} does not divide this model's heads and layer "
+                f"widths; use one of {', '.join(map(str, fitting))}."
+            )
+
+    def weight_bytes(self, tp_size: int) -> int:
+        """About how much memory one rank's weights take."""
+        total = 0.0
+        for weight in self.weights:
+            total += sum(self._linear_bytes(each, tp_size) for each in linears(weight))
+            if isinstance(weight, Norm):
+                total += weight.spec.width * self.dtype.itemsize
+            elif isinstance(weight, Table):
+                copies = 1 if weight.tied and tp_size == 1 else 2
+                total += copies * self._linear_bytes(weight.head.parts[0], tp_size)
+        return int(total)
+
+    def _linear_bytes(self, linear: Linear, tp_size: int) -> float:
+        row_bytes: float = linear.inputs * self.dtype.itemsize
+        if self.quantization and linear.quantizable:
+            row_bytes = self.quantization.row_bytes(linear, self.dtype)
+        return linear.outputs.widest_share(tp_size) * row_bytes

@@ -1,0 +1,153 @@
+"""How a layer states its weights.
+
+Loading, random weights, memory estimates and tensor-parallel checks all read these declarations.
+Names are transformers' own; a family maps other spellings onto them.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import TypeAlias
+
+from replique.inference.models.rotary import Rotary
+from replique.kernels.experts import Routing
+from replique.kernels.linear import Epilogue
+from replique.kernels.norm import NormSpec
+
+
+@dataclass(frozen=True, slots=True)
+class Random:
+    """What `--load-format dummy` draws: `(mean + noise) * gain`, with uniform noise."""
+
+    deviation: float
+    mean: float = 0.0
+    gain: float = 1.0
+
+
+class Sharding(Enum):
+    """How ranks divide a weight's outputs. Inputs are never divided, so no sum crosses ranks."""
+
+    EVEN = auto()
+    REPLICATED = auto()
+    """Evenly, or with one unit on several ranks if they outnumber the units: for KV heads."""
+    UNEVEN = auto()
+    """The last rank may have fewer: for the vocabulary."""
+    NONE = auto()
+    """Every rank has all, where a weight is too small to be worth a gather."""
+
+
+@dataclass(frozen=True, slots=True)
+class Split:
+    size: int
+    unit: int = 1
+    """Outputs that stay together, such as a head's."""
+    sharding: Sharding = Sharding.EVEN
+
+    def fits(self, ranks: int) -> bool:
+        units = self.size // self.unit
+        if self.sharding is Sharding.REPLICATED:
+            return units % ranks == 0 or ranks % units == 0
+        return self.sharding is not Sharding.EVEN or units % ranks == 0
+
+    def share(self, rank: int, ranks: int) -> slice:
+        if self.sharding is Sharding.NONE:
+            return slice(0, self.size)
+        units = self.size // self.unit
+        each = -(-units // ranks)
+        first = rank * units // ranks if self.sharding is Sharding.REPLICATED else rank * each
+        return slice(first * self.unit, min(units, first + each) * self.unit)
+
+    def widest_share(self, ranks: int) -> int:
+        return self.share(0, ranks).stop
+
+
+@dataclass(frozen=True, slots=True)
+class StackedIn:
+    """A tensor of all a layer's experts, which a checkpoint may have in place of one for each."""
+
+    name: str
+    shape: tuple[int, int, int]
+    expert: int
+    first_row: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Linear:
+    """One `nn.Linear` of the checkpoint."""
+
+    name: str
+    outputs: Split
+    inputs: int
+    random: Random
+    bias: bool = False
+    quantizable: bool = True
+    """False for those that quantisers leave alone. A checkpoint's own tensors overrule it."""
+    stacked_in: StackedIn | None = None
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.outputs.size, self.inputs
+
+
+@dataclass(frozen=True, slots=True)
+class Product:
+    """Linear layers that read one input, and run as one matrix product."""
+
+    parts: tuple[Linear, ...]
+    epilogue: Epilogue
+
+
+@dataclass(frozen=True, slots=True)
+class ExpertProducts:
+    experts: tuple[Product, ...]
+    routing: Routing
+
+
+@dataclass(frozen=True, slots=True)
+class Norm:
+    name: str
+    spec: NormSpec
+    random: Random = Random(0.1, mean=1)
+
+
+@dataclass(frozen=True, slots=True)
+class Table:
+    """An embedding, of which each rank holds some columns, and the LM head that may share it."""
+
+    name: str
+    vocab_size: int
+    width: Split
+    random: Random
+    head: Product
+    tied: bool
+
+
+Declared: TypeAlias = Product | ExpertProducts | Norm | Table | Rotary
+
+
+def linears(weight: Declared) -> Iterator[Linear]:
+    match weight:
+        case Product():
+            yield from weight.parts
+        case ExpertProducts():
+            for expert in weight.experts:
+                yield from expert.parts
+
+
+def splits(weight: Declared) -> set[Split]:
+    return (
+        {weight.width} if isinstance(weight, Table) else {each.outputs for each in linears(weight)}
+    )
+
+
+def row_width(weight: Declared) -> int:
+    """The most values that one token has on either side of the weight."""
+    match weight:
+        case Product():
+            outputs = sum(part.outputs.size for part in weight.parts)
+            return max(
+                weight.parts[0].inputs, outputs // 2 if weight.epilogue.activation else outputs
+            )
+        case ExpertProducts():
+            return weight.routing.top_k * row_width(weight.experts[0])
+    return 0

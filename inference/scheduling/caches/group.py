@@ -1,0 +1,32 @@
+"""The interface of a cache group: all the layers that keep one kind of cache."""
+
+from typing import Protocol
+
+from replique.inference.scheduling.plan import Plan
+from replique.inference.scheduling.sequence import Sequence
+
+
+class CacheGroup(Protocol):
+    """Lengths are in tokens. Every group draws its blocks from the one pool."""
+
+    def match(self, sequence: Sequence, limit: int) -> int:
+        """The longest cached prefix, up to `limit`, from which the group can resume."""
+        ...
+
+    def blocks_to_start(self, sequence: Sequence, hit: int) -> int:
+        """What `start`, and then room for all the sequence's tokens, would take from the pool."""
+        ...
+
+    def start(self, sequence: Sequence, hit: int, plan: Plan) -> None:
+        """Take on a sequence that resumes after `hit` cached tokens."""
+        ...
+
+    def blocks_to_grow(self, sequence: Sequence, length: int) -> int: ...
+
+    def grow(self, sequence: Sequence, length: int, plan: Plan) -> None: ...
+
+    def commit(self, sequence: Sequence, plan: Plan) -> None:
+        """The plan now reaches `sequence.computed`. Offer what is final to the prefix cache."""
+        ...
+
+    def release(self, sequence: Sequence) -> None: ...

@@ -1,0 +1,68 @@
+"""The cache's blocks of memory: reference counts, and LRU eviction of the idle ones."""
+
+from collections import OrderedDict
+
+PADDING_BLOCK = 0
+"""Never handed out. Rows that only pad a CUDA graph write here."""
+
+
+class BlockPool:
+    """A block that has a key stays findable until its space is needed.
+
+    A released block can be handed out at once, even while a launched step still uses it: steps run
+    in order on one stream, so the next writer comes after the last reader.
+    """
+
+    def __init__(self, blocks: int) -> None:
+        self.capacity = blocks - 1
+        self._references = [0] * blocks
+        self._free = list(range(blocks - 1, PADDING_BLOCK, -1))
+        self._idle: OrderedDict[int, None] = OrderedDict()  # Least recently used first.
+        self._block_by_key: dict[bytes, int] = {}
+        self._key_by_block: dict[int, bytes] = {}
+
+    @property
+    def available(self) -> int:
+        return len(self._free) + len(self._idle)
+
+    def allocate(self, count: int) -> list[int]:
+        blocks = [self._free.pop() if self._free else self._evict() for _ in range(count)]
+        for block in blocks:
+            self._references[block] = 1
+        return blocks
+
+    def find(self, key: bytes) -> int | None:
+        return self._block_by_key.get(key)
+
+    def count_idle(self, blocks: list[int]) -> int:
+        return sum(block in self._idle for block in blocks)
+
+    def share(self, blocks: list[int]) -> None:
+        for block in blocks:
+            self._references[block] += 1
+            self._idle.pop(block, None)
+
+    def publish(self, block: int, key: bytes) -> None:
+        if key not in self._block_by_key:
+            self._block_by_key[key] = block
+            self._key_by_block[block] = key
+
+    def release(self, blocks: list[int]) -> None:
+        # Last block first, so that a prefix outlives its continuations.
+        for block in reversed(blocks):
+            self._references[block] -= 1
+            if self._references[block]:
+                continue
+            if block in self._key_by_block:
+                self._idle[block] = None
+            else:
+                self._free.append(block)
+
+    def forget_idle(self) -> None:
+        while self._idle:
+            self._free.append(self._evict())
+
+    def _evict(self) -> int:
+        block, _ = self._idle.popitem(last=False)
+        del self._block_by_key[self._key_by_block.pop(block)]
+        return block

@@ -1,0 +1,66 @@
+"""Causal attention over a paged KV cache, with rotary positions."""
+
+from dataclasses import dataclass
+from typing import Any, Protocol, TypeAlias
+
+from torch import Tensor
+
+from replique.kernels.layout import TokenLayout
+from replique.kernels.norm import Gains
+
+KVCache: TypeAlias = Any
+"""One layer's pages of keys and values, in the backend's layout. It has its `spec`."""
+AttentionPlan: TypeAlias = Any
+"""What a backend derives from a `TokenLayout` once a step, for all layers with the same heads."""
+
+
+@dataclass(frozen=True, slots=True)
+class AttentionShape:
+    """One rank's heads."""
+
+    query_heads: int
+    kv_heads: int
+    head_dim: int
+
+
+@dataclass(frozen=True, slots=True)
+class AttentionSpec:
+    shape: AttentionShape
+    scale: float
+    window: int = 0
+    """How many positions a query sees, its own included. 0 means all."""
+    head_norms: bool = False
+    """Whether each query and key head has an RMS norm before it is rotated."""
+
+    @property
+    def values_per_token(self) -> int:
+        return 2 * self.shape.kv_heads * self.shape.head_dim
+
+
+class AttentionKernels(Protocol):
+    page_size: int
+    """Tokens in a page of the KV cache."""
+
+    def allocate(self, spec: AttentionSpec, pages: int) -> KVCache: ...
+
+    def plan(self, layout: TokenLayout, shape: AttentionShape) -> AttentionPlan: ...
+
+    def rotate_and_store(
+        self,
+        qkv: Tensor,
+        rotary: Tensor,
+        cache: KVCache,
+        plan: AttentionPlan,
+        head_norms: tuple[Gains, Gains] | None = None,
+    ) -> Tensor:
+        """Rotate queries and keys, write keys and values to their pages, and return the queries.
+
+        `qkv` holds query, key and value heads side by side and may be overwritten. `rotary` is fp32
+        [positions, head_dim]: cosines, then sines, for pairs (i, i + head_dim / 2). `head_norms`
+        are those of queries and keys. The result is for `attend` alone.
+        """
+        ...
+
+    def attend(self, queries: Tensor, cache: KVCache, plan: AttentionPlan) -> Tensor:
+        """[rows, query_heads * head_dim], under the spec that the cache was allocated for."""
+        ...

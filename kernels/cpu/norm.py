@@ -1,0 +1,23 @@
+"""`NormKernels` on a CPU."""
+
+import torch
+from torch import Tensor
+
+from replique.kernels.cpu import rows
+from replique.kernels.cpu.native import address_of, count_rows
+from replique.kernels.cpu.part import Part
+from replique.kernels.cpu.vectors import LANES
+from replique.kernels.norm import Gains, NormSpec
+
+
+class CpuNorm(Part):
+    def pack(self, spec: NormSpec, values: Tensor) -> Gains:
+        return Gains(spec, values.view(spec.width))
+
+    def normalize(self, x: Tensor, gains: Gains) -> Tensor:
+        spec = gains.spec
+        out = torch.empty_like(x)
+        source, values = address_of(x, self._dtype), address_of(gains.values, self._dtype)
+        job = rows.Norm(source, self._kind, spec.width, values, spec.epsilon, out.data_ptr())
+        self._run(rows.normalize, job, count_rows(x, spec.width), 4 * (spec.width + LANES))
+        return out

@@ -1,0 +1,224 @@
+"""Chooses and launches the matmul kernel for a weight and a row count."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from replique.kernels.cuda import routing, rowwise
+from replique.kernels.cuda.launch import ALIGNMENT, aligned, ceil_div
+from replique.kernels.cuda.matmul import dequantize, pointer_matmul, tma_matmul
+from replique.kernels.cuda.selftest import ROWS, SKIPPED, Comparison, Gpu, Inputs
+from replique.kernels.cuda.tiles import PORTABLE, Table, Tile, choose
+from replique.kernels.cuda.weights import Matrix
+
+DEQUANTIZE_TILE = Tile(rows=0, outputs=16, depth=512, stages=1)
+
+
+@dataclass(frozen=True, slots=True)
+class Format:
+    """What a kernel must know of a weight when it is compiled."""
+
+    gated: bool
+    ragged: bool
+    """The inputs end inside a step."""
+    bits: int
+    group_size: int
+    span: int
+    """Inputs of a step that are sure to share a group."""
+    assembly: bool
+
+
+def _table(gpu: Gpu, matrix: Matrix) -> Table:
+    tiles = gpu.tiles
+    if tiles.chunks.tma and matrix.inputs * gpu.dtype.itemsize % ALIGNMENT:
+        tiles = PORTABLE  # The copy engine needs aligned rows.
+    if matrix.routed:
+        return tiles.quantized_experts if matrix.bits else tiles.dense_experts
+    return tiles.quantized if matrix.bits else tiles.dense
+
+
+def multiply(
+    gpu: Gpu,
+    x: Tensor,
+    weight: Matrix,
+    residual: Tensor | None = None,
+    experts: Tensor | None = None,
+    tile: Tile | None = None,
+) -> Tensor:
+    """A row for each row of x, or with `experts` for each of its entries."""
+    rows = x.shape[0] if experts is None else experts.numel()
+    dtype = torch.float32 if weight.epilogue.float32 else gpu.dtype
+    if weight.gated:
+        out = gpu.launch.activations(rows, weight.outputs // 2, dtype)
+    else:
+        out = gpu.launch.empty(rows, weight.outputs, dtype=dtype)
+    if not rows:
+        return out
+    if tile is None:
+        tile = choose(_table(gpu, weight), ceil_div(rows, weight.experts), weight.outputs)
+    x = aligned(x)
+    if weight.order is not None:
+        x = rowwise.permute(gpu.launch, x, weight.order, experts)
+    if residual is not None and not _fits_kernel(residual):
+        residual = residual.clone(memory_format=torch.contiguous_format)
+    if tile.tma and experts is None:
+        _tma(gpu, x, _dense(gpu, weight), out, residual, tile)
+    else:
+        _pointer(gpu, x, weight, out, residual, experts, tile)
+    return out
+
+
+def compare_tiles(gpu: Gpu, matrix: Matrix, inputs: Inputs) -> Iterator[Comparison]:
+    """Every tile that serving can reach, against the fixed one."""
+    x = inputs.random(ROWS, matrix.inputs)
+    residual = inputs.random(ROWS, matrix.outputs) if matrix.epilogue.residual else None
+    experts = inputs.arange(ROWS) % matrix.experts if matrix.routed else None
+    fixed = gpu.fixed_tiles.quantized if matrix.bits else gpu.fixed_tiles.dense
+    expected = multiply(gpu, x, matrix, residual, experts, choose(fixed, 1, 1))[SKIPPED:]
+    residual, experts = (None if each is None else each[SKIPPED:] for each in (residual, experts))
+    table = _table(gpu, matrix)
+    for tile in {choose(table, min(rows, inputs.max_rows), matrix.outputs) for rows, _, _ in table}:
+        fault = f"a product with a {matrix.outputs}x{matrix.inputs} weight changes under {tile}"
+        yield Comparison(
+            fault, expected, multiply(gpu, x[SKIPPED:], matrix, residual, experts, tile)
+        )
+
+
+def _pointer(
+    gpu: Gpu,
+    x: Tensor,
+    matrix: Matrix,
+    out: Tensor,
+    residual: Tensor | None,
+    experts: Tensor | None,
+    tile: Tile,
+) -> None:
+    rows = out.shape[0]
+    pairs = tile_experts = None
+    if experts is not None:
+        pairs, tile_experts = routing.group(gpu.launch, experts, matrix.experts, tile.rows)
+        rows = pairs.shape[0]
+    values = matrix.values
+    gpu.launch(
+        pointer_matmul,
+        (ceil_div(rows, tile.rows) * ceil_div(matrix.outputs, tile.outputs),),
+        x,
+        _blocks(values, tile.outputs, tile.depth) if tile.tma else values,
+        matrix.groups,
+        matrix.bias,
+        residual,
+        out,
+        pairs,
+        tile_experts,
+        rows,
+        out.shape[0] // x.shape[0],
+        matrix.outputs,
+        matrix.inputs,
+        values.shape[-2],
+        _stride(residual),
+        float(matrix.epilogue.scale),
+        warps=tile.warps,
+        stages=tile.stages,
+        registers=tile.registers,
+        TILE=tile,
+        FORMAT=_format(gpu, matrix, tile),
+    )
+
+
+def _tma(
+    gpu: Gpu,
+    x: Tensor,
+    matrix: Matrix,
+    out: Tensor,
+    residual: Tensor | None,
+    tile: Tile,
+) -> None:
+    rows = x.shape[0]
+    programs = ceil_div(rows, tile.rows) * ceil_div(matrix.outputs, tile.outputs)
+    target = out
+    if tile.persistent:
+        if matrix.outputs % ALIGNMENT:  # Unaligned rows need more shared memory to store.
+            tile = replace(tile, strips=2 * tile.strips)
+        programs = min(programs, gpu.launch.chip.processors)
+        if out.itemsize == 2 and out.shape[1] * 2 % ALIGNMENT == 0:
+            target = _blocks(out, tile.rows, tile.outputs // tile.strips // (1 + matrix.gated))
+    gpu.launch(
+        tma_matmul,
+        (programs,),
+        _operand(x, tile),
+        _blocks(matrix.values, tile.outputs, tile.depth),
+        matrix.bias,
+        residual,
+        target,
+        rows,
+        matrix.outputs,
+        matrix.inputs,
+        _stride(residual),
+        float(matrix.epilogue.scale),
+        warps=tile.warps,
+        stages=tile.stages,
+        TILE=tile,
+        GATED=matrix.gated,
+    )
+
+
+def _dense(gpu: Gpu, matrix: Matrix) -> Matrix:
+    """With many rows, unpacking a weight once beats unpacking it for each tile of rows."""
+    if not matrix.bits:
+        return matrix
+    tile = DEQUANTIZE_TILE
+    values = gpu.launch.empty(matrix.outputs, matrix.inputs, dtype=gpu.dtype)
+    gpu.launch(
+        dequantize,
+        (ceil_div(matrix.inputs, tile.depth), ceil_div(matrix.outputs, tile.outputs)),
+        matrix.values,
+        matrix.groups,
+        values,
+        matrix.outputs,
+        matrix.inputs,
+        TILE=tile,
+        FORMAT=_format(gpu, matrix, tile),
+    )
+    return replace(matrix, values=values, bits=0, groups=None)
+
+
+def _format(gpu: Gpu, matrix: Matrix, tile: Tile) -> Format:
+    group_size = 1 << 30 if matrix.group_size >= matrix.inputs else matrix.group_size
+    return Format(
+        matrix.gated,
+        ragged=matrix.inputs % tile.depth != 0,
+        bits=matrix.bits,
+        group_size=group_size,
+        span=math.gcd(group_size, tile.depth // 2),  # A lone column would load badly.
+        assembly=matrix.bits == 4 and gpu.dtype.itemsize == 2 and not gpu.launch.interpreted,
+    )
+
+
+def _blocks(tensor: Tensor, rows: int, columns: int) -> Any:
+    return TensorDescriptor(tensor, tensor.shape, tensor.stride(), [rows, columns])
+
+
+def _operand(x: Tensor, tile: Tile) -> Any:
+    """The copy engine is slow to fill in missing rows, so it reads on wherever x's storage does.
+
+    What it finds there reaches only rows of the result that are never stored.
+    """
+    rows, width = x.shape
+    room = (x.untyped_storage().nbytes() // x.itemsize - x.storage_offset()) // width
+    rows = min(ceil_div(rows, tile.rows) * tile.rows, room)
+    return TensorDescriptor(x, [rows, width], [width, 1], [tile.rows, tile.depth])
+
+
+def _stride(residual: Tensor | None) -> int:
+    return 0 if residual is None else residual.stride(0)
+
+
+def _fits_kernel(residual: Tensor) -> bool:
+    """Whether a slice of columns runs the same binary as a whole tensor of its width."""
+    same_class = (residual.stride(0) % ALIGNMENT == 0) == (residual.shape[1] % ALIGNMENT == 0)
+    return same_class and residual.stride(1) == 1 and residual.data_ptr() % ALIGNMENT == 0
