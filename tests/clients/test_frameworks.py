@@ -48,10 +48,11 @@ def test_pydantic_ai_returns_structured_output(pydantic_model):
     from pydantic_ai import Agent, NativeOutput
 
     async def ask():
-        by_tool = await Agent(pydantic_model, output_type=Lamp).run(QUESTION)
-        native = Agent(pydantic_model, output_type=NativeOutput(Lamp))
-        async with native.run_stream(QUESTION) as streamed:
-            return by_tool.output, await streamed.get_output()
+        async with pydantic_model:  # Which closes its connections.
+            by_tool = await Agent(pydantic_model, output_type=Lamp).run(QUESTION)
+            native = Agent(pydantic_model, output_type=NativeOutput(Lamp))
+            async with native.run_stream(QUESTION) as streamed:
+                return by_tool.output, await streamed.get_output()
 
     assert [type(output) for output in asyncio.run(ask())] == [Lamp, Lamp]
 
@@ -67,7 +68,12 @@ def test_pydantic_ai_runs_a_tool_loop(pydantic_model):
     agent = Agent(
         pydantic_model, tools=[function], output_type=NativeOutput(Lamp), model_settings=settings
     )
-    result = asyncio.run(agent.run(QUESTION))
+
+    async def run():
+        async with pydantic_model:
+            return await agent.run(QUESTION)
+
+    result = asyncio.run(run())
     assert (len(rooms), type(result.output)) == (1, Lamp)
 
 

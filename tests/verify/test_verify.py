@@ -53,6 +53,8 @@ def test_another_fingerprint_is_reported_once_and_not_as_a_difference(results, t
     assert "6 from another fingerprint" in summary
 
 
+# OpenAI's SDK marks its completions route as deprecated, and scripts still call it.
+@pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
 def test_replies_saved_from_openais_client_are_confirmed(tiny_mesh, tiny_model, tmp_path, capsys):
     records = []
     with openai.OpenAI(base_url=f"{tiny_mesh.url}/v1", api_key="none") as client:
