@@ -20,7 +20,9 @@ GPU_TESTS := tests/mesh/test_same_bits_on_gpu.py tests/inference/test_invariance
 serve: $(RUNTIME)
 	$(PYTHON) -m replique serve $(MODEL) $(FLAGS)
 
+# The tests start many processes, which would each compile the source where none may cache it.
 test: lint redis-server
+	$(PYTHON) -m compileall -q replique gateway grammar_service inference kernels proto
 	$(PYTHON) -m pytest --numprocesses 2 --dist loadfile $(FLAGS)
 
 lint: $(DEV)

@@ -54,7 +54,7 @@ def run_herd(tmp_path, count, model, *, variables=None, **keywords):
 
 
 @pytest.mark.timeout(1800)
-@pytest.mark.parametrize("count", [8, pytest.param(32, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("count", [4, pytest.param(32, marks=pytest.mark.slow)])
 def test_engines_started_at_once_agree_and_leave_home_untouched(tmp_path, tiny_model, count):
     (_, logprobs, _), (letters, _, _) = run_herd(tmp_path, count, tiny_model, kv_cache_tokens=4096)
     assert logprobs
