@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 from replique.grammar_service.protocol.version import GRAMMAR_VERSION
 
-NUMERICS_VERSION = 1
+NUMERICS_VERSION = 2
 """Raise this with any change to the decoder, the kernels or the sampler that can alter a bit."""
 
 

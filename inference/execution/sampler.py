@@ -1,6 +1,7 @@
 """Turning requests' sampling parameters into the sampling kernel's rows."""
 
 import numpy as np
+import xxhash
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -33,7 +34,10 @@ class Sampler:
         row = self._rows[slot]
         for name in _OPTIONS:
             row[name] = getattr(sampling, name)
-        row["slot"], row["prompt_length"] = slot, len(admission.request.prompt_ids)
+        prompt = admission.tokens[: len(admission.request.prompt_ids)]
+        row["slot"], row["prompt_length"] = slot, len(prompt)
+        # Keyed on the prompt too, or all prompts sent with one seed would share their noise.
+        row["seed"] = xxhash.xxh3_64_intdigest(prompt, sampling.seed % 2**64) - 2**63
         if sampling.temperature < _MIN_TEMPERATURE:
             row["temperature"] = 0
         if sampling.top_k >= self._vocab_size:

@@ -40,7 +40,6 @@ def read_model_spec(
             _DTYPES.get(dtype) or _own_dtype(config, folder, family.tensor_names),
             scheme,
             family.tensor_names,
-            config.intermediate_size,
         )
     except StartupError:
         raise

@@ -39,8 +39,6 @@ class ModelSpec:
     dtype: torch.dtype
     quantization: WeightFormat | None
     tensor_names: TensorNames
-    intermediate_size: int
-    """The config's. It shapes no arithmetic unless a layer has it too, but it is fingerprinted."""
 
     @property
     def vocab_size(self) -> int:

@@ -27,7 +27,7 @@ class SamplingParams:
     min_p: Annotated[float, Option(0, 1, model_default=True)] = 0.0
     seed: Annotated[int, Option(-(2**63), 2**63 - 1, aliases=("sampling_seed",))] = 0
     choice: Annotated[int, Range(0, INT32_MAX)] = 0
-    """Which of a request's `n` choices this is. It keys the noise together with the seed."""
+    """Which of a request's `n` choices this is. It keys the noise, with the seed and the prompt."""
     repetition_penalty: Annotated[float, Option(0.001, 1000, model_default=True)] = 1.0
     frequency_penalty: Annotated[float, Option(-2, 2)] = 0.0
     presence_penalty: Annotated[float, Option(-2, 2)] = 0.0
