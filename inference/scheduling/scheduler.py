@@ -1,5 +1,6 @@
-"""Continuous batching with chunked prefill: first come, first served, under one budget a step."""
+"""Continuous batching with chunked prefill, by priority and then by arrival."""
 
+from bisect import insort
 from collections import deque
 from collections.abc import Container, Mapping
 from dataclasses import dataclass
@@ -39,7 +40,7 @@ class Scheduler:
 
     def add(self, sequence: Sequence) -> None:
         self._sequences[sequence.number] = sequence
-        self.waiting.append(sequence)
+        insort(self.waiting, sequence, key=_order)
 
     def remove(self, sequence: Sequence) -> None:
         """End a sequence wherever it is. Steps in flight ignore it from now on."""
@@ -55,7 +56,7 @@ class Scheduler:
     def reset_cache(self) -> None:
         """Forget all that was computed. Running sequences start again, and lose no token."""
         while self.running:
-            self._preempt_newest()
+            self._preempt_last()
         self.cache.pool.forget_idle()
 
     def plan(self, drafts: Drafts, stalled: Container[int]) -> Plan:
@@ -108,18 +109,18 @@ class Scheduler:
         return False
 
     def _make_room(self, sequence: Sequence, plan: Plan) -> bool:
-        """Get room for all known tokens, preempting the newest sequences, at worst this one."""
+        """Get room for all known tokens, preempting the last in order, at worst this one."""
         while not self.cache.grow(sequence, sequence.known, plan):
-            if self._preempt_newest() is sequence:
+            if self._preempt_last() is sequence:
                 return False
         return True
 
-    def _preempt_newest(self) -> Sequence:
-        newest = self.running[-1]
-        self._release(newest)
-        self.waiting.appendleft(newest)
+    def _preempt_last(self) -> Sequence:
+        last = self.running[-1]
+        self._release(last)
+        insort(self.waiting, last, key=_order)
         self.counters.preemptions += 1
-        return newest
+        return last
 
     def _admit(self, sequence: Sequence, plan: Plan) -> bool:
         if not self._free_slots:
@@ -134,7 +135,7 @@ class Scheduler:
             sequence.cached_tokens = min(hit, sequence.prompt_length)
             self.counters.prompt_tokens += sequence.prompt_length
             self.counters.cached_tokens += sequence.cached_tokens
-        self.running.append(sequence)
+        insort(self.running, sequence, key=_order)
         plan.admissions.append(
             Admission(sequence.slot, sequence.request, sequence.tokens[:], sequence.stop_ids)
         )
@@ -176,3 +177,7 @@ class Scheduler:
         self.cache.release(sequence)
         self._free_slots.append(sequence.slot)
         sequence.slot, sequence.computed = -1, 0
+
+
+def _order(sequence: Sequence) -> tuple[int, int]:
+    return sequence.request.priority, sequence.number

@@ -212,7 +212,9 @@ def random_request(rng, number, stems):
     grammar = rng.choice([None] * 5 + [GRAMMAR] * 4 + [BROKEN_GRAMMAR])
     draft = expected_reply(GenerationRequest("", prompt, sampling, grammar)).token_ids
     draft = rng.choice([[], [], draft, [*draft[:3], 9, 9]])
-    return GenerationRequest(str(number), prompt, sampling, grammar, draft_ids=draft)
+    return GenerationRequest(
+        str(number), prompt, sampling, grammar, draft_ids=draft, priority=number % 3
+    )
 
 
 def check_blocks(scheduler):

@@ -92,7 +92,9 @@ def random_requests(rng, info, count, longest_prompt, longest_output, grammars):
             )
         if index == GROWER:
             sampling = replace(sampling, max_tokens=longest_output, ignore_eos=True)
-        requests.append(GenerationRequest(f"r{index}", prompt, sampling, grammar))
+        requests.append(
+            GenerationRequest(f"r{index}", prompt, sampling, grammar, priority=index % 3)
+        )
     return requests
 
 

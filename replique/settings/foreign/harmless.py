@@ -38,7 +38,9 @@ HARMLESS_FLAGS = (
         Setting("--max-num-batched-tokens"),
         " is the one budget.",
     ),
-    *harmless("--schedule-policy= --scheduling-policy=", "requests run in order of arrival."),
+    *harmless(
+        "--schedule-policy= --scheduling-policy=", "requests run by priority, then by arrival."
+    ),
     *harmless(
         "--schedule-conservativeness= --swap-space= --preemption-mode= --watermark= "
         "--scheduler-reserve-full-isl",

@@ -6,10 +6,12 @@ from replique.inference.scheduling.sequence import Sequence
 MODEL = WorkerInfo("fake", vocab_size=100, max_model_len=64, eos_token_ids=())
 
 
-def scheduler_with(*prompts, salts=("", "", ""), pages=64, step_tokens=100):
+def scheduler_with(*prompts, salts=("", "", ""), priorities=(0, 0, 0), pages=64, step_tokens=100):
     scheduler = Scheduler(Capacity(pages, 4, sequences=8, step_tokens=step_tokens, step_drafts=8))
     for number, (prompt, salt) in enumerate(zip(prompts, salts, strict=False)):
-        request = GenerationRequest(str(number), prompt, cache_salt=salt)
+        request = GenerationRequest(
+            str(number), prompt, cache_salt=salt, priority=priorities[number]
+        )
         scheduler.add(Sequence.start(number, request, MODEL))
     return scheduler
 
@@ -45,3 +47,14 @@ def test_the_newest_sequence_is_preempted_and_waits_first_in_line():
         step(scheduler)
     assert [sequence.number for sequence in scheduler.running] == [0]
     assert [sequence.number for sequence in scheduler.waiting] == [1, 2]
+
+
+def test_a_lower_priority_value_starts_first_and_is_preempted_last():
+    scheduler = scheduler_with(
+        range(4), range(10, 14), range(20, 24), priorities=(5, -1, 0), pages=6
+    )
+    assert [number for number, _, _ in step(scheduler)] == [1, 2, 0]
+    while not scheduler.counters.preemptions:
+        step(scheduler)
+    assert [sequence.number for sequence in scheduler.running] == [1, 2]
+    assert [sequence.number for sequence in scheduler.waiting] == [0]
