@@ -20,16 +20,24 @@ from replique.inference.models.config import read_model_spec
 from replique.inference.models.digest import model_digest
 from replique.inference.models.spec import ModelSpec
 from replique.runtime.hub import resolve_model
+from replique.runtime.versions import require_tested
 
 
 class Replica:
     def __init__(self, config: WorkerConfig, progress: bool) -> None:
         dummy = config.load_format == "dummy"
-        self.folder = resolve_model(config.model, config.revision, weights=not dummy)
+        # All that can be refused is refused before the weights are downloaded.
+        self.folder = resolve_model(config.model, config.revision, weights=False)
         model = read_model_spec(self.folder, config.dtype, config.quantization)
         model.check_tp_size(config.tp_size)
         max_model_len = context_length(config, model)
         self.device = choose_device(config)
+        if config.tp_size > 1:
+            require_tested("torch")
+        if not dummy:
+            self.folder = resolve_model(config.model, config.revision)
+            # A config that names no dtype leaves it to the weights.
+            model = read_model_spec(self.folder, config.dtype, config.quantization)
         make_current(self.device)
 
         self.group = Group()

@@ -1,6 +1,9 @@
 """Choosing a device, and moving data to and from it without waiting."""
 
+import logging
+import os
 from collections.abc import Callable
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -11,6 +14,11 @@ from replique.errors import Setting, StartupError
 from replique.inference.config import WorkerConfig
 from replique.kernels.backend import Kernels
 from replique.runtime.host import available_cpus
+from replique.runtime.versions import require_tested
+
+logger = logging.getLogger(__name__)
+
+_DEVICE_FILES = Path("/dev")
 
 
 def choose_device(config: WorkerConfig, rank: int = 0) -> torch.device:
@@ -18,10 +26,12 @@ def choose_device(config: WorkerConfig, rank: int = 0) -> torch.device:
     if not gpus:
         if config.device == "cuda":
             raise StartupError(
-                "No CUDA device is visible; check the driver, or use ",
+                f"No GPU can be used, as {_why_no_gpu()}; mend that, or use ",
                 Setting("--device", "cpu"),
                 ".",
             )
+        if config.device == "auto" and rank == 0 and _host_has_gpu():
+            logger.warning("Serving on the CPU: this host has a GPU, but %s.", _why_no_gpu())
         if config.attention_backend != "auto":
             raise StartupError(
                 f"The {config.attention_backend} attention backend needs a GPU; leave it unset."
@@ -35,8 +45,25 @@ def choose_device(config: WorkerConfig, rank: int = 0) -> torch.device:
     return torch.device("cuda", 0 if config.share_gpu else rank)
 
 
+def _host_has_gpu() -> bool:
+    """One that the job was not told to leave alone."""
+    hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    return not hidden and any(_DEVICE_FILES.glob("nvidia[0-9]*"))
+
+
+def _why_no_gpu() -> str:
+    if torch.version.cuda is None:
+        return f"torch {torch.__version__} is a build without CUDA"
+    try:
+        torch.cuda.init()
+    except RuntimeError as error:
+        return f"CUDA does not start ({str(error).splitlines()[0]})"
+    return "CUDA finds no device"
+
+
 def load_kernels(config: WorkerConfig, dtype: torch.dtype, device: torch.device) -> Kernels:
     """Each backend is imported only when chosen, as each needs other libraries."""
+    require_tested("numba" if device.type == "cpu" else "triton")
     if device.type == "cpu":
         from replique.kernels.cpu.backend import CpuKernels
 

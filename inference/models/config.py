@@ -51,6 +51,7 @@ def read_model_spec(
 
 def _own_dtype(config: Any, folder: Path, names: TensorNames) -> torch.dtype:
     dtype = config.dtype
-    if dtype is None and weight_files(folder):
+    files = weight_files(folder)
+    if dtype is None and files and all(path.exists() for path in files):
         dtype = TensorFiles(folder, names).dtype("model.norm.weight")
     return dtype if dtype in _DTYPES.values() else torch.bfloat16

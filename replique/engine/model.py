@@ -29,7 +29,7 @@ class LocalModel:
         """Requests to keep submitted, so that a freed place in the batch is taken at once."""
 
         # The frontend comes first: a bad template should not wait for the weights.
-        folder = resolve_model(config.model, config.revision, weights=config.load_format != "dummy")
+        folder = resolve_model(config.model, config.revision, weights=False)
         self.has_tokenizer = (folder / "tokenizer.json").exists()
         seeds = random.SystemRandom() if random_seed is None else random.Random(random_seed)
         self.frontend = Frontend(

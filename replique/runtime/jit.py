@@ -19,6 +19,8 @@ from typing import Any
 import numba
 from numba.core import caching, compiler, serialize
 
+from replique.runtime.versions import require_tested
+
 _CHECKSUM_BYTES = 32
 
 
@@ -27,6 +29,7 @@ def njit(**options: Any) -> Callable[[Callable[..., Any]], Any]:
 
     An edit to any module in the function's folder invalidates the code.
     """
+    require_tested("numba")
 
     def decorate(function: Callable[..., Any]) -> Any:
         compiled: Any = numba.njit(**options)(function)

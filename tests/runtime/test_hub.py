@@ -12,6 +12,7 @@ from urllib.parse import urlsplit
 import pytest
 from huggingface_hub import constants, snapshot_download
 
+from replique import Engine
 from replique.errors import StartupError
 from replique.runtime.hub import resolve_model, weight_files
 from tests.support.checkpoints import write_checkpoint
@@ -190,3 +191,22 @@ def test_importing_is_light():
     modules = "replique.runtime.hub, replique.runtime.build_caches"
     code = f"import sys, {modules}; assert not {heavy} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@pytest.mark.parametrize(
+    ("config", "settings", "cause"),
+    [
+        ({"model_type": "gpt2"}, {}, "gpt2"),
+        ({"quantization_config": {"quant_method": "bitsandbytes"}}, {}, "bitsandbytes"),
+        ({}, {"tp_size": 3}, "tensor-parallel size of 3"),
+        ({}, {"max_model_len": 99_999}, "own context"),
+    ],
+)
+def test_what_cannot_be_served_is_refused_before_any_weight_is_fetched(
+    hub, config, settings, cause
+):
+    path = hub.folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | config))
+    with pytest.raises(StartupError, match=cause):
+        Engine(MODEL, device="cpu", **settings)
+    assert [request for request in hub.requests if request.endswith(".safetensors")] == []
