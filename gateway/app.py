@@ -14,7 +14,7 @@ from starlette.types import Lifespan
 
 from replique import __version__
 from replique.api.errors import StatusError
-from replique.api.responses_request import NOT_STORED
+from replique.api.responses_input import NOT_STORED
 from replique.api.routes import ROUTES, Api
 from replique.errors import RepliqueError, RequestError, UnavailableError
 from replique.frontend import Frontend
@@ -92,8 +92,8 @@ def _middleware(config: GatewayConfig) -> list[Middleware]:
     return layers
 
 
-async def _refusal(_: Request, error: Exception) -> Response:
-    return error_response(error)
+async def _refusal(request: Request, error: Exception) -> Response:
+    return error_response(error, request.scope)
 
 
 async def _no_such_route(request: Request, error: Exception) -> Response:
@@ -101,4 +101,6 @@ async def _no_such_route(request: Request, error: Exception) -> Response:
     message = f"There is no route {request.method} {request.scope['path'][:200]}."
     if request.scope["path"].startswith(("/chat/", "/completions", "/responses", "/models")):
         message += " The base URL must end in /v1."
-    return error_response(StatusError(status, "not_found", message))
+    elif request.scope["path"].startswith("/v1/v1/"):
+        message += " This client adds /v1 itself, so take it off the base URL."
+    return error_response(StatusError(status, "not_found", message), request.scope)

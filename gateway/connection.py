@@ -11,7 +11,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from replique.api.encoding import encode
-from replique.api.errors import StatusError, describe
+from replique.api.errors import StatusError, describe, describe_for_anthropic
 from replique.gateway.config import GatewayConfig
 
 MIN_BODY_BYTES_PER_SECOND = 1024
@@ -34,8 +34,17 @@ def json_response(content: Any) -> Response:
     return Response(encode(content), media_type="application/json")
 
 
-def error_response(error: Exception) -> Response:
-    status, body = describe(error)
+def is_for_anthropic(scope: Scope) -> bool:
+    """Anthropic's SDKs send the header on every route, /v1/models included."""
+    return scope["path"].startswith("/v1/messages") or "anthropic-version" in Headers(scope=scope)
+
+
+def error_response(error: Exception, scope: Scope | None = None) -> Response:
+    """In the shape of the API that the request is for, if that is known."""
+    if scope is not None and is_for_anthropic(scope):
+        status, body = describe_for_anthropic(error, scope.get("request_id"))
+    else:
+        status, body = describe(error)
     return Response(encode(body), status, _ERROR_HEADERS.get(status), "application/json")
 
 
@@ -85,6 +94,9 @@ class Connection:
 
     async def respond(self, response: Response) -> None:
         await response(self._scope, self._receive, self._send)
+
+    async def refuse(self, error: Exception) -> None:
+        await self.respond(error_response(error, self._scope))
 
     async def start_stream(self) -> None:
         self.streaming = True

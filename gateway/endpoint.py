@@ -19,7 +19,7 @@ from replique.api.exchange import Exchange
 from replique.api.routes import Api
 from replique.gateway.admission import Admission
 from replique.gateway.config import GatewayConfig
-from replique.gateway.connection import Connection, error_response, json_response
+from replique.gateway.connection import Connection, json_response
 from replique.gateway.metrics import GatewayMetrics
 
 logger = logging.getLogger(__name__)
@@ -117,7 +117,7 @@ class Endpoint:
         if call.exchange and call.connection.streaming:
             await call.connection.write(call.exchange.failure(error), last=True)
         else:
-            await call.connection.respond(error_response(error))
+            await call.connection.refuse(error)
         return status
 
     def _record(self, call: _Call, status: int) -> None:

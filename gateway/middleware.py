@@ -9,7 +9,7 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from replique.api.errors import StatusError
-from replique.gateway.connection import error_response
+from replique.gateway.connection import error_response, is_for_anthropic
 
 _USABLE_ID = re.compile(r"[\w.:-]{1,128}", re.ASCII)
 
@@ -25,11 +25,12 @@ class RequestIds:
             return await self._app(scope, receive, send)
         given = Headers(scope=scope).get("x-request-id", "")
         scope["request_id"] = given if _USABLE_ID.fullmatch(given) else secrets.token_hex(12)
+        names = [b"x-request-id", b"request-id"] if is_for_anthropic(scope) else [b"x-request-id"]
 
         async def send_with_id(message: Message) -> None:
             if message["type"] == "http.response.start":
-                header = (b"x-request-id", scope["request_id"].encode())
-                message["headers"] = [*message["headers"], header]
+                headers = [(name, scope["request_id"].encode()) for name in names]
+                message["headers"] = [*message["headers"], *headers]
             await send(message)
 
         return await self._app(scope, receive, send_with_id)
@@ -43,10 +44,14 @@ class ApiKey:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         app = self._app
-        if scope["type"] == "http" and scope["path"] not in self._open_paths:
-            scheme, _, given = Headers(scope=scope).get("authorization", "").partition(" ")
-            matches = hmac.compare_digest(given.strip().encode("latin-1"), self._key)
-            if scheme.lower() != "bearer" or not matches:
-                message = "The API key is missing or wrong; send it as 'Authorization: Bearer KEY'."
-                app = error_response(StatusError(401, "invalid_api_key", message))
+        is_guarded = scope["type"] == "http" and scope["path"] not in self._open_paths
+        if is_guarded and not self._has_key(Headers(scope=scope)):
+            ways = "'Authorization: Bearer KEY' or 'X-Api-Key: KEY'"
+            message = f"The API key is missing or wrong; send it as {ways}."
+            app = error_response(StatusError(401, "invalid_api_key", message), scope)
         await app(scope, receive, send)
+
+    def _has_key(self, headers: Headers) -> bool:
+        scheme, _, token = headers.get("authorization", "").partition(" ")
+        given = (token if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))
+        return any(hmac.compare_digest(each.strip().encode("latin-1"), self._key) for each in given)

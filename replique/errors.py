@@ -75,16 +75,33 @@ class RequestError(RepliqueError, ValueError):
         return type(self)(field, self.reason)
 
 
+class Overflow(NamedTuple):
+    """In tokens."""
+
+    prompt: int
+    output: int
+    context: int
+
+
 class ContextLengthError(RequestError):
     """The prompt and its output do not fit. Agents trim their history when they see its code."""
 
     code = "context_length_exceeded"
+    overflow: Overflow | None = None
+    """None if the prompt was refused before it was counted."""
 
     @classmethod
     def of(cls, field: str, request: str, context: int, way_out: str) -> Self:
         # LiteLLM and others know an overflow by this phrase of OpenAI's.
         limit = f"this model's maximum context length is {context} tokens, output included"
         return cls(field, f"{request}, but {limit}; {way_out}")
+
+    def counting(self, overflow: Overflow | None) -> Self:
+        self.overflow = overflow
+        return self
+
+    def at(self, field: str) -> Self:
+        return super().at(field).counting(self.overflow)
 
 
 class GrammarError(RequestError):

@@ -1,6 +1,7 @@
 """JSON and server-sent events on the wire."""
 
 import json
+import sys
 from codecs import BOM_UTF8
 from typing import Any
 
@@ -30,6 +31,19 @@ def decode(body: bytes) -> Json:
     if not isinstance(value, dict):
         raise RequestError("", "The body must be a JSON object.")
     return value
+
+
+def decode_arguments(text: str) -> Json:
+    """A call's arguments as an object. Of a call that was cut short, those that are complete."""
+    try:
+        return json.loads(text, parse_float=_finite)
+    except ValueError:
+        return from_json(text, allow_partial=True) if text.strip() else {}
+
+
+def _finite(number: str) -> float:
+    """A model may write 1e999, which would be encoded again as null."""
+    return max(-sys.float_info.max, min(float(number), sys.float_info.max))
 
 
 def encode(value: Any) -> bytes:

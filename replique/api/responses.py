@@ -1,7 +1,7 @@
 """/v1/responses, without state."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, count
 from typing import Any
 
@@ -9,12 +9,14 @@ from replique.api.encoding import Json, named_event
 from replique.api.errors import describe
 from replique.api.exchange import Context, Events, Exchange, check_output_wanted
 from replique.api.logprobs import LogprobsWriter
+from replique.api.responses_items import Item, Message, call_item
 from replique.api.responses_request import ResponsesRequest
 from replique.frontend import Delta, LogprobOptions
+from replique.text.replies.parts import Part
 
 
 class ResponsesExchange(Exchange):
-    """The output is a message, then one item for each call. Calls alone have no message."""
+    """Each part of the reply is an output item. A reply with no parts has an empty message."""
 
     closes_whole = True
 
@@ -23,27 +25,22 @@ class ResponsesExchange(Exchange):
         check_output_wanted(request)
         logprob_options = LogprobOptions(request.top_logprobs if request.wants_logprobs else None)
         self.streams = request.stream
-        self.completions = context.frontend.prepare_chat(
-            request.as_chat(), request, logprob_options, "input"
-        )
+        chat, self._callees = request.as_chat()
+        self.completions = context.frontend.prepare_chat(chat, request, logprob_options, "input")
         self._completion = self.completions[0]
         self._context = context
         self._body = body
         self._created = int(time.time())
         self._writer = LogprobsWriter(context.frontend.tokenizer)
-        self._message_id = self._completion.part_id("msg")
 
         self._sequence = count()
-        self._place: Json = {}
-        """Where the item being streamed stands."""
-        self._open_call: int | None = None
+        self._streamed: list[Item] = []
         self._unsent_logprobs: list[Json] = []
 
     def whole(self) -> Json:
         completion = self._completion
-        output = [self._call(position) for position in range(len(completion.calls))]
-        if completion.text or not output:
-            output.insert(0, self._message())
+        parts = completion.parts or [Part("text", 0)]
+        output = [self._item(part).as_json("completed") for part in parts]
         output[-1]["status"] = self._status()
         reply = self._response(self._status()) | {"output": output, "usage": self._usage()}
         if completion.finish_reason == "length":
@@ -63,7 +60,7 @@ class ResponsesExchange(Exchange):
         return Events(lambda: b"".join(chain.from_iterable(map(self._delta_events, deltas))))
 
     def closing(self) -> bytes:
-        events = [] if self._place else list(self._open_message())
+        events = [] if self._streamed else list(self._open_item(Part("text", 0)))
         events += self._close_item(self._status())
         return b"".join([*events, self._event(self._status(), response=self.whole())])
 
@@ -79,71 +76,45 @@ class ResponsesExchange(Exchange):
     def _delta_events(self, delta: Delta) -> Iterator[bytes]:
         self._unsent_logprobs += self._writer.entries(delta.logprobs)
         for part, text, is_first in delta.parts:
-            if part.kind == "text":
-                if is_first:
-                    yield from self._open_message()
-                logprobs, self._unsent_logprobs = self._unsent_logprobs, []
-                yield self._event("output_text.delta", **self._place, delta=text, logprobs=logprobs)
-                continue
             if is_first:
                 yield from self._close_item("completed")
-                self._open_call = part.position
-                yield self._open_item(self._call(part.position) | {"arguments": ""})
+                yield from self._open_item(part)
             if text:
-                yield self._event("function_call_arguments.delta", **self._place, delta=text)
+                yield from self._item_events(self._streamed[-1].delta(text))
 
-    def _open_message(self) -> Iterator[bytes]:
-        yield self._open_item(self._message() | {"content": []})
-        self._place["content_index"] = 0
-        yield self._event("content_part.added", **self._place, part=_text_part("", []))
-
-    def _open_item(self, item: Json) -> bytes:
-        index = self._place.get("output_index", -1) + 1
-        self._place = {"item_id": item["id"], "output_index": index}
-        item["status"] = "in_progress"
-        return self._event("output_item.added", output_index=index, item=item)
+    def _open_item(self, part: Part) -> Iterator[bytes]:
+        item, index = self._item(part), len(self._streamed)
+        self._streamed.append(item)
+        yield self._event("output_item.added", output_index=index, item=item.as_json("in_progress"))
+        yield from self._item_events(item.opening())
 
     def _close_item(self, status: str) -> Iterator[bytes]:
-        if not self._place:
-            return
-        if self._open_call is None:
-            item = self._message()
-            part = item["content"][0]
-            text = {"text": part["text"], "logprobs": part["logprobs"]}
-            yield self._event("output_text.done", **self._place, **text)
-            yield self._event("content_part.done", **self._place, part=part)
-        else:
-            item = self._call(self._open_call)
-            call = {"name": item["name"], "arguments": item["arguments"]}
-            yield self._event("function_call_arguments.done", **self._place, **call)
-        item["status"] = status
-        yield self._event("output_item.done", output_index=self._place["output_index"], item=item)
+        if self._streamed:
+            item, index = self._streamed[-1], len(self._streamed) - 1
+            yield from self._item_events(item.closing())
+            yield self._event("output_item.done", output_index=index, item=item.as_json(status))
+
+    def _item_events(self, events: Iterable[tuple[str, Json]]) -> Iterator[bytes]:
+        place = {"item_id": self._streamed[-1].id, "output_index": len(self._streamed) - 1}
+        return (self._event(kind, **place, **fields) for kind, fields in events)
 
     def _event(self, kind: str, **fields: Any) -> bytes:
         number = next(self._sequence)
         return named_event({"type": f"response.{kind}", "sequence_number": number, **fields})
 
-    def _message(self) -> Json:
-        # The tokens of calls are not the message's, and no token marks where they begin.
-        scores = () if self._completion.calls else self._completion.logprobs
-        return {
-            "id": self._message_id,
-            "type": "message",
-            "role": "assistant",
-            "status": "completed",
-            "content": [_text_part(self._completion.text, self._writer.entries(scores))],
-        }
+    def _item(self, part: Part) -> Item:
+        if part.kind == "call":
+            return call_item(part, self._callees[part.name])
+        item_id = self._completion.part_id("msg", part.position)
+        return Message(part, item_id, self._message_logprobs, self._take_unsent_logprobs)
 
-    def _call(self, position: int) -> Json:
-        call = self._completion.calls[position]
-        return {
-            "id": call.id.replace("call", "fc", 1),
-            "type": "function_call",
-            "status": "completed",
-            "call_id": call.id,
-            "name": call.name,
-            "arguments": call.text,
-        }
+    def _message_logprobs(self) -> list[Json]:
+        # The tokens of calls are not the message's, and no token marks where they begin.
+        return [] if self._completion.calls else self._writer.entries(self._completion.logprobs)
+
+    def _take_unsent_logprobs(self) -> list[Json]:
+        logprobs, self._unsent_logprobs = self._unsent_logprobs, []
+        return logprobs
 
     def _status(self) -> str:
         return "incomplete" if self._completion.finish_reason == "length" else "completed"
@@ -186,7 +157,3 @@ class ResponsesExchange(Exchange):
             "output_tokens_details": {"reasoning_tokens": 0},
             "total_tokens": prompt + output,
         }
-
-
-def _text_part(text: str, logprobs: list[Json]) -> Json:
-    return {"type": "output_text", "text": text, "annotations": [], "logprobs": logprobs}

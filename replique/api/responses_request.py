@@ -5,40 +5,28 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field
 
+from replique.api.history import TranslatedChat
+from replique.api.responses_input import NOT_STORED, read_input
+from replique.api.responses_tools import Callee, ResponsesTools
 from replique.errors import RequestError
 from replique.frontend import Chat, Options
 from replique.frontend.chat import ChatSettings
 from replique.frontend.fields import Fields, Flag, Text
-from replique.frontend.messages import (
-    MAX_CALLS_IN_A_MESSAGE,
-    MAX_MESSAGES,
-    CalledFunction,
-    ChatMessage,
-    Content,
-    EarlierCall,
-)
+from replique.frontend.messages import MAX_MESSAGES
 from replique.frontend.options import TopCount
 from replique.frontend.structured import ResponseFormat
 from replique.text.replies.base import Answer
 
-NOT_STORED = "stored responses are not supported; send the whole conversation as input"
-
 
 class _TextSettings(Fields):
     format: ResponseFormat | None = None
+    verbosity: Any = "medium"
 
 
 class _Reasoning(Fields):
     effort: Text | None = None
-
-
-class _CallItem(CalledFunction):
-    call_id: Text | None = None
-
-
-class _OutputItem(Fields):
-    call_id: Text | None = None
-    output: Content = ""
+    summary: Any = "auto"
+    mode: Any = "standard"
 
 
 def _items(value: Any) -> Any:
@@ -59,10 +47,12 @@ class ResponsesRequest(Options, ChatSettings):
     n: Literal[1] = 1
     stream: Flag = False
     return_token_ids: Flag = False
+    store: Flag = False
+    context_management: Any = None
+    moderation: Any = None
 
     unsupported: ClassVar[Mapping[str, str]] = {
         **Options.unsupported,
-        "store": NOT_STORED,
         "previous_response_id": NOT_STORED,
         "conversation": NOT_STORED,
         "background": NOT_STORED,
@@ -74,44 +64,32 @@ class ResponsesRequest(Options, ChatSettings):
     def wants_logprobs(self) -> bool:
         return self.top_logprobs > 0 or "message.output_text.logprobs" in self.include
 
-    def as_chat(self) -> Chat:
-        messages = []
-        if self.instructions:
-            messages.append(ChatMessage(role="system", content=self.instructions))
-        for index, item in enumerate(self.input):
-            _append(messages, item, f"input[{index}]")
+    def as_chat(self) -> tuple[Chat, Mapping[str, Callee]]:
+        """The chat, and the tool behind each function that the model may call."""
+        tools = ResponsesTools(self.tools)
+        messages = read_input(self.instructions, self.input, tools)
         if not messages:
             raise RequestError("input", "must have at least one message")
-        settings = {name: getattr(self, name) for name in ChatSettings.model_fields}
-        settings["reasoning_effort"] = self.reasoning.effort or self.reasoning_effort
-        return Chat.model_construct(messages=messages, **settings)
+        toolbox = tools.toolbox(self.tool_choice, self.parallel_tool_calls)
+        toolbox.warnings.extend(self._warnings())
+        effort = self.reasoning.effort or self.reasoning_effort
+        return TranslatedChat.of(self, messages, toolbox, reasoning_effort=effort), tools.callees
+
+    def _warnings(self) -> Iterator[str]:
+        if self.store:
+            yield "store: nothing is stored; send the whole conversation each time"
+        if self.text.verbosity != "medium":
+            yield "text.verbosity: is not told to the model; ask for it in the instructions"
+        if self.reasoning.summary != "auto":
+            yield "reasoning.summary: none is written; a reasoning item has the whole reasoning"
+        if self.reasoning.mode != "standard":
+            yield "reasoning.mode: the model has only one; use reasoning.effort"
+        if self.context_management:
+            yield "context_management: is not applied; the input is never compacted"
+        if self.moderation:
+            yield "moderation: is not applied"
 
     def _answers(self, path: str) -> Iterator[Answer]:
         if self.text.format is not None:
             yield from self.text.format.answers("text.format")
         yield from super()._answers(path)
-
-
-def _append(messages: list[ChatMessage], item: dict[str, Any], path: str) -> None:
-    match item.get("type") or "message":
-        case "message":
-            messages.append(ChatMessage.parse(item, path))
-        case "function_call":
-            call = _CallItem.parse(item, path)
-            if not messages or messages[-1].role != "assistant":
-                messages.append(ChatMessage(role="assistant"))
-            if len(messages[-1].tool_calls) == MAX_CALLS_IN_A_MESSAGE:
-                raise RequestError(path, f"a turn may have at most {MAX_CALLS_IN_A_MESSAGE} calls")
-            function = CalledFunction(name=call.name, arguments=call.arguments)
-            messages[-1].tool_calls.append(EarlierCall(id=call.call_id, function=function))
-        case "function_call_output":
-            result = _OutputItem.parse(item, path)
-            messages.append(
-                ChatMessage(role="tool", content=result.output, tool_call_id=result.call_id)
-            )
-        case "reasoning":
-            pass  # Another model's, carried along in the history.
-        case "item_reference":
-            raise RequestError(f"{path}.type", NOT_STORED)
-        case other:
-            raise RequestError(f"{path}.type", f"{other!r:.40} is not supported")

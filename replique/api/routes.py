@@ -12,6 +12,7 @@ from replique.api.errors import StatusError
 from replique.api.exchange import Context, Exchange
 from replique.api.generate import GenerateExchange
 from replique.api.limits import check_totals
+from replique.api.messages import MessagesExchange, count_tokens
 from replique.api.responses import ResponsesExchange
 from replique.api.tokens import detokenize, tokenize
 from replique.errors import RequestError, UnavailableError
@@ -21,6 +22,8 @@ ROUTES: dict[str, Callable[[Context, Json], Exchange | Json]] = {
     "/v1/chat/completions": ChatExchange,
     "/v1/completions": CompletionsExchange,
     "/v1/responses": ResponsesExchange,
+    "/v1/messages": MessagesExchange,
+    "/v1/messages/count_tokens": count_tokens,
     "/generate": GenerateExchange,
     "/tokenize": tokenize,
     "/detokenize": detokenize,

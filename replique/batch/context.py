@@ -9,8 +9,8 @@ from typing import NamedTuple
 from replique.batch.lines import Json
 from replique.batch.records import Record, Request
 
-_AT_LIMIT = ("length", "incomplete")
-"""A choice's finish reason, and a response's status."""
+_AT_LIMIT = ("length", "incomplete", "max_tokens")
+"""A choice's finish reason, a response's status, and a message's stop reason."""
 
 
 class _Choice(NamedTuple):
@@ -72,6 +72,11 @@ def options_for_context(context: int, record: Record) -> Json | None:
     return options
 
 
+def input_tokens(usage: Json) -> int:
+    """The whole prompt's. A message's `input_tokens` leaves out those that were cached."""
+    return usage["input_tokens"] + (usage.get("cache_read_input_tokens") or 0)
+
+
 def _truncates_to_fit(request: Request) -> bool:
     return request.body.get("truncate_prompt_tokens") == -1
 
@@ -91,9 +96,10 @@ def _choices(record: Record) -> list[_Choice]:
     try:
         usage, choices = reply["usage"], []
         for choice in reply.get("choices", [reply]):
-            shared = usage.get("prompt_tokens") or usage["input_tokens"]
+            shared = usage.get("prompt_tokens") or input_tokens(usage)
             prompt = len(choice["prompt_token_ids"]) if several else int(shared)
-            reached_limit = (choice.get("finish_reason") or choice["status"]) in _AT_LIMIT
+            ending = choice.get("finish_reason") or choice.get("status") or choice["stop_reason"]
+            reached_limit = ending in _AT_LIMIT
             choices.append(_Choice(prompt, prompt + len(choice["token_ids"]), reached_limit))
     except (AttributeError, LookupError, OverflowError, TypeError, ValueError):
         return []

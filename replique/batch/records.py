@@ -22,6 +22,8 @@ _ROUTES_BY_FIELD = {
     "prompt": "/v1/completions",
     "input": "/v1/responses",
 }
+_MESSAGES_ROUTE = "/v1/messages"
+_ROUTES = (*_ROUTES_BY_FIELD.values(), _MESSAGES_ROUTE)
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,14 +35,16 @@ class Request:
     def read(cls, value: Json) -> "Request":
         """Read `url` and `body`. Without a `url`, the body's fields tell the route."""
         url, body = value.get("url"), value.get("body")
+        if body is None and isinstance(value.get("params"), dict):  # Anthropic's batches.
+            url, body = url or _MESSAGES_ROUTE, value["params"]
         if not isinstance(body, dict):
             raise RequestError("body", "is required, and must be an object")
         if url is None:
             url = _ROUTES_BY_FIELD[next(filter(body.get, _ROUTES_BY_FIELD), "messages")]
         # Azure's files leave out the /v1, and people paste whole addresses.
         route = "/v1/" + str(url).strip().rpartition("v1/")[2].strip("/")
-        if route not in _ROUTES_BY_FIELD.values():
-            routes = ", ".join(_ROUTES_BY_FIELD.values())
+        if route not in _ROUTES:
+            routes = ", ".join(_ROUTES)
             raise RequestError("url", f"{url!r:.60} is not supported; use one of {routes}")
         return cls(route, body)
 
@@ -85,13 +89,15 @@ class Record:
             )
         request, response = value.get("request"), value.get("response")
         reply = response.get("body", response) if isinstance(response, dict) else None
-        if not isinstance(reply, dict) or reply.keys().isdisjoint(("choices", "output")):
+        if not isinstance(reply, dict) or reply.keys().isdisjoint(("choices", "output", "content")):
             if value.get("error") or (isinstance(reply, dict) and reply.get("error")):
                 return None
             raise RequestError("response", "is required, and must hold the model's reply")
         if not isinstance(request, dict):
             raise RequestError("request", "is required, and must be an object")
-        wrapped = request if "body" in request else {"url": value.get("url"), "body": request}
+        # The body of a Messages request looks like a chat's, but its reply does not.
+        url = value.get("url") or (_MESSAGES_ROUTE if reply.get("type") == "message" else None)
+        wrapped = request if "body" in request else {"url": url, "body": request}
         context = value.get("max_model_len")
         if context is not None and (type(context) is not int or context < 1):
             raise RequestError("max_model_len", "must be a positive integer")

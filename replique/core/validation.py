@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping, Sized
 
 from replique.core.options import Range
 from replique.core.request import SAMPLING_FIELDS, GenerationRequest, SamplingParams, WorkerInfo
-from replique.errors import ContextLengthError, RequestError
+from replique.errors import ContextLengthError, Overflow, RequestError
 
 _PRIORITIES = Range(-(2**63), 2**63 - 1)
 
@@ -70,14 +70,16 @@ def _check_lengths(request: GenerationRequest, max_model_len: int) -> None:
     if not prompt:
         raise RequestError("prompt", "must have at least one token")
     if prompt + (request.sampling.max_tokens != 0) > max_model_len:
-        raise ContextLengthError.of("prompt", f"has {prompt} tokens", max_model_len, "shorten it")
+        raise ContextLengthError.of(
+            "prompt", f"has {prompt} tokens", max_model_len, "shorten it"
+        ).counting(Overflow(prompt, limit, max_model_len))
     if prompt + limit > max_model_len:
         raise ContextLengthError.of(
             "max_tokens",
             f"asks for {limit} tokens after a prompt of {prompt}",
             max_model_len,
             f"ask for at most {max_model_len - prompt}",
-        )
+        ).counting(Overflow(prompt, limit, max_model_len))
     if request.sampling.min_tokens > limit:
         raise RequestError("min_tokens", f"must not be above the output limit of {limit}")
     if request.resume_ids and len(request.resume_ids) >= limit:

@@ -35,6 +35,9 @@ class ChatSettings(Fields):
 class Chat(ChatSettings):
     messages: list[ChatMessage] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
 
+    def toolbox(self) -> Toolbox:
+        return Toolbox.read(self.tools, self.tool_choice, self.parallel_tool_calls)
+
 
 class RenderedChat(NamedTuple):
     prompt: str
@@ -58,7 +61,7 @@ class ChatRenderer:
         self._today = today
 
     def render(self, chat: Chat, answer: Answer | None, field: str) -> RenderedChat:
-        toolbox = Toolbox.read(chat.tools, chat.tool_choice, chat.parallel_tool_calls)
+        toolbox = chat.toolbox()
         prompt = self._prompt(chat, toolbox, field)
         grammar = self._format.grammar(toolbox.choice, answer, PromptState(prompt))
         return RenderedChat(prompt + grammar.prefill, grammar, toolbox.warnings)

@@ -28,6 +28,9 @@ TopCount = Annotated[Integer, Field(ge=0, le=MAX_LOGPROBS)]
 CacheSalt = Annotated[Text, Field(max_length=1024)]
 CACHE_SALT_NAMES = AliasChoices("cache_salt", "extra_key")
 _StopString = Annotated[Text, Field(min_length=1, max_length=MAX_STOP_LENGTH)]
+StopStrings = Annotated[
+    list[_StopString], Field(max_length=MAX_STOP_STRINGS), BeforeValidator(wrap_string)
+]
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,9 +50,7 @@ class Options(SamplingFields, ConstraintFields):
     """How to sample and when to stop: the fields of `SamplingParams`, and the frontend's own."""
 
     n: Annotated[Integer, Field(ge=1, le=MAX_CHOICES)] = 1
-    stop: Annotated[
-        list[_StopString], Field(max_length=MAX_STOP_STRINGS), BeforeValidator(wrap_string)
-    ] = Field(default_factory=list)
+    stop: StopStrings = Field(default_factory=list)
     include_stop_str_in_output: Flag | None = _aliased("include_stop_str_in_output", "no_stop_trim")
     skip_special_tokens: Flag = True
     finish_within_limit: Flag = False

@@ -1,8 +1,8 @@
 """A request's tools and `tool_choice`, nested as in chat or flat as in the Responses API."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 from pydantic import Field
 
@@ -13,6 +13,8 @@ from replique.text.replies.tools import Tool, ToolChoice
 
 MAX_TOOLS = 512
 
+ToolName = Annotated[Text, Field(min_length=1, max_length=256)]
+
 _NO_PARAMETERS = {"type": "object", "properties": {}, "additionalProperties": False}
 _OTHER_SCHEMA_NAMES = dict.fromkeys(
     ("input_schema", "inputSchema", "schema"), "is not a known option; did you mean parameters?"
@@ -20,24 +22,48 @@ _OTHER_SCHEMA_NAMES = dict.fromkeys(
 
 
 class _Definition(Fields):
-    name: Annotated[Text, Field(min_length=1, max_length=256)]
+    name: ToolName
     description: Text | None = None
     parameters: dict[str, Any] | None = None
+
+
+class OfferedTool(NamedTuple):
+    definition: dict[str, Any]
+    """The function that the prompt shows, with its keys in the caller's order."""
+    tool: Tool
+    path: str
+
+    @classmethod
+    def function(
+        cls, definition: dict[str, Any], path: str, schema_key: str = "parameters"
+    ) -> "OfferedTool":
+        """`schema_key` is what the caller's API calls `parameters`, for errors."""
+        check_names(definition, _Definition.model_fields, _OTHER_SCHEMA_NAMES, path)
+        parsed = _Definition.parse(definition, path)
+        schema, field = parsed.parameters or _NO_PARAMETERS, f"{path}.{schema_key}"
+        kinds = schema.get("type", "object")
+        if kinds != "object" and not (isinstance(kinds, list) and "object" in kinds):
+            raise RequestError(f"{field}.type", 'must be "object"')
+        arguments = json_schema({**schema, "type": "object"}, field)
+        return cls(definition, Tool(parsed.name, arguments), path)
 
 
 @dataclass(frozen=True, slots=True)
 class Toolbox:
     definitions: list[dict[str, Any]]
-    """For the prompt, with their keys in the caller's order."""
+    """For the prompt."""
     choice: ToolChoice
     warnings: list[str]
 
     @classmethod
     def read(cls, tools: list[dict[str, Any]], choice: Any, parallel: bool) -> "Toolbox":
+        unwrapped = (unwrap(tool, f"tools[{index}]") for index, tool in enumerate(tools))
+        return cls.of((OfferedTool.function(*each) for each in unwrapped), choice, parallel)
+
+    @classmethod
+    def of(cls, tools: Iterable[OfferedTool], choice: Any, parallel: bool) -> "Toolbox":
         definitions, by_name = [], {}
-        for index, given in enumerate(tools):
-            definition, path = _unwrap(given, f"tools[{index}]")
-            tool = _function(definition, path)
+        for definition, tool, path in tools:
             if tool.name in by_name:
                 raise RequestError(f"{path}.name", f"{tool.name!r} names an earlier tool too")
             by_name[tool.name] = tool
@@ -60,7 +86,8 @@ def _tool_choice(choice: Any, tools: Mapping[str, Tool], parallel: bool) -> Tool
     return ToolChoice(*_allowed(choice, tools), parallel)
 
 
-def _unwrap(tool: Any, path: str) -> tuple[dict[str, Any], str]:
+def unwrap(tool: Any, path: str) -> tuple[dict[str, Any], str]:
+    """A function's definition and its path, whether it is nested or flat."""
     if not isinstance(tool, dict):
         raise RequestError(path, "must be an object")
     if tool.get("type") not in (None, "function"):
@@ -74,18 +101,8 @@ def _unwrap(tool: Any, path: str) -> tuple[dict[str, Any], str]:
     return {key: item for key, item in tool.items() if key != "type" and item is not None}, path
 
 
-def _function(definition: dict[str, Any], path: str) -> Tool:
-    check_names(definition, _Definition.model_fields, _OTHER_SCHEMA_NAMES, path)
-    parsed = _Definition.parse(definition, path)
-    schema = parsed.parameters or _NO_PARAMETERS
-    kinds = schema.get("type", "object")
-    if kinds != "object" and not (isinstance(kinds, list) and "object" in kinds):
-        raise RequestError(f"{path}.parameters.type", 'must be "object"')
-    return Tool(parsed.name, json_schema({**schema, "type": "object"}, f"{path}.parameters"))
-
-
 def _chosen(choice: Any, path: str, tools: Mapping[str, Tool]) -> Tool:
-    definition, path = _unwrap(choice, path)
+    definition, path = unwrap(choice, path)
     name = _Definition.parse(definition, path).name
     if name not in tools:
         raise RequestError(f"{path}.name", f"{name!r} is not one of the tools")

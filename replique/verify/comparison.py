@@ -1,21 +1,25 @@
 """The first place where a recorded reply is not the model's."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
+from replique.batch.context import input_tokens
 from replique.batch.lines import Json
 from replique.errors import RequestError
 from replique.frontend.fields import join_path
 
 _IGNORED = ("id", "created", "created_at", "model", "max_output_tokens", "_request_id")
 """Top-level fields that are not part of the output."""
-_VARYING = ("prompt_tokens_details", "input_tokens_details")
+_VARYING = ("prompt_tokens_details", "input_tokens_details", "cache_read_input_tokens")
 """Prefix cache hits, which differ between runs."""
 _REQUIRED = (
     *("message", "role", "content", "text", "tool_calls", "function", "name", "arguments"),
-    *("finish_reason", "logprobs", "steered", "output", "status", "type"),
+    *("finish_reason", "logprobs", "steered", "output", "status", "type", "input", "thinking"),
 )
 """A record may leave out any other field, since a later release may add some."""
+_WRITTEN_BY_MODEL = ("input", "arguments")
+"""Objects of which a record may leave out nothing."""
 
 
 def outputs(reply: Json) -> list[list[int]]:
@@ -38,7 +42,13 @@ def first_difference(recorded: Json, replayed: Json) -> str | None:
         if difference := _token_difference(*pair):
             return f"choice {index}: {difference}" if len(replayed_ids) > 1 else difference
     stated = {name: value for name, value in recorded.items() if name not in _IGNORED}
-    return _difference("", stated, replayed)
+    return _difference("", _as_if_uncached(stated), _as_if_uncached(replayed))
+
+
+def _as_if_uncached(reply: Json) -> Json:
+    with suppress(LookupError, TypeError):
+        return reply | {"usage": reply["usage"] | {"input_tokens": input_tokens(reply["usage"])}}
+    return reply
 
 
 def _token_difference(recorded: list[int], replayed: list[int]) -> str | None:
@@ -53,7 +63,8 @@ def _token_difference(recorded: list[int], replayed: list[int]) -> str | None:
 
 
 def _difference(path: str, recorded: Any, replayed: Any) -> str | None:
-    if isinstance(recorded, dict) and isinstance(replayed, dict):
+    is_ours = path.rpartition(".")[2] not in _WRITTEN_BY_MODEL
+    if is_ours and isinstance(recorded, dict) and isinstance(replayed, dict):
         # Clients write null for the fields that a reply did not have.
         steps = [
             name

@@ -22,3 +22,13 @@ def client(http):
     url = str(http.base_url.join("/v1"))
     with OpenAI(base_url=url, api_key="-", max_retries=0, _strict_response_validation=True) as sdk:
         yield sdk
+
+
+@pytest.fixture(scope="module")
+def anthropic_client(http):
+    """Anthropic's SDK, which checks replies in the same way."""
+    from anthropic import Anthropic
+
+    checked = {"max_retries": 0, "_strict_response_validation": True}
+    with Anthropic(base_url=str(http.base_url), api_key="-", **checked) as sdk:
+        yield sdk

@@ -9,11 +9,13 @@ import pytest
 from tests.support.templates import call, say, tool
 
 CHAT, COMPLETIONS, RESPONSES = "/v1/chat/completions", "/v1/completions", "/v1/responses"
+MESSAGES = "/v1/messages"
 TOOL = tool("add", a={"type": "integer"})
 MINIMAL = {
     CHAT: {"messages": [say("user", "Hi")]},
     COMPLETIONS: {"prompt": "Hi"},
     RESPONSES: {"input": "Hi"},
+    MESSAGES: {"messages": [say("user", "Hi")]},
     "/tokenize": {},
     "/detokenize": {},
     "/generate": {"text": "Hi"},
@@ -115,8 +117,7 @@ REFUSALS = [
     (RESPONSES, {"input": [say("user", [{"type": "input_image"}])]}, "input[0].content[0].type"),
     (RESPONSES, {"input": [{"type": "item_reference", "id": "a"}]}, "input[0].type"),
     (RESPONSES, {"previous_response_id": "resp_1"}, "previous_response_id"),
-    (RESPONSES, {"store": True}, "store"),
-    (RESPONSES, {"tools": [{"type": "web_search"}]}, "tools[0].type"),
+    (RESPONSES, {"tools": [{"type": "functoin"}]}, "tools[0].type"),
     (RESPONSES, {"max_output_tokens": 10**6}, "max_output_tokens"),
     (RESPONSES, {"text": {"format": {"type": "json_schema"}}}, "text.format.schema"),
     (RESPONSES, {"input": [{"type": "function_call", "name": "a"}] * 1025}, "input[1024]"),
@@ -205,6 +206,7 @@ def test_more_prompt_logprobs_than_a_gateway_can_hold_are_refused(http, stream):
         (COMPLETIONS, {"max_tokens": 8192}),
         (CHAT, {"max_completion_tokens": 8190}),
         (RESPONSES, {"max_output_tokens": 10**6}),
+        (MESSAGES, {"max_tokens": 10**6}),
         ("/generate", {"sampling_params": {"max_new_tokens": 9000}}),
     ],
 )
@@ -232,7 +234,26 @@ HISTORY = [
 ]
 SAMPLING = {"stop": ["a"], "logit_bias": {"5": 1}, "seed": 1, "n": 1, "max_tokens": 4, "top_k": 2}
 SHAPE = {"type": "json_schema", "json_schema": {"schema": {"properties": {"a": {}}}}}
+SUM = {"name": "add", "input_schema": TOOL["function"]["parameters"]}
+CUSTOM = {"type": "custom", "name": "c", "format": {"type": "text"}}
+TURNS = [
+    say("user", [{"type": "document", "title": "t", "source": {"type": "text", "data": "a"}}]),
+    say("assistant", [{"type": "thinking", "thinking": ""}, {"type": "tool_use", "name": "add"}]),
+    say(
+        "user", [{"type": "tool_result", "content": [{"type": "tool_reference", "tool_name": "a"}]}]
+    ),
+    say("system", [{"type": "tool_addition", "tool": {"type": "tool_reference", "name": "add"}}]),
+]
 RICH = {
+    MESSAGES: {
+        "system": [{"type": "text", "text": "a"}],
+        "messages": TURNS,
+        "tools": [{**SUM, "input_examples": [{}]}, {"type": "bash_20250124", "name": "bash"}],
+        "tool_choice": {"type": "auto", "disable_parallel_tool_use": True},
+        "output_config": {"effort": "low", "format": {"type": "json_schema", "schema": {}}},
+        "context_management": {"edits": [{"keep": "all"}]},
+        "stream": True,
+    },
     CHAT: {
         **SAMPLING,
         "messages": HISTORY,
@@ -247,9 +268,22 @@ RICH = {
     },
     COMPLETIONS: {**SAMPLING, "prompt": [[5]], "echo": True, "logprobs": 1, "draft_token_ids": [5]},
     RESPONSES: {
-        "input": [say("user", "a"), {"type": "function_call", "name": "add", "arguments": "{}"}],
-        "tools": [{"type": "function", **TOOL["function"]}],
-        "tool_choice": {"type": "function", "name": "add"},
+        "input": [
+            say("user", "a"),
+            {"type": "function_call", "name": "add", "arguments": "{}"},
+            {"type": "custom_tool_call", "namespace": "n", "name": "c", "input": "a"},
+            {"type": "tool_search_output", "tools": [CUSTOM]},
+        ],
+        "tools": [
+            {"type": "function", **TOOL["function"]},
+            {"type": "namespace", "name": "n", "description": "d", "tools": [CUSTOM]},
+            {"type": "tool_search", "execution": "client", "description": "d"},
+        ],
+        "tool_choice": {
+            "type": "allowed_tools",
+            "mode": "auto",
+            "tools": [{"type": "function", "name": "add"}, {"type": "namespace", "name": "n"}],
+        },
         "metadata": {"a": 1},
         "stream": True,
     },

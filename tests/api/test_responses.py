@@ -101,4 +101,5 @@ def test_stored_responses_are_refused(client):
 
 @pytest.mark.parametrize("asked", [{"reasoning": {"effort": "low"}}, {"reasoning_effort": "low"}])
 def test_reasoning_effort_reaches_the_template_in_either_spelling(asked):
-    assert ResponsesRequest.parse({"input": "Hi", **asked}).as_chat().reasoning_effort == "low"
+    chat, _ = ResponsesRequest.parse({"input": "Hi", **asked}).as_chat()
+    assert chat.reasoning_effort == "low"

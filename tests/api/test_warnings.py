@@ -13,7 +13,7 @@ CHAT = {"messages": [say("user", "Hello")]}
 @pytest.mark.parametrize("warnings", [[], ["tools[0]: left out"]])
 def test_warnings_are_reported(http, monkeypatch, warnings):
     plain = Toolbox.read([], "auto", True)
-    monkeypatch.setattr(Toolbox, "read", lambda *_: Toolbox([], plain.choice, warnings))
+    monkeypatch.setattr(Toolbox, "of", lambda *_: Toolbox([], plain.choice, warnings))
     chunks = read_events(http.post("/v1/chat/completions", json={**CHAT, "stream": True}))
     events = read_events(http.post("/v1/responses", json={"input": "Hello", "stream": True}))
     (completion,) = scripted_frontend().prepare_chat(Chat.parse(CHAT), Options.parse({}))
@@ -22,6 +22,8 @@ def test_warnings_are_reported(http, monkeypatch, warnings):
         chunks[0],
         http.post("/v1/responses", json={"input": "Hello"}).json(),
         events[-1]["response"],
+        http.post("/v1/messages", json=CHAT).json(),
+        read_events(http.post("/v1/messages", json={**CHAT, "stream": True}))[0]["message"],
         sglang.result(completion)["meta_info"],
     ]
     assert [reply.get("warnings") for reply in replies] == [warnings or None] * len(replies)
