@@ -7,7 +7,7 @@ import numpy as np
 
 from replique.grammar_service.compiler.automata.automaton import CHARACTER, Automaton, State
 from replique.grammar_service.compiler.tokens import walks
-from replique.grammar_service.compiler.tokens.encoding import RAW
+from replique.grammar_service.compiler.tokens.encoding import RAW, is_quoted
 from replique.grammar_service.compiler.tokens.groups import EVERY_GROUP, as_words, groups_of
 from replique.grammar_service.compiler.tokens.sets import ScoredTokens, TokenSet, token_set_of
 from replique.grammar_service.compiler.tokens.trie import ROOT, Int32Array, Nodes, Trie
@@ -52,7 +52,7 @@ class Walker:
         trie, automaton = self._trie, self._automaton
         # A skipped token gets no numbers, and is not followed past the end of the text.
         may_skip = frontier == ROOT and not (pending or columns)
-        may_skip &= automaton.encoding != RAW or self._is_last
+        may_skip &= is_quoted(automaton.encoding) or self._is_last
         safe, around = self._safe_groups(state) if may_skip else (0, [])
         table = _Table(automaton, state, Meter("mask_work", self._max_work), bool(safe), around)
         words = (

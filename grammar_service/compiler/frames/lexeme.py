@@ -18,7 +18,7 @@ from replique.grammar_service.compiler.tokens.encoding import (
     CLOSED,
     INVALID,
     NO_CHARACTER,
-    RAW,
+    is_quoted,
     read_byte,
 )
 from replique.grammar_service.compiler.tokens.sets import ScoredTokens, TokenSet
@@ -48,8 +48,8 @@ class Lexeme(Rule):
         self.automaton = automaton
         self.any_text_state = any_text_state
         self._walker = Walker(scope.trie, automaton, scope.limits.mask_work, is_last)
-        self._idle = (any_text_state, 0, None) if is_last or automaton.encoding != RAW else None
-        self._quoted = automaton.encoding != RAW
+        self._quoted = is_quoted(automaton.encoding)
+        self._idle = (any_text_state, 0, None) if is_last or self._quoted else None
 
     def begin(self, chars_left: int | None = None) -> Position | None:
         """The start position, or None if no text of at most `chars_left` is accepted."""

@@ -19,6 +19,8 @@ CANONICAL = 1
 """A JSON string's content and closing quote, each character written as `json.dumps` writes it."""
 ANY_ESCAPE = 2
 """The same with every escape that JSON has. Only for automata that treat all characters alike."""
+ESCAPED = 3
+"""A part of what CANONICAL reads. As RAW does, it may end anywhere, and has no closing quote."""
 
 INVALID = -1
 CLOSED = -2
@@ -68,6 +70,11 @@ _FOLLOWING, _REMAINING = _escape_tables()
 
 
 @register_jitable
+def is_quoted(encoding: int) -> bool:
+    return encoding in (CANONICAL, ANY_ESCAPE)
+
+
+@register_jitable
 def read_byte(encoding: int, pending: int, byte: int) -> tuple[int, int]:
     """The next `pending` (or INVALID, or CLOSED), and the character that `byte` completes."""
     if pending >= _FIRST_UTF8_PENDING:
@@ -85,6 +92,8 @@ def read_byte(encoding: int, pending: int, byte: int) -> tuple[int, int]:
             return INVALID, NO_CHARACTER
         left = 1 if byte < 0xE0 else 2 if byte < 0xF0 else 3
         return (byte & 0x3F >> left) << 8 | left << 6, NO_CHARACTER
+    if encoding == ESCAPED and (byte < 0x20 or byte in (_QUOTE, _BACKSLASH)):
+        return (CANONICAL if byte == _BACKSLASH else INVALID), NO_CHARACTER
     if encoding != RAW and (byte < 0x20 or byte in (_QUOTE, _BACKSLASH)):
         return (INVALID if byte < 0x20 else CLOSED if byte == _QUOTE else encoding), NO_CHARACTER
     return 0, byte

@@ -13,9 +13,9 @@ from replique.grammar_service.compiler.tokens.encoding import (
     CLOSED,
     INVALID,
     NO_CHARACTER,
-    RAW,
     bytes_to_finish,
     interval_of,
+    is_quoted,
     possible_intervals,
     read_byte,
 )
@@ -147,7 +147,7 @@ def collect(
         characters, size = table[state, CHARACTERS], table[state, BYTES]
         if pending > 0:
             characters, size = _best_ending(starts, classes, table, state, pending)
-        if encoding != RAW and pending != CLOSED:
+        if is_quoted(encoding) and pending != CLOSED:
             size += 1
         min_characters = queue[entry, COUNT] + characters
         most_need = max(most_need, min_characters)
