@@ -36,7 +36,13 @@ class Llguidance:
         self._buffer = self._words.ctypes.data, self._words.nbytes
 
     def json_schema(self, schema: Any) -> "Llguidance":
-        grammar = json.dumps({"grammars": [{"json_schema": schema}]})
+        return self._compile({"json_schema": schema})
+
+    def grammar(self, source: str) -> "Llguidance":
+        return self._compile({"lark_grammar": source})
+
+    def _compile(self, definition: dict[str, Any]) -> "Llguidance":
+        grammar = json.dumps({"grammars": [definition]})
         self._start = self._matcher = self._kind(self._tokenizer, grammar, log_level=0)
         if self._start.is_error():
             raise ValueError(self._start.get_error())
