@@ -22,6 +22,8 @@ _FETCH_WAIT_SECONDS = 0.02
 """How long a new grammar waits for its masks from Redis. Late ones are still used."""
 _VOCABULARY_WAIT_SECONDS = 3.0
 _MAX_FETCHES = 32
+_TOKEN_BYTES, _NODE_BYTES = 100, 60
+"""A trie's memory, for each token and at most for each of their bytes."""
 
 logger = logging.getLogger(__name__)
 
@@ -135,7 +137,13 @@ class CompilerPool:
                 f"the pod already serves {len(self._compilers)} vocabularies; "
                 "raise its --grammar-max-vocabularies"
             )
-        self._retired_counts += _counts(self._compilers.pop(unused))
+        retired = self._compilers.pop(unused)
+        self._retired_counts += _counts(retired)
+        # Its cached grammars keep its trie alive. They are all evicted before this entry is.
+        tokens = retired.vocabulary.tokens
+        self.cache.put(
+            object(), None, _TOKEN_BYTES * len(tokens) + _NODE_BYTES * sum(map(len, tokens))
+        )
 
 
 def _counts(compiler: GrammarCompiler) -> Counter[str]:

@@ -14,6 +14,8 @@ class GrammarServiceConfig:
     """Seconds that an unused entry stays in Redis."""
     max_sessions: int = 65536
     """Open sessions, for all workers together. Further ones go to another pod."""
+    session_bytes: int = 1 << 30
+    """Memory for the open sessions' grammars and waiting calls. Past it, they go elsewhere."""
     max_vocabularies: int = 8
     """Vocabularies held at once. One that no worker uses makes room for a new one."""
     drain_timeout: float = 10.0

@@ -9,8 +9,16 @@ from google.protobuf.message import DecodeError
 
 from replique.core.constraints import GrammarSpec
 from replique.errors import GrammarError, RequestError, UnavailableError
+from replique.grammar_service.admission import MemoryBudget
 from replique.grammar_service.compiler import GrammarCompiler
+from replique.grammar_service.grammar_table import GrammarTable
 from replique.grammar_service.protocol.calls import MAX_DRAFT_TOKENS, Call, Failure, Outcome
+from replique.grammar_service.protocol.limits import (
+    MAX_CALLS,
+    MAX_REQUEST_ID_LENGTH,
+    MAX_SPEC_BYTES,
+    MAX_TOKENS,
+)
 from replique.grammar_service.protocol.wire import AnswerWriter, read_calls
 from replique.grammar_service.scheduler import JobScheduler
 from replique.grammar_service.sessions import SessionGroup
@@ -20,9 +28,9 @@ from replique.proto.grammar_conversions import spec_from_message
 
 HEARTBEAT_SECONDS = 0.5
 
+_MAX_USED_SLOTS = 4096
 _TURN_SECONDS = 0.005
 """After this long on one message, the pod sends what is ready and serves other workers."""
-_MAX_REQUEST_ID_LENGTH = 256
 
 
 class Connection:
@@ -35,14 +43,16 @@ class Connection:
         stats: Stats,
         prefetch: Callable[[GrammarSpec], None],
         max_sessions: int,
+        budget: MemoryBudget,
     ) -> None:
         self._context = context
         self._stats = stats
         self._max_sessions = max_sessions
         self._loop = asyncio.get_running_loop()
         max_draft = min(slots - 1, MAX_DRAFT_TOKENS)
-        self._sessions = SessionGroup(compiler, scheduler, stats, self._defer, prefetch, max_draft)
-        self._writer = AnswerWriter(slots)
+        grammars = GrammarTable(compiler, stats, budget, _parse_spec, prefetch)
+        self._sessions = SessionGroup(grammars, scheduler, stats, self._defer, max_draft)
+        self._writer = AnswerWriter(min(slots, _MAX_USED_SLOTS))
         self._writing = asyncio.Lock()
         self._unsent: list[Outcome] = []
         self._wakeup = asyncio.Event()
@@ -57,8 +67,10 @@ class Connection:
                 if not message.HasField("calls"):
                     raise RequestError("kind", "only calls may follow the handshake")
                 await self._answer(message.calls)
+                del message  # It may be large, and the next may be long in coming.
         finally:
             self._sessions.close_all()
+            del self._sessions  # It refers back to this connection.
             sender.cancel()
             await asyncio.gather(sender, return_exceptions=True)
 
@@ -67,11 +79,12 @@ class Connection:
         self._wakeup.set()
 
     async def _answer(self, message: messages.Calls) -> None:
+        _check_size(message)
         try:
             calls = deque(read_calls(message))
         except ValueError:
             raise RequestError("calls", "its columns must be as long as its counts say") from None
-        opens = {each.session: each for each in message.opens}
+        opens = _read_opens(message)
         while calls:
             self._unsent += self._sessions.answer(self._take(calls, opens), _TURN_SECONDS)
             # Waiting here also stops a worker that does not read from piling up answers.
@@ -79,24 +92,24 @@ class Connection:
         for session in message.closed:
             self._sessions.close(session)
 
-    def _take(self, calls: deque[Call], opens: dict[int, messages.Open]) -> Iterator[Call]:
-        """Open a session only when its call is reached, so that parsing counts towards the turn."""
+    def _take(self, calls: deque[Call], opens: dict[int, tuple[bytes, str]]) -> Iterator[Call]:
+        """Open a session only when its call is reached, so that this counts towards the turn."""
         while calls:
             call = calls.popleft()
-            if call.session not in opens or self._open(opens.pop(call.session)):
+            if call.session not in opens or self._open(call.session, *opens.pop(call.session)):
                 yield call
 
-    def _open(self, message: messages.Open) -> bool:
-        session = message.session
+    def _open(self, session: int, spec: bytes, request_id: str) -> bool:
         self._sessions.close(session)
         try:
             if self._stats.sessions >= self._max_sessions:
                 raise UnavailableError(f"the pod is at its limit of {self._max_sessions} sessions")
-            spec = _parse_spec(message.spec)
+            if len(spec) > MAX_SPEC_BYTES:
+                raise GrammarError("spec", f"may have {MAX_SPEC_BYTES} bytes at most")
+            self._sessions.open(session, spec, request_id)
         except (GrammarError, UnavailableError) as error:
             self._unsent.append(Failure(session, error.with_traceback(None)))
             return False
-        self._sessions.open(session, spec, message.request_id[:_MAX_REQUEST_ID_LENGTH])
         return True
 
     def _defer(self, finish: Callable[[], list[Outcome]]) -> None:
@@ -134,6 +147,28 @@ class Connection:
                 self._stats.slot_writes += len(message.answers.writes)
                 await self._context.write(message)
             self._sent_at = self._loop.time()
+
+
+def _check_size(message: messages.Calls) -> None:
+    for name in ("opens", "sessions", "token_counts", "draft_counts", "max_forced", "closed"):
+        if len(getattr(message, name)) > MAX_CALLS:
+            raise RequestError(f"calls.{name}", f"may have {MAX_CALLS} entries at most")
+    if len(message.tokens) + len(message.drafts) > MAX_TOKENS:
+        raise RequestError("calls.tokens", f"may have {MAX_TOKENS} entries at most, with drafts")
+
+
+def _read_opens(message: messages.Calls) -> dict[int, tuple[bytes, str]]:
+    """Each new session's serialised spec and request id."""
+    opens, specs = {}, list[bytes]()
+    for each in message.opens:
+        if not each.HasField("same_spec_as"):
+            specs.append(each.spec)
+        elif each.same_spec_as < len(specs):
+            specs.append(specs[each.same_spec_as])
+        else:
+            raise RequestError("calls.opens.same_spec_as", "must be the index of an earlier open")
+        opens[each.session] = specs[-1], each.request_id[:MAX_REQUEST_ID_LENGTH]
+    return opens
 
 
 def _parse_spec(serialised: bytes) -> GrammarSpec:

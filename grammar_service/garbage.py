@@ -1,30 +1,55 @@
-"""Chooses when to collect all garbage, since that stops every session while it walks the cache."""
+"""Garbage collection in short pauses: whatever survives one collection is frozen.
+
+A collection stops every session while it visits objects, and a full cache has millions. Frozen
+objects are never visited again, but reference counting still frees them. So the compiler breaks
+its own reference cycles, and a collection of everything is only a last resort against leaks.
+"""
 
 import asyncio
 import gc
+import logging
 import time
 
-from replique.grammar_service.scheduler import JobScheduler
+import psutil
 
-_OBJECT_BYTES = 100
-_NEVER = 2**31 - 1
-_POLL_SECONDS = 0.1
-_MAX_DELAY_SECONDS = 2.0
+from replique.grammar_service.stats import Stats
+
+_THRESHOLDS = (700, 10, 2)
+"""Python then starts a collection, and we freeze its survivors, after about 25,000 new objects."""
+_PERIOD_SECONDS = 0.05
+"""Python counts new objects minus freed ones, so with a full cache it may never start one."""
+
+logger = logging.getLogger(__name__)
 
 
-async def keep_collecting(scheduler: JobScheduler, cache_bytes: int) -> None:
-    """Collect after new objects worth a fifth of the cache, and between compilations if possible.
+async def keep_collecting(stats: Stats, allowance: int) -> None:
+    """Collect everything only once the process has grown by more than `allowance` bytes."""
+    began = 0.0
 
-    Left alone, Python would do so several times within one large compilation.
-    """
-    gc.freeze()  # What exists at start-up is never freed, so no collection need visit it.
-    young, middle, old = gc.get_threshold()
-    gc.set_threshold(young, middle, _NEVER)
-    due = max(old, cache_bytes // 5 // (_OBJECT_BYTES * young * middle))
-    while True:
-        await asyncio.sleep(_POLL_SECONDS)
-        if gc.get_count()[2] >= due:
-            deadline = time.monotonic() + _MAX_DELAY_SECONDS
-            while scheduler.is_busy() and time.monotonic() < deadline:
-                await asyncio.sleep(_POLL_SECONDS)
+    def on_collection(phase: str, facts: dict[str, int]) -> None:
+        nonlocal began
+        if phase == "start":
+            began = time.thread_time()
+            return
+        stats.collections.add(time.thread_time() - began)
+        if facts["generation"] == 2:
+            gc.freeze()
+
+    gc.collect()
+    gc.freeze()
+    gc.set_threshold(*_THRESHOLDS)
+    gc.callbacks.append(on_collection)
+    process = psutil.Process()
+    ceiling = process.memory_info().rss + allowance
+    try:
+        while True:
+            await asyncio.sleep(_PERIOD_SECONDS)
             gc.collect()
+            if (size := process.memory_info().rss) > ceiling:
+                gc.unfreeze()
+                facts = {"resident_bytes": size, "objects_freed": gc.collect()}
+                logger.warning("memory is past its limits; collected everything", extra=facts)
+                # Freed memory is reused, but seldom goes back to the system.
+                ceiling = size + allowance // 8
+    finally:
+        gc.callbacks.remove(on_collection)

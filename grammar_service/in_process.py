@@ -10,7 +10,9 @@ from typing import TYPE_CHECKING
 from replique.core.constraints import GrammarSpec
 from replique.core.vocabulary import Vocabulary
 from replique.errors import UnavailableError
+from replique.grammar_service.admission import MemoryBudget
 from replique.grammar_service.compiler.limits import Limits
+from replique.grammar_service.grammar_table import GrammarTable
 from replique.grammar_service.protocol.calls import Call, Failure, Outcome
 from replique.grammar_service.scheduler import JobScheduler
 from replique.grammar_service.sessions import SessionGroup
@@ -94,7 +96,9 @@ class InProcessPod:
             self._post(partial(self._on_loaded, compiler))
 
     def _on_loaded(self, compiler: "GrammarCompiler") -> list[Outcome]:
-        self._sessions = SessionGroup(compiler, self._scheduler, Stats(), self._post)
+        stats = Stats()
+        grammars = GrammarTable(compiler, stats, MemoryBudget())
+        self._sessions = SessionGroup(grammars, self._scheduler, stats, self._post)
         for session, (spec, request_id) in self._opens.items():
             self._sessions.open(session, spec, request_id)
         calls, self._opens, self._calls = self._calls, {}, {}

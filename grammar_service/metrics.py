@@ -11,6 +11,7 @@ from prometheus_client.core import (
 )
 from prometheus_client.registry import Collector
 
+from replique.grammar_service.admission import MemoryBudget
 from replique.grammar_service.compiler_pool import CompilerPool
 from replique.grammar_service.stats import BUCKETS, Durations, Stats
 
@@ -18,7 +19,10 @@ _PREFIX = "replique_grammar_"
 
 
 class PodCollector(Collector):
-    def __init__(self, stats: Stats, compilers: CompilerPool, cache_budget: int) -> None:
+    def __init__(
+        self, stats: Stats, compilers: CompilerPool, cache_budget: int, budget: MemoryBudget
+    ) -> None:
+        self._budget = budget
         self._stats = stats
         self._compilers = compilers
         self._cache_budget = cache_budget
@@ -27,6 +31,7 @@ class PodCollector(Collector):
         stats, compilers = self._stats, self._compilers
         for name, meaning, value in (
             ("sessions", "Open sessions.", stats.sessions),
+            ("session_bytes", "Memory reserved by open sessions.", self._budget.used),
             ("streams", "Connected workers.", stats.streams),
             ("vocabularies", "Vocabularies held.", len(compilers)),
             ("cache_bytes", "Memory held by cached grammars and masks.", compilers.cache.size),
@@ -55,6 +60,7 @@ class PodCollector(Collector):
         yield lookups
         yield _histogram("compile_seconds", "Time to compile or refuse a grammar.", stats.compiles)
         yield _histogram("mask_seconds", "Time to advance a session and mask it.", stats.calls)
+        yield _histogram("gc_seconds", "CPU time of one garbage collection.", stats.collections)
 
 
 def _histogram(name: str, meaning: str, durations: Durations) -> Metric:

@@ -11,16 +11,21 @@ from collections import deque
 from collections.abc import Callable, Hashable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from enum import Enum, auto
 
 from replique.grammar_service.compiler.work import checkpoint_hook
 
 MAX_STARTED_JOBS = 64
-"""Counted apart for urgent jobs and for others. A started job holds a thread; the rest queue."""
+"""For each kind of job. A started job holds a thread; the rest queue."""
 
 _HEAD_START_SECONDS = 0.05
-"""An urgent job is ranked as if it had run for this much less."""
+"""A mask is ranked as if it had run for this much less."""
 _LONG_SECONDS = 0.1
 """Jobs that have run this long finish in order of arrival, so that few hold much memory at once."""
+_ENDLESS_SECONDS = 2.0
+"""No compilation takes this long. A job that does goes behind all the others."""
+_STALL_SECONDS = 0.02
+"""A job that uses this much CPU time with no checkpoint loses its turn, but cannot be stopped."""
 _SLICE_SECONDS = 0.005
 """How long a job runs before one that has run for less may take over."""
 _YIELD_SECONDS = 0.00025
@@ -33,34 +38,50 @@ class Interrupted(BaseException):
     """Raised at a checkpoint, to stop work that is too slow for its thread or no longer wanted."""
 
 
+class JobKind(Enum):
+    """Each kind has threads of its own, so that a flood of one kind does not block the rest."""
+
+    MASK = auto()
+    """One step of a running request."""
+    COMPILE = auto()
+    BULK = auto()
+    """A call with many tokens, such as the replay of a session that has moved here."""
+
+
 @dataclass(eq=False, slots=True)
 class Job:
-    work: Callable[[Callable[[], None]], None]
+    work: Callable[[Callable[[], None]], None] | None
     """Is given the checkpoint function, to call in any long loop outside the compiler."""
     prepare: Callable[[], None] | None = None
     """Runs before `work`, beside other jobs. It may wait for I/O, but must not compute."""
-    urgent: bool = False
-    """True for a mask that a running request waits for, and false for a compilation."""
+    kind: JobKind = JobKind.COMPILE
     cancelled: bool = False
     seconds: float = 0.0
     arrival: float = field(default_factory=time.monotonic)
 
     def rank(self) -> tuple[float, float]:
         """The lowest runs next."""
-        return min(self.seconds - self.urgent * _HEAD_START_SECONDS, _LONG_SECONDS), self.arrival
+        if self.seconds > _ENDLESS_SECONDS:
+            return _ENDLESS_SECONDS, self.arrival
+        head_start = _HEAD_START_SECONDS if self.kind is JobKind.MASK else 0
+        return min(self.seconds - head_start, _LONG_SECONDS), self.arrival
+
+    def cancel(self) -> None:
+        """Stop it at its next checkpoint, and let go of all that it refers to."""
+        self.cancelled, self.work, self.prepare = True, None, None
 
 
 class JobScheduler:
     """Runs one job at a time, in slices, preferring those that have run the least so far."""
 
     def __init__(self) -> None:
-        self._threads = {
-            urgent: ThreadPoolExecutor(MAX_STARTED_JOBS, "grammar") for urgent in (False, True)
-        }
+        self._threads = {kind: ThreadPoolExecutor(MAX_STARTED_JOBS, "grammar") for kind in JobKind}
         self._lock = threading.Lock()
         self._queues: dict[Hashable, deque[Job]] = {}
         self._waiting: dict[Job, threading.Event] = {}
         self._running: Job | None = None
+        self._checked_in = 0.0
+        """The process's CPU time when the running job last reached a checkpoint."""
         self._unpaused = threading.Event()
         self._unpaused.set()
         self._closed = False
@@ -72,10 +93,7 @@ class JobScheduler:
             queue = self._queues.setdefault(key, deque())
             queue.append(job)
             if len(queue) == 1:
-                self._threads[job.urgent].submit(self._run_queue, key, queue)
-
-    def is_busy(self) -> bool:
-        return bool(self._queues)
+                self._threads[job.kind].submit(self._run_queue, key, queue)
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
@@ -97,7 +115,7 @@ class JobScheduler:
             with contextlib.suppress(Interrupted):
                 self._run(queue[0])
             with self._lock:
-                queue.popleft()
+                queue.popleft().cancel()  # Its work may refer back to it.
                 if not queue:
                     del self._queues[key]
                     return
@@ -116,23 +134,26 @@ class JobScheduler:
                 return
             check_cancelled()
             job.seconds += now - yielded_at
-            if job.seconds - slice_began > _SLICE_SECONDS:
+            if job.seconds - slice_began > _SLICE_SECONDS or self._running is not job:
                 slice_began = job.seconds
                 self._switch(leaving=job, joining=job)
             if self._unpaused.is_set():
                 time.sleep(1e-6)
             else:
                 self._unpaused.wait(_MAX_PAUSE_SECONDS)
+            self._checked_in = time.process_time()
             yielded_at = time.perf_counter()
 
-        check_cancelled()
-        if job.prepare is not None:
-            job.prepare()
+        work, prepare = job.work, job.prepare
+        if work is None or self._closed:
+            return
+        if prepare is not None:
+            prepare()
         self._switch(joining=job)
         yielded_at = time.perf_counter()
         try:
             with checkpoint_hook(checkpoint):
-                job.work(checkpoint)
+                work(checkpoint)
         finally:
             self._switch(leaving=job)
 
@@ -142,9 +163,15 @@ class JobScheduler:
         with self._lock:
             if joining is not None:
                 self._waiting[joining] = turn
-            if self._running is leaving:
-                self._running = min(self._waiting, key=Job.rank, default=None)
-                if self._running is not None:
-                    self._waiting.pop(self._running).set()
-        if joining is not None:
-            turn.wait()
+            if self._running is leaving or self._running is None:
+                self._run_next()
+        while joining is not None and not turn.wait(_STALL_SECONDS):
+            with self._lock:
+                if self._waiting and time.process_time() - self._checked_in > _STALL_SECONDS:
+                    self._run_next()
+
+    def _run_next(self) -> None:
+        self._running = min(self._waiting, key=Job.rank, default=None)
+        self._checked_in = time.process_time()
+        if self._running is not None:
+            self._waiting.pop(self._running).set()

@@ -13,6 +13,7 @@ from prometheus_client import CollectorRegistry
 
 from replique.core.vocabulary import Vocabulary
 from replique.errors import RequestError, UnavailableError
+from replique.grammar_service.admission import MemoryBudget
 from replique.grammar_service.compiler_pool import CompilerPool
 from replique.grammar_service.config import GrammarServiceConfig
 from replique.grammar_service.connection import Connection
@@ -32,6 +33,8 @@ MAX_SLOTS = 2**16
 
 _HANDSHAKE_SECONDS = 30.0
 _SWITCH_SECONDS = 0.0005
+_VOCABULARIES_AND_SESSIONS_BYTES = 512 << 20
+"""A generous guess at what a busy pod holds outside its cache."""
 
 logger = logging.getLogger(__name__)
 
@@ -43,16 +46,17 @@ async def serve_grammar(
     stop: asyncio.Event,
 ) -> None:
     """Serve masks until `stop` is set, then drain. It changes process-wide settings."""
-    stats, scheduler = Stats(), JobScheduler()
+    stats, scheduler, budget = Stats(), JobScheduler(), MemoryBudget(config.session_bytes)
     compilers = CompilerPool(config, stats)
-    registry.register(PodCollector(stats, compilers, config.limits.cache_bytes))
+    registry.register(PodCollector(stats, compilers, config.limits.cache_bytes, budget))
     await asyncio.to_thread(warm_up)
     logger.info("compiler warmed up", extra={"grammar_version": GRAMMAR_VERSION})
-    collecting = asyncio.create_task(keep_collecting(scheduler, config.limits.cache_bytes))
+    allowance = 2 * config.limits.cache_bytes + _VOCABULARIES_AND_SESSIONS_BYTES
+    collecting = asyncio.create_task(keep_collecting(stats, allowance))
     # Redis calls and indexing a vocabulary have no checkpoints, so the GIL must switch often.
     sys.setswitchinterval(_SWITCH_SECONDS)
 
-    servicer = GrammarServicer(compilers, scheduler, stats, config.max_sessions)
+    servicer = GrammarServicer(compilers, scheduler, stats, config.max_sessions, budget)
     add_GrammarServicer_to_server(servicer, server.grpc)
     await server.start(SERVICE, healthy=lambda: not stop.is_set())
     publishing = asyncio.create_task(compilers.keep_publishing())
@@ -70,12 +74,18 @@ async def serve_grammar(
 
 class GrammarServicer:
     def __init__(
-        self, compilers: CompilerPool, scheduler: JobScheduler, stats: Stats, max_sessions: int
+        self,
+        compilers: CompilerPool,
+        scheduler: JobScheduler,
+        stats: Stats,
+        max_sessions: int,
+        budget: MemoryBudget,
     ) -> None:
         self._compilers = compilers
         self._scheduler = scheduler
         self._stats = stats
         self._max_sessions = max_sessions
+        self._budget = budget
         self._connections: set[Connection] = set()
         self._draining = False
         self._drained = asyncio.Event()
@@ -83,12 +93,15 @@ class GrammarServicer:
     async def Masks(self, _: object, context: grpc.aio.ServicerContext) -> None:
         try:
             await self._serve(context)
+            return
         except RequestError as error:
-            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
+            ending = grpc.StatusCode.INVALID_ARGUMENT, str(error)
         except DecodeError:
-            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "message: is not a WorkerMessage")
+            ending = grpc.StatusCode.INVALID_ARGUMENT, "message: is not a WorkerMessage"
         except UnavailableError as error:
-            await context.abort(grpc.StatusCode.UNAVAILABLE, str(error))
+            ending = grpc.StatusCode.UNAVAILABLE, str(error)
+        # Outside the handlers, or gRPC would keep the error, and through it the whole message.
+        await context.abort(*ending)
 
     async def drain(self, timeout: float) -> None:
         """Tell the workers to leave, and go on answering until they have."""
@@ -122,6 +135,7 @@ class GrammarServicer:
                 self._stats,
                 prefetch,
                 self._max_sessions,
+                self._budget,
             )
             self._connections.add(connection)
             self._stats.streams += 1

@@ -31,6 +31,7 @@ class Stats:
     slot_writes: int = 0
     compiles: Durations = field(default_factory=Durations)
     calls: Durations = field(default_factory=Durations)
+    collections: Durations = field(default_factory=Durations)
     redis_lookups: Counter[tuple[str, str]] = field(default_factory=Counter)
     """By kind of entry and result."""
     redis_corrupt_entries: int = 0

@@ -88,7 +88,7 @@ class RedisStore:
         if not self.is_backing_off():
             with self._guard(key):
                 pipeline = self._redis.pipeline(transaction=False)
-                entries, _ = pipeline.hgetall(key).expire(key, self._ttl).execute()
+                entries, _ = _execute(pipeline.hgetall(key).expire(key, self._ttl))
                 for state, stored in entries.items():
                     if (mask := _verify_checksum(key, state, stored)) is not None:
                         states[state] = mask
@@ -115,7 +115,7 @@ class RedisStore:
                     stored = {state: _add_checksum(key, state, states[state]) for state in kept}
                     pipeline.hset(key, mapping=stored)
                 pipeline.expire(key, self._ttl)
-            pipeline.execute()
+            _execute(pipeline)
 
     def close(self) -> None:
         self._redis.close()
@@ -133,13 +133,20 @@ class RedisStore:
             self._backoff_until = time.monotonic() + _BACKOFF_SECONDS
             if not self._failing:
                 self._failing = True
-                # A failed pipeline's message quotes its command, and so part of a grammar.
-                reason = str(error).rpartition("caused error: ")[2]
-                logger.warning("Redis failed; going on without it", extra={"reason": reason})
+                logger.warning("Redis failed; going on without it", extra={"reason": str(error)})
         else:
             if self._failing:
                 self._failing = False
                 logger.info("Redis answers again")
+
+
+def _execute(pipeline: Any) -> list[Any]:
+    """The client's own error would quote the failed command, and so part of a grammar."""
+    replies = pipeline.execute(raise_on_error=False)
+    for reply in replies:
+        if isinstance(reply, Exception):
+            raise reply
+    return replies
 
 
 def _key(kind: str, name: str) -> bytes:
@@ -167,4 +174,5 @@ def _read_vocabulary(payload: bytes | None, digest: str) -> Vocabulary | None:
 
 
 def _is_wrong_type(reply: object) -> bool:
-    return isinstance(reply, redis.ResponseError) and "WRONGTYPE" in str(reply)
+    """Redis's protocol gives an error's code as its first word. The client has no type for this."""
+    return isinstance(reply, redis.ResponseError) and str(reply).startswith("WRONGTYPE ")

@@ -1,6 +1,8 @@
 """Constraints and vocabularies to and from their protobuf messages."""
 
+from collections.abc import Callable, Sequence
 from itertools import accumulate, pairwise
+from typing import TypeVar
 
 from replique.core.constraints import (
     Choice,
@@ -21,12 +23,18 @@ from replique.proto import grammar_pb2 as messages
 
 # Protobuf parsers stop at 100 nested messages, and a constraint takes up to two a level.
 MAX_CONSTRAINT_DEPTH = 32
+MAX_CONSTRAINT_PARTS = 2**16
+MAX_CHOICES = 2**18
 MAX_VOCABULARY_SIZE = 2**20
+MAX_VOCABULARY_BYTES = 6 * 2**20
 MAX_TOKEN_BYTES = 4096
+
+_Part = TypeVar("_Part")
 
 
 def spec_to_message(spec: GrammarSpec) -> messages.GrammarSpec:
     """Raise a `GrammarError` for what no message can hold."""
+    _check_size(spec.constraint, _contents)
     message = messages.GrammarSpec()
     if spec.finish_within is not None:
         message.finish_within = _unsigned("finish_within", spec.finish_within)
@@ -35,7 +43,8 @@ def spec_to_message(spec: GrammarSpec) -> messages.GrammarSpec:
 
 
 def spec_from_message(message: messages.GrammarSpec) -> GrammarSpec:
-    """Raise a `GrammarError` if a constraint is missing or nested too deeply."""
+    """Raise a `GrammarError` if a constraint is missing, too large or nested too deeply."""
+    _check_size(message.constraint, _message_contents)
     finish_within = message.finish_within if message.HasField("finish_within") else None
     return GrammarSpec(_read(message.constraint, depth=1), finish_within)
 
@@ -59,7 +68,9 @@ def vocabulary_from_message(message: messages.Vocabulary) -> Vocabulary:
         )
     if sum(lengths) != len(spellings):
         raise RequestError("vocabulary.spellings", "must be as long as the lengths add up to")
-    if max(ends, default=0) >= len(lengths):
+    if len(spellings) > MAX_VOCABULARY_BYTES:
+        raise RequestError("vocabulary.spellings", f"may have {MAX_VOCABULARY_BYTES} bytes at most")
+    if len(ends) > len(lengths) or max(ends, default=0) >= len(lengths):
         raise RequestError("vocabulary.eos_token_ids", "must be inside the vocabulary")
     bounds = pairwise(accumulate(lengths, initial=0))
     return Vocabulary(tuple(spellings[start:end] for start, end in bounds), tuple(ends))
@@ -140,6 +151,39 @@ def _field(
     message: messages.JsonSchema | messages.Regex | messages.Choice | messages.Ebnf, default: str
 ) -> str:
     return message.field if message.HasField("field") else default
+
+
+def _check_size(root: _Part, contents: Callable[[_Part], tuple[Sequence[_Part], int]]) -> None:
+    """Count before converting, which would take seconds for the millions that a message holds."""
+    parts, choices = [root], 0
+    for part in parts:
+        inner, options = contents(part)
+        if len(parts) + len(inner) > MAX_CONSTRAINT_PARTS:
+            raise GrammarError("grammar", f"may have {MAX_CONSTRAINT_PARTS} parts at most")
+        if (choices := choices + options) > MAX_CHOICES:
+            raise GrammarError("choice", f"may have {MAX_CHOICES} options at most")
+        parts += inner
+
+
+def _contents(constraint: Constraint) -> tuple[Sequence[Constraint], int]:
+    """The constraints inside it, and its count of options."""
+    match constraint:
+        case Concat(parts) | Either(parts):
+            return parts, 0
+        case Repeat(part) | FreeText(_, part):
+            return [part], 0
+    return (), len(constraint.options) if isinstance(constraint, Choice) else 0
+
+
+def _message_contents(message: messages.Constraint) -> tuple[Sequence[messages.Constraint], int]:
+    match message.WhichOneof("kind"):
+        case "concat" | "either" as kind:
+            return getattr(message, kind).parts, 0
+        case "repeat":
+            return [message.repeat], 0
+        case "free_text":
+            return [message.free_text.then], 0
+    return (), len(message.choice.options)
 
 
 def _check_depth(depth: int) -> None:

@@ -164,14 +164,16 @@ class Calls(_message.Message):
     def __init__(self, opens: _Optional[_Iterable[_Union[Open, _Mapping]]] = ..., sessions: _Optional[_Iterable[int]] = ..., token_counts: _Optional[_Iterable[int]] = ..., draft_counts: _Optional[_Iterable[int]] = ..., max_forced: _Optional[_Iterable[int]] = ..., tokens: _Optional[_Iterable[int]] = ..., drafts: _Optional[_Iterable[int]] = ..., closed: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Open(_message.Message):
-    __slots__ = ("session", "spec", "request_id")
+    __slots__ = ("session", "spec", "request_id", "same_spec_as")
     SESSION_FIELD_NUMBER: _ClassVar[int]
     SPEC_FIELD_NUMBER: _ClassVar[int]
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+    SAME_SPEC_AS_FIELD_NUMBER: _ClassVar[int]
     session: int
     spec: bytes
     request_id: str
-    def __init__(self, session: _Optional[int] = ..., spec: _Optional[bytes] = ..., request_id: _Optional[str] = ...) -> None: ...
+    same_spec_as: int
+    def __init__(self, session: _Optional[int] = ..., spec: _Optional[bytes] = ..., request_id: _Optional[str] = ..., same_spec_as: _Optional[int] = ...) -> None: ...
 
 class Answers(_message.Message):
     __slots__ = ("sessions", "draft_counts", "drafts", "slots", "complete", "steered", "writes", "failures")

@@ -47,6 +47,7 @@ class Grammar:
             raise GrammarError(self.field, str(error)) from None
         except RecursionError:
             raise GrammarError(self.field, "nests too deeply; simplify it") from None
+        self._owners = factory.rules, lexicon  # Freeing these empties the rules and the trie.
         self.stacks = push((root.start, lexicon.ending), ())
         self.min_length = root.min_length
         """The length in bytes of a short valid output."""

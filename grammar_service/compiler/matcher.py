@@ -58,6 +58,10 @@ class Matcher:
         self._packed: tuple[Mask, bool] | None = None
         self._is_steered = False
 
+    @property
+    def grammar(self) -> Grammar:
+        return self._grammar
+
     def mask(self) -> Int32Array:
         """The allowed tokens, read-only: token t is bit t % 32 of word t // 32."""
         if self._mask is None:

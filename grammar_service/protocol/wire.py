@@ -7,11 +7,14 @@ from typing import TypeVar
 
 from replique.errors import GrammarError, RequestError, UnavailableError, encodable
 from replique.grammar_service.protocol.calls import Answer, Call, Failure, Outcome
+from replique.grammar_service.protocol.limits import MAX_ERROR_LENGTH
 from replique.grammar_service.protocol.packing import Mask
 from replique.grammar_service.protocol.slots import SlotTable
 from replique.proto import grammar_pb2 as messages
 
 _MESSAGE_BYTES = 2**22
+_MASK_BYTES = 64
+"""What a mask that is not sent whole is counted as, to bound the time that a message takes."""
 
 _Item = TypeVar("_Item")
 _Record = TypeVar("_Record", Call, Answer)
@@ -52,15 +55,17 @@ class AnswerWriter:
         size, place = 0, self._table.place
         for outcome in outcomes:
             if isinstance(outcome, Failure):
-                message.failures.append(_failure_to_message(outcome))
-                continue
-            answers.append(outcome)
-            for key, packed, _ in outcome.masks:
-                slot, is_new = place(key)
-                if is_new:
-                    message.writes.add(position=len(slots), mask=packed)
-                    size += len(packed)
-                slots.append(slot)
+                message.failures.append(failure := _failure_to_message(outcome))
+                size += failure.ByteSize()
+            else:
+                answers.append(outcome)
+                for key, packed, _ in outcome.masks:
+                    slot, is_new = place(key)
+                    if is_new:
+                        message.writes.add(position=len(slots), mask=packed)
+                        size += len(packed)
+                    slots.append(slot)
+                size += _MASK_BYTES * len(outcome.masks)
             if size >= _MESSAGE_BYTES:
                 break
         if answers:
@@ -129,8 +134,13 @@ def _failure_to_message(failure: Failure) -> messages.Failure:
     session, error = failure
     if not isinstance(error, RequestError):
         return messages.Failure(session=session, kind="KIND_UNAVAILABLE", reason=str(error))
-    field, reason = encodable(error.field), encodable(error.reason)
+    field, reason = encodable(_shortened(error.field)), encodable(_shortened(error.reason))
     return messages.Failure(session=session, kind="KIND_REFUSED", field=field, reason=reason)
+
+
+def _shortened(text: str) -> str:
+    half = MAX_ERROR_LENGTH // 2 - 2
+    return text if len(text) <= MAX_ERROR_LENGTH else f"{text[:half]}...{text[-half:]}"
 
 
 def _failure_from_message(message: messages.Failure) -> Failure:

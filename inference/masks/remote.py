@@ -4,6 +4,7 @@ A session's masks depend on its spec and its tokens alone. Both stay here, so a 
 any pod without changing a token.
 """
 
+import functools
 import logging
 import queue
 import time
@@ -14,20 +15,19 @@ from dataclasses import dataclass
 from replique.core.constraints import GrammarSpec
 from replique.core.vocabulary import Vocabulary
 from replique.errors import GrammarError, RepliqueError, UnavailableError
-from replique.grammar_service.protocol.calls import Answer, Call, Outcome
-from replique.grammar_service.protocol.wire import write_calls
+from replique.grammar_service.protocol.calls import MAX_DRAFT_TOKENS, Answer, Call, Outcome
+from replique.grammar_service.protocol.limits import MAX_TOKENS
+from replique.inference.masks.outbox import Outbox, serialise
 from replique.inference.masks.pods import PodPool
 from replique.inference.masks.rows import RowTable
 from replique.inference.masks.source import MaskUpdate
 from replique.inference.masks.stream import PodStream
-from replique.proto import grammar_pb2 as messages
-from replique.proto.grammar_conversions import spec_to_message
-from replique.runtime.rpc import MAX_MESSAGE_BYTES, Security
+from replique.runtime.rpc import Security
 
 MAX_LOST_PODS = 5
 """A call fails once this many pods have died on it, since it may be what kills them."""
 
-_MAX_SPEC_BYTES = MAX_MESSAGE_BYTES // 4
+_CACHED_SPECS = 8
 _FULL_POD_SECONDS = 1.0
 
 logger = logging.getLogger(__name__)
@@ -75,6 +75,8 @@ class RemoteMasks:
             queue.SimpleQueue()
         )
         self._check_due = False
+        # The choices of one request come one after another, and share one copy of their spec.
+        self._serialise = functools.lru_cache(_CACHED_SPECS)(serialise)
         self.pods = PodPool(
             addresses,
             security or Security(),
@@ -93,10 +95,8 @@ class RemoteMasks:
         max_forced: int = 0,
         request_id: str = "",
     ) -> None:
-        try:
-            serialised = _serialise(spec)
-        except GrammarError as error:
-            self._fail(session, error)
+        if isinstance(serialised := self._serialise(spec), GrammarError):
+            self._fail(session, serialised.at(serialised.field))
             self._wake()
             return
         self._sessions[session] = _Session(serialised, request_id, [])
@@ -108,7 +108,7 @@ class RemoteMasks:
         state = self._sessions.get(session)
         if state is not None:  # Otherwise it has failed, and the next poll reports that.
             state.tokens += tokens
-            state.draft, state.max_forced = tuple(draft), max_forced
+            state.draft, state.max_forced = tuple(draft[:MAX_DRAFT_TOKENS]), max_forced
             state.asked_at = time.monotonic()
             self._unsent[session] = state
 
@@ -119,23 +119,30 @@ class RemoteMasks:
             self._wake()
 
     def flush(self) -> None:
-        batches: defaultdict[PodStream, _Batch] = defaultdict(_Batch)
+        outboxes: dict[PodStream, Outbox] = {}
         unsent, self._unsent = self._unsent, {}
         for session, state in unsent.items():
-            if (stream := state.stream) is None:
-                if (stream := self._place(session, state)) is None:
-                    self._unsent[session] = state
-                    continue
-                if batches[stream].spec_bytes > _MAX_SPEC_BYTES:
-                    stream.send(batches.pop(stream).finish())
-                batches[stream].open(session, state)
-            tokens, state.sent_tokens = state.tokens[state.sent_tokens :], len(state.tokens)
-            batches[stream].calls.append(Call(session, tokens, state.draft, state.max_forced))
+            is_new = state.stream is None
+            if len(state.tokens) - state.sent_tokens > MAX_TOKENS - MAX_DRAFT_TOKENS:
+                self._fail(session, UnavailableError("The output is too long to send to a pod."))
+                self._wake()
+            elif (stream := state.stream or self._place(session, state)) is None:
+                self._unsent[session] = state
+            else:
+                outbox = outboxes.get(stream) or outboxes.setdefault(stream, Outbox(stream.send))
+                tokens, state.sent_tokens = state.tokens[state.sent_tokens :], len(state.tokens)
+                call = Call(session, tokens, state.draft, state.max_forced)
+                if is_new:
+                    outbox.open(call, state.spec, state.request_id)
+                else:
+                    outbox.call(call)
         for stream, closed in self._closed.items():
-            batches[stream].closed = closed
+            outbox = outboxes.setdefault(stream, Outbox(stream.send))
+            for session in closed:
+                outbox.close(session)
         self._closed.clear()
-        for stream, batch in batches.items():
-            stream.send(batch.finish())
+        for outbox in outboxes.values():
+            outbox.flush()
 
     def poll(self, timeout: float) -> MaskUpdate:
         deadline = time.monotonic() + timeout
@@ -223,14 +230,14 @@ class RemoteMasks:
         stream = min(candidates, key=lambda stream: (len(stream.sessions), stream.chosen_at))
         stream.chosen_at = now
         stream.sessions.add(session)
-        state.stream, state.sent_tokens = stream, 0
+        state.stream = stream
         return stream
 
     def _detach(self, session: int, state: _Session) -> None:
         """Leave the session without a pod. Its next call, or its unanswered one, reopens it."""
         if state.stream is not None:
             state.stream.sessions.discard(session)
-            state.stream = None
+            state.stream, state.sent_tokens = None, 0
         if state.asked_at is not None:
             self._unsent[session] = state
 
@@ -244,30 +251,3 @@ class RemoteMasks:
     def _fail(self, session: int, error: RepliqueError) -> None:
         self._drop(session)
         self._rows.fail(session, error)
-
-
-class _Batch:
-    """One message to one pod, as it is filled."""
-
-    def __init__(self) -> None:
-        self.calls: list[Call] = []
-        self.closed: list[int] = []
-        self.spec_bytes = 0
-        self._message = messages.WorkerMessage()
-
-    def open(self, session: int, state: _Session) -> None:
-        request_id = state.request_id.encode(errors="replace").decode()
-        self._message.calls.opens.add(session=session, spec=state.spec, request_id=request_id)
-        self.spec_bytes += len(state.spec)
-
-    def finish(self) -> messages.WorkerMessage:
-        write_calls(self.calls, self._message.calls)
-        self._message.calls.closed.extend(self.closed)
-        return self._message
-
-
-def _serialise(spec: GrammarSpec) -> bytes:
-    serialised = spec_to_message(spec).SerializeToString()
-    if len(serialised) > _MAX_SPEC_BYTES:
-        raise GrammarError("grammar", f"is larger than {_MAX_SPEC_BYTES} bytes; shorten it")
-    return serialised

@@ -5,6 +5,7 @@ from argparse import Namespace
 from replique.cli import service as shared
 from replique.cli.parser import Parser
 from replique.grammar_service.config import GrammarServiceConfig
+from replique.grammar_service.protocol.limits import MAX_MESSAGE_BYTES
 from replique.runtime.build_caches import use_build_caches
 from replique.settings.flags import Flag, address, build, count, number_between
 from replique.settings.model import LIMIT_FLAGS, limits
@@ -27,6 +28,13 @@ POD_FLAGS = (
         count,
         _DEFAULTS.max_sessions,
         setting="max_sessions",
+    ),
+    Flag(
+        "--grammar-session-bytes",
+        "Memory for the grammars and waiting calls of one pod's open sessions.",
+        count,
+        _DEFAULTS.session_bytes,
+        setting="session_bytes",
     ),
     Flag(
         "--grammar-max-vocabularies",
@@ -58,5 +66,7 @@ async def _serve(service: shared.Service, config: GrammarServiceConfig) -> None:
     from replique.grammar_service.server import serve_grammar
     from replique.runtime.rpc import RpcServer
 
-    server = RpcServer(service.release_port(), service.security, service.announce_ready)
+    server = RpcServer(
+        service.release_port(), service.security, service.announce_ready, MAX_MESSAGE_BYTES
+    )
     await serve_grammar(server, config, service.registry, service.stopping)

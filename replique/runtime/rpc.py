@@ -84,13 +84,18 @@ class RpcServer:
     """A server with standard health and reflection. Build it inside the loop that will run it."""
 
     def __init__(
-        self, listen: str, security: Security, on_start: Callable[[], None] = lambda: None
+        self,
+        listen: str,
+        security: Security,
+        on_start: Callable[[], None] = lambda: None,
+        max_message_bytes: int = MAX_MESSAGE_BYTES,
     ) -> None:
         self._on_start = on_start
         # gRPC would report a busy port in several lines of its own.
         listen_on(listen).close()
         guards = [_SecretGuard(security.secret)] if security.secret else []
-        self.grpc = grpc.aio.server(interceptors=guards, options=_SERVER_OPTIONS)
+        options = dict(_SERVER_OPTIONS) | {"grpc.max_receive_message_length": max_message_bytes}
+        self.grpc = grpc.aio.server(interceptors=guards, options=list(options.items()))
         """Add servicers to this before `start`."""
         try:
             port = self._bind(listen, security)

@@ -2,7 +2,7 @@ import threading
 
 import pytest
 
-from replique.grammar_service.scheduler import MAX_STARTED_JOBS, Job, JobScheduler
+from replique.grammar_service.scheduler import MAX_STARTED_JOBS, Job, JobKind, JobScheduler
 from tests.support.mesh import wait_until
 
 
@@ -39,14 +39,14 @@ def test_urgent_job_passes_more_endless_ones_than_can_start(scheduler):
     started, done = threading.Semaphore(0), threading.Event()
     for _ in range(MAX_STARTED_JOBS + 8):
         scheduler.submit(endless(started))
-    scheduler.submit(Job(lambda _: done.set(), urgent=True))
+    scheduler.submit(Job(lambda _: done.set(), kind=JobKind.MASK))
     assert done.wait(60)
 
 
 def test_long_jobs_finish_in_order_of_arrival(scheduler):
     started, queued, done = threading.Semaphore(0), threading.Event(), threading.Event()
     first, second = endless(started), Job(lambda _: done.set(), prepare=queued.set)
-    first.seconds, second.seconds = 2.0, 1.0
+    first.seconds, second.seconds = 0.2, 0.15
     scheduler.submit(first)
     assert started.acquire(timeout=60)
     scheduler.submit(second)
@@ -54,7 +54,7 @@ def test_long_jobs_finish_in_order_of_arrival(scheduler):
     had = first.seconds
     wait_until(lambda: first.seconds > had + 0.05, interval=0.01)  # It is given slice after slice.
     assert not done.is_set()
-    first.cancelled = True
+    first.cancel()
     assert done.wait(60)
 
 
@@ -74,7 +74,7 @@ def test_job_waits_for_the_one_with_its_key_until_that_is_cancelled(scheduler):
     scheduler.submit(Job(lambda _: other.set()))
     assert other.wait(60)
     assert not done.is_set()
-    first.cancelled = True
+    first.cancel()
     assert done.wait(60)
     assert ended.is_set()
 
@@ -90,3 +90,30 @@ def test_jobs_make_progress_under_endless_quick_work(scheduler):
     with scheduler.paused():
         scheduler.submit(Job(work))
         assert done.wait(60)
+
+
+def test_job_that_reaches_no_checkpoint_holds_up_no_other(scheduler):
+    started, passed, ended = (threading.Event() for _ in range(3))
+
+    def stall(_):
+        started.set()
+        while not (passed.is_set() or ended.is_set()):
+            pass
+
+    scheduler.submit(Job(stall))
+    assert started.wait(60)
+    scheduler.submit(Job(lambda _: passed.set()))
+    try:
+        assert passed.wait(30)
+    finally:
+        ended.set()
+
+
+def test_long_job_passes_one_that_has_run_for_longer_than_any_compilation(scheduler):
+    started, done = threading.Semaphore(0), threading.Event()
+    replay = endless(started)
+    replay.seconds = 3.0
+    scheduler.submit(replay)
+    assert started.acquire(timeout=60)
+    scheduler.submit(Job(lambda _: done.set(), seconds=0.5))
+    assert done.wait(30)

@@ -1,7 +1,6 @@
 """A real pod, spoken to message by message."""
 
 import contextlib
-import queue
 import random
 
 import grpc
@@ -9,11 +8,8 @@ import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from replique.core.vocabulary import Vocabulary
-from replique.grammar_service.protocol.calls import Call
-from replique.grammar_service.protocol.version import GRAMMAR_VERSION
-from replique.grammar_service.protocol.wire import write_calls
 from replique.proto.grammar_conversions import spec_to_message, vocabulary_to_message
-from replique.proto.grammar_pb2 import Calls, Failure, PodMessage, WorkerMessage
+from replique.proto.grammar_pb2 import Failure
 from replique.runtime.rpc import Security, open_blocking_channel
 from tests.support.masks import (
     END,
@@ -26,50 +22,13 @@ from tests.support.masks import (
     slow_spec,
 )
 from tests.support.mesh import start_grammar, wait_until
+from tests.support.pod_stream import Stream, hello, opening
 
 
 @pytest.fixture(scope="module")
 def pod():
     with start_grammar("--grammar-max-vocabularies=2") as service:
         yield service
-
-
-class Stream:
-    def __init__(self, channel):
-        self._outbox = queue.SimpleQueue()
-        method = channel.stream_stream(
-            "/replique.grammar.v1.Grammar/Masks", response_deserializer=PodMessage.FromString
-        )
-        self.call = method(iter(self._outbox.get, None), timeout=120)
-
-    def send(self, raw=None, **fields):
-        self._outbox.put(WorkerMessage(**fields).SerializeToString() if raw is None else raw)
-
-    def handshake(self, vocabulary=VOCABULARY, **fields):
-        """Return whether the pod had to ask for the vocabulary."""
-        self.send(hello=hello(vocabulary) | fields)
-        asked = next(self.call).welcome.needs_vocabulary
-        if asked:
-            self.send(vocabulary=vocabulary_to_message(vocabulary))
-            assert not next(self.call).welcome.needs_vocabulary
-        return asked
-
-    def ask(self, *calls):
-        """The next message that is more than a sign of life."""
-        message = Calls(opens=[call["open"] for call in calls if "open" in call])
-        fields = ({name: call[name] for name in call.keys() - {"open"}} for call in calls)
-        write_calls([Call(**{"tokens": ()} | each) for each in fields], message)
-        self.send(calls=message)
-        return next(message.answers for message in self.call if message.answers.ByteSize())
-
-    def refusal(self):
-        with pytest.raises(grpc.RpcError) as ending:
-            list(self.call)
-        return ending.value.code().name, ending.value.details()
-
-    def close(self):
-        self.call.cancel()
-        self._outbox.put(None)
 
 
 @pytest.fixture
@@ -79,16 +38,6 @@ def new_stream(pod):
     wait_until(lambda: pod.metric("replique_grammar_streams") == 0)
     assert pod.metric("replique_grammar_sessions") == 0
     assert "Traceback" not in pod.log()
-
-
-def hello(vocabulary=VOCABULARY):
-    return {"grammar_version": GRAMMAR_VERSION, "vocabulary_digest": vocabulary.digest, "slots": 64}
-
-
-def opening(session, spec, **fields):
-    serialised = spec if isinstance(spec, bytes) else spec_to_message(spec).SerializeToString()
-    message = {"session": session, "spec": serialised, "request_id": "ticket-7"}
-    return {"session": session, "open": message, **fields}
 
 
 def test_one_message_answers_a_step_and_a_mask_travels_once(pod, new_stream):

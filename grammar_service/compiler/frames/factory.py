@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
+from replique.grammar_service.compiler.cycles import CycleBreaker
 from replique.grammar_service.compiler.frames.lexeme import Lexeme
 from replique.grammar_service.compiler.frames.lexicon import LexemeSpec, Lexicon, size_of
 from replique.grammar_service.compiler.frames.literals import Literals
@@ -25,6 +26,8 @@ class RuleFactory:
         """The estimated memory of the rules, in bytes."""
         self.has_many_lexemes = False
         """Whether more than FEW_LEXEMES lexemes can begin at one position."""
+        self.rules = CycleBreaker()
+        """The rules work for as long as someone holds this."""
         self._made = 0
         self._unmeasured: list[Symbol] = []
         self._shared: dict[object, Lexeme] = {}
@@ -34,6 +37,7 @@ class RuleFactory:
         self.meter.spend()
         self._made += 1
         self._unmeasured.append(rule := kind(self.scope, self._made, *arguments))
+        self.rules.add(rule)
         return rule
 
     def literals(self, words: Iterable[bytes]) -> Literals:

@@ -17,6 +17,7 @@ from replique.grammar_service.compiler.automata.parser import Dialect, Parser
 from replique.grammar_service.compiler.automata.patterns import PatternAutomaton
 from replique.grammar_service.compiler.automata.terms import ASSERTS, Term, Terms
 from replique.grammar_service.compiler.cache import Cache, Memo
+from replique.grammar_service.compiler.cycles import CycleBreaker
 from replique.grammar_service.compiler.frames.lexeme import Lexeme, NumberLexeme
 from replique.grammar_service.compiler.frames.literals import EndOfSequence, Literals
 from replique.grammar_service.compiler.frames.punctuation import WHITESPACE, Punctuator, Whitespace
@@ -80,6 +81,8 @@ class LexemeSpec(NamedTuple):
 class Lexicon:
     def __init__(self, trie: Trie, limits: Limits, cache: Cache) -> None:
         self.trie = trie
+        self._trie_owner = CycleBreaker()  # The rules below refer to the trie and to themselves.
+        self._trie_owner.add(trie)
         self.limits = limits
         self.can_write_json = trie.single_bytes >= _JSON_BYTES
         self._cache = cache
