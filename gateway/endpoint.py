@@ -65,6 +65,8 @@ class Endpoint:
             pass
         except Exception as error:
             status = await self._fail(call, error)
+            # Its frames hold the parsed body in a reference cycle, until a full collection.
+            error.__traceback__ = error.__context__ = error.__cause__ = None
         finally:
             self._record(call, status)
 
@@ -78,7 +80,7 @@ class Endpoint:
         call.exchange, completions, connection = exchange, exchange.completions, call.connection
 
         observe = self._metrics.observer(completions, call.arrival)
-        async with self._api.frontend.generate(completions, call.request_id, observe) as generation:
+        async with self._api.generate(exchange, call.request_id, observe) as generation:
             self._metrics.prompt_tokens.inc(sum(len(each.prompt_ids) for each in completions))
             if exchange.streams:
                 await connection.start_stream()

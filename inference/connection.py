@@ -7,10 +7,9 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
-from replique.core.request import TokenEvent
+from replique.core.request import GenerationRequest, TokenEvent
 from replique.errors import RepliqueError, UnavailableError
-from replique.proto import worker_pb2 as messages
-from replique.proto.worker_conversions import event_weight, request_from_message
+from replique.proto.worker_conversions import event_weight
 
 if TYPE_CHECKING:
     from replique.inference.worker import Worker
@@ -42,13 +41,13 @@ class Connection:
         """Requests whose last event has not been taken."""
         return len(self._live)
 
-    def submit(self, message: messages.GenerateRequest) -> None:
+    def submit(self, request: GenerationRequest) -> None:
         """Queue a request. A refusal becomes its only event."""
-        request_id = message.request_id
+        request_id = request.request_id
         if self._finished:
             return
         try:
-            self._channel.submit(request_from_message(message))
+            self._channel.submit(request)
         except RepliqueError as error:
             self.refuse(request_id, error)
         except Exception:
@@ -57,7 +56,7 @@ class Connection:
             self.refuse(request_id, UnavailableError("the worker could not queue the request"))
         else:
             self._live.add(request_id)
-            facts = {"prompt_tokens": len(message.prompt_ids), "resumed": len(message.resume_ids)}
+            facts = {"prompt_tokens": len(request.prompt_ids), "resumed": len(request.resume_ids)}
             logger.info("request queued", extra={"request_id": request_id, **facts})
 
     def refuse(self, request_id: str, error: RepliqueError) -> None:

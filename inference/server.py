@@ -7,11 +7,12 @@ import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import closing, suppress
 from itertools import pairwise
-from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import grpc
-from google.protobuf.message import DecodeError, Message
+from google.protobuf.message import DecodeError
 
+from replique.core.request import GenerationRequest
 from replique.errors import (
     OverloadedError,
     RepliqueError,
@@ -21,7 +22,12 @@ from replique.errors import (
 )
 from replique.inference.connection import Connection
 from replique.proto import worker_pb2 as messages
-from replique.proto.worker_conversions import event_to_message, events_to_message
+from replique.proto.worker_commands import CommandsReader, parse_request
+from replique.proto.worker_conversions import (
+    event_to_message,
+    events_to_message,
+    request_from_message,
+)
 from replique.runtime.rpc import RpcServer
 
 if TYPE_CHECKING:
@@ -31,10 +37,10 @@ SERVICE = messages.DESCRIPTOR.services_by_name["Worker"].full_name
 HEARTBEAT_SECONDS = 0.5
 
 _POLL_SECONDS = 0.1
+_SUBMISSIONS_PER_TURN = 64
 _MAX_STATUS_CHARACTERS = 600  # A status travels in a header, which clients limit to 8 KiB.
 
 logger = logging.getLogger(__name__)
-Parsed = TypeVar("Parsed", bound=Message)
 
 
 class WorkerServer:
@@ -98,11 +104,15 @@ class WorkerServer:
         return self._status()
 
     async def _generate(self, request: bytes, context: Any) -> None:
-        message = await _parse(messages.GenerateRequest, request, context)
-        if not message.sampling.HasField("seed"):
-            message.sampling.seed = secrets.randbits(53)
+        try:
+            message = parse_request(request or b"")
+            if not message.sampling.HasField("seed"):
+                message.sampling.seed = secrets.randbits(53)
+            generation = request_from_message(message, self._worker.info.max_model_len)
+        except RequestError as error:
+            await _abort(context, error)
         with closing(self._connect()) as connection:
-            self._submit(connection, message)
+            self._submit(connection, generation)
             while (events := await connection.take()) is not None:
                 for event in events:
                     if event.error:
@@ -130,10 +140,15 @@ class WorkerServer:
         """Return whether every message was well formed."""
         try:
             async for request in requests:
-                commands = messages.Commands.FromString(request)
-                for message in commands.submit:
-                    self._submit(connection, message)
-                for request_id in commands.abort:
+                commands = CommandsReader(request or b"", self._worker.info.max_model_len)
+                for count, (request_id, submission) in enumerate(commands.submissions(), 1):
+                    if isinstance(submission, RepliqueError):
+                        connection.refuse(request_id, submission)
+                    else:
+                        self._submit(connection, submission)
+                    if count % _SUBMISSIONS_PER_TURN == 0:
+                        await asyncio.sleep(0)  # Other requests' tokens are waiting to be sent.
+                for request_id in commands.aborts():
                     connection.abort(request_id)
         except DecodeError:
             return False
@@ -165,11 +180,11 @@ class WorkerServer:
         self._connections.add(connection)
         return connection
 
-    def _submit(self, connection: Connection, message: messages.GenerateRequest) -> None:
+    def _submit(self, connection: Connection, request: GenerationRequest) -> None:
         if self._draining:
-            connection.refuse(message.request_id, UnavailableError("the worker is shutting down"))
+            connection.refuse(request.request_id, UnavailableError("the worker is shutting down"))
         else:
-            connection.submit(message)
+            connection.submit(request)
 
     def _state(self) -> messages.WorkerStatus.State:
         if self._worker.failure or self._worker.stalled_for() > self._stall_timeout:
@@ -191,14 +206,8 @@ class WorkerServer:
             waiting=stats.waiting,
             kv_cache_usage=stats.pages_used / stats.pages_total,
             tokenizer_digest=self._tokenizer_digest,
+            reads_shared=True,
         )
-
-
-async def _parse(kind: type[Parsed], request: bytes | None, context: Any) -> Parsed:
-    try:
-        return kind.FromString(request or b"")
-    except DecodeError:
-        await _abort(context, RequestError("", f"the message is not a valid {kind.__name__}"))
 
 
 async def _abort(context: Any, error: RepliqueError) -> NoReturn:  # type: ignore[misc]

@@ -3,6 +3,8 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+from replique.core.constraints import GrammarSpec
+from replique.core.options import INT32_MAX
 from replique.core.request import (
     SAMPLING_FIELDS,
     FinishReason,
@@ -12,6 +14,8 @@ from replique.core.request import (
     TokenLogprobs,
     WorkerInfo,
 )
+from replique.core.shared import SharedDict, SharedList, SharedTuple
+from replique.core.validation import check_entry_count
 from replique.errors import (
     ContextLengthError,
     GrammarError,
@@ -25,6 +29,8 @@ from replique.proto import worker_pb2 as messages
 from replique.proto.grammar_conversions import spec_from_message, spec_to_message
 
 MAX_REQUEST_ID_LENGTH = 512
+SHARED_TOKEN_LISTS = ("prompt_ids", "draft_ids")
+SHARED_OPTIONS = [name for name, (_, rule) in SAMPLING_FIELDS.items() if rule.max_entries]
 
 _DETAILED = -1
 _DEFAULTS = SamplingParams()
@@ -56,19 +62,51 @@ def request_to_message(request: GenerationRequest) -> messages.GenerateRequest:
     return message
 
 
-def request_from_message(message: messages.GenerateRequest) -> GenerationRequest:
+def request_from_message(
+    message: messages.GenerateRequest,
+    max_model_len: int = INT32_MAX,
+    shared: Mapping[str, Any] | None = None,
+) -> GenerationRequest:
+    """`shared` has the `shareable_values` of the parts that the message refers to."""
     if len(message.request_id) > MAX_REQUEST_ID_LENGTH:
         raise RequestError("request_id", f"may have {MAX_REQUEST_ID_LENGTH} characters at most")
+    values = {**shareable_values(message, max_model_len), **(shared or {})}
+    grammar = None
+    if "constraint" in values:
+        has_limit = message.grammar.HasField("finish_within")
+        grammar = GrammarSpec(
+            values["constraint"], message.grammar.finish_within if has_limit else None
+        )
+    elif message.HasField("grammar"):
+        grammar = spec_from_message(message.grammar)  # It names what is missing.
+    options = {name: values[name] for name in SHARED_OPTIONS if name in values}
     return GenerationRequest(
         request_id=message.request_id,
-        prompt_ids=message.prompt_ids[:],
-        sampling=_sampling_from_message(message.sampling),
-        grammar=spec_from_message(message.grammar) if message.HasField("grammar") else None,
-        resume_ids=message.resume_ids[:],
-        draft_ids=message.draft_ids[:],
+        prompt_ids=values.get("prompt_ids", []),
+        sampling=SamplingParams(**_numbers_from_message(message.sampling), **options),
+        grammar=grammar,
+        resume_ids=_token_ids(message.resume_ids, max_model_len),
+        draft_ids=values.get("draft_ids", []),
         cache_salt=message.cache_salt,
         priority=message.priority,
     )
+
+
+def shareable_values(message: messages.GenerateRequest, max_model_len: int) -> dict[str, Any]:
+    """Those that the message has, by name. They are the ones that can be large."""
+    values: dict[str, Any] = {}
+    if message.prompt_ids:
+        values["prompt_ids"] = _token_ids(message.prompt_ids, max_model_len)
+    if message.draft_ids:
+        values["draft_ids"] = SharedList(message.draft_ids[:max_model_len])
+    if message.grammar.HasField("constraint"):
+        values["constraint"] = spec_from_message(message.grammar).constraint
+    for name in SHARED_OPTIONS:
+        if entries := getattr(message.sampling, name):
+            check_entry_count(name, entries, SAMPLING_FIELDS[name].rule)
+            is_map = isinstance(entries, Mapping)
+            values[name] = SharedDict(sorted(entries.items())) if is_map else SharedTuple(entries)
+    return values
 
 
 def event_to_message(event: TokenEvent) -> messages.TokenEvent:
@@ -79,6 +117,7 @@ def event_to_message(event: TokenEvent) -> messages.TokenEvent:
         fingerprint=event.fingerprint,
         cached_tokens=event.cached_tokens,
         steered=event.steered,
+        queue_seconds=event.queue_seconds,
     )
     message.logprobs.extend(map(_logprobs_to_message, event.logprobs))
     message.prompt_logprobs.extend(map(_logprobs_to_message, event.prompt_logprobs))
@@ -96,6 +135,7 @@ def event_from_message(request_id: str, message: messages.TokenEvent) -> TokenEv
         fingerprint=message.fingerprint,
         cached_tokens=message.cached_tokens,
         steered=message.steered,
+        queue_seconds=message.queue_seconds,
     )
 
 
@@ -106,6 +146,7 @@ def events_to_message(events: Sequence[TokenEvent]) -> messages.Events:
             event.logprobs
             or event.finish_reason
             or event.steered
+            or event.queue_seconds
             or event.prompt_logprobs
             or event.error
             or event.fingerprint
@@ -149,16 +190,19 @@ def _sampling_to_message(sampling: SamplingParams) -> messages.Sampling:
     return messages.Sampling(**fields, options=options)
 
 
-def _sampling_from_message(message: messages.Sampling) -> SamplingParams:
+def _numbers_from_message(message: messages.Sampling) -> dict[str, Any]:
     values: dict[str, Any] = {}
     for field, value in message.ListFields():  # Absent fields are not listed.
         if field.name == "options":
             values |= {name: _read_option(name, number) for name, number in value.items()}
-        elif isinstance(value, Mapping):
-            values[field.name] = dict(sorted(value.items()))
-        else:
-            values[field.name] = tuple(value) if field.is_repeated else value
-    return SamplingParams(**values)
+        elif field.name not in SHARED_OPTIONS:
+            values[field.name] = value
+    return values
+
+
+def _token_ids(ids: Any, max_model_len: int) -> Sequence[int]:
+    """A list too long to be valid is not copied. `validate` refuses it by its length."""
+    return ids if len(ids) > max_model_len else SharedList(ids[:])
 
 
 def _read_option(name: str, number: float) -> Any:

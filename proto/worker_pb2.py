@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from replique.proto import grammar_pb2 as replique_dot_proto_dot_grammar__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1breplique/proto/worker.proto\x12\x12replique.worker.v1\x1a\x1creplique/proto/grammar.proto\"\x12\n\x10GetStatusRequest\"\xe3\x02\n\x0cWorkerStatus\x12\x35\n\x05state\x18\x01 \x01(\x0e\x32&.replique.worker.v1.WorkerStatus.State\x12\x13\n\x0b\x66ingerprint\x18\x02 \x01(\t\x12\x12\n\nvocab_size\x18\x03 \x01(\r\x12\x15\n\rmax_model_len\x18\x04 \x01(\r\x12\x15\n\reos_token_ids\x18\x05 \x03(\r\x12\x17\n\x0fmasks_available\x18\x06 \x01(\x08\x12\x0f\n\x07running\x18\x07 \x01(\r\x12\x0f\n\x07waiting\x18\x08 \x01(\r\x12\x16\n\x0ekv_cache_usage\x18\t \x01(\x01\x12\x18\n\x10tokenizer_digest\x18\n \x01(\t\"X\n\x05State\x12\x15\n\x11STATE_UNSPECIFIED\x10\x00\x12\x11\n\rSTATE_SERVING\x10\x01\x12\x12\n\x0eSTATE_DRAINING\x10\x02\x12\x11\n\rSTATE_STALLED\x10\x03\"\xe9\x01\n\x0fGenerateRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x12\n\nprompt_ids\x18\x02 \x03(\r\x12.\n\x08sampling\x18\x03 \x01(\x0b\x32\x1c.replique.worker.v1.Sampling\x12\x31\n\x07grammar\x18\x04 \x01(\x0b\x32 .replique.grammar.v1.GrammarSpec\x12\x12\n\nresume_ids\x18\x05 \x03(\r\x12\x11\n\tdraft_ids\x18\x06 \x03(\r\x12\x12\n\ncache_salt\x18\x07 \x01(\t\x12\x10\n\x08priority\x18\x08 \x01(\x12\"\xe4\x05\n\x08Sampling\x12\x18\n\x0btemperature\x18\x01 \x01(\x01H\x00\x88\x01\x01\x12\r\n\x05top_k\x18\x02 \x01(\r\x12\x12\n\x05top_p\x18\x03 \x01(\x01H\x01\x88\x01\x01\x12\r\n\x05min_p\x18\x04 \x01(\x01\x12\x11\n\x04seed\x18\x05 \x01(\x12H\x02\x88\x01\x01\x12\x0e\n\x06\x63hoice\x18\x06 \x01(\r\x12\x1f\n\x12repetition_penalty\x18\x07 \x01(\x01H\x03\x88\x01\x01\x12\x19\n\x11\x66requency_penalty\x18\x08 \x01(\x01\x12\x18\n\x10presence_penalty\x18\t \x01(\x01\x12?\n\nlogit_bias\x18\n \x03(\x0b\x32+.replique.worker.v1.Sampling.LogitBiasEntry\x12\x17\n\nmax_tokens\x18\x0b \x01(\rH\x04\x88\x01\x01\x12\x12\n\nmin_tokens\x18\x0c \x01(\r\x12\x12\n\nignore_eos\x18\r \x01(\x08\x12\x16\n\x0estop_token_ids\x18\x0e \x03(\r\x12\x15\n\x08logprobs\x18\x0f \x01(\rH\x05\x88\x01\x01\x12\x1c\n\x0fprompt_logprobs\x18\x10 \x01(\rH\x06\x88\x01\x01\x12\"\n\x15prompt_logprobs_start\x18\x11 \x01(\rH\x07\x88\x01\x01\x12:\n\x07options\x18\x12 \x03(\x0b\x32).replique.worker.v1.Sampling.OptionsEntry\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x1a.\n\x0cOptionsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42\x0e\n\x0c_temperatureB\x08\n\x06_top_pB\x07\n\x05_seedB\x15\n\x13_repetition_penaltyB\r\n\x0b_max_tokensB\x0b\n\t_logprobsB\x12\n\x10_prompt_logprobsB\x18\n\x16_prompt_logprobs_start\"\xb8\x03\n\nTokenEvent\x12\x11\n\ttoken_ids\x18\x01 \x03(\r\x12\x33\n\x08logprobs\x18\x02 \x03(\x0b\x32!.replique.worker.v1.TokenLogprobs\x12:\n\x0fprompt_logprobs\x18\x03 \x03(\x0b\x32!.replique.worker.v1.TokenLogprobs\x12\x42\n\rfinish_reason\x18\x04 \x01(\x0e\x32+.replique.worker.v1.TokenEvent.FinishReason\x12(\n\x05\x65rror\x18\x05 \x01(\x0b\x32\x19.replique.worker.v1.Error\x12\x13\n\x0b\x66ingerprint\x18\x06 \x01(\t\x12\x15\n\rcached_tokens\x18\x07 \x01(\r\x12\x0f\n\x07steered\x18\x08 \x01(\x08\x12\x11\n\x04seed\x18\t \x01(\x12H\x00\x88\x01\x01\"_\n\x0c\x46inishReason\x12\x1d\n\x19\x46INISH_REASON_UNSPECIFIED\x10\x00\x12\x16\n\x12\x46INISH_REASON_STOP\x10\x01\x12\x18\n\x14\x46INISH_REASON_LENGTH\x10\x02\x42\x07\n\x05_seed\"m\n\rTokenLogprobs\x12\x10\n\x08token_id\x18\x01 \x01(\r\x12\x0f\n\x07logprob\x18\x02 \x01(\x01\x12\x15\n\rtop_token_ids\x18\x03 \x03(\r\x12\x14\n\x0ctop_logprobs\x18\x04 \x03(\x01\x12\x0c\n\x04rank\x18\x05 \x01(\r\"\xdf\x01\n\x05\x45rror\x12,\n\x04kind\x18\x01 \x01(\x0e\x32\x1e.replique.worker.v1.Error.Kind\x12\r\n\x05\x66ield\x18\x02 \x01(\t\x12\x0e\n\x06reason\x18\x03 \x01(\t\x12\x0c\n\x04\x63ode\x18\x04 \x01(\t\"{\n\x04Kind\x12\x14\n\x10KIND_UNSPECIFIED\x10\x00\x12\x18\n\x14KIND_INVALID_REQUEST\x10\x01\x12\x18\n\x14KIND_INVALID_GRAMMAR\x10\x02\x12\x13\n\x0fKIND_OVERLOADED\x10\x03\x12\x14\n\x10KIND_UNAVAILABLE\x10\x04\"N\n\x08\x43ommands\x12\x33\n\x06submit\x18\x01 \x03(\x0b\x32#.replique.worker.v1.GenerateRequest\x12\r\n\x05\x61\x62ort\x18\x02 \x03(\t\"\xaa\x01\n\x06\x45vents\x12\x13\n\x0brequest_ids\x18\x01 \x03(\t\x12\x11\n\ttoken_ids\x18\x02 \x03(\x11\x12\x15\n\rcached_tokens\x18\x03 \x03(\r\x12/\n\x07\x64\x65tails\x18\x04 \x03(\x0b\x32\x1e.replique.worker.v1.TokenEvent\x12\x30\n\x06status\x18\x05 \x01(\x0b\x32 .replique.worker.v1.WorkerStatus2\xfb\x01\n\x06Worker\x12S\n\tGetStatus\x12$.replique.worker.v1.GetStatusRequest\x1a .replique.worker.v1.WorkerStatus\x12Q\n\x08Generate\x12#.replique.worker.v1.GenerateRequest\x1a\x1e.replique.worker.v1.TokenEvent0\x01\x12I\n\tMultiplex\x12\x1c.replique.worker.v1.Commands\x1a\x1a.replique.worker.v1.Events(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1breplique/proto/worker.proto\x12\x12replique.worker.v1\x1a\x1creplique/proto/grammar.proto\"\x12\n\x10GetStatusRequest\"\xf9\x02\n\x0cWorkerStatus\x12\x35\n\x05state\x18\x01 \x01(\x0e\x32&.replique.worker.v1.WorkerStatus.State\x12\x13\n\x0b\x66ingerprint\x18\x02 \x01(\t\x12\x12\n\nvocab_size\x18\x03 \x01(\r\x12\x15\n\rmax_model_len\x18\x04 \x01(\r\x12\x15\n\reos_token_ids\x18\x05 \x03(\r\x12\x17\n\x0fmasks_available\x18\x06 \x01(\x08\x12\x0f\n\x07running\x18\x07 \x01(\r\x12\x0f\n\x07waiting\x18\x08 \x01(\r\x12\x16\n\x0ekv_cache_usage\x18\t \x01(\x01\x12\x18\n\x10tokenizer_digest\x18\n \x01(\t\x12\x14\n\x0creads_shared\x18\x0b \x01(\x08\"X\n\x05State\x12\x15\n\x11STATE_UNSPECIFIED\x10\x00\x12\x11\n\rSTATE_SERVING\x10\x01\x12\x12\n\x0eSTATE_DRAINING\x10\x02\x12\x11\n\rSTATE_STALLED\x10\x03\"\xf9\x01\n\x0fGenerateRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x12\n\nprompt_ids\x18\x02 \x03(\r\x12.\n\x08sampling\x18\x03 \x01(\x0b\x32\x1c.replique.worker.v1.Sampling\x12\x31\n\x07grammar\x18\x04 \x01(\x0b\x32 .replique.grammar.v1.GrammarSpec\x12\x12\n\nresume_ids\x18\x05 \x03(\r\x12\x11\n\tdraft_ids\x18\x06 \x03(\r\x12\x12\n\ncache_salt\x18\x07 \x01(\t\x12\x10\n\x08priority\x18\x08 \x01(\x12\x12\x0e\n\x06shared\x18\t \x03(\r\"\xe4\x05\n\x08Sampling\x12\x18\n\x0btemperature\x18\x01 \x01(\x01H\x00\x88\x01\x01\x12\r\n\x05top_k\x18\x02 \x01(\r\x12\x12\n\x05top_p\x18\x03 \x01(\x01H\x01\x88\x01\x01\x12\r\n\x05min_p\x18\x04 \x01(\x01\x12\x11\n\x04seed\x18\x05 \x01(\x12H\x02\x88\x01\x01\x12\x0e\n\x06\x63hoice\x18\x06 \x01(\r\x12\x1f\n\x12repetition_penalty\x18\x07 \x01(\x01H\x03\x88\x01\x01\x12\x19\n\x11\x66requency_penalty\x18\x08 \x01(\x01\x12\x18\n\x10presence_penalty\x18\t \x01(\x01\x12?\n\nlogit_bias\x18\n \x03(\x0b\x32+.replique.worker.v1.Sampling.LogitBiasEntry\x12\x17\n\nmax_tokens\x18\x0b \x01(\rH\x04\x88\x01\x01\x12\x12\n\nmin_tokens\x18\x0c \x01(\r\x12\x12\n\nignore_eos\x18\r \x01(\x08\x12\x16\n\x0estop_token_ids\x18\x0e \x03(\r\x12\x15\n\x08logprobs\x18\x0f \x01(\rH\x05\x88\x01\x01\x12\x1c\n\x0fprompt_logprobs\x18\x10 \x01(\rH\x06\x88\x01\x01\x12\"\n\x15prompt_logprobs_start\x18\x11 \x01(\rH\x07\x88\x01\x01\x12:\n\x07options\x18\x12 \x03(\x0b\x32).replique.worker.v1.Sampling.OptionsEntry\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x1a.\n\x0cOptionsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42\x0e\n\x0c_temperatureB\x08\n\x06_top_pB\x07\n\x05_seedB\x15\n\x13_repetition_penaltyB\r\n\x0b_max_tokensB\x0b\n\t_logprobsB\x12\n\x10_prompt_logprobsB\x18\n\x16_prompt_logprobs_start\"\xcf\x03\n\nTokenEvent\x12\x11\n\ttoken_ids\x18\x01 \x03(\r\x12\x33\n\x08logprobs\x18\x02 \x03(\x0b\x32!.replique.worker.v1.TokenLogprobs\x12:\n\x0fprompt_logprobs\x18\x03 \x03(\x0b\x32!.replique.worker.v1.TokenLogprobs\x12\x42\n\rfinish_reason\x18\x04 \x01(\x0e\x32+.replique.worker.v1.TokenEvent.FinishReason\x12(\n\x05\x65rror\x18\x05 \x01(\x0b\x32\x19.replique.worker.v1.Error\x12\x13\n\x0b\x66ingerprint\x18\x06 \x01(\t\x12\x15\n\rcached_tokens\x18\x07 \x01(\r\x12\x0f\n\x07steered\x18\x08 \x01(\x08\x12\x11\n\x04seed\x18\t \x01(\x12H\x00\x88\x01\x01\x12\x15\n\rqueue_seconds\x18\n \x01(\x01\"_\n\x0c\x46inishReason\x12\x1d\n\x19\x46INISH_REASON_UNSPECIFIED\x10\x00\x12\x16\n\x12\x46INISH_REASON_STOP\x10\x01\x12\x18\n\x14\x46INISH_REASON_LENGTH\x10\x02\x42\x07\n\x05_seed\"m\n\rTokenLogprobs\x12\x10\n\x08token_id\x18\x01 \x01(\r\x12\x0f\n\x07logprob\x18\x02 \x01(\x01\x12\x15\n\rtop_token_ids\x18\x03 \x03(\r\x12\x14\n\x0ctop_logprobs\x18\x04 \x03(\x01\x12\x0c\n\x04rank\x18\x05 \x01(\r\"\xdf\x01\n\x05\x45rror\x12,\n\x04kind\x18\x01 \x01(\x0e\x32\x1e.replique.worker.v1.Error.Kind\x12\r\n\x05\x66ield\x18\x02 \x01(\t\x12\x0e\n\x06reason\x18\x03 \x01(\t\x12\x0c\n\x04\x63ode\x18\x04 \x01(\t\"{\n\x04Kind\x12\x14\n\x10KIND_UNSPECIFIED\x10\x00\x12\x18\n\x14KIND_INVALID_REQUEST\x10\x01\x12\x18\n\x14KIND_INVALID_GRAMMAR\x10\x02\x12\x13\n\x0fKIND_OVERLOADED\x10\x03\x12\x14\n\x10KIND_UNAVAILABLE\x10\x04\"\x83\x01\n\x08\x43ommands\x12\x33\n\x06submit\x18\x01 \x03(\x0b\x32#.replique.worker.v1.GenerateRequest\x12\r\n\x05\x61\x62ort\x18\x02 \x03(\t\x12\x33\n\x06shared\x18\x03 \x03(\x0b\x32#.replique.worker.v1.GenerateRequest\"\xaa\x01\n\x06\x45vents\x12\x13\n\x0brequest_ids\x18\x01 \x03(\t\x12\x11\n\ttoken_ids\x18\x02 \x03(\x11\x12\x15\n\rcached_tokens\x18\x03 \x03(\r\x12/\n\x07\x64\x65tails\x18\x04 \x03(\x0b\x32\x1e.replique.worker.v1.TokenEvent\x12\x30\n\x06status\x18\x05 \x01(\x0b\x32 .replique.worker.v1.WorkerStatus2\xfb\x01\n\x06Worker\x12S\n\tGetStatus\x12$.replique.worker.v1.GetStatusRequest\x1a .replique.worker.v1.WorkerStatus\x12Q\n\x08Generate\x12#.replique.worker.v1.GenerateRequest\x1a\x1e.replique.worker.v1.TokenEvent0\x01\x12I\n\tMultiplex\x12\x1c.replique.worker.v1.Commands\x1a\x1a.replique.worker.v1.Events(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -39,31 +39,31 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_GETSTATUSREQUEST']._serialized_start=81
   _globals['_GETSTATUSREQUEST']._serialized_end=99
   _globals['_WORKERSTATUS']._serialized_start=102
-  _globals['_WORKERSTATUS']._serialized_end=457
-  _globals['_WORKERSTATUS_STATE']._serialized_start=369
-  _globals['_WORKERSTATUS_STATE']._serialized_end=457
-  _globals['_GENERATEREQUEST']._serialized_start=460
-  _globals['_GENERATEREQUEST']._serialized_end=693
-  _globals['_SAMPLING']._serialized_start=696
-  _globals['_SAMPLING']._serialized_end=1436
-  _globals['_SAMPLING_LOGITBIASENTRY']._serialized_start=1208
-  _globals['_SAMPLING_LOGITBIASENTRY']._serialized_end=1256
-  _globals['_SAMPLING_OPTIONSENTRY']._serialized_start=1258
-  _globals['_SAMPLING_OPTIONSENTRY']._serialized_end=1304
-  _globals['_TOKENEVENT']._serialized_start=1439
-  _globals['_TOKENEVENT']._serialized_end=1879
-  _globals['_TOKENEVENT_FINISHREASON']._serialized_start=1775
-  _globals['_TOKENEVENT_FINISHREASON']._serialized_end=1870
-  _globals['_TOKENLOGPROBS']._serialized_start=1881
-  _globals['_TOKENLOGPROBS']._serialized_end=1990
-  _globals['_ERROR']._serialized_start=1993
-  _globals['_ERROR']._serialized_end=2216
-  _globals['_ERROR_KIND']._serialized_start=2093
-  _globals['_ERROR_KIND']._serialized_end=2216
-  _globals['_COMMANDS']._serialized_start=2218
-  _globals['_COMMANDS']._serialized_end=2296
-  _globals['_EVENTS']._serialized_start=2299
-  _globals['_EVENTS']._serialized_end=2469
-  _globals['_WORKER']._serialized_start=2472
-  _globals['_WORKER']._serialized_end=2723
+  _globals['_WORKERSTATUS']._serialized_end=479
+  _globals['_WORKERSTATUS_STATE']._serialized_start=391
+  _globals['_WORKERSTATUS_STATE']._serialized_end=479
+  _globals['_GENERATEREQUEST']._serialized_start=482
+  _globals['_GENERATEREQUEST']._serialized_end=731
+  _globals['_SAMPLING']._serialized_start=734
+  _globals['_SAMPLING']._serialized_end=1474
+  _globals['_SAMPLING_LOGITBIASENTRY']._serialized_start=1246
+  _globals['_SAMPLING_LOGITBIASENTRY']._serialized_end=1294
+  _globals['_SAMPLING_OPTIONSENTRY']._serialized_start=1296
+  _globals['_SAMPLING_OPTIONSENTRY']._serialized_end=1342
+  _globals['_TOKENEVENT']._serialized_start=1477
+  _globals['_TOKENEVENT']._serialized_end=1940
+  _globals['_TOKENEVENT_FINISHREASON']._serialized_start=1836
+  _globals['_TOKENEVENT_FINISHREASON']._serialized_end=1931
+  _globals['_TOKENLOGPROBS']._serialized_start=1942
+  _globals['_TOKENLOGPROBS']._serialized_end=2051
+  _globals['_ERROR']._serialized_start=2054
+  _globals['_ERROR']._serialized_end=2277
+  _globals['_ERROR_KIND']._serialized_start=2154
+  _globals['_ERROR_KIND']._serialized_end=2277
+  _globals['_COMMANDS']._serialized_start=2280
+  _globals['_COMMANDS']._serialized_end=2411
+  _globals['_EVENTS']._serialized_start=2414
+  _globals['_EVENTS']._serialized_end=2584
+  _globals['_WORKER']._serialized_start=2587
+  _globals['_WORKER']._serialized_end=2838
 # @@protoc_insertion_point(module_scope)

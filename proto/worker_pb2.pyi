@@ -13,7 +13,7 @@ class GetStatusRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class WorkerStatus(_message.Message):
-    __slots__ = ("state", "fingerprint", "vocab_size", "max_model_len", "eos_token_ids", "masks_available", "running", "waiting", "kv_cache_usage", "tokenizer_digest")
+    __slots__ = ("state", "fingerprint", "vocab_size", "max_model_len", "eos_token_ids", "masks_available", "running", "waiting", "kv_cache_usage", "tokenizer_digest", "reads_shared")
     class State(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         STATE_UNSPECIFIED: _ClassVar[WorkerStatus.State]
@@ -34,6 +34,7 @@ class WorkerStatus(_message.Message):
     WAITING_FIELD_NUMBER: _ClassVar[int]
     KV_CACHE_USAGE_FIELD_NUMBER: _ClassVar[int]
     TOKENIZER_DIGEST_FIELD_NUMBER: _ClassVar[int]
+    READS_SHARED_FIELD_NUMBER: _ClassVar[int]
     state: WorkerStatus.State
     fingerprint: str
     vocab_size: int
@@ -44,10 +45,11 @@ class WorkerStatus(_message.Message):
     waiting: int
     kv_cache_usage: float
     tokenizer_digest: str
-    def __init__(self, state: _Optional[_Union[WorkerStatus.State, str]] = ..., fingerprint: _Optional[str] = ..., vocab_size: _Optional[int] = ..., max_model_len: _Optional[int] = ..., eos_token_ids: _Optional[_Iterable[int]] = ..., masks_available: _Optional[bool] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ..., kv_cache_usage: _Optional[float] = ..., tokenizer_digest: _Optional[str] = ...) -> None: ...
+    reads_shared: bool
+    def __init__(self, state: _Optional[_Union[WorkerStatus.State, str]] = ..., fingerprint: _Optional[str] = ..., vocab_size: _Optional[int] = ..., max_model_len: _Optional[int] = ..., eos_token_ids: _Optional[_Iterable[int]] = ..., masks_available: _Optional[bool] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ..., kv_cache_usage: _Optional[float] = ..., tokenizer_digest: _Optional[str] = ..., reads_shared: _Optional[bool] = ...) -> None: ...
 
 class GenerateRequest(_message.Message):
-    __slots__ = ("request_id", "prompt_ids", "sampling", "grammar", "resume_ids", "draft_ids", "cache_salt", "priority")
+    __slots__ = ("request_id", "prompt_ids", "sampling", "grammar", "resume_ids", "draft_ids", "cache_salt", "priority", "shared")
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     PROMPT_IDS_FIELD_NUMBER: _ClassVar[int]
     SAMPLING_FIELD_NUMBER: _ClassVar[int]
@@ -56,6 +58,7 @@ class GenerateRequest(_message.Message):
     DRAFT_IDS_FIELD_NUMBER: _ClassVar[int]
     CACHE_SALT_FIELD_NUMBER: _ClassVar[int]
     PRIORITY_FIELD_NUMBER: _ClassVar[int]
+    SHARED_FIELD_NUMBER: _ClassVar[int]
     request_id: str
     prompt_ids: _containers.RepeatedScalarFieldContainer[int]
     sampling: Sampling
@@ -64,7 +67,8 @@ class GenerateRequest(_message.Message):
     draft_ids: _containers.RepeatedScalarFieldContainer[int]
     cache_salt: str
     priority: int
-    def __init__(self, request_id: _Optional[str] = ..., prompt_ids: _Optional[_Iterable[int]] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., grammar: _Optional[_Union[_grammar_pb2.GrammarSpec, _Mapping]] = ..., resume_ids: _Optional[_Iterable[int]] = ..., draft_ids: _Optional[_Iterable[int]] = ..., cache_salt: _Optional[str] = ..., priority: _Optional[int] = ...) -> None: ...
+    shared: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, request_id: _Optional[str] = ..., prompt_ids: _Optional[_Iterable[int]] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., grammar: _Optional[_Union[_grammar_pb2.GrammarSpec, _Mapping]] = ..., resume_ids: _Optional[_Iterable[int]] = ..., draft_ids: _Optional[_Iterable[int]] = ..., cache_salt: _Optional[str] = ..., priority: _Optional[int] = ..., shared: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Sampling(_message.Message):
     __slots__ = ("temperature", "top_k", "top_p", "min_p", "seed", "choice", "repetition_penalty", "frequency_penalty", "presence_penalty", "logit_bias", "max_tokens", "min_tokens", "ignore_eos", "stop_token_ids", "logprobs", "prompt_logprobs", "prompt_logprobs_start", "options")
@@ -121,7 +125,7 @@ class Sampling(_message.Message):
     def __init__(self, temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., min_p: _Optional[float] = ..., seed: _Optional[int] = ..., choice: _Optional[int] = ..., repetition_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., presence_penalty: _Optional[float] = ..., logit_bias: _Optional[_Mapping[int, float]] = ..., max_tokens: _Optional[int] = ..., min_tokens: _Optional[int] = ..., ignore_eos: _Optional[bool] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., logprobs: _Optional[int] = ..., prompt_logprobs: _Optional[int] = ..., prompt_logprobs_start: _Optional[int] = ..., options: _Optional[_Mapping[str, float]] = ...) -> None: ...
 
 class TokenEvent(_message.Message):
-    __slots__ = ("token_ids", "logprobs", "prompt_logprobs", "finish_reason", "error", "fingerprint", "cached_tokens", "steered", "seed")
+    __slots__ = ("token_ids", "logprobs", "prompt_logprobs", "finish_reason", "error", "fingerprint", "cached_tokens", "steered", "seed", "queue_seconds")
     class FinishReason(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         FINISH_REASON_UNSPECIFIED: _ClassVar[TokenEvent.FinishReason]
@@ -139,6 +143,7 @@ class TokenEvent(_message.Message):
     CACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     STEERED_FIELD_NUMBER: _ClassVar[int]
     SEED_FIELD_NUMBER: _ClassVar[int]
+    QUEUE_SECONDS_FIELD_NUMBER: _ClassVar[int]
     token_ids: _containers.RepeatedScalarFieldContainer[int]
     logprobs: _containers.RepeatedCompositeFieldContainer[TokenLogprobs]
     prompt_logprobs: _containers.RepeatedCompositeFieldContainer[TokenLogprobs]
@@ -148,7 +153,8 @@ class TokenEvent(_message.Message):
     cached_tokens: int
     steered: bool
     seed: int
-    def __init__(self, token_ids: _Optional[_Iterable[int]] = ..., logprobs: _Optional[_Iterable[_Union[TokenLogprobs, _Mapping]]] = ..., prompt_logprobs: _Optional[_Iterable[_Union[TokenLogprobs, _Mapping]]] = ..., finish_reason: _Optional[_Union[TokenEvent.FinishReason, str]] = ..., error: _Optional[_Union[Error, _Mapping]] = ..., fingerprint: _Optional[str] = ..., cached_tokens: _Optional[int] = ..., steered: _Optional[bool] = ..., seed: _Optional[int] = ...) -> None: ...
+    queue_seconds: float
+    def __init__(self, token_ids: _Optional[_Iterable[int]] = ..., logprobs: _Optional[_Iterable[_Union[TokenLogprobs, _Mapping]]] = ..., prompt_logprobs: _Optional[_Iterable[_Union[TokenLogprobs, _Mapping]]] = ..., finish_reason: _Optional[_Union[TokenEvent.FinishReason, str]] = ..., error: _Optional[_Union[Error, _Mapping]] = ..., fingerprint: _Optional[str] = ..., cached_tokens: _Optional[int] = ..., steered: _Optional[bool] = ..., seed: _Optional[int] = ..., queue_seconds: _Optional[float] = ...) -> None: ...
 
 class TokenLogprobs(_message.Message):
     __slots__ = ("token_id", "logprob", "top_token_ids", "top_logprobs", "rank")
@@ -189,12 +195,14 @@ class Error(_message.Message):
     def __init__(self, kind: _Optional[_Union[Error.Kind, str]] = ..., field: _Optional[str] = ..., reason: _Optional[str] = ..., code: _Optional[str] = ...) -> None: ...
 
 class Commands(_message.Message):
-    __slots__ = ("submit", "abort")
+    __slots__ = ("submit", "abort", "shared")
     SUBMIT_FIELD_NUMBER: _ClassVar[int]
     ABORT_FIELD_NUMBER: _ClassVar[int]
+    SHARED_FIELD_NUMBER: _ClassVar[int]
     submit: _containers.RepeatedCompositeFieldContainer[GenerateRequest]
     abort: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, submit: _Optional[_Iterable[_Union[GenerateRequest, _Mapping]]] = ..., abort: _Optional[_Iterable[str]] = ...) -> None: ...
+    shared: _containers.RepeatedCompositeFieldContainer[GenerateRequest]
+    def __init__(self, submit: _Optional[_Iterable[_Union[GenerateRequest, _Mapping]]] = ..., abort: _Optional[_Iterable[str]] = ..., shared: _Optional[_Iterable[_Union[GenerateRequest, _Mapping]]] = ...) -> None: ...
 
 class Events(_message.Message):
     __slots__ = ("request_ids", "token_ids", "cached_tokens", "details", "status")

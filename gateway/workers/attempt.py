@@ -77,4 +77,5 @@ def _merge(run: Sequence[TokenEvent]) -> TokenEvent:
     merged.token_ids = tuple(chain.from_iterable(event.token_ids for event in run))
     merged.logprobs = tuple(chain.from_iterable(event.logprobs for event in run))
     merged.prompt_logprobs = run[0].prompt_logprobs
+    merged.queue_seconds = run[0].queue_seconds
     return merged

@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import logging
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import grpc
@@ -14,7 +15,8 @@ from replique.gateway.workers.attempt import Attempt, Interruption
 from replique.gateway.workers.config import PoolConfig
 from replique.gateway.workers.pacing import Pacer
 from replique.proto import worker_pb2 as messages
-from replique.proto.worker_conversions import events_from_message, request_to_message
+from replique.proto.worker_commands import CommandsWriter
+from replique.proto.worker_conversions import events_from_message
 from replique.proto.worker_pb2_grpc import WorkerStub
 from replique.runtime.discovery import Endpoint
 from replique.runtime.rpc import Security, open_channel
@@ -24,7 +26,6 @@ STATES = ("serving", "draining", "stalled", "mismatched", "unreachable")
 _TICK_SECONDS = 0.25
 _LATE_TICKS = 6  # Three missed heartbeats.
 _RECONNECT_SECONDS = 0.25
-_MAX_SUBMISSIONS_PER_MESSAGE = 16
 _MAX_ID_CHARACTERS = 256
 _STATE_NAMES = {
     messages.WorkerStatus.STATE_SERVING: "serving",
@@ -56,8 +57,7 @@ class WorkerLink:
         self._on_change = on_change
         self._attempt_numbers = itertools.count()
         self._attempts: dict[str, Attempt] = {}
-        self._submissions: dict[str, messages.GenerateRequest] = {}
-        self._aborts: list[str] = []
+        self._commands = CommandsWriter()
         self._has_commands = asyncio.Event()
         self._other_gateways_load = 0
         self._silent_ticks = 0
@@ -84,20 +84,18 @@ class WorkerLink:
         return self._silent_ticks > _LATE_TICKS
 
     def submit(self, request: GenerationRequest) -> Attempt:
-        message = request_to_message(request)
         # The number keeps an aborted attempt's late events from reaching the next.
         name = encodable(request.request_id)[:_MAX_ID_CHARACTERS]
-        message.request_id = wire_id = f"{name}#{next(self._attempt_numbers)}"
+        wire_id = f"{name}#{next(self._attempt_numbers)}"
+        self._commands.submit(replace(request, request_id=wire_id))
         self._attempts[wire_id] = attempt = Attempt(wire_id)
-        self._submissions[wire_id] = message
         self._has_commands.set()
         return attempt
 
     def abort(self, attempt: Attempt) -> None:
         """Safe to call on an attempt that has ended."""
-        wire_id = attempt.wire_id
-        if self._attempts.pop(wire_id, None) and not self._submissions.pop(wire_id, None):
-            self._aborts.append(wire_id)
+        if self._attempts.pop(attempt.wire_id, None):
+            self._commands.abort(attempt.wire_id)
             self._has_commands.set()
 
     async def run(self) -> None:
@@ -165,11 +163,8 @@ class WorkerLink:
         try:
             while True:
                 await self._has_commands.wait()
-                ids = list(itertools.islice(self._submissions, _MAX_SUBMISSIONS_PER_MESSAGE))
-                submit = [self._submissions.pop(wire_id) for wire_id in ids]
-                commands = messages.Commands(submit=submit, abort=self._aborts)
-                self._aborts.clear()
-                if not self._submissions:
+                commands = self._commands.take(self.status.reads_shared)
+                if not self._commands:
                     self._has_commands.clear()
                 await call.write(commands)
         except (grpc.aio.AioRpcError, asyncio.InvalidStateError):
@@ -205,7 +200,7 @@ class WorkerLink:
 
     def _disconnect(self) -> None:
         self._interrupt_all(Interruption.DRAINED if self.state == "draining" else Interruption.LOST)
-        self._aborts.clear()
+        self._commands = CommandsWriter()
         self._has_commands.clear()
         if self.state != "unreachable":
             self._set_state("unreachable")

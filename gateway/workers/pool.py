@@ -10,6 +10,7 @@ from typing import Self
 from prometheus_client import CollectorRegistry, Counter
 
 from replique.core.request import GenerationRequest, TokenEvent, WorkerInfo
+from replique.core.shared import once
 from replique.core.validation import validate
 from replique.errors import OverloadedError, RepliqueError, UnavailableError
 from replique.gateway.workers.attempt import Attempt, Interruption
@@ -92,7 +93,7 @@ class WorkerPool:
 
     async def generate(self, request: GenerationRequest) -> AsyncGenerator[TokenEvent, None]:
         validate(request, self.info())
-        keys = prefix_keys(request.prompt_ids, request.cache_salt)
+        keys = once(prefix_keys, request.prompt_ids, request.cache_salt)
         transcript = Transcript(request)
         retries = _RetryState()
         while True:

@@ -41,6 +41,7 @@ class Router:
     def __init__(self, load_factor: float) -> None:
         self._load_factor = load_factor
         self._last_worker: OrderedDict[int, str] = OrderedDict()
+        self._latest: tuple[Sequence[int], str] = (), ""
 
     def choose(self, keys: Sequence[int], candidates: Sequence[Chosen]) -> Chosen:
         if not keys or len(candidates) == 1:
@@ -55,6 +56,9 @@ class Router:
 
     def remember(self, keys: Sequence[int], address: str) -> None:
         """Note where a prompt was sent."""
+        if keys is self._latest[0] and address == self._latest[1]:
+            return  # Another choice of the same prompt.
+        self._latest = keys, address
         for key in reversed(keys):  # Early blocks are the most shared, so they are kept longest.
             self._last_worker[key] = address
             self._last_worker.move_to_end(key)

@@ -1,11 +1,14 @@
 """Turning requests' sampling parameters into the sampling kernel's rows."""
 
+from collections.abc import Iterable, Mapping
+
 import numpy as np
 import xxhash
 from numpy.typing import NDArray
 from torch import Tensor
 
 from replique.core.request import SAMPLING_FIELDS
+from replique.core.shared import once
 from replique.inference.masks.step import StepMasks
 from replique.inference.scheduling.plan import Admission, Piece
 from replique.kernels.sampling import LOGIT_BIAS, SAMPLING_ROW, SamplingKernels
@@ -42,10 +45,9 @@ class Sampler:
             row["temperature"] = 0
         if sampling.top_k >= self._vocab_size:
             row["top_k"] = 0
-        self._biases[slot] = _records(dict(sampling.logit_bias))
+        self._biases[slot] = once(_records, sampling.logit_bias)
         if sampling.min_tokens:
-            bans = dict.fromkeys(admission.stop_ids, -np.inf)
-            self._early_biases[slot] = _records({**sampling.logit_bias, **bans})
+            self._early_biases[slot] = once(_records, sampling.logit_bias, admission.stop_ids)
 
     def sample(self, logits: Tensor, pieces: list[Piece], masks: StepMasks) -> Tensor:
         """A token for each row of `logits`, which has `piece.samples` rows for each piece."""
@@ -72,7 +74,8 @@ class Sampler:
         return self._kernels.sample(logits, rows, _join(biases), self._history, words)
 
 
-def _records(biases: dict[int, float]) -> bytes:
+def _records(biases: Mapping[int, float], banned: Iterable[int] = ()) -> bytes:
+    biases = {**biases, **dict.fromkeys(banned, -np.inf)}
     return np.array([(0, token, bias) for token, bias in biases.items()], LOGIT_BIAS).tobytes()
 
 

@@ -132,9 +132,9 @@ class Scheduler:
         sequence.slot, sequence.computed = self._free_slots.pop(), hit
         self.cache.start(sequence, hit, plan)
         if sequence.cached_tokens is None:
-            sequence.cached_tokens = min(hit, sequence.prompt_length)
+            sequence.first_admitted(hit)
             self.counters.prompt_tokens += sequence.prompt_length
-            self.counters.cached_tokens += sequence.cached_tokens
+            self.counters.cached_tokens += sequence.cached_tokens or 0
         insort(self.running, sequence, key=_order)
         plan.admissions.append(
             Admission(sequence.slot, sequence.request, sequence.tokens[:], sequence.stop_ids)

@@ -1,6 +1,8 @@
 """One request's progress through the engine."""
 
+import time
 from array import array
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from replique.core.request import (
@@ -10,6 +12,7 @@ from replique.core.request import (
     TokenLogprobs,
     WorkerInfo,
 )
+from replique.core.shared import once
 from replique.core.validation import output_limit
 from replique.inference.scheduling.plan import Sampled
 
@@ -26,7 +29,7 @@ class Sequence:
     """Unique in a worker. It also names the grammar session."""
     request: GenerationRequest
     tokens: "array[int]"
-    """The prompt and the confirmed output."""
+    """The prompt and the confirmed output. Until `first_admitted`, other choices may share it."""
     prompt_length: int
     max_length: int
     stop_ids: frozenset[int]
@@ -42,14 +45,18 @@ class Sequence:
     slot: int = -1
     """Its row in the device's tables while it runs."""
     cached_tokens: int | None = None
+    arrival: float = field(default_factory=time.monotonic)
+    queue_seconds: float = 0.0
+    """Until its first event has reported it."""
     steered: bool = False
     prompt_logprobs: list[TokenLogprobs] = field(default_factory=list)
 
     @classmethod
     def start(cls, number: int, request: GenerationRequest, model: WorkerInfo) -> "Sequence":
         sampling, prompt_length = request.sampling, len(request.prompt_ids)
-        tokens = array("i", list(request.prompt_ids))
-        tokens.extend(list(request.resume_ids))
+        tokens = once(_as_array, request.prompt_ids)
+        if request.resume_ids:
+            tokens = tokens + _as_array(request.resume_ids)
         ends = () if sampling.ignore_eos else model.eos_token_ids
         scores_prompt = sampling.prompt_logprobs is not None and not request.resume_ids
         return cls(
@@ -58,7 +65,7 @@ class Sequence:
             tokens,
             prompt_length,
             max_length=prompt_length + output_limit(request, model.max_model_len),
-            stop_ids=frozenset((*ends, *sampling.stop_token_ids)),
+            stop_ids=once(_union, sampling.stop_token_ids, ends),
             unscored=sampling.prompt_logprobs_start if scores_prompt else prompt_length,
         )
 
@@ -82,6 +89,11 @@ class Sequence:
         scoring = self.unscored < self.prompt_length
         return (self.unscored if scoring else len(self.tokens)) - 1
 
+    def first_admitted(self, cached: int) -> None:
+        self.tokens = self.tokens[:]
+        self.cached_tokens = min(cached, self.prompt_length)
+        self.queue_seconds = time.monotonic() - self.arrival
+
     def extend(self, sampled: Sampled, draft: tuple[int, ...]) -> TokenEvent:
         """Take sampled tokens for as long as the draft they followed was right."""
         tokens, masks = sampled.tokens.get(self.number, []), sampled.masks.get(self.number)
@@ -100,6 +112,7 @@ class Sequence:
             reason = "length"
 
         prompt_logprobs, self.prompt_logprobs = self.prompt_logprobs, []
+        queue_seconds, self.queue_seconds = self.queue_seconds, 0.0
         return TokenEvent(
             self.request.request_id,
             token_ids=tokens[:taken],
@@ -108,7 +121,16 @@ class Sequence:
             finish_reason=reason,
             cached_tokens=self.cached_tokens or 0,
             steered=self.steered,
+            queue_seconds=queue_seconds,
         )
 
 
 StepEvents = list[tuple[Sequence, TokenEvent]]
+
+
+def _as_array(token_ids: Iterable[int]) -> "array[int]":
+    return array("i", list(token_ids))
+
+
+def _union(*token_ids: Iterable[int]) -> frozenset[int]:
+    return frozenset().union(*token_ids)

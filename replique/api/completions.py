@@ -1,6 +1,6 @@
 """/v1/completions"""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Annotated, Any, ClassVar
 
 from pydantic import BeforeValidator, PlainValidator
@@ -12,6 +12,7 @@ from replique.api.exchange import (
     Context,
     check_choice_count,
 )
+from replique.api.limits import check_repeated
 from replique.api.logprobs import LogprobColumns, LogprobsWriter
 from replique.core.request import TokenLogprobs
 from replique.frontend import Completion, Delta, LogprobOptions
@@ -57,6 +58,10 @@ class CompletionsExchange(ChoicesExchange):
         self.request = request = CompletionsRequest.parse(body)
         super().__init__(context, request)
         check_choice_count("prompt", len(request.prompt) * request.n)
+        if request.echo and not request.truncate_prompt_tokens:  # Before the cost of tokenising.
+            check_repeated(
+                "echo", ((each, request.n) for each in request.prompt if isinstance(each, str))
+            )
         wanted = [request.prompt_logprobs, request.logprobs if request.echo else None]
         prompt_top = max((count for count in wanted if count is not None), default=None)
         self.completions = context.frontend.prepare(
@@ -65,7 +70,8 @@ class CompletionsExchange(ChoicesExchange):
         self._writer = LogprobsWriter(
             context.frontend.tokenizer, as_token_ids=request.return_tokens_as_token_ids
         )
-        self._echoes = [self._echo(index) for index in range(len(request.prompt))]
+        self._echoes: list[str] = []
+        check_repeated("echo" if request.echo else "return_token_ids", self._repeated())
         self._begun: dict[int, LogprobColumns | None] = {}
 
     def whole_choice(self, index: int, completion: Completion) -> Json:
@@ -107,6 +113,14 @@ class CompletionsExchange(ChoicesExchange):
         if self.request.echo:
             columns.add_prompt(completion.prompt_ids[0], completion.prompt_logprobs, len(echo))
         return columns
+
+    def _repeated(self) -> Iterator[tuple[Any, int]]:
+        """Fills `_echoes` one at a time, since a short prompt of token ids can be a long text."""
+        for index, completion in enumerate(self.completions[:: self.request.n]):
+            self._echoes.append(self._echo(index))
+            yield self._echoes[-1], self.request.n
+            if self.request.return_token_ids:
+                yield completion.prompt_ids, self.request.n
 
     def _echo(self, index: int) -> str:
         if not self.request.echo:

@@ -8,12 +8,8 @@ from typing import Any
 import orjson
 from pydantic_core import from_json, to_json
 
-from replique.errors import RequestError, encodable
-from replique.frontend.fields import join_path
-
-MAX_DEPTH = 200
-"""The parser's own limit on nesting."""
-_TOO_DEEP = f"The body is nested more than {MAX_DEPTH} deep."
+from replique.errors import RequestError
+from replique.frontend.json_limits import check_depth, check_json_size, check_surrogates
 
 END_OF_STREAM = b"data: [DONE]\n\n"
 
@@ -21,12 +17,16 @@ Json = dict[str, Any]
 
 
 def decode(body: bytes) -> Json:
+    body = body.removeprefix(BOM_UTF8)
+    check_json_size(body)
     # Not orjson, which rounds large integers such as a schema's bounds. NaN is let through so
     # that its field can refuse it by name.
     try:
-        value = from_json(body.removeprefix(BOM_UTF8), cache_strings="keys")
+        value = from_json(body, cache_strings="keys")
     except ValueError as error:
-        _refuse_if_valid_json(body)
+        # The parser refuses these two in well-formed JSON, and names no field.
+        check_depth(body)
+        check_surrogates(body)
         raise RequestError("", f"The body is not valid JSON: {error}.") from None
     if not isinstance(value, dict):
         raise RequestError("", "The body must be a JSON object.")
@@ -59,28 +59,3 @@ def event(value: Json) -> bytes:
 
 def named_event(value: Json) -> bytes:
     return b"event: %b\ndata: %b\n\n" % (value["type"].encode(), encode(value))
-
-
-def _refuse_if_valid_json(body: bytes) -> None:
-    """Name what the parser refuses in JSON that is well formed: deep nesting, a lone surrogate."""
-    try:
-        value = json.loads(body)
-    except RecursionError:
-        raise RequestError("", _TOO_DEEP) from None
-    except ValueError:
-        return
-    _check_value(value, [])
-
-
-def _check_value(value: Any, path: list[str | int]) -> None:
-    if len(path) > MAX_DEPTH:
-        raise RequestError("", _TOO_DEEP)
-    # JavaScript makes lone surrogates by cutting text inside an emoji.
-    if isinstance(value, str) and encodable(value) != value:
-        field = encodable(join_path("", *path)[:200])
-        raise RequestError(field, "is not valid Unicode: it has a lone surrogate")
-    if isinstance(value, dict | list):
-        for step, item in value.items() if isinstance(value, dict) else enumerate(value):
-            path.append(step)
-            _check_value(item, path)
-            path.pop()

@@ -1,24 +1,64 @@
-"""Bounds on what one request's choices add up to, since a small body can ask for many copies."""
+"""Bounds on the size of a reply, since a small body can ask for many copies of many things."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
+from replique.api.encoding import encode
 from replique.errors import RequestError
-from replique.frontend import Completion
+from replique.frontend import Completion, Delta
 
-MAX_TOTAL_SIZE = 2**27
-MAX_PROMPT_SCORES = 2**23
+MAX_LOGPROB_COUNT = 2**23
+"""Of the prompts, and again of the outputs. Alternatives count."""
+MAX_REPEATED_BYTES = 64 * 2**20
 
 
-def check_totals(completions: Sequence[Completion]) -> None:
-    if (size := sum(each.size for each in completions)) > MAX_TOTAL_SIZE:
-        raise RequestError(
-            completions[0].options.field_path("n"),
-            f"{len(completions)} choices, each with its prompt and constraint, come to {size} "
-            f"tokens and characters; split them into requests of at most {MAX_TOTAL_SIZE}",
-        )
-    if (scores := sum(each.prompt_logprob_count for each in completions)) > MAX_PROMPT_SCORES:
-        raise RequestError(
-            "",
-            f"The request asks for {scores} logprobs of its prompts, and the limit is "
-            f"{MAX_PROMPT_SCORES}; ask for fewer alternatives, or split it.",
-        )
+def check_logprob_count(completions: Sequence[Completion]) -> None:
+    """An output counts here only for the tokens that it is sure to have. See `logprob_counter`."""
+    if (count := sum(each.prompt_logprob_count for each in completions)) > MAX_LOGPROB_COUNT:
+        raise _too_many_logprobs(str(count), "prompts")
+    if (count := sum(map(_fewest_output_logprobs, completions))) > MAX_LOGPROB_COUNT:
+        raise _too_many_logprobs(f"at least {count}", "outputs")
+
+
+def logprob_counter(completions: Sequence[Completion]) -> Callable[[Delta], None]:
+    """Fails a request once its outputs pass the limit. Most end long before their token limit."""
+    count = 0
+
+    def add(delta: Delta) -> None:
+        nonlocal count
+        if delta.logprobs:
+            count += len(delta.logprobs) * ((completions[delta.choice].sampling.logprobs or 0) + 1)
+            if count > MAX_LOGPROB_COUNT:
+                raise _too_many_logprobs("too many", "outputs")
+
+    return add
+
+
+def check_repeated(field: str, values: Iterable[tuple[Any, int]]) -> None:
+    """`values` are the parts of a request that its reply repeats, each with how many times."""
+    size = 0
+    for value, times in values:
+        size += len(encode(value)) * times
+        if size > MAX_REPEATED_BYTES:
+            raise RequestError(
+                field,
+                f"would repeat more than {MAX_REPEATED_BYTES} bytes of prompts in the reply; "
+                "ask for fewer choices, or split the request",
+            )
+
+
+def _fewest_output_logprobs(completion: Completion) -> int:
+    sampling = completion.sampling
+    if sampling.logprobs is None:
+        return 0
+    can_stop = not sampling.ignore_eos or sampling.stop_token_ids or completion.options.stop
+    tokens = sampling.min_tokens if can_stop else sampling.max_tokens or sampling.min_tokens
+    return tokens * (sampling.logprobs + 1)
+
+
+def _too_many_logprobs(count: str, what: str) -> RequestError:
+    return RequestError(
+        "",
+        f"The request asks for {count} logprobs of its {what}, and the limit is "
+        f"{MAX_LOGPROB_COUNT}; ask for fewer alternatives or tokens, or split it.",
+    )

@@ -22,7 +22,7 @@ _DELTAS = {
 def count_tokens(context: Context, body: Json) -> Json:
     request, frontend = MessagesRequest.parse(body), context.frontend
     prompt = frontend.render_chat(request.as_chat(), request.answer()).prompt
-    frontend.check_overlong(len(prompt.encode()), "messages")
+    frontend.check_overlong([prompt], "messages")
     special = bool(request.add_special_tokens)
     token_ids = frontend.tokenizer.encode_escaped(prompt, add_special_tokens=special)
     return {"input_tokens": len(token_ids)}

@@ -11,12 +11,13 @@ from replique.api.encoding import Json
 from replique.api.errors import StatusError
 from replique.api.exchange import Context, Exchange
 from replique.api.generate import GenerateExchange
-from replique.api.limits import check_totals
+from replique.api.limits import check_logprob_count, logprob_counter
 from replique.api.messages import MessagesExchange, count_tokens
 from replique.api.responses import ResponsesExchange
 from replique.api.tokens import detokenize, tokenize
 from replique.errors import RequestError, UnavailableError
-from replique.frontend import Frontend
+from replique.frontend import Delta, Frontend
+from replique.frontend.generation import Generation
 
 ROUTES: dict[str, Callable[[Context, Json], Exchange | Json]] = {
     "/v1/chat/completions": ChatExchange,
@@ -49,9 +50,24 @@ class Api:
         exchange = await asyncio.to_thread(self.prepare, route, body)
         if not isinstance(exchange, Exchange):
             return exchange
-        async with self.frontend.generate(exchange.completions) as generation:
+        async with self.generate(exchange) as generation:
             await generation.finish()
         return exchange.whole()
+
+    def generate(
+        self,
+        exchange: Exchange,
+        request_id: str | None = None,
+        observe: Callable[[Delta], None] = lambda _: None,
+    ) -> Generation:
+        """`Frontend.generate`, held to the limit on the outputs' logprobs."""
+        count_logprobs = logprob_counter(exchange.completions)
+
+        def on_delta(delta: Delta) -> None:
+            observe(delta)
+            count_logprobs(delta)
+
+        return self.frontend.generate(exchange.completions, request_id, on_delta)
 
     def prepare(self, route: str, body: Json) -> Exchange | Json:
         """Check and tokenise a request, which blocks. If nothing is to be generated, answer it."""
@@ -63,7 +79,7 @@ class Api:
         context = Context(self.frontend, model, secrets.token_hex(12), self._report_cached_tokens)
         prepared = ROUTES[route](context, body)
         if isinstance(prepared, Exchange):
-            check_totals(prepared.completions)
+            check_logprob_count(prepared.completions)
         return prepared
 
     def model_name(self, asked: Any) -> str:

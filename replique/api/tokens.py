@@ -1,5 +1,7 @@
 """/tokenize and /detokenize, with vLLM's fields and SGLang's, which may be batches."""
 
+from collections import Counter
+from itertools import chain
 from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field, PlainValidator
@@ -13,6 +15,7 @@ from replique.frontend import Chat
 from replique.frontend.fields import Fields, Flag, Text, check_names, token_id_lists, wrap_string
 
 MAX_BATCH = 32_768
+MAX_DETOKENIZED_BYTES = 16 * 2**20
 
 _UNSUPPORTED = {"chat_template": ChatRequest.unsupported["chat_template"]}
 _Prompts = Annotated[
@@ -38,12 +41,12 @@ def tokenize(context: Context, body: Json) -> Json:
     if (request.prompt is None) == (body.get("messages") is None):
         raise RequestError("prompt", "give either prompt or messages")
     if request.prompt is not None:
-        frontend.check_overlong(sum(len(each.encode()) for each in request.prompt), "prompt")
+        frontend.check_overlong(request.prompt, "prompt")
         special = request.add_special_tokens is not False
         tokens = [tokenizer.encode(each, add_special_tokens=special) for each in request.prompt]
     else:
         prompt = frontend.render_chat(Chat.parse(body)).prompt
-        frontend.check_overlong(len(prompt.encode()), "messages")
+        frontend.check_overlong([prompt], "messages")
         special = bool(request.add_special_tokens)
         tokens = [tokenizer.encode_escaped(prompt, add_special_tokens=special)]
 
@@ -66,6 +69,12 @@ def detokenize(context: Context, body: Json) -> Json:
         raise RequestError("tokens", f"must have at most {MAX_BATCH} lists; split it")
     for tokens in request.tokens:
         check_token_ids("tokens", tokens, vocab_size)
+    decode_token = frontend.tokenizer.decode_token_with_controls
+    counts = Counter(chain.from_iterable(request.tokens))
+    size = sum(len(decode_token(token)) * count for token, count in counts.items())
+    if size > MAX_DETOKENIZED_BYTES:
+        limit = MAX_DETOKENIZED_BYTES
+        raise RequestError("tokens", f"come to {size} bytes of text; send at most {limit}")
     texts = [frontend.tokenizer.decode(each, skip_special_tokens=skip) for each in request.tokens]
     text = _shaped(texts, is_batch=request.tokens == body["tokens"])
     return {"prompt": text, "text": text}

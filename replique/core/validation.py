@@ -4,6 +4,7 @@ from collections.abc import Collection, Mapping, Sized
 
 from replique.core.options import Range
 from replique.core.request import SAMPLING_FIELDS, GenerationRequest, SamplingParams, WorkerInfo
+from replique.core.shared import once
 from replique.errors import ContextLengthError, Overflow, RequestError
 
 _PRIORITIES = Range(-(2**63), 2**63 - 1)
@@ -33,8 +34,7 @@ def output_limit(request: GenerationRequest, max_model_len: int) -> int:
 
 
 def check_token_ids(field: str, token_ids: Collection[int], vocab_size: int) -> None:
-    if token_ids and not 0 <= min(token_ids) <= max(token_ids) < vocab_size:
-        invalid = next(token for token in token_ids if not 0 <= token < vocab_size)
+    if token_ids and (invalid := once(_first_invalid_id, token_ids, vocab_size)) is not None:
         raise RequestError(
             field, f"token id {invalid} is outside the vocabulary (0 to {vocab_size - 1})"
         )
@@ -60,8 +60,18 @@ def _check_sampling(sampling: SamplingParams, vocab_size: int) -> None:
         elif value:
             check_entry_count(name, value, rule)
             check_token_ids(name, value, vocab_size)
-            for token_id, number in value.items() if isinstance(value, Mapping) else ():
-                check_range(f"{name}.{token_id}", number, rule)
+            if isinstance(value, Mapping) and (entry := once(_first_out_of_range, value, rule)):
+                check_range(f"{name}.{entry[0]}", entry[1], rule)
+
+
+def _first_invalid_id(token_ids: Collection[int], vocab_size: int) -> int | None:
+    if 0 <= min(token_ids) <= max(token_ids) < vocab_size:
+        return None
+    return next(token for token in token_ids if not 0 <= token < vocab_size)
+
+
+def _first_out_of_range(values: Mapping[int, float], rule: Range) -> tuple[int, float] | None:
+    return next((each for each in values.items() if not rule.low <= each[1] <= rule.high), None)
 
 
 def _check_lengths(request: GenerationRequest, max_model_len: int) -> None:

@@ -7,13 +7,13 @@ from functools import partial
 
 from replique.core.constraints import GrammarSpec
 from replique.core.request import GenerationRequest, SamplingParams, WorkerInfo
+from replique.core.shared import SharedList, once
 from replique.core.validation import output_limit, validate
 from replique.errors import RequestError
 from replique.frontend.completion import Completion, part_id, with_caller_field
 from replique.frontend.options import Options
 from replique.frontend.reader import OutputReader
 from replique.frontend.sampling import stages_with_optional_calls
-from replique.frontend.sizes import constraint_size, request_size
 from replique.text.replies.base import ReplyGrammar
 from replique.text.tokenizer import Tokenizer
 
@@ -39,7 +39,6 @@ class CompletionBuilder:
         self._sampling = sampling
         self._seed = seed
         self._constraint = grammar.constraint
-        self._constraint_size = constraint_size(self._constraint)
         self._free_text = grammar.allows_free_text
         if options.finish_within_limit and self._free_text:
             raise RequestError(
@@ -56,11 +55,12 @@ class CompletionBuilder:
         completions = []
         for field, prompt_ids in prompts.items():
             request = self._request(prompt_ids, field)
+            stages = [request]
+            if request.grammar and self._free_text:
+                stages = stages_with_optional_calls(request, self._model)
             key = tuple(request.prompt_ids)
             for choice in range(choices[key], choices[key] + n):
-                sampling = replace(request.sampling, choice=choice)
-                chosen = replace(request, sampling=sampling, draft_ids=next(drafts))
-                completions.append(self._completion(chosen, field))
+                completions.append(self._completion(stages, choice, next(drafts), field))
             choices[key] += n
         return completions
 
@@ -74,7 +74,11 @@ class CompletionBuilder:
             sampling = replace(sampling, max_tokens=default)
 
         request = unconstrained = GenerationRequest(
-            "", prompt_ids, sampling, cache_salt=options.cache_salt, priority=options.priority
+            "",
+            SharedList(prompt_ids),
+            sampling,
+            cache_salt=options.cache_salt,
+            priority=options.priority,
         )
         if self._constraint is not None:
             limit = output_limit(request, context) if options.finish_within_limit else None
@@ -86,14 +90,16 @@ class CompletionBuilder:
             raise with_caller_field(error, options, field) from None
         return request
 
-    def _completion(self, request: GenerationRequest, field: str) -> Completion:
-        stages = [request]
-        if request.grammar and self._free_text:
-            stages = stages_with_optional_calls(request, self._model)
-        call_id = partial(part_id, request.sampling, request.prompt_ids, "call")
+    def _completion(
+        self, stages: list[GenerationRequest], choice: int, draft: Sequence[int], field: str
+    ) -> Completion:
+        stages = [
+            replace(stage, sampling=replace(stage.sampling, choice=choice), draft_ids=draft)
+            for stage in stages
+        ]
+        call_id = partial(part_id, stages[0].sampling, stages[0].prompt_ids, "call")
         reader = OutputReader(self._tokenizer, self._options, self._grammar, call_id)
-        size = request_size(request) + self._constraint_size
-        return Completion(stages, reader, self._options, self._seed, field, size, self._warnings)
+        return Completion(stages, reader, self._options, self._seed, field, self._warnings)
 
     def _drafts(self, completions: int) -> Sequence[Sequence[int]]:
         drafts = self._options.draft_token_ids or [[]]
@@ -102,4 +108,9 @@ class CompletionBuilder:
                 self._options.field_path("draft_token_ids"),
                 f"has {len(drafts)} lists for {completions} choices; give one, or one for each",
             )
+        drafts = [once(_usable_part, draft, self._model.max_model_len) for draft in drafts]
         return drafts * completions if len(drafts) == 1 else drafts
+
+
+def _usable_part(draft: list[int], context: int) -> list[int]:
+    return SharedList(draft[:context])

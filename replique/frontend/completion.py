@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Literal, NamedTuple, Self
 
 from replique.core.request import GenerationRequest, SamplingParams, TokenEvent, TokenLogprobs
+from replique.core.shared import once
 from replique.errors import RequestError
 from replique.frontend.options import Options
 from replique.frontend.reader import OutputReader
@@ -40,7 +41,6 @@ class Completion:
         options: Options,
         seed: int | None,
         prompt_field: str,
-        size: int,
         warnings: list[str],
     ) -> None:
         """`stages` are run in turn, each resuming where the last one reached its limit."""
@@ -52,8 +52,6 @@ class Completion:
         self.prompt_ids = stages[-1].prompt_ids
         self.seed = seed
         """None if none was given and none is needed."""
-        self.size = size
-        """The tokens and constraint characters in its request to a worker."""
         self.warnings = warnings
         """What was not done as the request asked, each as "field: reason". Choices share it."""
 
@@ -70,6 +68,7 @@ class Completion:
         self.stop: str | int | None = None
         """The stop string or the token that ended the output."""
         self.cached_tokens = 0
+        self.queue_seconds = 0.0
         self.steered = False
 
     @property
@@ -109,7 +108,7 @@ class Completion:
         reader, token_ids, logprobs = self._reader, event.token_ids, event.logprobs
         finish: Finish | None = event.finish_reason
         if not self.token_ids:
-            self.cached_tokens = event.cached_tokens
+            self.cached_tokens, self.queue_seconds = event.cached_tokens, event.queue_seconds
             self.prompt_logprobs = event.prompt_logprobs or self.prompt_logprobs
 
         ended = finish == "stop"  # The last token is a stop token, and not part of the text.
@@ -150,8 +149,13 @@ class Completion:
 
 def part_id(sampling: SamplingParams, prompt_ids: Sequence[int], prefix: str, position: int) -> str:
     """An id for a tool call or message: equal for equal requests, and new in each turn."""
-    key = array("q", [sampling.seed, sampling.choice, position, *prompt_ids])
-    return f"{prefix}_{hashlib.sha256(key).hexdigest()[:24]}"
+    digest = hashlib.sha256(_packed([sampling.seed, sampling.choice, position]))
+    digest.update(once(_packed, prompt_ids))
+    return f"{prefix}_{digest.hexdigest()[:24]}"
+
+
+def _packed(numbers: Sequence[int]) -> bytes:
+    return array("q", numbers).tobytes()
 
 
 def with_caller_field(error: RequestError, options: Options, prompt_field: str) -> RequestError:

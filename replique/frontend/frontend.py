@@ -9,7 +9,7 @@ from pathlib import Path
 import tokenizers
 
 from replique.core.request import TokenStream
-from replique.errors import ContextLengthError, RequestError
+from replique.errors import RequestError
 from replique.frontend.builder import CompletionBuilder
 from replique.frontend.chat import Chat, ChatRenderer, RenderedChat
 from replique.frontend.completion import Completion, Delta
@@ -17,6 +17,7 @@ from replique.frontend.config import FrontendConfig
 from replique.frontend.generation import Generation
 from replique.frontend.options import LogprobOptions, Options
 from replique.frontend.sampling import model_defaults, random_seed, sampling_params
+from replique.frontend.text_limits import check_overlong_text, check_prompt_text
 from replique.text.replies.base import Answer, ReplyGrammar
 from replique.text.replies.registry import choose_format
 from replique.text.template import ChatTemplate
@@ -24,9 +25,6 @@ from replique.text.tokenizer import Tokenizer
 
 TEXT_VERSION = 1
 """Raised whenever this package or `replique.text` gives some request another prompt or grammar."""
-
-MAX_OVERLONG_BYTES = 4 * 2**20
-"""The most text that is tokenised only to be counted or truncated. A token takes 250 bytes."""
 
 Prompt = str | Sequence[int]
 
@@ -128,27 +126,15 @@ class Frontend:
         request_id = request_id or secrets.token_hex(12)
         return Generation(self.stream, completions, request_id, self.fingerprint, observe)
 
-    def check_overlong(self, size: int, field: str) -> None:
-        """Refuse to tokenise this many bytes for counting or truncating, if it is too many."""
-        if size > (limit := max(MAX_OVERLONG_BYTES, 16 * self.stream.info().max_model_len)):
-            raise RequestError(field, f"has {size} bytes of text; send at most {limit}")
+    def check_overlong(self, texts: Sequence[str], field: str) -> None:
+        """Refuse to tokenise these for counting or truncating, if they are too long."""
+        check_overlong_text(self.tokenizer, texts, self.stream.info().max_model_len, field)
 
     def _check_text(self, text: str, options: Options, field: str) -> None:
-        try:
-            size = len(text.encode())
-        except UnicodeEncodeError:
-            raise RequestError(field, "is not valid Unicode: it has a lone surrogate") from None
         if options.truncate_prompt_tokens:
-            self.check_overlong(size, field)
-            return
-        # Megabytes take seconds to tokenise, so refuse as soon as a prefix is far too long.
-        context = self.stream.info().max_model_len
-        sample = 16 * context
-        while sample < len(text):
-            if len(self.tokenizer.encode_escaped(text[:sample])) > 2 * context:
-                length = f"has {len(text)} characters"
-                raise ContextLengthError.of(field, length, context, "shorten it")
-            sample *= 4
+            self.check_overlong([text], field)
+        else:
+            check_prompt_text(self.tokenizer, text, self.stream.info().max_model_len, field)
 
     def _builder(
         self,

@@ -12,7 +12,7 @@ from replique.frontend.completion import Completion, Delta
 
 # Callers may reuse a request id, but a worker needs each of its own to be unique.
 _serials = count()
-_SIZE_PER_TURN = 2**16
+_TOKENS_PER_TURN = 2**19
 
 
 class Generation:
@@ -74,16 +74,21 @@ class Generation:
         return self.completions
 
     async def _start(self) -> None:
-        """Submitting copies a request, so yield to the event loop between large ones."""
-        size = 0
+        """A prompt's choices start in one turn of the event loop, so that it is sent only once.
+
+        Many long prompts take several turns, to let the loop's other work in.
+        """
+        tokens, prompt_ids = 0, None
         for choice, completion in enumerate(self.completions):
-            if size > _SIZE_PER_TURN:
-                size = 0
-                await asyncio.sleep(0)
-                if self._error is not None:
-                    raise self._error
+            if completion.prompt_ids is not prompt_ids:
+                if tokens > _TOKENS_PER_TURN:
+                    tokens = 0
+                    await asyncio.sleep(0)
+                    if self._error is not None:
+                        raise self._error
+                prompt_ids = completion.prompt_ids
+                tokens += len(prompt_ids)
             self._tasks.append(asyncio.create_task(self._run(choice, completion)))
-            size += completion.size
 
     async def _wait(self) -> None:
         if self._error is not None:

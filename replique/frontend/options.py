@@ -7,6 +7,7 @@ from typing import Annotated, Any, ClassVar, Self
 from pydantic import AliasChoices, BeforeValidator, Field, PlainValidator, PrivateAttr
 
 from replique.core.request import MAX_LOGPROBS
+from replique.core.shared import SharedList
 from replique.frontend.fields import (
     Flag,
     Integer,
@@ -42,6 +43,10 @@ class LogprobOptions:
     prompt_logprobs_start: int = 1
 
 
+def _drafts(value: Any) -> list[list[int]]:
+    return [SharedList(draft) for draft in token_id_lists(value)]
+
+
 def _aliased(*names: str) -> Any:
     return Field(None, validation_alias=AliasChoices(*names))
 
@@ -57,7 +62,7 @@ class Options(SamplingFields, ConstraintFields):
 
     add_special_tokens: Flag | None = None
     truncate_prompt_tokens: Annotated[Integer, Field(ge=-1)] | None = None
-    draft_token_ids: Annotated[list[list[int]], PlainValidator(token_id_lists)] | None = None
+    draft_token_ids: Annotated[list[list[int]], PlainValidator(_drafts)] | None = None
     cache_salt: CacheSalt = Field(default="", validation_alias=CACHE_SALT_NAMES)
     priority: Integer = 0
 

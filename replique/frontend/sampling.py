@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from replique.core.request import SAMPLING_OPTIONS, GenerationRequest, SamplingParams, WorkerInfo
+from replique.core.shared import SharedDict
 from replique.core.validation import check_range, output_limit
 from replique.errors import RequestError, StartupError
 from replique.frontend.options import LogprobOptions, Options
@@ -58,7 +59,9 @@ def stages_with_optional_calls(
     sampling = request.sampling
     if not sampling.min_tokens and not sampling.ignore_eos:
         return [request]
-    against_ending = {**sampling.logit_bias, **dict.fromkeys(model.eos_token_ids, -100.0)}
+    against_ending = SharedDict(
+        {**sampling.logit_bias, **dict.fromkeys(model.eos_token_ids, -100.0)}
+    )
     last = replace(sampling, min_tokens=0, ignore_eos=False)
     if sampling.ignore_eos:
         last = replace(last, logit_bias=against_ending)

@@ -7,6 +7,7 @@ from pydantic import AfterValidator, AliasChoices, BeforeValidator, Field, creat
 
 from replique.core.options import Option
 from replique.core.request import SAMPLING_FIELDS, SAMPLING_OPTIONS
+from replique.core.shared import SharedDict, SharedTuple
 from replique.core.validation import check_entry_count
 from replique.frontend.fields import Fields, Flag, Integer, Number, TokenIds
 
@@ -15,8 +16,8 @@ _JSON_TYPES: dict[Any, Any] = {
     int: Integer,
     int | None: Integer,
     bool: Flag,
-    Mapping[int, float]: dict[int, Number],
-    tuple[int, ...]: Annotated[TokenIds, AfterValidator(tuple)],
+    Mapping[int, float]: Annotated[dict[int, Number], AfterValidator(lambda d: SharedDict(d))],
+    tuple[int, ...]: Annotated[TokenIds, AfterValidator(lambda ids: SharedTuple(ids))],
 }
 
 

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Self, TypeVar
 from pydantic import BeforeValidator, Field, PlainValidator, PrivateAttr
 
 from replique.core.request import TokenLogprobs
+from replique.core.shared import once
 from replique.errors import RequestError
 from replique.frontend.completion import Completion
 from replique.frontend.fields import (
@@ -24,6 +25,7 @@ from replique.frontend.frontend import Frontend, Prompt
 from replique.frontend.options import CACHE_SALT_NAMES, CacheSalt, LogprobOptions, Options, TopCount
 
 DEFAULT_MAX_NEW_TOKENS = 128
+MAX_RID_LENGTH = 1024
 
 _UNSUPPORTED = {**REFUSED, "tools": "are for /v1/chat/completions"}
 
@@ -60,7 +62,9 @@ class GenerateRequest(Fields):
     return_logprob: _Each[Flag] = Field(default_factory=lambda: [False])
     logprob_start_len: _Each[_Position] = Field(default_factory=lambda: [-1])
     top_logprobs_num: _Each[TopCount] = Field(default_factory=lambda: [0])
-    rid: _Each[Text] = Field(default_factory=lambda: [""])
+    rid: _Each[Annotated[Text, Field(max_length=MAX_RID_LENGTH)]] = Field(
+        default_factory=lambda: [""]
+    )
     cache_salt: _Each[CacheSalt] = Field(
         default_factory=lambda: [""], validation_alias=CACHE_SALT_NAMES
     )
@@ -137,7 +141,7 @@ class GenerateRequest(Fields):
         """What a completion has so far, in SGLang's shape."""
         shaped = result(completion, self._label)
         if self.return_prompt_token_ids:
-            shaped["prompt_token_ids"] = list(completion.prompt_ids)
+            shaped["prompt_token_ids"] = once(list, completion.prompt_ids)
         return shaped
 
     def _with_own_fields(self, options: SamplingOptions, salt: str) -> SamplingOptions:

@@ -9,6 +9,7 @@ from pydantic import BeforeValidator, ConfigDict, Field, PrivateAttr
 from replique.core.constraints import Choice, JsonSchema, Regex
 from replique.errors import RequestError
 from replique.frontend.fields import Fields, Flag, Text, join_path
+from replique.frontend.json_limits import check_json_size
 from replique.text.replies.base import Answer
 
 NO_GRAMMARS = "EBNF grammars are not supported; use a JSON Schema, a regex or a choice"
@@ -20,6 +21,8 @@ _Strings = Annotated[list[Text], Field(fail_fast=True)]
 
 def json_schema(schema: Any, field: str) -> JsonSchema:
     """The server's reading of a schema, given as a value or as JSON text."""
+    if isinstance(schema, str):
+        check_json_size(schema.encode(errors="replace"), field)
     try:
         parsed = json.loads(schema) if isinstance(schema, str) else schema
         source = json.dumps(parsed, ensure_ascii=False, allow_nan=False, separators=(",", ":"))

@@ -268,11 +268,11 @@ def test_the_fingerprint_follows_all_that_shapes_a_prompt(tmp_path):
     assert len(set(prints)) == 5
 
 
-def test_large_choices_are_submitted_in_turns_and_not_after_a_refusal(frontend):
+def test_long_prompts_are_submitted_in_turns_and_not_after_a_refusal(frontend):
     frontend.stream.refusal = OverloadedError("The queue is full.")
     with pytest.raises(OverloadedError):
-        run(frontend, prompts=[[5] * 8000], n=1024)
-    assert 0 < len(frontend.stream.requests) < 16
+        run(frontend, prompts=[[5] * 8000] * 256, n=2)
+    assert len(frontend.stream.requests) == 2 * 66  # Whole prompts, until they pass 512 Ki tokens.
 
 
 def test_a_batch_holds_one_copy_of_its_schema(frontend):

@@ -153,7 +153,7 @@ async def test_failure_ends_the_server_with_its_cause(worker):
 async def test_caller_that_does_not_read_is_dropped(worker, monkeypatch):
     monkeypatch.setattr(connection, "MAX_BACKLOG", 50)
     unread = connection.Connection(worker, on_close=lambda _: None)
-    unread.submit(message("a", max_tokens=10**6))
+    unread.submit(request_from_message(message("a", max_tokens=10**6)))
     await until(lambda: not worker.live)
     assert 50 < len(await unread.take()) < 60
     assert await unread.take() is None

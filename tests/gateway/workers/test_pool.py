@@ -11,10 +11,12 @@ from prometheus_client import CollectorRegistry
 
 from replique.core.constraints import GrammarSpec, Regex
 from replique.core.request import GenerationRequest, SamplingParams
+from replique.core.shared import SharedList
 from replique.errors import GrammarError, OverloadedError, RequestError, UnavailableError
 from replique.gateway.workers import attempt, fleet
 from replique.gateway.workers.config import PoolConfig
 from replique.gateway.workers.pool import WorkerPool
+from replique.inference.server import WorkerServer
 from replique.runtime import discovery
 from replique.runtime.rpc import Security
 from tests.support.mesh import start_scripted_worker
@@ -253,6 +255,23 @@ async def test_two_gateways_loads_add_up_to_their_workers():
         for stream in streams:
             await stream.aclose()
         assert first.load()[:2] == second.load()[:2] == (0, 0)
+
+
+@pytest.mark.parametrize("reads_shared", [True, False], ids=["this release", "an older worker"])
+async def test_choices_reach_a_worker_with_one_copy_of_their_prompt(reads_shared, monkeypatch):
+    status, received = WorkerServer._status, []
+    monkeypatch.setattr(WorkerServer, "_status", lambda self: cleared(status(self)))
+
+    def cleared(message):
+        message.reads_shared &= reads_shared
+        return message
+
+    generation = replace(request(tokens=2), prompt_ids=SharedList(range(5, 500)))
+    async with cluster("a") as (pool, (worker,)):
+        worker.on_submit = received.append
+        await asyncio.gather(*(collect(pool.generate(generation)) for _ in range(50)))
+    assert [each.prompt_ids for each in received] == [generation.prompt_ids] * 50
+    assert len({id(each.prompt_ids) for each in received}) == (1 if reads_shared else 50)
 
 
 async def test_closing_a_stream_aborts_its_request():

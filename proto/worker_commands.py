@@ -1,0 +1,225 @@
+"""A multiplexed stream's `Commands`, in which what several requests share is sent once."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from google.protobuf.message import DecodeError
+
+from replique.core.constraints import GrammarSpec
+from replique.core.request import GenerationRequest
+from replique.core.shared import is_shared
+from replique.errors import RepliqueError, RequestError
+from replique.proto import worker_pb2 as messages
+from replique.proto.grammar_conversions import spec_to_message
+from replique.proto.worker_conversions import (
+    SHARED_OPTIONS,
+    SHARED_TOKEN_LISTS,
+    request_from_message,
+    request_to_message,
+    shareable_values,
+)
+
+MAX_COMMANDS_BYTES = 32 * 2**20
+"""The largest message that a worker takes."""
+MAX_REQUEST_BYTES = 8 * 2**20
+MAX_COMMANDS = 2**16
+"""Submissions, shared parts and aborts in one message."""
+
+_BATCH_BYTES = 4 * 2**20
+_BATCH_REQUESTS = 1024
+_MIN_SHARED_ENTRIES = 32
+_SUBMIT, _ABORT, _SHARED = 1, 2, 3
+"""Their field numbers."""
+
+
+class _Part(NamedTuple):
+    message: messages.GenerateRequest
+    size: int
+
+
+class CommandsWriter:
+    """Queues submissions and aborts, and hands them out a message at a time."""
+
+    def __init__(self) -> None:
+        self._submissions: dict[str, tuple[_Part, list[_Part]]] = {}
+        self._aborts: list[str] = []
+        self._parts: dict[tuple[str, int], tuple[Any, _Part]] = {}
+        """By field and `id`. Holding the value keeps its `id` from being used again."""
+
+    def __bool__(self) -> bool:
+        return bool(self._submissions or self._aborts)
+
+    def submit(self, request: GenerationRequest) -> None:
+        """Raise a `RequestError` for what no message can hold."""
+        shared = _worth_sharing(request)
+        parts = [self._part(name, value) for name, value in shared.items()]
+        message = request_to_message(_without(request, shared))
+        if request.grammar and request.grammar.finish_within is not None:
+            message.grammar.finish_within = request.grammar.finish_within
+        own = _Part(message, message.ByteSize())
+        if (size := own.size + sum(part.size for part in parts)) > MAX_REQUEST_BYTES:
+            raise _too_large(size)
+        self._submissions[request.request_id] = own, parts
+
+    def abort(self, request_id: str) -> None:
+        if self._submissions.pop(request_id, None) is None:
+            self._aborts.append(request_id)
+
+    def take(self, can_share: bool) -> messages.Commands:
+        """The next message. Without `can_share`, each request has its own copy of everything."""
+        commands = messages.Commands(abort=self._aborts[: MAX_COMMANDS // 2])
+        del self._aborts[: MAX_COMMANDS // 2]
+        self._parts.clear()
+        indices: dict[int, tuple[int, _Part]] = {}
+        size = 0
+        while self._submissions and len(commands.submit) < _BATCH_REQUESTS:
+            own, parts = self._submissions[request_id := next(iter(self._submissions))]
+            unsent = [part for part in parts if id(part) not in indices]
+            added = own.size + sum(part.size for part in unsent)
+            # A large part takes all of its requests along, or it would have to be sent again.
+            limit = _BATCH_BYTES if unsent else _BATCH_BYTES + MAX_REQUEST_BYTES
+            if size and size + added > limit:
+                break
+            size += added
+            del self._submissions[request_id]
+            commands.submit.append(own.message)
+            for part in unsent:
+                if can_share:
+                    indices[id(part)] = len(commands.shared), part
+                    commands.shared.append(part.message)
+                else:
+                    commands.submit[-1].MergeFrom(part.message)
+            if can_share:
+                commands.submit[-1].shared.extend(indices[id(part)][0] for part in parts)
+        return commands
+
+    def _part(self, name: str, value: Any) -> _Part:
+        if (known := self._parts.get((name, id(value)))) is None:
+            if name == "constraint":
+                fields: Any = {"grammar": spec_to_message(GrammarSpec(value))}
+            else:
+                fields = {"sampling": {name: value}} if name in SHARED_OPTIONS else {name: value}
+            message = messages.GenerateRequest(**fields)
+            known = self._parts[name, id(value)] = value, _Part(message, message.ByteSize())
+        return known[1]
+
+
+class CommandsReader:
+    """Parses each request only when it is asked for, so that one too large is refused unparsed.
+
+    Raises `DecodeError` for a message that is malformed or has too many commands.
+    """
+
+    def __init__(self, data: bytes, max_model_len: int) -> None:
+        self._max_model_len = max_model_len
+        self._fields: dict[int, list[memoryview]] = {_SUBMIT: [], _ABORT: [], _SHARED: []}
+        for count, (number, content) in enumerate(_split(memoryview(data)), 1):
+            if count > MAX_COMMANDS:
+                raise DecodeError(f"it has more than {MAX_COMMANDS} commands")
+            self._fields.get(number, []).append(content)
+        self._values: dict[int, dict[str, Any] | RepliqueError] = {}
+
+    def submissions(self) -> Iterator[tuple[str, GenerationRequest | RepliqueError]]:
+        """Each request's id, and the request or the reason for refusing it."""
+        for data in self._fields[_SUBMIT]:
+            if len(data) > MAX_REQUEST_BYTES:
+                number, first = next(_split(data))
+                yield _text(first[:1024] if number == 1 else b""), _too_large(len(data))
+                continue
+            message = messages.GenerateRequest.FromString(bytes(data))
+            try:
+                shared = self._shared_values(message.shared)
+                yield message.request_id, request_from_message(message, self._max_model_len, shared)
+            except RepliqueError as error:
+                yield message.request_id, error
+
+    def aborts(self) -> Iterator[str]:
+        return map(_text, self._fields[_ABORT])
+
+    def _shared_values(self, indices: Sequence[int]) -> dict[str, Any]:
+        parts, merged = self._fields[_SHARED], {}
+        if len(indices) > 16 or any(index >= len(parts) for index in indices):
+            raise RequestError("shared", "must be at most 16 indices into the message's `shared`")
+        if (size := sum(len(parts[index]) for index in indices)) > MAX_REQUEST_BYTES:
+            raise _too_large(size)
+        for index in indices:
+            if index not in self._values:
+                try:
+                    message = messages.GenerateRequest.FromString(bytes(parts[index]))
+                    self._values[index] = shareable_values(message, self._max_model_len)
+                except RepliqueError as error:
+                    self._values[index] = error
+            if isinstance(values := self._values[index], RepliqueError):
+                raise values.with_traceback(None)
+            merged.update(values)
+        return merged
+
+
+def parse_request(data: bytes) -> messages.GenerateRequest:
+    """The request of a `Generate` call."""
+    if len(data) > MAX_REQUEST_BYTES:
+        raise _too_large(len(data))
+    try:
+        message = messages.GenerateRequest.FromString(data)
+    except DecodeError:
+        raise RequestError("", "the message is not a valid GenerateRequest") from None
+    if message.shared:
+        raise RequestError("shared", "is only for requests in `Commands`")
+    return message
+
+
+def _worth_sharing(request: GenerationRequest) -> dict[str, Any]:
+    values = {name: getattr(request, name) for name in SHARED_TOKEN_LISTS}
+    values |= {name: getattr(request.sampling, name) for name in SHARED_OPTIONS}
+    shared = {
+        name: value
+        for name, value in values.items()
+        if is_shared(value) and len(value) >= _MIN_SHARED_ENTRIES
+    }
+    return shared | ({"constraint": request.grammar.constraint} if request.grammar else {})
+
+
+def _without(request: GenerationRequest, shared: dict[str, Any]) -> GenerationRequest:
+    if not shared:
+        return request
+    token_lists: dict[str, Any] = {name: () for name in SHARED_TOKEN_LISTS if name in shared}
+    options: dict[str, Any] = {name: None for name in SHARED_OPTIONS if name in shared}
+    sampling = replace(request.sampling, **options) if options else request.sampling
+    return replace(request, **token_lists, sampling=sampling, grammar=None)
+
+
+def _too_large(size: int) -> RequestError:
+    parts = "prompt, draft, options and constraint"
+    return RequestError("", f"The {parts} take {size} bytes; the limit is {MAX_REQUEST_BYTES}.")
+
+
+def _text(data: memoryview | bytes) -> str:
+    return str(data, "utf-8", "replace")
+
+
+def _split(data: memoryview) -> Iterator[tuple[int, memoryview]]:
+    """The numbers and bytes of a message's fields, by protobuf's wire format."""
+    end = 0
+    while end < len(data):
+        tag, start = _varint(data, end)
+        if tag & 7 == 2:
+            length, start = _varint(data, start)
+            end = start + length
+        elif tag & 7 == 0:
+            end = _varint(data, start)[1]
+        else:
+            end = start + {1: 8, 5: 4}.get(tag & 7, len(data))
+        if end > len(data) or tag < 8:
+            raise DecodeError("it is malformed")
+        yield tag >> 3 if tag & 7 == 2 else 0, data[start:end]
+
+
+def _varint(data: memoryview, start: int) -> tuple[int, int]:
+    """Its value and its end."""
+    value = 0
+    for index, byte in enumerate(data[start : start + 10]):
+        value |= (byte & 127) << 7 * index
+        if byte < 128:
+            return value, start + index + 1
+    raise DecodeError("it is malformed")

@@ -1,0 +1,185 @@
+"""Limits on what a request multiplies, and that requests of real sizes stay within them."""
+
+import json
+
+import pytest
+
+from replique.api import limits
+from replique.core import validation
+from replique.frontend import text_limits
+from tests.support.scripted import read_events, scripted_frontend, smol_tokenizer
+from tests.support.templates import say, tool
+
+CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
+SHARED = {
+    "logit_bias": dict.fromkeys(range(100, 200), 1),
+    "stop_token_ids": list(range(200, 300)),
+    "draft_token_ids": list(range(300, 400)),
+    "max_tokens": 2,
+}
+
+
+def refusal(http, route, **body):
+    reply = http.post(route, json=body)
+    assert reply.status_code == 400
+    return reply.json()["error"]
+
+
+@pytest.mark.parametrize(
+    ("route", "body", "prompts"),
+    [
+        (COMPLETIONS, {"prompt": ["a", "b"], "n": 4, "regex": "a+", **SHARED}, 2),
+        (
+            CHAT,
+            {
+                "messages": [say("user", "a")],
+                "n": 8,
+                "tools": [tool("f")],
+                "ignore_eos": True,
+                **SHARED,
+            },
+            1,
+        ),
+        (
+            "/generate",
+            {"text": ["a", "b"], "sampling_params": {"n": 4, "regex": "a+", **SHARED}},
+            2,
+        ),
+    ],
+)
+def test_what_choices_share_is_stored_and_checked_once(
+    http, stream, monkeypatch, route, body, prompts
+):
+    checked, check = [], validation._first_invalid_id
+    monkeypatch.setattr(
+        validation, "_first_invalid_id", lambda ids, size: checked.append(ids) or check(ids, size)
+    )
+    assert http.post(route, json=body).is_success
+    assert len(stream.requests) == 8
+
+    def copies(part):
+        return len({id(part(request)) for request in stream.requests})
+
+    assert copies(lambda each: each.prompt_ids) == prompts
+    assert copies(lambda each: each.draft_ids) == copies(lambda each: each.grammar.constraint) == 1
+    assert copies(lambda each: each.sampling.logit_bias) == 1
+    assert copies(lambda each: each.sampling.stop_token_ids) == 1
+    assert len(checked) == len(set(map(id, checked))) > prompts
+
+
+@pytest.mark.parametrize("sure", [{"min_tokens": 8000}, {"ignore_eos": True, "max_tokens": 8000}])
+def test_outputs_that_are_sure_to_have_too_many_logprobs_are_refused_at_once(http, stream, sure):
+    error = refusal(http, COMPLETIONS, prompt="a", n=16, logprobs=128, **sure)
+    assert "at least 16512000 logprobs of its outputs" in error["message"]
+    assert not stream.requests
+
+
+def test_other_outputs_fail_only_when_they_reach_the_limit(http, stream, monkeypatch):
+    body = {"prompt": "a", "n": 16, "logprobs": 128}
+    tokens = len(stream.say("one two three")) + 1
+    monkeypatch.setattr(limits, "MAX_LOGPROB_COUNT", 16 * 129 * tokens)
+    assert http.post(COMPLETIONS, json=body).is_success
+    stream.say("one two three four")
+    assert "logprobs of its outputs" in refusal(http, COMPLETIONS, **body)["message"]
+    last = read_events(http.post(COMPLETIONS, json=body | {"stream": True}))[-1]
+    assert "logprobs of its outputs" in last["error"]["message"]
+
+
+LONG = smol_tokenizer().encode(" information") * 8000
+
+
+@pytest.mark.parametrize(
+    ("route", "body", "field"),
+    [
+        (COMPLETIONS, {"prompt": " information" * 8000, "echo": True, "n": 1024}, "echo"),
+        (COMPLETIONS, {"prompt": LONG, "echo": True, "n": 1024}, "echo"),
+        ("/generate", {"text": "a", "rid": "a" * 1025}, "rid[0]"),
+        ("/detokenize", {"tokens": smol_tokenizer().encode(" " * 32) * 2**20}, "tokens"),
+        (
+            COMPLETIONS,
+            {"prompt": "a", "json_schema": json.dumps({"enum": [[]] * 2**19})},
+            "json_schema",
+        ),
+    ],
+)
+def test_a_request_that_would_grow_too_large_is_refused(http, route, body, field):
+    assert refusal(http, route, **body)["param"] == field
+
+
+def test_repeated_token_ids_count_too(http, monkeypatch):
+    monkeypatch.setattr(limits, "MAX_REPEATED_BYTES", 100)
+    error = refusal(http, COMPLETIONS, prompt=[5] * 20, n=3, return_token_ids=True)
+    assert error["param"] == "return_token_ids"
+    error = refusal(http, "/generate", input_ids=[[5] * 20] * 3, return_prompt_token_ids=True)
+    assert error["param"] == "return_prompt_token_ids"
+
+
+@pytest.fixture
+def tokenized(monkeypatch):
+    """The length of each text that is tokenised."""
+    tokenizer, lengths = scripted_frontend().tokenizer, []
+    encode = tokenizer.encode_escaped
+    monkeypatch.setattr(
+        tokenizer,
+        "encode_escaped",
+        lambda text, **kw: lengths.append(len(text)) or encode(text, **kw),
+    )
+    return lengths
+
+
+@pytest.mark.parametrize(("text", "most"), [(("\n", 7_000_000), 0), (("a.", 2**19), 2**14)])
+def test_text_far_past_the_context_is_refused_with_little_of_it_tokenised(
+    http, tokenized, text, most
+):
+    error = refusal(http, COMPLETIONS, prompt=text[0] * text[1])
+    assert error["code"] == "context_length_exceeded"
+    assert sum(tokenized) <= most
+
+
+def test_text_of_many_bytes_a_token_may_still_fill_the_context(http):
+    reply = http.post(COMPLETIONS, json={"prompt": " " * 64 * 8000, "max_tokens": 1})
+    assert reply.json()["usage"]["prompt_tokens"] == 8000
+
+
+def test_text_to_count_is_limited_in_tokens_as_well_as_bytes(http, monkeypatch):
+    monkeypatch.setattr(text_limits, "MAX_OVERLONG_TOKENS", 20_000)
+    assert (
+        http.post("/tokenize", json={"prompt": " information" * 20_000}).json()["count"] == 20_000
+    )
+    assert "more than 20000 tokens" in refusal(http, "/tokenize", prompt="a." * 20_000)["message"]
+
+
+def step(number):
+    call = {"id": f"c{number}", "function": {"name": "f", "arguments": '{"path": "a.py"}'}}
+    parts = [{"type": "text", "text": "done"}]
+    return [
+        {"role": "assistant", "tool_calls": [call]},
+        say("tool", parts, tool_call_id=call["id"]),
+    ]
+
+
+REAL_SIZES = {
+    "an evaluation's batch": lambda: (
+        COMPLETIONS,
+        {"prompt": [[30000 + n] * 2000 for n in range(1024)], "max_tokens": 1},
+    ),
+    "rollouts with their ids": lambda: (
+        COMPLETIONS,
+        {"prompt": [LONG] * 64, "n": 16, "max_tokens": 1, "return_token_ids": True},
+    ),
+    "many samples with logprobs and no limit": lambda: (
+        CHAT,
+        {"messages": [say("user", "a")], "n": 128, "logprobs": True, "top_logprobs": 20},
+    ),
+    "an agent's long history": lambda: (
+        "/tokenize",
+        {"messages": [say("user", "a"), *(each for n in range(4000) for each in step(n))]},
+    ),
+    "a book to count": lambda: ("/tokenize", {"prompt": "It was a dark, stormy night. " * 40_000}),
+}
+
+
+@pytest.mark.parametrize("name", REAL_SIZES)
+def test_requests_of_the_sizes_that_users_bring_work(http, name):
+    route, body = REAL_SIZES[name]()
+    assert http.post(route, json=body).status_code == 200
