@@ -39,7 +39,7 @@ class GatewayMetrics:
         """Records one request's deltas as they come."""
         first: dict[int, float] = {}
         latest: dict[int, float] = {}
-        vllm = self._vllm
+        vllm, submitted = self._vllm, time.monotonic() - arrival
 
         def observe(delta: Delta) -> None:
             choice, tokens, now = delta.choice, len(delta.token_ids), time.monotonic() - arrival
@@ -56,7 +56,7 @@ class GatewayMetrics:
             self._output_tokens.inc(tokens)
             vllm.generation_tokens.inc(tokens)
             if delta.finish_reason:
-                vllm.record_finish(completions[choice], first[choice], now)
+                vllm.record_finish(completions[choice], submitted, first[choice], now)
 
         return observe
 

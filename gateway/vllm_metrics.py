@@ -79,6 +79,15 @@ class VllmMetrics:
         self._end_to_end = histogram(
             "e2e_request_latency_seconds", "From arrival to the last token.", _REQUEST_SECONDS
         )
+        self._queue = histogram(
+            "request_queue_time_seconds", "In a worker's queue.", _REQUEST_SECONDS
+        )
+        self._prefill = histogram(
+            "request_prefill_time_seconds", "From the queue to the first token.", _REQUEST_SECONDS
+        )
+        self._inference = histogram(
+            "request_inference_time_seconds", "From the queue to the last token.", _REQUEST_SECONDS
+        )
         self._decode = histogram(
             "request_decode_time_seconds", "From the first token to the last.", _REQUEST_SECONDS
         )
@@ -96,11 +105,17 @@ class VllmMetrics:
         for total in self._cached_totals:
             total.inc(completion.cached_tokens)
 
-    def record_finish(self, completion: Completion, to_first: float, to_last: float) -> None:
-        """The times are from the request's arrival to its first and last tokens."""
+    def record_finish(
+        self, completion: Completion, to_submit: float, to_first: float, to_last: float
+    ) -> None:
+        """Times are from the request's arrival: to submission, and to its first and last token."""
         (self._cut_short if completion.finish_reason == "length" else self._stopped).inc()
         tokens, decode = len(completion.token_ids), to_last - to_first
         self._end_to_end.observe(to_last)
+        prefill = max(to_first - to_submit - completion.queue_seconds, 0)
+        self._queue.observe(completion.queue_seconds)
+        self._prefill.observe(prefill)
+        self._inference.observe(prefill + decode)
         self._decode.observe(decode)
         self._per_token.observe(decode / (tokens - 1) if tokens > 1 else 0)
         self._prompt_length.observe(len(completion.prompt_ids))

@@ -85,6 +85,17 @@ def test_gateway_and_worker_count_the_same_cache_hits(secured):
     assert 100 < gateway == vllm == worker < 200
 
 
+def test_a_requests_time_divides_into_vllms_phases(secured):
+    def seconds():
+        names = ("request_queue_time", "request_inference_time", "e2e_request_latency")
+        return [secured.gateway.metric(f"vllm:{n}_seconds_sum", secured.headers) for n in names]
+
+    before = seconds()
+    complete(secured, n=4).raise_for_status()
+    queue, inference, whole = (after - was for was, after in zip(before, seconds(), strict=True))
+    assert 0 < queue < queue + inference < whole
+
+
 def test_health_command_probes_http_and_grpc(secured):
     trust = ["--rpc-tls-ca", str(secured.security.tls_ca)]
     assert main(["health", secured.gateway.url]) == 0
