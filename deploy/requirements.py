@@ -8,8 +8,11 @@ import re
 import tomllib
 from pathlib import Path
 
-MODEL_LIBRARIES = {"safetensors", "torch", "transformers"}
-UNUSED = {"gateway": {*MODEL_LIBRARIES, "numba"}, "grammar": MODEL_LIBRARIES, "worker": set()}
+UNUSED = {
+    "gateway": {"numba", "torch"},  # It loads its tokenizer with transformers.
+    "grammar": {"safetensors", "torch", "transformers"},
+    "worker": set(),
+}
 
 
 def main() -> None:

@@ -9,6 +9,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from replique.core.tokenizer_loader import LoadedTokenizer, load_tokenizer
 from replique.errors import StartupError
 from replique.runtime.hub import read_json
 
@@ -21,31 +22,17 @@ _TO_LATIN1 = dict(enumerate([*range(33), *range(127, 161), 173], 256))
 @dataclass(frozen=True)
 class Vocabulary:
     tokens: tuple[bytes, ...]
-    """Indexed by token id. Control tokens and a padded vocabulary's spare ids are empty."""
+    """By id. Control tokens, end tokens and a padded vocabulary's spare ids are empty."""
     eos_token_ids: tuple[int, ...]
 
     @classmethod
     def from_folder(cls, folder: Path, size: int | None = None) -> "Vocabulary":
         """Read a model folder's tokenizer. `size` is the model's, which may be padded."""
-        tokenizer = read_json(folder / "tokenizer.json")
-        if not tokenizer:
-            raise StartupError(f"{folder} has no tokenizer.json; save a fast tokenizer there.")
-        pieces = tokenizer["model"]["vocab"]
-        if isinstance(pieces, list):  # Unigram lists (piece, score) by id.
-            pieces = {piece: token_id for token_id, (piece, _) in enumerate(pieces)}
-        decode = _piece_decoder(tokenizer, folder)
-        decoded = {token_id: decode(piece) for piece, token_id in pieces.items()}
-        for added in tokenizer.get("added_tokens", []):
-            pieces[added["content"]] = added["id"]
-            decoded[added["id"]] = b"" if added["special"] else added["content"].encode()
-
-        size = size or max(decoded) + 1
-        ends = set(configured_eos_token_ids(folder))
-        named = read_json(folder / "tokenizer_config.json").get("eos_token")
-        named = named["content"] if isinstance(named, dict) else named
-        if named in pieces:
-            ends.add(pieces[named])
-        tokens = tuple(b"" if index in ends else decoded.get(index, b"") for index in range(size))
+        loaded = load_tokenizer(folder)
+        decoded, ends = decode_tokens(loaded, folder), end_token_ids(loaded, folder)
+        size = size or len(decoded)
+        decoded += [b""] * (size - len(decoded))
+        tokens = tuple(b"" if index in ends else decoded[index] for index in range(size))
         return cls(tokens, tuple(sorted(end for end in ends if end < size)))
 
     def __len__(self) -> int:
@@ -56,6 +43,26 @@ class Vocabulary:
         """Names this vocabulary between workers, pods and Redis."""
         shape = json.dumps([self.eos_token_ids, [len(token) for token in self.tokens]])
         return hashlib.sha256(shape.encode() + b"".join(self.tokens)).hexdigest()[:32]
+
+
+def decode_tokens(loaded: LoadedTokenizer, folder: Path) -> list[bytes]:
+    """Each token's bytes, by id. Special tokens have none."""
+    tokenizer = json.loads(loaded.source)
+    pieces = tokenizer["model"]["vocab"]
+    if isinstance(pieces, list):  # Unigram lists (piece, score) by id.
+        pieces = {piece: token_id for token_id, (piece, _) in enumerate(pieces)}
+    decode = _piece_decoder(tokenizer, folder)
+    decoded = {token_id: decode(piece) for piece, token_id in pieces.items()}
+    # Added tokens are not written in the byte alphabet, but do have SentencePiece's spaces.
+    decode_added = str.encode if decode is _decode_byte_level else decode
+    for added in tokenizer["added_tokens"]:
+        decoded[added["id"]] = b"" if added["special"] else decode_added(added["content"])
+    return [decoded.get(token_id, b"") for token_id in range(max(decoded) + 1)]
+
+
+def end_token_ids(loaded: LoadedTokenizer, folder: Path) -> set[int]:
+    own = () if loaded.eos_token_id is None else (loaded.eos_token_id,)
+    return {*configured_eos_token_ids(folder), *own}
 
 
 def configured_eos_token_ids(folder: Path) -> tuple[int, ...]:

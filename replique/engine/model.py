@@ -28,8 +28,15 @@ class LocalModel:
         self.concurrency = 2 * config.max_num_seqs
         """Requests to keep submitted, so that a freed place in the batch is taken at once."""
 
-        # The frontend comes first: a bad template should not wait for the weights.
         folder = resolve_model(config.model, config.revision, weights=False)
+
+        # These bring in torch and the kernels, which must find the build caches already placed.
+        # With torch loaded, the tokenizer needs no process of its own.
+        from replique.inference.local import LocalStream
+        from replique.inference.masks.local import LocalMasks
+        from replique.inference.worker import Worker
+
+        # The frontend comes first: a bad template should not wait for the weights.
         self.has_tokenizer = (folder / "tokenizer.json").exists()
         seeds = random.SystemRandom() if random_seed is None else random.Random(random_seed)
         self.frontend = Frontend(
@@ -39,11 +46,6 @@ class LocalModel:
             tokenizer=None if self.has_tokenizer else NoTokenizer(),
             draw_seed=functools.partial(seeds.getrandbits, 53),
         )
-
-        # These bring in torch and the kernels, which must find the build caches already placed.
-        from replique.inference.local import LocalStream
-        from replique.inference.masks.local import LocalMasks
-        from replique.inference.worker import Worker
 
         pod = functools.partial(InProcessPod, limits=limits(settings))
         self.worker = Worker(config, functools.partial(LocalMasks, pod=pod))

@@ -2,6 +2,7 @@
 
 import tokenizers
 
+from replique.core.tokenizer_loader import LoadedTokenizer
 from replique.errors import RequestError
 from replique.text.tokenizer import Tokenizer
 
@@ -12,7 +13,8 @@ class NoTokenizer(Tokenizer):
     """An empty vocabulary: every token decodes to nothing, and text is refused."""
 
     def __init__(self) -> None:
-        self._use(tokenizers.Tokenizer(tokenizers.models.BPE()), tokens=(), digest="")
+        empty = tokenizers.Tokenizer(tokenizers.models.BPE()).to_str()
+        self._use(LoadedTokenizer(empty, {}, None, False), tokens=[], ends=())
 
     def encode_escaped(self, text: str, *, add_special_tokens: bool = False) -> list[int]:
         raise RequestError("", f"Text {NO_TOKENIZER}; give token ids.")

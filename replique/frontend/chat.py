@@ -1,6 +1,7 @@
 """From a conversation to a prompt and the constraint on its reply."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from datetime import date
 from typing import Annotated, Any, NamedTuple
 
@@ -12,10 +13,12 @@ from replique.frontend.messages import MAX_MESSAGES, ChatMessage
 from replique.frontend.tools import MAX_TOOLS, Toolbox
 from replique.text.conversation import ConversationAdapter
 from replique.text.replies.base import Answer, PromptState, ReplyFormat, ReplyGrammar
-from replique.text.template import ChatTemplate, TemplateRefusal
+from replique.text.template import ChatTemplate, Message, TemplateRefusal
 from replique.text.tokenizer import Tokenizer
 
 _RESERVED_VARIABLES = ("messages", "tools", "add_generation_prompt", "strftime_now")
+_COMMON_MARKERS = "<tool_response></tool_response><think></think>"
+"""Models that have these tokens were trained on them, even where the template prints none."""
 _END_OF_PREFILL = "^40962217~"
 
 
@@ -59,6 +62,7 @@ class ChatRenderer:
         self._adapter = ConversationAdapter(template, reply_format)
         self._format = reply_format
         self._today = today
+        self._escape_markers = tokenizer.escaper(self._own_text())
 
     def render(self, chat: Chat, answer: Answer | None, field: str) -> RenderedChat:
         toolbox = chat.toolbox()
@@ -66,10 +70,26 @@ class ChatRenderer:
         grammar = self._format.grammar(toolbox.choice, answer, PromptState(prompt))
         return RenderedChat(prompt + grammar.prefill, grammar, toolbox.warnings)
 
+    def _own_text(self) -> str:
+        """Text that holds every marker of the template and the reply format."""
+        texts = [*self._template.sources.values(), *self._format.call_markers, _COMMON_MARKERS]
+        texts.append(self._format.write_calls([{"name": "a", "arguments": {}}] * 2))
+        # Some templates put a marker together, as in '<|' + role + '|>'.
+        turns = [{"role": role, "content": ""} for role in ("system", "user", "assistant", "user")]
+        for messages in (turns[:2], turns[1:], [*turns[1:3], {"role": "tool", "content": ""}]):
+            with suppress(TemplateRefusal):
+                texts.append(self._template.render(messages))
+        return "\0".join(texts)
+
+    def _escape_message(self, message: Message) -> Message:
+        # A system prompt may describe markers, and the model's own turns hold real ones.
+        is_untrusted = message["role"] in ("user", "tool")
+        return self._escape_markers(message) if is_untrusted else self._escape(message)
+
     def _prompt(self, chat: Chat, toolbox: Toolbox, field: str) -> str:
         # Escaping comes first, since the adapter's own text may hold real control tokens.
         messages, tools = self._adapter.adapt(
-            self._escape([message.for_template() for message in chat.messages]),
+            [self._escape_message(message.for_template()) for message in chat.messages],
             self._escape(toolbox.definitions),
         )
         if chat.continue_final_message:

@@ -23,7 +23,7 @@ from replique.text.replies.registry import choose_format
 from replique.text.template import ChatTemplate
 from replique.text.tokenizer import Tokenizer
 
-TEXT_VERSION = 1
+TEXT_VERSION = 2
 """Raised whenever this package or `replique.text` gives some request another prompt or grammar."""
 
 Prompt = str | Sequence[int]
@@ -49,7 +49,9 @@ class Frontend:
         self.tokenizer = Tokenizer(folder) if tokenizer is None else tokenizer
         self._draw_seed = draw_seed
         self._defaults = model_defaults(folder) if config.sampling_defaults else {}
-        template = ChatTemplate.from_folder(folder, config.chat_template)
+        template = ChatTemplate.from_folder(
+            folder, self.tokenizer.special_tokens, config.chat_template
+        )
         sources = template.sources if template else {}
         reply_format = choose_format(config.tool_call_parser, "".join(sources.values()))
         self._renderer = None

@@ -20,7 +20,10 @@ logger = logging.getLogger(__name__)
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 _WEIGHTS_FILE = "model.safetensors"
 _WEIGHTS_INDEX = "model.safetensors.index.json"
+_LEGACY_TOKENS = "added_tokens.json"
+"""Fetched with the rest, but a cached model without it is complete: it rarely adds anything."""
 _TEXT_FILES = (
+    _LEGACY_TOKENS,
     "chat_template.jinja",
     "chat_template.json",
     "generation_config.json",
@@ -120,7 +123,8 @@ def _expected_text(model: str, snapshot: Path) -> list[str]:
 
     with suppress(errors.CachedRepoTreeNotFoundError):
         files = get_cached_repo_tree(model, revision=snapshot.name)
-        return ["config.json", *_text_names([file.path for file in files])]
+        names = [file.path for file in files if file.path != _LEGACY_TOKENS]
+        return ["config.json", *_text_names(names)]
     # A program that fetched the weights also fetched the generation config, if there is one.
     return [*_ESSENTIAL_FILES, *([] if weight_files(snapshot) else ["generation_config.json"])]
 

@@ -44,19 +44,15 @@ class ChatTemplate:
             ) from error
 
     @classmethod
-    def from_folder(cls, folder: Path, override: str | None = None) -> "ChatTemplate | None":
+    def from_folder(
+        cls, folder: Path, special_tokens: Mapping[str, str], override: str | None = None
+    ) -> "ChatTemplate | None":
         """The model's template, or `override` (a file or Jinja text). None if it has none."""
         config = read_json(folder / "tokenizer_config.json")
         sources = {"default": _read_override(override)} if override else _find(folder, config)
         if "default" not in sources:
             return None
-        named = {**read_json(folder / "special_tokens_map.json"), **config}
-        tokens = {
-            name: token.get("content") if isinstance(token, dict) else token
-            for name, token in named.items()
-            if name.endswith("_token")
-        }
-        return cls(sources, {name: text for name, text in tokens.items() if isinstance(text, str)})
+        return cls(sources, special_tokens)
 
     def render(
         self,

@@ -1,49 +1,71 @@
-"""A model's tokenizer, without transformers."""
+"""A model's tokenizer, and the escaping that keeps a user's text from becoming its markers."""
 
 import hashlib
-from collections.abc import Sequence
+import re
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
+from typing import Any
 
 import tokenizers
-from tokenizers import normalizers, pre_tokenizers
+from tokenizers import AddedToken, normalizers
 
-from replique.core.vocabulary import Vocabulary
-from replique.errors import StartupError
-from replique.runtime.hub import read_json
+from replique.core.tokenizer_loader import LoadedTokenizer, load_tokenizer
+from replique.core.vocabulary import decode_tokens, end_token_ids
 from replique.text.escaping import MARK, Escaper, keep_marks
+
+_MARKER = re.compile(r"\s*[^\w\s▁].*[^\w\s▁]\s*")
+"""What begins and ends with punctuation."""
 
 
 class Tokenizer:
     def __init__(self, folder: Path) -> None:
-        path = folder / "tokenizer.json"
-        if not path.is_file():
-            raise StartupError(f"{folder} has no tokenizer.json; save a fast tokenizer there.")
-        try:
-            source = path.read_text(encoding="utf-8-sig")
-            backend = tokenizers.Tokenizer.from_str(source)
-        except Exception as error:  # The library raises nothing more specific.
-            raise StartupError(f"{path} cannot be read ({error}); download it again.") from error
-        kind = str(read_json(folder / "tokenizer_config.json").get("tokenizer_class"))
-        if kind.startswith("GPT2Tokenizer"):
-            _drop_digit_splitting(backend)
-        digest = hashlib.sha256(f"{kind} {source}".encode()).hexdigest()
-        self._use(backend, Vocabulary.from_folder(folder).tokens, digest)
+        loaded = load_tokenizer(folder)
+        self._use(loaded, decode_tokens(loaded, folder), end_token_ids(loaded, folder))
 
-    def _use(self, backend: tokenizers.Tokenizer, tokens: Sequence[bytes], digest: str) -> None:
-        self._backend, self._tokens, self.digest = backend, tokens, digest
-        added = self._backend.get_added_tokens_decoder()
-        controls = {index: token for index, token in added.items() if not self.decode_token(index)}
+    def _use(self, loaded: LoadedTokenizer, tokens: list[bytes], ends: Collection[int]) -> None:
+        self.digest = hashlib.sha256(
+            f"{loaded.split_special_tokens} {loaded.source}".encode()
+        ).hexdigest()
+        self.special_tokens = loaded.special_tokens
+        self._backend = backend = tokenizers.Tokenizer.from_str(loaded.source)
+        backend.encode_special_tokens = loaded.split_special_tokens
+        backend.no_truncation()
+        backend.no_padding()
+
+        added = dict(sorted(backend.get_added_tokens_decoder().items()))
+        controls = {index: each for index, each in added.items() if each.special or index in ends}
         self.control_tokens: dict[str, int] = {
-            token.content: index for index, token in sorted(controls.items())
+            each.content: index for index, each in controls.items()
         }
-        self._control_names = {index: name.encode() for name, index in self.control_tokens.items()}
+        self._tokens = [b"" if index in controls else data for index, data in enumerate(tokens)]
+        self._control_names = {index: self.decode([index]).encode() for index in controls}
+        self._other_added = [each for index, each in added.items() if index not in controls]
+
+        # `add_special_tokens` puts this many before a text, such as BOS, and this many after it.
+        is_added = backend.encode("a").special_tokens_mask
+        self.added_before = is_added.index(0) if 0 in is_added else 0
+        self.added_after = sum(is_added) - self.added_before
+
         self.escape = Escaper(self.control_tokens).escape
-        self._delete_marks_after_finding(list(controls.values()))
-        self._backend.no_truncation()
-        self._backend.no_padding()
+        self._match_before_marks_go(controls.values(), backend.add_special_tokens)
+        steps = [normalizers.Replace(MARK, ""), backend.normalizer]
+        backend.normalizer = normalizers.Sequence([step for step in steps if step is not None])
 
     def __len__(self) -> int:
         return len(self._tokens)
+
+    def escaper(self, template_text: str) -> Callable[[Any], Any]:
+        """Like `escape`, and also for the markers in that text that are not control tokens.
+
+        Those are added tokens such as `<tool_response>`. Added words and spaces are not markers.
+        """
+        markers = [
+            token
+            for token in self._other_added
+            if token.content in template_text and _MARKER.fullmatch(token.content)
+        ]
+        self._match_before_marks_go(markers, self._backend.add_tokens)
+        return Escaper([*self.control_tokens, *(token.content for token in markers)]).escape
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         """Tokenise a raw prompt, in which the text of a control token becomes that token."""
@@ -73,27 +95,19 @@ class Tokenizer:
         except UnicodeDecodeError:
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
 
-    def _delete_marks_after_finding(self, controls: list[tokenizers.AddedToken]) -> None:
-        # A control token matched after normalisation would be matched with its mark gone.
-        self._backend.add_special_tokens(
+    @staticmethod
+    def _match_before_marks_go(tokens: Collection[AddedToken], add: Callable[[Any], int]) -> None:
+        """The normaliser deletes the marks, so a token matched after it could not be escaped."""
+        add(
             [
-                tokenizers.AddedToken(
-                    token.content, lstrip=token.lstrip, rstrip=token.rstrip, normalized=False
+                AddedToken(
+                    each.content,
+                    single_word=each.single_word,
+                    lstrip=each.lstrip,
+                    rstrip=each.rstrip,
+                    normalized=False,
                 )
-                for token in controls
-                if token.normalized
+                for each in tokens
+                if each.normalized
             ]
         )
-        steps = [normalizers.Replace(MARK, "")]
-        if self._backend.normalizer is not None:
-            steps.append(self._backend.normalizer)
-        self._backend.normalizer = normalizers.Sequence(steps)
-
-
-def _drop_digit_splitting(backend: tokenizers.Tokenizer) -> None:
-    # transformers ignores this step for GPT2Tokenizer, which changes how SmolLM2's prompts
-    # split whitespace before a digit. Other servers' prompts come from transformers.
-    steps = backend.pre_tokenizer
-    if isinstance(steps, pre_tokenizers.Sequence):
-        kept = [step for step in steps if not isinstance(step, pre_tokenizers.Digits)]
-        backend.pre_tokenizer = pre_tokenizers.Sequence(kept)
