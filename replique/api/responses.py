@@ -11,7 +11,7 @@ from replique.api.exchange import Context, Events, Exchange, check_output_wanted
 from replique.api.logprobs import LogprobsWriter
 from replique.api.responses_items import Item, Message, call_item
 from replique.api.responses_request import ResponsesRequest
-from replique.frontend import Delta, LogprobOptions
+from replique.frontend import Delta, LogprobOptions, Options
 from replique.text.replies.parts import Part
 
 
@@ -26,7 +26,10 @@ class ResponsesExchange(Exchange):
         logprob_options = LogprobOptions(request.top_logprobs if request.wants_logprobs else None)
         self.streams = request.stream
         chat, self._callees = request.as_chat()
-        self.completions = context.frontend.prepare_chat(chat, request, logprob_options, "input")
+        options: Options = request
+        if request.truncation == "auto":
+            chat, options = context.frontend.fit_chat(chat, options, "input")
+        self.completions = context.frontend.prepare_chat(chat, options, logprob_options, "input")
         self._completion = self.completions[0]
         self._context = context
         self._body = body
@@ -143,7 +146,7 @@ class ResponsesExchange(Exchange):
             "tool_choice": request.tool_choice,
             "tools": request.tools,
             "top_p": sampling.top_p,
-            "truncation": "disabled",
+            "truncation": request.truncation,
             **self.warnings(),
         }
 

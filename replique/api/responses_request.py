@@ -45,6 +45,7 @@ class ResponsesRequest(Options, ChatSettings):
     include: list[Text] = Field(default_factory=list, fail_fast=True)
     top_logprobs: TopCount = 0
     n: Literal[1] = 1
+    truncation: Literal["auto", "disabled"] = "disabled"
     stream: Flag = False
     return_token_ids: Flag = False
     store: Flag = False

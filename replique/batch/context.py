@@ -1,13 +1,15 @@
 """How a recorded reply depends on the context length, which is no part of the fingerprint.
 
 The context decides a reply when it cuts the output short, or when it sets the limit for
-`finish_within_limit` or `truncate_prompt_tokens: -1`. Any other reply only has to fit.
+`finish_within_limit` or `truncate_prompt_tokens: -1`. A reply to `truncation: "auto"` does not show
+whether turns were dropped, so it counts as decided too. Any other reply only has to fit.
 """
 
 from typing import NamedTuple
 
 from replique.batch.lines import Json
 from replique.batch.records import Record, Request
+from replique.frontend.truncation import room_for_turns
 
 _AT_LIMIT = ("length", "incomplete", "max_tokens")
 """A choice's finish reason, a response's status, and a message's stop reason."""
@@ -22,6 +24,8 @@ class _Choice(NamedTuple):
 def is_decided_by(context: int, record: Record) -> bool:
     """Whether a longer context could have given the record's request another reply."""
     request, choices = record.request, _choices(record)
+    if drops_old_turns(request):
+        return True
     if request.token_limit is None and (
         request.body.get("finish_within_limit")
         or any(each.reached_limit and each.total_tokens == context for each in choices)
@@ -67,7 +71,11 @@ def options_for_context(context: int, record: Record) -> Json | None:
     options = {}
     if request.token_limit is None:
         options["max_completion_tokens"] = context - lengths.pop()
-    if _truncates_to_fit(request):
+    if drops_old_turns(request):
+        keep = request.body.get("truncate_prompt_tokens")
+        keep = keep if isinstance(keep, int) else None
+        options["truncate_prompt_tokens"] = room_for_turns(context, request.token_limit, keep)
+    elif _truncates_to_fit(request):
         options["truncate_prompt_tokens"] = _prompt_room(request, context)
     return options
 
@@ -75,6 +83,10 @@ def options_for_context(context: int, record: Record) -> Json | None:
 def input_tokens(usage: Json) -> int:
     """The whole prompt's. A message's `input_tokens` leaves out those that were cached."""
     return usage["input_tokens"] + (usage.get("cache_read_input_tokens") or 0)
+
+
+def drops_old_turns(request: Request) -> bool:
+    return request.body.get("truncation") == "auto"
 
 
 def _truncates_to_fit(request: Request) -> bool:

@@ -66,9 +66,6 @@ class CompletionBuilder:
 
     def _request(self, prompt_ids: Sequence[int], field: str) -> GenerationRequest:
         options, sampling, context = self._options, self._sampling, self._model.max_model_len
-        if keep := options.truncate_prompt_tokens:
-            room = max(1, context - (options.max_tokens or 1))
-            prompt_ids = prompt_ids[-(room if keep == -1 else keep) :]
         default = options.default_max_tokens
         if sampling.max_tokens is None and default and len(prompt_ids) + default <= context:
             sampling = replace(sampling, max_tokens=default)

@@ -9,7 +9,7 @@ from pathlib import Path
 import tokenizers
 
 from replique.core.request import TokenStream
-from replique.errors import RequestError
+from replique.errors import ContextLengthError, RequestError
 from replique.frontend.builder import CompletionBuilder
 from replique.frontend.chat import Chat, ChatRenderer, RenderedChat
 from replique.frontend.completion import Completion, Delta
@@ -18,6 +18,7 @@ from replique.frontend.generation import Generation
 from replique.frontend.options import LogprobOptions, Options
 from replique.frontend.sampling import model_defaults, random_seed, sampling_params
 from replique.frontend.text_limits import check_overlong_text, check_prompt_text
+from replique.frontend.truncation import drop_oldest_turns, room_for_turns, truncate_tokens
 from replique.text.replies.base import Answer, ReplyGrammar
 from replique.text.replies.registry import choose_format
 from replique.text.template import ChatTemplate
@@ -90,8 +91,10 @@ class Frontend:
             if isinstance(prompt, str):
                 self._check_text(prompt, options, name)
                 add_special_tokens = options.add_special_tokens is not False
-                prompt = self.tokenizer.encode(prompt, add_special_tokens=add_special_tokens)
-            encoded[name] = prompt
+                token_ids = self.tokenizer.encode(prompt, add_special_tokens=add_special_tokens)
+                encoded[name] = self._truncate(token_ids, options, add_special_tokens)
+            else:
+                encoded[name] = self._truncate(prompt, options, has_added=False)
         grammar = ReplyGrammar.plain(options.answer(options.path))
         return self._builder(options, logprob_options, grammar, []).build(encoded)
 
@@ -103,11 +106,24 @@ class Frontend:
         field: str = "messages",
     ) -> list[Completion]:
         """`options.n` replies to a conversation."""
-        prompt, grammar, warnings = self.render_chat(chat, options.answer(options.path), field)
-        self._check_text(prompt, options, field)
-        add_special_tokens = bool(options.add_special_tokens)
-        token_ids = self.tokenizer.encode_escaped(prompt, add_special_tokens=add_special_tokens)
-        return self._builder(options, logprob_options, grammar, warnings).build({field: token_ids})
+        token_ids, (_, grammar, warnings) = self._encode_chat(chat, options, field)
+        encoded = {field: self._truncate(token_ids, options, bool(options.add_special_tokens))}
+        return self._builder(options, logprob_options, grammar, warnings).build(encoded)
+
+    def fit_chat(self, chat: Chat, options: Options, field: str) -> tuple[Chat, Options]:
+        """Drop the oldest turns until the rest fits. If that is not enough, cut tokens too."""
+        context = self.stream.info().max_model_len
+        room = room_for_turns(context, options.max_tokens, options.truncate_prompt_tokens)
+        untruncated = options.model_copy(update={"truncate_prompt_tokens": None})
+
+        def fits(shortened: Chat) -> bool:
+            try:
+                return len(self._encode_chat(shortened, untruncated, field)[0]) <= room
+            except ContextLengthError:
+                return False
+
+        cutting = options.model_copy(update={"truncate_prompt_tokens": room})
+        return drop_oldest_turns(chat, fits), cutting
 
     def render_chat(
         self, chat: Chat, answer: Answer | None = None, field: str = "messages"
@@ -132,11 +148,25 @@ class Frontend:
         """Refuse to tokenise these for counting or truncating, if they are too long."""
         check_overlong_text(self.tokenizer, texts, self.stream.info().max_model_len, field)
 
+    def _encode_chat(
+        self, chat: Chat, options: Options, field: str
+    ) -> tuple[list[int], RenderedChat]:
+        rendered = self.render_chat(chat, options.answer(options.path), field)
+        self._check_text(rendered.prompt, options, field)
+        special = bool(options.add_special_tokens)
+        return self.tokenizer.encode_escaped(rendered.prompt, add_special_tokens=special), rendered
+
     def _check_text(self, text: str, options: Options, field: str) -> None:
         if options.truncate_prompt_tokens:
             self.check_overlong([text], field)
         else:
             check_prompt_text(self.tokenizer, text, self.stream.info().max_model_len, field)
+
+    def _truncate(
+        self, token_ids: Sequence[int], options: Options, has_added: bool
+    ) -> Sequence[int]:
+        added = self.tokenizer.added_counts if has_added else (0, 0)
+        return truncate_tokens(token_ids, options, self.stream.info().max_model_len, added)
 
     def _builder(
         self,

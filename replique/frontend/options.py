@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Annotated, Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import AliasChoices, BeforeValidator, Field, PlainValidator, PrivateAttr
 
@@ -62,6 +62,7 @@ class Options(SamplingFields, ConstraintFields):
 
     add_special_tokens: Flag | None = None
     truncate_prompt_tokens: Annotated[Integer, Field(ge=-1)] | None = None
+    truncation_side: Literal["left", "right"] = "left"
     draft_token_ids: Annotated[list[list[int]], PlainValidator(_drafts)] | None = None
     cache_salt: CacheSalt = Field(default="", validation_alias=CACHE_SALT_NAMES)
     priority: Integer = 0

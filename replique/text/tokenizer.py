@@ -41,10 +41,10 @@ class Tokenizer:
         self._control_names = {index: self.decode([index]).encode() for index in controls}
         self._other_added = [each for index, each in added.items() if index not in controls]
 
-        # `add_special_tokens` puts this many before a text, such as BOS, and this many after it.
         is_added = backend.encode("a").special_tokens_mask
-        self.added_before = is_added.index(0) if 0 in is_added else 0
-        self.added_after = sum(is_added) - self.added_before
+        before = is_added.index(0) if 0 in is_added else 0
+        self.added_counts = before, sum(is_added) - before
+        """How many tokens `add_special_tokens` puts before a text, such as BOS, and after it."""
 
         self.escape = Escaper(self.control_tokens).escape
         self._match_before_marks_go(controls.values(), backend.add_special_tokens)

@@ -6,7 +6,12 @@ is the model's true reply whatever the record says, and it is quick when the rec
 
 from typing import Protocol
 
-from replique.batch.context import deciding_context, options_for_context, shortest_context
+from replique.batch.context import (
+    deciding_context,
+    drops_old_turns,
+    options_for_context,
+    shortest_context,
+)
 from replique.batch.lines import Json
 from replique.batch.records import TOKEN_LIMITS, Record, Request
 from replique.errors import RepliqueError, RequestError
@@ -70,5 +75,5 @@ def _tight_limit(request: Request, outputs: list[list[int]]) -> Json:
     """Stop one token past the record: enough to show a missing token, and it bounds the cost."""
     limit = max(map(len, outputs), default=0) + 1
     tighter = request.token_limit is None or request.token_limit > limit
-    shaped = any(request.body.get(name) for name in _SHAPED_BY_LIMIT)
+    shaped = any(map(request.body.get, _SHAPED_BY_LIMIT)) or drops_old_turns(request)
     return {TOKEN_LIMITS[0]: limit} if tighter and not shaped else {}

@@ -29,7 +29,7 @@ CHOICES = """
     return_hidden_states return_routed_experts return_spec_tokens_details return_token_ids
     return_token_offsets return_tokens_as_token_ids return_weight_versions rid
     routed_experts_prompt_start routed_experts_start_len session_params stop_regex stream_interval
-    stream_options truncate_prompt_tokens use_beam_search watermark
+    stream_options truncate_prompt_tokens truncation_side use_beam_search watermark
 """
 CHAT = """
     add_generation_prompt chat_template chat_template_kwargs continue_final_message
@@ -49,7 +49,7 @@ RESPONSES = """
     instructions max_output_tokens max_tool_calls media_io_kwargs metadata parallel_tool_calls
     previous_input_messages previous_response_id prompt prompt_cache_key prompt_cache_options
     prompt_cache_retention reasoning safety_identifier service_tier store text tool_choice tools
-    top_logprobs
+    top_logprobs truncation
 """
 TOKENIZE = """
     add_generation_prompt add_special_tokens chat_template chat_template_kwargs

@@ -88,6 +88,7 @@ DECIDED_BY_THE_CONTEXT = [
     batch_line("responses", RESPONSES, input="a", **ENDLESS),
     batch_line("steered", COMPLETIONS, prompt="a", **TEXT),
     batch_line("cut prompt", COMPLETIONS, prompt=[5] * 99, max_tokens=4, truncate_prompt_tokens=-1),
+    batch_line("cut turns", RESPONSES, input=user("a" * 20) * 3, truncation="auto", **ENDLESS),
     batch_line("equal prompts", COMPLETIONS, prompt=[[5], [6]], **ENDLESS),
     batch_line("unequal prompts", COMPLETIONS, prompt=[[5], [6, 7]], **ENDLESS),
 ]

@@ -1,0 +1,56 @@
+"""Shortening a prompt on request: by tokens, or a conversation by its oldest turns."""
+
+from bisect import bisect_left
+from collections.abc import Callable, Sequence
+
+from replique.frontend.chat import Chat
+from replique.frontend.options import Options
+
+
+def truncate_tokens(
+    token_ids: Sequence[int], options: Options, context: int, added: tuple[int, int] = (0, 0)
+) -> Sequence[int]:
+    """Apply `truncate_prompt_tokens`. The tokens `added` before and after, such as BOS, stay."""
+    keep = options.truncate_prompt_tokens
+    if keep == -1:
+        keep = max(1, context - (options.max_tokens or 1))
+    if not keep or len(token_ids) <= keep:
+        return token_ids
+    before, after = added if sum(added) < keep else (0, 0)
+    head = keep - after if options.truncation_side == "right" else before
+    return [*token_ids[:head], *token_ids[len(token_ids) - (keep - head) :]]
+
+
+def room_for_turns(context: int, max_tokens: int | None, keep: int | None) -> int:
+    """The most tokens for a conversation. An output with no limit is left an eighth."""
+    return keep if keep and keep > 0 else max(1, context - (max_tokens or context // 8 or 1))
+
+
+def drop_oldest_turns(chat: Chat, fits: Callable[[Chat], bool]) -> Chat:
+    """The longest ending of a conversation that fits, or else the shortest that makes sense.
+
+    System messages and the last user message always stay. After that message an agent's oldest
+    steps go, each with its tool results.
+    """
+    roles = [message.role for message in chat.messages]
+    users = [index for index, role in enumerate(roles) if role == "user"]
+    last_user = users[-1] if users else -1
+    steps = [
+        index
+        for index in range(last_user + 2, len(roles))
+        if roles[index] == "assistant" != roles[index - 1]
+    ]
+
+    def ending(start: int) -> Chat:
+        messages = [
+            message
+            for index, message in enumerate(chat.messages)
+            if index >= start or index == last_user or message.role in ("system", "developer")
+        ]
+        return chat.model_copy(update={"messages": messages})
+
+    if fits(chat):
+        return chat
+    starts = [*users, *steps] or [0]
+    first = bisect_left(starts, True, hi=len(starts) - 1, key=lambda start: fits(ending(start)))
+    return ending(starts[first])
