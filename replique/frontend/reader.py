@@ -5,9 +5,10 @@ from collections.abc import Callable, Iterable
 from replique.frontend.options import Options
 from replique.text.detokenizer import Detokenizer
 from replique.text.replies.base import ReplyGrammar
+from replique.text.replies.markers import symbol_of
 from replique.text.replies.parser import ReplyParser
 from replique.text.replies.parts import Chunk, PartsBuilder
-from replique.text.stops import StopScanner
+from replique.text.stops import stop_scanner
 from replique.text.tokenizer import Tokenizer
 
 
@@ -23,6 +24,7 @@ class OutputReader:
         "_keep_stop",
         "_min_tokens",
         "_parser",
+        "_stop_controls",
         "_stops",
         "_tokens_read",
         "reply",
@@ -40,8 +42,13 @@ class OutputReader:
         shows_controls = free_text and not options.skip_special_tokens
         decode = tokenizer.decode_token_with_controls if shows_controls else tokenizer.decode_token
         self._detokenize = Detokenizer(decode).feed
-        self._parser = grammar.parse and ReplyParser(grammar.parse, tokenizer, shows_controls)
-        self._stops = StopScanner(options.stop) if free_text and options.stop else None
+        self._stops = None
+        if free_text and options.stop:
+            self._stops = stop_scanner(options.stop, tokenizer, shows_controls)
+        self._stop_controls = controls = self._stops.token_ids if self._stops else frozenset()
+        self._parser = grammar.parse and ReplyParser(
+            grammar.parse, tokenizer, shows_controls, controls
+        )
         self._keep_stop = free_text and bool(options.include_stop_str_in_output)
         self._min_tokens = options.min_tokens or 0
         self._tokens_read = 0
@@ -52,12 +59,13 @@ class OutputReader:
     def feed(self, token_id: int) -> None:
         self._tokens_read += 1
         if self._parser is None:
-            self._add_text(self._detokenize(token_id))
+            is_named = token_id in self._stop_controls
+            self._add_text(symbol_of(token_id) if is_named else self._detokenize(token_id))
         else:
             self._add_chunks(self._parser.feed(token_id))
 
     def feed_end_token(self, token_id: int) -> None:
-        if self._keep_stop:
+        if self._keep_stop or token_id in self._stop_controls:
             self.feed(token_id)
 
     def finish(self) -> None:

@@ -76,6 +76,15 @@ class Tokenizer:
         # Unlike `encode`, the batch call releases the interpreter lock.
         return self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
 
+    def controls_in(self, text: str) -> list[tuple[str, int]]:
+        """The name and id of each control token that a raw prompt of this text would have."""
+        token_ids = dict.fromkeys(self.encode(text, add_special_tokens=False))
+        return [
+            (self._control_names[each].decode(), each)
+            for each in token_ids
+            if each in self._control_names
+        ]
+
     def decode(self, token_ids: Sequence[int], *, skip_special_tokens: bool = False) -> str:
         """The text of a whole prompt."""
         return self._backend.decode_batch([token_ids], skip_special_tokens=skip_special_tokens)[0]

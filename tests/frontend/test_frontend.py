@@ -81,6 +81,27 @@ def test_a_stop_string_ends_the_output_at_its_token_and_aborts_the_rest(frontend
     assert run(frontend, stop="wo th", include_stop_str_in_output=True)[0].text == "one two th"
 
 
+@pytest.mark.parametrize("chat", [None, CHAT])
+@pytest.mark.parametrize(
+    ("stop", "text", "stopped"),
+    [
+        ("<|im_start|>", "one", True),
+        ("<|im_start|>user", "one two\n", True),
+        ("\n<|im_start|>", "one two", True),
+        ("e<|im_end|>", "one two\nuser thre", True),
+        ("<|im_start|>system", "one two\nuser three", False),
+        ("im_start", "one two\nuser three", False),
+        ("one two", "", True),
+    ],
+)
+def test_a_stop_string_may_name_a_control_token(frontend, chat, stop, text, stopped):
+    frontend.stream.say("one<|im_start|> two<filename>\n<|im_start|>user three")
+    (got,) = run(frontend, chat, stop=stop)
+    assert (got.text, got.stop) == (text, stop if stopped else END)
+    (got,) = run(frontend, chat, stop=stop, include_stop_str_in_output=True)
+    assert got.text == text + stop * stopped
+
+
 def test_held_text_is_released_when_no_stop_string_comes(frontend):
     frontend.stream.say("one two")
     assert run(frontend, stop="two!")[0].text == "one two"

@@ -7,7 +7,7 @@ The grammar has already enforced the syntax, and the parser only has to find the
 
 import re
 from codecs import getincrementaldecoder
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Container, Generator, Sequence
 from contextlib import suppress
 from functools import lru_cache
 from typing import TypeVar
@@ -33,11 +33,12 @@ class EndOfOutput(Exception):
 class Scanner:
     """The text that has not been parsed yet, and the chunks that have come of the rest."""
 
-    def __init__(self, decode_control: Callable[[int], bytes]) -> None:
+    def __init__(self, decode_control: Callable[[int], bytes], kept: Container[int]) -> None:
         self.buffer = ""
         self.has_ended = False
         self.chunks: list[Chunk] = []
         self._decode_control = decode_control
+        self._kept = kept
 
     def write_text(self, text: str) -> None:
         self._write("text", text)
@@ -123,8 +124,13 @@ class Scanner:
             yield from self.more()
 
     def _write(self, kind: Kind, text: str) -> None:
+        def decode(symbol: re.Match[str]) -> str:
+            token_id = token_of(symbol[0])
+            is_kept = kind == "text" and token_id in self._kept
+            return symbol[0] if is_kept else self._decode_control(token_id).decode()
+
         if not text.isascii():
-            text = SYMBOL.sub(lambda found: self._decode_control(token_of(found[0])).decode(), text)
+            text = SYMBOL.sub(decode, text)
         if text:
             self.chunks.append(Chunk(kind, text))
 
@@ -136,10 +142,13 @@ Parse = Callable[[Scanner], Reading[None]]
 class ReplyParser:
     """Parses one output."""
 
-    def __init__(self, parse: Parse, tokenizer: Tokenizer, shows_controls: bool) -> None:
+    def __init__(
+        self, parse: Parse, tokenizer: Tokenizer, shows_controls: bool, kept: Container[int] = ()
+    ) -> None:
+        """The `kept` control tokens stay in the text as symbols, for stop strings to match."""
         self._decode_token = tokenizer.decode_token
         decode = tokenizer.decode_token_with_controls if shows_controls else tokenizer.decode_token
-        self._scanner = Scanner(decode)
+        self._scanner = Scanner(decode, kept)
         self._reading = parse(self._scanner)
         self._utf8 = getincrementaldecoder("utf-8")(errors="replace")
 
