@@ -57,8 +57,10 @@ pins: $(DEV)
 	touch $@
 
 # A CPU build of torch comes without Triton, which the tests use to compile the GPU kernels.
+# The tests read trl's chat templates and never import it, so they need none of its dependencies.
 .venv/dev-installed: .venv/runtime-installed
 	$(INSTALL) --editable '.[dev]'
+	$(INSTALL) --no-deps trl
 	$(PYTHON) -c 'import triton' 2>/dev/null || [ "$$(uname)" != Linux ] || $(INSTALL) triton==3.6.0
 	touch $@
 

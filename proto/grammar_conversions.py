@@ -16,6 +16,7 @@ from replique.core.constraints import (
     JsonSchema,
     Regex,
     Repeat,
+    Thinking,
 )
 from replique.core.vocabulary import Vocabulary
 from replique.errors import GrammarError, RequestError
@@ -38,6 +39,8 @@ def spec_to_message(spec: GrammarSpec) -> messages.GrammarSpec:
     message = messages.GrammarSpec()
     if spec.finish_within is not None:
         message.finish_within = _unsigned("finish_within", spec.finish_within)
+    if spec.thinking_budget is not None:
+        message.thinking_budget = _unsigned("thinking_budget", spec.thinking_budget)
     _write(spec.constraint, message.constraint, depth=1)
     return message
 
@@ -46,7 +49,8 @@ def spec_from_message(message: messages.GrammarSpec) -> GrammarSpec:
     """Raise a `GrammarError` if a constraint is missing, too large or nested too deeply."""
     _check_size(message.constraint, _message_contents)
     finish_within = message.finish_within if message.HasField("finish_within") else None
-    return GrammarSpec(_read(message.constraint, depth=1), finish_within)
+    budget = message.thinking_budget if message.HasField("thinking_budget") else None
+    return GrammarSpec(_read(message.constraint, depth=1), finish_within, budget)
 
 
 def vocabulary_to_message(vocabulary: Vocabulary) -> messages.Vocabulary:
@@ -109,6 +113,18 @@ def _write(constraint: Constraint, message: messages.Constraint, depth: int) -> 
             else:
                 message.free_text.text = _text("trigger", trigger)
             _write(then, message.free_text.then, depth + 1)
+        case Thinking():
+            _write_thinking(constraint, message.thinking, depth)
+
+
+def _write_thinking(thinking: Thinking, message: messages.Thinking, depth: int) -> None:
+    message.start_ids.extend([_unsigned("start_ids", token) for token in thinking.start_ids])
+    message.end_ids.extend([_unsigned("end_ids", token) for token in thinking.end_ids])
+    message.leads.extend([_text("leads", lead) for lead in thinking.leads])
+    message.may_end = thinking.may_end
+    _write(thinking.separator, message.separator, depth + 1)
+    if thinking.then is not None:
+        _write(thinking.then, message.then, depth + 1)
 
 
 def _read(message: messages.Constraint, depth: int) -> Constraint:
@@ -135,7 +151,20 @@ def _read(message: messages.Constraint, depth: int) -> Constraint:
             return Repeat(_read(message.repeat, depth + 1))
         case "free_text":
             return FreeText(_trigger(message.free_text), _read(message.free_text.then, depth + 1))
+        case "thinking":
+            return _read_thinking(message.thinking, depth)
     raise GrammarError("grammar", "a constraint is missing, or of a kind that this version lacks")
+
+
+def _read_thinking(message: messages.Thinking, depth: int) -> Thinking:
+    return Thinking(
+        tuple(message.start_ids),
+        tuple(message.end_ids),
+        tuple(message.leads),
+        _read(message.separator, depth + 1),
+        _read(message.then, depth + 1) if message.HasField("then") else None,
+        message.may_end,
+    )
 
 
 def _trigger(message: messages.FreeText) -> str | ControlToken:

@@ -8,15 +8,17 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class GrammarSpec(_message.Message):
-    __slots__ = ("constraint", "finish_within")
+    __slots__ = ("constraint", "finish_within", "thinking_budget")
     CONSTRAINT_FIELD_NUMBER: _ClassVar[int]
     FINISH_WITHIN_FIELD_NUMBER: _ClassVar[int]
+    THINKING_BUDGET_FIELD_NUMBER: _ClassVar[int]
     constraint: Constraint
     finish_within: int
-    def __init__(self, constraint: _Optional[_Union[Constraint, _Mapping]] = ..., finish_within: _Optional[int] = ...) -> None: ...
+    thinking_budget: int
+    def __init__(self, constraint: _Optional[_Union[Constraint, _Mapping]] = ..., finish_within: _Optional[int] = ..., thinking_budget: _Optional[int] = ...) -> None: ...
 
 class Constraint(_message.Message):
-    __slots__ = ("json_schema", "regex", "choice", "ebnf", "control_token", "concat", "either", "repeat", "free_text")
+    __slots__ = ("json_schema", "regex", "choice", "ebnf", "control_token", "concat", "either", "repeat", "free_text", "thinking")
     JSON_SCHEMA_FIELD_NUMBER: _ClassVar[int]
     REGEX_FIELD_NUMBER: _ClassVar[int]
     CHOICE_FIELD_NUMBER: _ClassVar[int]
@@ -26,6 +28,7 @@ class Constraint(_message.Message):
     EITHER_FIELD_NUMBER: _ClassVar[int]
     REPEAT_FIELD_NUMBER: _ClassVar[int]
     FREE_TEXT_FIELD_NUMBER: _ClassVar[int]
+    THINKING_FIELD_NUMBER: _ClassVar[int]
     json_schema: JsonSchema
     regex: Regex
     choice: Choice
@@ -35,7 +38,8 @@ class Constraint(_message.Message):
     either: Constraints
     repeat: Constraint
     free_text: FreeText
-    def __init__(self, json_schema: _Optional[_Union[JsonSchema, _Mapping]] = ..., regex: _Optional[_Union[Regex, _Mapping]] = ..., choice: _Optional[_Union[Choice, _Mapping]] = ..., ebnf: _Optional[_Union[Ebnf, _Mapping]] = ..., control_token: _Optional[int] = ..., concat: _Optional[_Union[Constraints, _Mapping]] = ..., either: _Optional[_Union[Constraints, _Mapping]] = ..., repeat: _Optional[_Union[Constraint, _Mapping]] = ..., free_text: _Optional[_Union[FreeText, _Mapping]] = ...) -> None: ...
+    thinking: Thinking
+    def __init__(self, json_schema: _Optional[_Union[JsonSchema, _Mapping]] = ..., regex: _Optional[_Union[Regex, _Mapping]] = ..., choice: _Optional[_Union[Choice, _Mapping]] = ..., ebnf: _Optional[_Union[Ebnf, _Mapping]] = ..., control_token: _Optional[int] = ..., concat: _Optional[_Union[Constraints, _Mapping]] = ..., either: _Optional[_Union[Constraints, _Mapping]] = ..., repeat: _Optional[_Union[Constraint, _Mapping]] = ..., free_text: _Optional[_Union[FreeText, _Mapping]] = ..., thinking: _Optional[_Union[Thinking, _Mapping]] = ...) -> None: ...
 
 class Constraints(_message.Message):
     __slots__ = ("parts",)
@@ -90,6 +94,22 @@ class FreeText(_message.Message):
     control_token: int
     then: Constraint
     def __init__(self, text: _Optional[str] = ..., control_token: _Optional[int] = ..., then: _Optional[_Union[Constraint, _Mapping]] = ...) -> None: ...
+
+class Thinking(_message.Message):
+    __slots__ = ("start_ids", "end_ids", "leads", "separator", "then", "may_end")
+    START_IDS_FIELD_NUMBER: _ClassVar[int]
+    END_IDS_FIELD_NUMBER: _ClassVar[int]
+    LEADS_FIELD_NUMBER: _ClassVar[int]
+    SEPARATOR_FIELD_NUMBER: _ClassVar[int]
+    THEN_FIELD_NUMBER: _ClassVar[int]
+    MAY_END_FIELD_NUMBER: _ClassVar[int]
+    start_ids: _containers.RepeatedScalarFieldContainer[int]
+    end_ids: _containers.RepeatedScalarFieldContainer[int]
+    leads: _containers.RepeatedScalarFieldContainer[str]
+    separator: Constraint
+    then: Constraint
+    may_end: bool
+    def __init__(self, start_ids: _Optional[_Iterable[int]] = ..., end_ids: _Optional[_Iterable[int]] = ..., leads: _Optional[_Iterable[str]] = ..., separator: _Optional[_Union[Constraint, _Mapping]] = ..., then: _Optional[_Union[Constraint, _Mapping]] = ..., may_end: _Optional[bool] = ...) -> None: ...
 
 class WorkerMessage(_message.Message):
     __slots__ = ("hello", "vocabulary", "calls")

@@ -18,6 +18,7 @@ from replique.grammar_service.compiler.grammar import Grammar
 from replique.grammar_service.compiler.limits import Limits
 from replique.grammar_service.compiler.matcher import Matcher
 from replique.grammar_service.compiler.scan_exchange import ScanExchange
+from replique.grammar_service.compiler.thinking import ThinkingMatcher
 from replique.grammar_service.compiler.tokens.sets import MaskBuilder
 from replique.grammar_service.compiler.tokens.trie import Trie
 from replique.grammar_service.protocol.version import GRAMMAR_VERSION
@@ -124,4 +125,7 @@ class GrammarCompiler:
         if self._exchange.record or self._has_imported:
             grammar.key = grammar.key or self.grammar_key(spec)
             scanner = partial(self._exchange.scan, grammar.key, grammar.memo)
+        if grammar.thinking is not None:
+            limits = spec.finish_within, spec.thinking_budget
+            return ThinkingMatcher(grammar, self._masks, scanner, *limits)
         return Matcher(grammar, self._masks, scanner, spec.finish_within)

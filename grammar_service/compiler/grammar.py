@@ -1,6 +1,7 @@
 """One request's constraint, compiled."""
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from replique.core.constraints import (
     Choice,
@@ -13,6 +14,7 @@ from replique.core.constraints import (
     JsonSchema,
     Regex,
     Repeat,
+    Thinking,
 )
 from replique.errors import GrammarError
 from replique.grammar_service.compiler.frames.factory import RuleFactory
@@ -26,10 +28,22 @@ from replique.grammar_service.compiler.frames.rule import (
     Terminal,
 )
 from replique.grammar_service.compiler.frames.stacks import push
+from replique.grammar_service.compiler.frames.thinking import (
+    SHORTEST_MARKER,
+    AnyTokens,
+    StartMarker,
+)
 from replique.grammar_service.compiler.schema.builder import RuleBuilder
 from replique.grammar_service.compiler.work import LimitExceeded, Refusal
 
 _LAST_TEXT_BYTE = 0xF4
+
+
+class CompiledThinking(NamedTuple):
+    rule: AnyTokens
+    end_ids: tuple[int, ...]
+    min_length: int
+    """Of an output with empty reasoning. Room is kept for that, since a model may always think."""
 
 
 class Grammar:
@@ -42,14 +56,18 @@ class Grammar:
         try:
             if length > limits.source_bytes:
                 raise LimitExceeded("is too long", "source_bytes", limits.source_bytes)
-            root = _ConstraintCompiler(factory).symbol(constraint, is_last=True)
+            compiler, self.thinking = _ConstraintCompiler(factory), None
+            if isinstance(constraint, Thinking):
+                symbols, self.thinking = compiler.thinking(constraint)
+            else:
+                symbols = [compiler.symbol(constraint, is_last=True)]
         except Refusal as error:
             raise GrammarError(self.field, str(error)) from None
         except RecursionError:
             raise GrammarError(self.field, "nests too deeply; simplify it") from None
         self._owners = factory.rules, lexicon  # Freeing these empties the rules and the trie.
-        self.stacks = push((root.start, lexicon.ending), ())
-        self.min_length = root.min_length
+        self.stacks = push((*(symbol.start for symbol in symbols), lexicon.ending), ())
+        self.min_length = self.thinking.min_length if self.thinking else symbols[0].min_length
         """The length in bytes of a short valid output."""
         self.mask_work, self.has_many_lexemes = limits.mask_work, factory.has_many_lexemes
         self.memo = factory.scope.memo
@@ -74,6 +92,8 @@ def _sources(constraint: Constraint) -> Iterator[tuple[int, str]]:
                 pending += symbols
             case Repeat(inner) | FreeText(_, inner):
                 pending.append(inner)
+            case Thinking(separator=separator, then=then):
+                pending += [separator, then or Concat(())]
 
 
 class _ConstraintCompiler:
@@ -86,6 +106,8 @@ class _ConstraintCompiler:
         """`is_last` says that only control tokens and end tokens can follow it."""
         if isinstance(constraint, Ebnf):
             raise GrammarError(constraint.field, "EBNF grammars are not supported")
+        if isinstance(constraint, Thinking):
+            raise Refusal("reasoning can only begin the output")
         if not isinstance(constraint, JsonSchema | Regex | Choice):
             symbol = self._composed(constraint, is_last)
             self._factory.compute_min_lengths()
@@ -98,6 +120,33 @@ class _ConstraintCompiler:
         except Refusal as error:
             raise GrammarError(constraint.field, str(error)) from None
         return self._known[constraint]
+
+    def thinking(self, thinking: Thinking) -> tuple[list[Symbol], CompiledThinking]:
+        """The symbols to match in turn. Reasoning that is open must be the top frame at once."""
+        make, ending = self._factory.make, self._lexicon.ending
+        start, end = self._marker(thinking.start_ids), self._marker(thinking.end_ids)
+        separator = self.symbol(thinking.separator)
+        if thinking.then is None:
+            then: Symbol = make(AnyTokens, b"", ending)
+        else:
+            then = self.symbol(thinking.then, is_last=True)
+        rule = make(AnyTokens, end, ending if thinking.may_end else None)
+        starts = [lead.encode(errors="replace") + start for lead in thinking.leads]
+        if starts:
+            marked = make(Concatenation, [make(StartMarker, starts), rule, separator])
+            symbols = [make(Alternation, [marked, make(Concatenation, [])]), then]
+        else:
+            symbols = [rule, separator, then]
+        self._factory.compute_min_lengths()
+        markers = max(map(len, starts), default=0) + len(thinking.end_ids)
+        length = markers + separator.min_length + then.min_length
+        return symbols, CompiledThinking(rule, thinking.end_ids, length)
+
+    def _marker(self, token_ids: tuple[int, ...]) -> bytes:
+        marker = b"".join(self._control_bytes(ControlToken(token)) for token in token_ids)
+        if len(marker) < SHORTEST_MARKER or set(token_ids) & set(self._lexicon.trie.eos_ids):
+            raise Refusal(f"a marker of reasoning needs {SHORTEST_MARKER} bytes and no end token")
+        return marker
 
     def _user_constraint(self, constraint: JsonSchema | Choice) -> Symbol:
         if isinstance(constraint, JsonSchema):

@@ -1,5 +1,7 @@
 """The matcher: one output's parser state, and the mask of the tokens that may come next."""
 
+from typing import Self
+
 import numpy as np
 
 from replique.errors import GrammarError
@@ -111,9 +113,11 @@ class Matcher:
             return
         self._stacks, self._mask, self._packed = stacks, None, None
 
-    def copy(self) -> "Matcher":
-        twin = Matcher(self._grammar, self._masks, self._scan, self._tokens_left)
+    def copy(self) -> Self:
+        twin = object.__new__(type(self))
+        twin._grammar, twin._masks, twin._scan = self._grammar, self._masks, self._scan
         twin._stacks, twin._distances = self._stacks, self._distances
+        twin._tokens_left = self._tokens_left
         twin._mask, twin._packed, twin._is_steered = self._mask, self._packed, self._is_steered
         return twin
 

@@ -20,6 +20,9 @@ from replique.frontend.fields import Flag
 from replique.frontend.options import TopCount
 from replique.text.replies.parts import PartDelta
 
+# vLLM calls the field `reasoning`, and SGLang and DeepSeek call it `reasoning_content`.
+_FIELDS = {"text": ("content",), "reasoning": ("reasoning", "reasoning_content")}
+
 
 class ChatRequest(ChoicesRequest, Chat):
     logprobs: Flag = False
@@ -68,6 +71,8 @@ class ChatExchange(ChoicesExchange):
 
     def whole_choice(self, index: int, completion: Completion) -> Json:
         message: Json = {"role": "assistant", "content": completion.text, "refusal": None}
+        if completion.reasoning_tokens is not None:
+            message |= dict.fromkeys(_FIELDS["reasoning"], completion.reasoning or None)
         if completion.calls:
             message["content"] = completion.text or None
             message["tool_calls"] = [call.as_tool_call() for call in completion.calls]
@@ -94,8 +99,9 @@ class ChatExchange(ChoicesExchange):
         for piece in delta.parts:
             if piece.part.kind == "call":
                 added.setdefault("tool_calls", []).append(_call_delta(piece))
-            else:
-                added["content"] = added.get("content", "") + piece.text
+                continue
+            for field in _FIELDS[piece.part.kind]:
+                added[field] = added.get(field, "") + piece.text
         return {"delta": added, "logprobs": self._logprobs(delta.logprobs)}
 
     def _logprobs(self, logprobs: Sequence[TokenLogprobs]) -> Json | None:

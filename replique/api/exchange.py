@@ -197,6 +197,9 @@ class ChoicesExchange(Exchange):
             "completion_tokens": output,
             "total_tokens": prompt + output,
         }
+        if self.completions[0].reasoning_tokens is not None:
+            reasoning = sum(completion.reasoning_tokens or 0 for completion in self.completions)
+            usage["completion_tokens_details"] = {"reasoning_tokens": min(reasoning, output)}
         if self.context.report_cached_tokens:
             cached = sum(completion.cached_tokens for completion in prompts)
             usage["prompt_tokens_details"] = {"cached_tokens": cached}

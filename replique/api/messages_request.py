@@ -17,7 +17,7 @@ from replique.frontend.fields import Fields, Flag
 from replique.frontend.messages import MAX_MESSAGES
 from replique.frontend.options import StopStrings
 from replique.frontend.structured import ResponseFormat
-from replique.text.replies.base import Answer
+from replique.text.replies.grammar import Answer
 
 _NOT_STORED = "nothing is stored; send the whole conversation as messages"
 

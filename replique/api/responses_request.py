@@ -15,7 +15,7 @@ from replique.frontend.fields import Fields, Flag, Text
 from replique.frontend.messages import MAX_MESSAGES
 from replique.frontend.options import TopCount
 from replique.frontend.structured import ResponseFormat
-from replique.text.replies.base import Answer
+from replique.text.replies.grammar import Answer
 
 
 class _TextSettings(Fields):

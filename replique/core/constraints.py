@@ -86,7 +86,41 @@ class FreeText:
     then: Constraint
 
 
-Constraint = JsonSchema | Regex | Choice | Ebnf | ControlToken | Concat | Either | Repeat | FreeText
+@dataclass(frozen=True, slots=True)
+class Thinking:
+    """A model's reasoning, which is any tokens between two markers, and then the rest of the reply.
+
+    It can only be the outermost constraint. Markers are given as the model's usual tokens for
+    them, and any others with the same bytes match too.
+    """
+
+    start_ids: tuple[int, ...]
+    end_ids: tuple[int, ...]
+    leads: tuple[str, ...]
+    """What may come before the start marker. With none, the prompt has opened the reasoning.
+
+    With some, the model may also go straight to `then`.
+    """
+    separator: Constraint
+    """What follows the end marker."""
+    then: Constraint | None
+    """None allows any tokens."""
+    may_end: bool = False
+    """Whether the output may end inside the reasoning."""
+
+
+Constraint = (
+    JsonSchema
+    | Regex
+    | Choice
+    | Ebnf
+    | ControlToken
+    | Concat
+    | Either
+    | Repeat
+    | FreeText
+    | Thinking
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -96,3 +130,5 @@ class GrammarSpec:
     constraint: Constraint
     finish_within: int | None = None
     """Steer so that the output, with its end token, is complete within this many tokens."""
+    thinking_budget: int | None = None
+    """Force the end marker of a `Thinking` constraint after this many tokens of reasoning."""

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
-from replique.core.constraints import GrammarSpec
+from replique.core.constraints import GrammarSpec, Thinking
 from replique.core.request import GenerationRequest, SamplingParams, WorkerInfo
 from replique.core.shared import SharedList, once
 from replique.core.validation import output_limit, validate
@@ -14,7 +14,7 @@ from replique.frontend.completion import Completion, part_id, with_caller_field
 from replique.frontend.options import Options
 from replique.frontend.reader import OutputReader
 from replique.frontend.sampling import stages_with_optional_calls
-from replique.text.replies.base import ReplyGrammar
+from replique.text.replies.grammar import ReplyGrammar
 from replique.text.tokenizer import Tokenizer
 
 
@@ -79,7 +79,10 @@ class CompletionBuilder:
         )
         if self._constraint is not None:
             limit = output_limit(request, context) if options.finish_within_limit else None
-            request = replace(request, grammar=GrammarSpec(self._constraint, limit))
+            budget = options.thinking_token_budget
+            if budget == -1 or not isinstance(self._constraint, Thinking):
+                budget = None
+            request = replace(request, grammar=GrammarSpec(self._constraint, limit, budget))
         try:
             # Workers refuse min_tokens beside a grammar, but with optional calls it is emulated.
             validate(unconstrained if self._free_text else request, self._model)

@@ -8,11 +8,13 @@ from typing import Annotated, Any, NamedTuple
 from pydantic import Field
 
 from replique.errors import RequestError
+from replique.frontend.effort import EffortVariables
 from replique.frontend.fields import Fields, Flag, Text
 from replique.frontend.messages import MAX_MESSAGES, ChatMessage
 from replique.frontend.tools import MAX_TOOLS, Toolbox
 from replique.text.conversation import ConversationAdapter
-from replique.text.replies.base import Answer, PromptState, ReplyFormat, ReplyGrammar
+from replique.text.replies.base import ReplyFormat
+from replique.text.replies.grammar import Answer, PromptState, ReasoningMode, ReplyGrammar
 from replique.text.template import ChatTemplate, Message, TemplateRefusal
 from replique.text.tokenizer import Tokenizer
 
@@ -33,6 +35,8 @@ class ChatSettings(Fields):
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
     documents: Annotated[list[dict[str, Any]], Field(fail_fast=True)] | None = None
     reasoning_effort: Text | None = None
+    include_reasoning: Flag | None = None
+    separate_reasoning: Flag | None = None
 
 
 class Chat(ChatSettings):
@@ -56,24 +60,41 @@ class ChatRenderer:
         template: ChatTemplate,
         reply_format: ReplyFormat,
         today: date | None,
+        separates_reasoning: bool,
     ) -> None:
+        """`separates_reasoning` is for the requests that say nothing of reasoning."""
         self._escape = tokenizer.escape
         self._template = template
         self._adapter = ConversationAdapter(template, reply_format)
         self._format = reply_format
+        self._effort = EffortVariables(template)
         self._today = today
         self._escape_markers = tokenizer.escaper(self._own_text())
+        self._separates_reasoning = separates_reasoning
 
-    def render(self, chat: Chat, answer: Answer | None, field: str) -> RenderedChat:
+    def render(
+        self, chat: Chat, answer: Answer | None, budget: int | None, field: str
+    ) -> RenderedChat:
+        """`budget` is the request's `thinking_token_budget`."""
         toolbox = chat.toolbox()
         prompt = self._prompt(chat, toolbox, field)
-        grammar = self._format.grammar(toolbox.choice, answer, PromptState(prompt))
+        state = PromptState(
+            prompt,
+            begun=self._escape(chat.messages[-1].content) if chat.continue_final_message else "",
+            reasoning=self._reasoning_mode(chat, budget),
+            wants_reasoning=chat.reasoning_effort != "none",
+            has_budget=budget not in (None, -1),
+        )
+        if state.has_budget and self._format.reasoning is None:
+            toolbox.warnings.append("thinking_token_budget: this model is not known to think")
+        grammar = self._format.grammar(toolbox.choice, answer, state)
         return RenderedChat(prompt + grammar.prefill, grammar, toolbox.warnings)
 
     def _own_text(self) -> str:
         """Text that holds every marker of the template and the reply format."""
         texts = [*self._template.sources.values(), *self._format.call_markers, _COMMON_MARKERS]
-        texts.append(self._format.write_calls([{"name": "a", "arguments": {}}] * 2))
+        texts.append(self._format.write_calls([{"name": "a", "arguments": {"b": ""}}] * 2))
+        texts += self._format.reasoning.texts if self._format.reasoning else ()
         # Some templates put a marker together, as in '<|' + role + '|>'.
         turns = [{"role": role, "content": ""} for role in ("system", "user", "assistant", "user")]
         for messages in (turns[:2], turns[1:], [*turns[1:3], {"role": "tool", "content": ""}]):
@@ -85,6 +106,14 @@ class ChatRenderer:
         # A system prompt may describe markers, and the model's own turns hold real ones.
         is_untrusted = message["role"] in ("user", "tool")
         return self._escape_markers(message) if is_untrusted else self._escape(message)
+
+    def _reasoning_mode(self, chat: Chat, budget: int | None) -> ReasoningMode:
+        if chat.include_reasoning is False:
+            return "hidden"
+        separates = chat.separate_reasoning
+        if separates is None:
+            separates = self._separates_reasoning or chat.include_reasoning or budget is not None
+        return "separate" if separates else "inline"
 
     def _prompt(self, chat: Chat, toolbox: Toolbox, field: str) -> str:
         # Escaping comes first, since the adapter's own text may hold real control tokens.
@@ -98,14 +127,16 @@ class ChatRenderer:
                     "continue_final_message", "cannot be combined with add_generation_prompt"
                 )
             messages[-1]["content"] += f"{_END_OF_PREFILL} "
+        kwargs = chat.chat_template_kwargs
+        effort = self._effort.of(chat.reasoning_effort, kwargs, toolbox.warnings)
         opens_reply = not chat.continue_final_message and chat.add_generation_prompt is not False
         try:
             prompt = self._template.render(
                 messages,
                 tools,
                 add_generation_prompt=opens_reply,
-                today=_date(chat.chat_template_kwargs) or self._today,
-                variables=self._escape(_variables(chat)),
+                today=_date(kwargs) or self._today,
+                variables=self._escape(_variables(chat, effort)),
             )
         except TemplateRefusal as error:
             raise RequestError(field, f"the model's chat template refuses them: {error}") from None
@@ -120,12 +151,12 @@ def _up_to_end_of_prefill(prompt: str) -> str:
     return prompt if rest.startswith(" ") else prompt.rstrip()
 
 
-def _variables(chat: Chat) -> dict[str, Any]:
+def _variables(chat: Chat, effort: dict[str, Any]) -> dict[str, Any]:
     for name in _RESERVED_VARIABLES:
         if name in chat.chat_template_kwargs:
             raise RequestError(f"chat_template_kwargs.{name}", "is set by the server")
-    given = {"documents": chat.documents, "reasoning_effort": chat.reasoning_effort}
-    return {name: value for name, value in given.items() if value} | chat.chat_template_kwargs
+    documents = {"documents": chat.documents} if chat.documents else {}
+    return documents | effort | chat.chat_template_kwargs
 
 
 def _date(variables: Mapping[str, Any]) -> date | None:

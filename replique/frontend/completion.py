@@ -67,6 +67,8 @@ class Completion:
         self.finish_reason: Finish | None = None
         self.stop: str | int | None = None
         """The stop string or the token that ended the output."""
+        self.reasoning_tokens = reader.reasoning_tokens
+        """None unless reasoning is told apart from the text."""
         self.cached_tokens = 0
         self.queue_seconds = 0.0
         self.steered = False
@@ -74,6 +76,10 @@ class Completion:
     @property
     def text(self) -> str:
         return self._joined("text")
+
+    @property
+    def reasoning(self) -> str:
+        return self._joined("reasoning")
 
     @property
     def calls(self) -> list[Part]:
@@ -132,6 +138,7 @@ class Completion:
                 "tool_calls" if finish == "stop" and self.calls else finish
             )
             self.steered = event.steered
+        self.reasoning_tokens = reader.reasoning_tokens
         self.token_ids += token_ids
         self.logprobs += logprobs
         return Delta(choice, reader.reply.take_deltas(), token_ids, logprobs, finish)

@@ -10,6 +10,8 @@ class FrontendConfig:
     """A file or Jinja text, in place of the model's template."""
     tool_call_parser: str | None = None
     """The tool call format. None chooses it from the template."""
+    reasoning_parser: str | None = None
+    """How the model marks its reasoning. With None, only some requests have it told apart."""
     template_date: date | None = None
     """The date that templates print as today's. None is a fixed default."""
     sampling_defaults: bool = True

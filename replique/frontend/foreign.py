@@ -30,8 +30,8 @@ REFUSED = {
         "custom logits processors and their arguments are not supported",
     ),
     **_each(
-        "thinking_token_budget max_thinking_tokens thinking",
-        "is not supported; reasoning is part of the reply's content",
+        "max_thinking_tokens require_reasoning thinking",
+        "is not supported; send a chat, with reasoning_effort or thinking_token_budget",
     ),
     # Input.
     **_each("lora_path lora_id lora_request", "LoRA is not supported; serve the merged model"),
@@ -84,9 +84,7 @@ REFUSED = {
 }
 """Each with the reason that its error gives. A request type's own field of that name wins."""
 
-REFUSED_EVEN_IF_EMPTY = frozenset(
-    {"web_search_options", "thinking_token_budget", "max_thinking_tokens"}
-)
+REFUSED_EVEN_IF_EMPTY = frozenset({"web_search_options", "max_thinking_tokens"})
 
 HARMLESS = frozenset(
     name
@@ -107,8 +105,8 @@ HARMLESS = frozenset(
         "need_wait_for_mm_inputs num_items_assigned encoder_urls encoder_handoff",
         # vLLM reads the first three only on /render, and SGLang the last only for Kimi K3.
         "mm_payload return_mm_kwargs return_token_offsets include_internal_content",
-        # Reasoning is part of the reply's content.
-        "include_reasoning separate_reasoning stream_reasoning require_reasoning",
+        # Only a chat has reasoning, and its deltas add up to the same however they are cut.
+        "include_reasoning separate_reasoning stream_reasoning",
     )
     for name in names.split()
 )

@@ -19,7 +19,8 @@ from replique.frontend.options import LogprobOptions, Options
 from replique.frontend.sampling import model_defaults, random_seed, sampling_params
 from replique.frontend.text_limits import check_overlong_text, check_prompt_text
 from replique.frontend.truncation import drop_oldest_turns, room_for_turns, truncate_tokens
-from replique.text.replies.base import Answer, ReplyGrammar
+from replique.runtime.hub import read_json
+from replique.text.replies.grammar import Answer, ReplyGrammar
 from replique.text.replies.registry import choose_format
 from replique.text.template import ChatTemplate
 from replique.text.tokenizer import Tokenizer
@@ -30,6 +31,8 @@ TEXT_VERSION = 2
 Prompt = str | Sequence[int]
 
 _NO_LOGPROBS = LogprobOptions()
+_FAMILIES_WITH_PARTS = ("gemma4", "gpt_oss", "qwen3_5", "qwen3_5_moe", "smollm3")
+"""Their reasoning is always told apart. For the others, clients expect it in the text."""
 
 
 class Frontend:
@@ -53,21 +56,24 @@ class Frontend:
         template = ChatTemplate.from_folder(
             folder, self.tokenizer.special_tokens, config.chat_template
         )
-        sources = template.sources if template else {}
-        reply_format = choose_format(config.tool_call_parser, "".join(sources.values()))
-        self._renderer = None
+        self._renderer, reply = None, None
         if template is not None:
+            parsers = config.tool_call_parser, config.reasoning_parser
+            reply_format = choose_format(template, self.tokenizer, *parsers)
+            separates = config.reasoning_parser is not None or _always_has_parts(folder)
             self._renderer = ChatRenderer(
-                self.tokenizer, template, reply_format(self.tokenizer), config.template_date
+                self.tokenizer, template, reply_format, config.template_date, separates
             )
+            reasoning = reply_format.reasoning
+            reply = reply_format.name, reasoning and (reasoning.texts, separates)
         self._digest = _digest(
             TEXT_VERSION,
             tokenizers.__version__,
             self.tokenizer.digest,
-            sources,
+            template and template.sources,
             template and template.special_tokens,
             str(config.template_date),
-            reply_format.name,
+            reply,
             self._defaults,
         )
 
@@ -85,6 +91,9 @@ class Frontend:
         field: str = "prompt",
     ) -> list[Completion]:
         """`options.n` completions of each prompt in turn. `field` names the prompts in errors."""
+        if options.thinking_token_budget not in (None, -1):
+            path = options.field_path("thinking_token_budget")
+            raise RequestError(path, "needs a chat, whose template shows where reasoning begins")
         encoded = {}
         for index, prompt in enumerate(prompts):
             name = f"{field}[{index}]" if len(prompts) > 1 else field
@@ -126,13 +135,17 @@ class Frontend:
         return drop_oldest_turns(chat, fits), cutting
 
     def render_chat(
-        self, chat: Chat, answer: Answer | None = None, field: str = "messages"
+        self,
+        chat: Chat,
+        answer: Answer | None = None,
+        budget: int | None = None,
+        field: str = "messages",
     ) -> RenderedChat:
         if self._renderer is None:
             raise RequestError(
                 field, "this model has no chat template; send a prompt, or set --chat-template"
             )
-        return self._renderer.render(chat, answer, field)
+        return self._renderer.render(chat, answer, budget, field)
 
     def generate(
         self,
@@ -151,7 +164,8 @@ class Frontend:
     def _encode_chat(
         self, chat: Chat, options: Options, field: str
     ) -> tuple[list[int], RenderedChat]:
-        rendered = self.render_chat(chat, options.answer(options.path), field)
+        answer, budget = options.answer(options.path), options.thinking_token_budget
+        rendered = self.render_chat(chat, answer, budget, field)
         self._check_text(rendered.prompt, options, field)
         special = bool(options.add_special_tokens)
         return self.tokenizer.encode_escaped(rendered.prompt, add_special_tokens=special), rendered
@@ -179,6 +193,11 @@ class Frontend:
         return CompletionBuilder(
             self.tokenizer, self.stream.info(), options, sampling, seed, grammar, warnings
         )
+
+
+def _always_has_parts(folder: Path) -> bool:
+    model_type = str(read_json(folder / "config.json").get("model_type"))
+    return model_type.removesuffix("_text") in _FAMILIES_WITH_PARTS
 
 
 def _digest(*parts: object) -> str:

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import AliasChoices, Field, PlainValidator
+from pydantic import AliasChoices, Field, PlainValidator, model_validator
 from pydantic_core import from_json
 
 from replique.errors import RequestError
@@ -13,7 +13,6 @@ MAX_MESSAGES = 32_768
 MAX_CALLS_IN_A_MESSAGE = 1024
 
 _TEXT_KEYS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
-# Another model's, carried along in the history.
 _REASONING_PARTS = ("reasoning", "thinking", "redacted_thinking")
 _ROLES = {"developer": "system", "function": "tool", "ipython": "tool"}
 
@@ -44,6 +43,16 @@ def _part_text(part: Any, path: str) -> str:
     if not isinstance(part.get(key), str):
         raise RequestError(f"{path}.{key}", "must be a string")
     return part[key]
+
+
+def _reasoning_text(content: list[Any]) -> str:
+    """The reasoning among content parts. Mistral nests its text in parts once more."""
+    texts = []
+    for part in content:
+        if isinstance(part, dict) and part.get("type") in _REASONING_PARTS:
+            text = part.get(part["type"]) or part.get("text") or ""
+            texts.append(_content_text(text) if isinstance(text, str | list) else "")
+    return "\n".join(filter(None, texts))
 
 
 def _arguments(arguments: Any) -> Any:
@@ -87,6 +96,14 @@ class ChatMessage(Fields):
     )
     function_call: CalledFunction | None = None
     tool_call_id: Text | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _take_reasoning_parts(cls, value: Any) -> Any:
+        if not isinstance(value, dict) or not isinstance(value.get("content"), list):
+            return value
+        given = value.get("reasoning_content") or value.get("reasoning")
+        return {**value, "reasoning_content": given or _reasoning_text(value["content"]) or None}
 
     def for_template(self) -> Message:
         role = _ROLES.get(self.role, self.role)

@@ -59,6 +59,8 @@ class Options(SamplingFields, ConstraintFields):
     include_stop_str_in_output: Flag | None = _aliased("include_stop_str_in_output", "no_stop_trim")
     skip_special_tokens: Flag = True
     finish_within_limit: Flag = False
+    thinking_token_budget: Annotated[Integer, Field(ge=-1, lt=2**31)] | None = None
+    """-1 is no budget."""
 
     add_special_tokens: Flag | None = None
     truncate_prompt_tokens: Annotated[Integer, Field(ge=-1)] | None = None

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 
 from replique.frontend.options import Options
 from replique.text.detokenizer import Detokenizer
-from replique.text.replies.base import ReplyGrammar
+from replique.text.replies.grammar import ReplyGrammar
 from replique.text.replies.markers import symbol_of
 from replique.text.replies.parser import ReplyParser
 from replique.text.replies.parts import Chunk, PartsBuilder
@@ -24,6 +24,7 @@ class OutputReader:
         "_keep_stop",
         "_min_tokens",
         "_parser",
+        "_reasoning",
         "_stop_controls",
         "_stops",
         "_tokens_read",
@@ -49,12 +50,19 @@ class OutputReader:
         self._parser = grammar.parse and ReplyParser(
             grammar.parse, tokenizer, shows_controls, controls
         )
+        self._reasoning = grammar.reasoning
         self._keep_stop = free_text and bool(options.include_stop_str_in_output)
         self._min_tokens = options.min_tokens or 0
         self._tokens_read = 0
         self.reply = PartsBuilder(call_id)
         self.stop: str | None = None
         """The stop string that has ended the output."""
+
+    @property
+    def reasoning_tokens(self) -> int | None:
+        if self._reasoning == "inline":
+            return None
+        return self._parser.reasoning_tokens if self._parser else 0
 
     def feed(self, token_id: int) -> None:
         self._tokens_read += 1
@@ -80,7 +88,7 @@ class OutputReader:
                 return
             if chunk.kind == "text":
                 self._add_text(chunk.text)
-            else:
+            elif chunk.kind == "call" or self._reasoning == "separate":
                 self._release_text()
                 self.reply.add(*chunk)
 

@@ -174,11 +174,14 @@ def result(completion: Completion, label: Any = None) -> dict[str, Any]:
         meta_info["warnings"] = completion.warnings[:]
     if completion.sampling.logprobs is not None:
         meta_info |= _logprobs(completion, label or (lambda _: None))
-    shaped = {
+    shaped: dict[str, Any] = {
         "text": completion.text,
         "output_ids": completion.token_ids[:],
         "meta_info": meta_info,
     }
+    if completion.reasoning_tokens is not None:
+        meta_info["reasoning_tokens"] = completion.reasoning_tokens
+        shaped["reasoning"] = shaped["reasoning_content"] = completion.reasoning or None
     if completion.calls:
         shaped["tool_calls"] = [call.as_tool_call() for call in completion.calls]
     return shaped

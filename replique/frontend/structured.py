@@ -10,7 +10,7 @@ from replique.core.constraints import Choice, JsonSchema, Regex
 from replique.errors import RequestError
 from replique.frontend.fields import Fields, Flag, Text, join_path
 from replique.frontend.json_limits import check_json_size
-from replique.text.replies.base import Answer
+from replique.text.replies.grammar import Answer
 
 NO_GRAMMARS = "EBNF grammars are not supported; use a JSON Schema, a regex or a choice"
 NO_TAGS = "structural tags are not supported; use tools"

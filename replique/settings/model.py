@@ -168,6 +168,10 @@ TEXT_FLAGS = (
     Flag("--chat-template", "A Jinja file or text, in place of the model's template."),
     Flag("--tool-call-parser", "The tool call format. Default: chosen from the template."),
     Flag(
+        "--reasoning-parser",
+        "Tell reasoning from the answer in every chat: auto, or a name such as qwen3.",
+    ),
+    Flag(
         "--template-date",
         "The YYYY-MM-DD that templates print as today. Default: a fixed one.",
         day,

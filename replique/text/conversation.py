@@ -10,19 +10,14 @@ from collections.abc import Mapping, Sequence
 from itertools import count, groupby
 from typing import Any
 
+from replique.text.probes import PROBE_TOOL, call_id, probe_call, probe_message, try_render
 from replique.text.replies.base import ReplyFormat
-from replique.text.template import ChatTemplate, Message, TemplateRefusal
+from replique.text.template import ChatTemplate, Message
 
 _Tools = Sequence[Mapping[str, Any]]
 
-_PROBE_TOOL = {
-    "type": "function",
-    "function": {
-        "name": "probe_tool",
-        "description": "A tool.",
-        "parameters": {"type": "object", "properties": {}},
-    },
-}
+_REASONING = "reasoning_content"
+_REASONING_KEYS = (_REASONING, "reasoning", "thinking")
 
 
 class ConversationAdapter:
@@ -34,15 +29,21 @@ class ConversationAdapter:
             "system", "system", "user", "assistant", "system", "user"
         )
         self._prints_repeated_roles = self._prints("user", "user", "assistant", "assistant", "user")
-        self._prints_tools = "probe_tool" in self._try([_probe("user", 0)], [_PROBE_TOOL])
+        self._prints_tools = "probe_tool" in try_render(template, [probe_message("user")])
         # A template that knows no tools may still print any role, to a model that never saw it.
         self._prints_results = self._prints_tools and self._prints("user", "call", "tool")
         self._prints_calls = self._prints_tools and self._prints_call_names(1)
         self._prints_parallel_calls = self._prints_call_names(2)
+        # A template may print reasoning only when one of its variables asks for that.
+        mentioned = _REASONING if _REASONING in "".join(template.sources.values()) else None
+        self._reasoning_key = next(filter(self._prints_reasoning, _REASONING_KEYS), mentioned)
+        both = {"content": "So", self._reasoning_key or _REASONING: "Hm"}
+        self._refuses_both = bool(self._render_calls(1)) and not self._render_calls(1, **both)
+        """Whether it refuses calls that come with both text and reasoning."""
 
     def adapt(self, messages: Sequence[Message], tools: _Tools) -> tuple[list[Message], _Tools]:
         """The messages and tools to render."""
-        adapted = _with_canonical_call_ids(messages)
+        adapted = self._with_reasoning_printed(_with_canonical_call_ids(messages))
         if not self._prints_calls:
             adapted = [self._with_calls_as_text(message) for message in adapted]
         elif not self._prints_parallel_calls:
@@ -63,10 +64,8 @@ class ConversationAdapter:
         if "tool_calls" not in message:
             return message
         calls = self._format.write_calls([call["function"] for call in message["tool_calls"]])
-        return {
-            "role": "assistant",
-            "content": "\n".join(filter(None, [message["content"], calls])),
-        }
+        rest = {key: value for key, value in message.items() if key != "tool_calls"}
+        return {**rest, "content": "\n".join(filter(None, [message["content"], calls]))}
 
     def _with_tools_as_text(self, messages: list[Message], tools: _Tools) -> list[Message]:
         listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
@@ -79,33 +78,49 @@ class ConversationAdapter:
             return [{"role": "system", "content": guide}, *messages]
         return [{**messages[0], "content": f"{messages[0]['content']}\n\n{guide}"}, *messages[1:]]
 
+    def _with_reasoning_printed(self, messages: list[Message]) -> list[Message]:
+        last_user = max(
+            (at for at, each in enumerate(messages) if each["role"] == "user"), default=0
+        )
+        return [
+            self._move_reasoning(message, at > last_user) if message.get(_REASONING) else message
+            for at, message in enumerate(messages)
+        ]
+
+    def _move_reasoning(self, message: Message, is_in_last_turn: bool) -> Message:
+        message = dict(message)
+        reasoning, content = message.pop(_REASONING), message["content"]
+        if self._reasoning_key is not None:
+            if content and "tool_calls" in message and self._refuses_both:
+                reasoning, content = f"{reasoning}\n\n{content}", ""
+            return {**message, "content": content, self._reasoning_key: reasoning}
+        # Models are trained to see their reasoning only until the user speaks again.
+        if is_in_last_turn and self._format.reasoning is not None:
+            start, end, separator = self._format.reasoning.texts
+            message["content"] = f"{start.strip()}\n{reasoning}\n{end}{separator}{content}"
+        return message
+
     def _prints(self, *roles: str) -> bool:
-        messages = [_probe(role, index) for index, role in enumerate(roles)]
-        prompt = self._try(messages, [_PROBE_TOOL] if "tool" in roles else [])
+        messages = [
+            probe_call(_probe_function(0)) if role == "call" else probe_message(role, index)
+            for index, role in enumerate(roles)
+        ]
+        prompt = try_render(self._template, messages, [PROBE_TOOL] * ("tool" in roles))
         return all(message["content"] in prompt for message in messages)
 
     def _prints_call_names(self, calls: int) -> bool:
-        messages = [_probe("user", 0), _probe("call", 1, calls), _probe("tool", 2)]
-        return f"probe_call_{calls - 1}" in self._try(messages, [_PROBE_TOOL])
+        return f"probe_call_{calls - 1}" in self._render_calls(calls)
 
-    def _try(self, messages: list[Message], tools: _Tools) -> str:
-        try:
-            return self._template.render(messages, tools)
-        except TemplateRefusal:
-            return ""
+    def _prints_reasoning(self, key: str) -> bool:
+        return "probe_thought" in self._render_calls(1, **{key: "probe_thought"})
 
-
-def _probe(role: str, index: int, calls: int = 1) -> Message:
-    if role != "call":
-        answers = {"tool_call_id": _call_id(1)} if role == "tool" else {}
-        return {"role": role, "content": f"probe_text_{index}", **answers}
-    functions = [{"name": f"probe_call_{number}", "arguments": {}} for number in range(calls)]
-    listed = [{"id": _call_id(1), "type": "function", "function": each} for each in functions]
-    return {"role": "assistant", "content": "", "tool_calls": listed}
+    def _render_calls(self, calls: int, **fields: str) -> str:
+        message = probe_call(*map(_probe_function, range(calls))) | fields
+        return try_render(self._template, [probe_message("user"), message, probe_message("tool")])
 
 
-def _call_id(number: int) -> str:
-    return f"call{number:05}"  # Mistral's templates insist on nine letters and digits.
+def _probe_function(number: int) -> dict[str, Any]:
+    return {"name": f"probe_call_{number}", "arguments": {}}
 
 
 def _with_canonical_call_ids(messages: Sequence[Message]) -> list[Message]:
@@ -115,7 +130,7 @@ def _with_canonical_call_ids(messages: Sequence[Message]) -> list[Message]:
     renamed = []
     for message in messages:
         if "tool_calls" in message:
-            calls = [{**call, "id": _call_id(next(numbers))} for call in message["tool_calls"]]
+            calls = [{**call, "id": call_id(next(numbers))} for call in message["tool_calls"]]
             pairs = zip(message["tool_calls"], calls, strict=True)
             unanswered = [(given.get("id"), call["id"]) for given, call in pairs]
             message = {**message, "tool_calls": calls}
@@ -123,8 +138,8 @@ def _with_canonical_call_ids(messages: Sequence[Message]) -> list[Message]:
             given_ids = [given for given, _ in unanswered]
             answered = message.get("tool_call_id")
             place = given_ids.index(answered) if answered in given_ids else 0
-            call_id = unanswered.pop(place)[1] if unanswered else _call_id(0)
-            message = {**message, "tool_call_id": call_id}
+            new_id = unanswered.pop(place)[1] if unanswered else call_id(0)
+            message = {**message, "tool_call_id": new_id}
         renamed.append(message)
     return renamed
 
@@ -132,8 +147,9 @@ def _with_canonical_call_ids(messages: Sequence[Message]) -> list[Message]:
 def _one_call_each(message: Message) -> list[Message]:
     if "tool_calls" not in message:
         return [message]
+    empty = {"role": "assistant", "content": ""}
     return [
-        {**message, "content": "" if index else message["content"], "tool_calls": [call]}
+        {**(empty if index else message), "tool_calls": [call]}
         for index, call in enumerate(message["tool_calls"])
     ]
 

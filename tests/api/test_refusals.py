@@ -98,7 +98,7 @@ REFUSALS = [
     (CHAT, {"tools": [{"name": "a", "paramters": {}}]}, "tools[0].paramters"),
     (CHAT, {"tools": [TOOL], "guided_choice": ["a", "<tool_call>{}"]}, "guided_choice"),
     (CHAT, {"web_search_options": {}}, "web_search_options"),
-    (CHAT, {"thinking_token_budget": 0}, "thinking_token_budget"),
+    (CHAT, {"thinking_token_budget": -2}, "thinking_token_budget"),
     (CHAT, {"stop_sequences": ["a"]}, "stop_sequences"),
     (COMPLETIONS, {"prompt": ""}, "prompt"),
     (COMPLETIONS, {"prompt": []}, "prompt"),

@@ -13,7 +13,7 @@ HONOURED = """
 --gpu-memory-utilization 0.8 | --host localhost | --load-format fastsafetensors
 --max-model-len 9000 | --max-num-batched-tokens 999 | --max-num-seqs 9 | --no-enable-prefix-caching
 --port 9 | --quantization awq | --served-model-name a | --tensor-parallel 2
---tensor-parallel-size 2 | -tp 2 | --tool-call-parser hermes
+--tensor-parallel-size 2 | -tp 2 | --tool-call-parser hermes | --reasoning-parser qwen3
 """
 ALREADY_THE_DEFAULT = "--enable-prefix-caching | --max-model-len auto | --generation-config auto"
 NO_EFFECT = """
@@ -74,7 +74,6 @@ REFUSED = {
     "each request": """
         --default-chat-template-kwargs {} | --default-chat-template-kwargs.thinking true
         --default-chat-template-kwargs.reasoning_effort low | --override-generation-config {}""",
-    "content": "--reasoning-parser qwen3",
 }
 
 

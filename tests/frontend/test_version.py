@@ -7,7 +7,7 @@ from replique.frontend.frontend import TEXT_VERSION
 from tests.support.scripted import ScriptedStream, smol_folder, smol_tokenizer
 from tests.support.templates import call, say, tool
 
-DIGESTS = {1: "b4ceef7f87439fbf", 2: "b4ceef7f87439fbf"}
+DIGESTS = {1: "b4ceef7f87439fbf", 2: "e42698594a4c7d06"}
 
 MESSAGES = [
     say("developer", "Be brief."),
@@ -16,6 +16,7 @@ MESSAGES = [
     say("tool", "3", tool_call_id="x"),
 ]
 TOOLS = [tool("add", a={"type": "integer"}), tool("stop")]
+PARSERS = ["hermes", "llama3", "mistral", "granite", "openai"]
 CASES = [
     ("auto", {}),
     ("auto", {"response_format": {"type": "json_object"}}),
@@ -23,14 +24,18 @@ CASES = [
     ("required", {}),
     (TOOLS[0], {}),
     ("none", {"guided_choice": ["a", "b"]}),
+    ("none", {}),
+    ("auto", {"thinking_token_budget": 9}),
+    ("required", {"thinking_token_budget": 9}),
 ]
 
 
 def requests(parser):
-    config = FrontendConfig(tool_call_parser=parser)
+    config = FrontendConfig(tool_call_parser=parser, reasoning_parser="qwen3")
     frontend = Frontend(smol_folder(), ScriptedStream(), config, tokenizer=smol_tokenizer())
     for choice, options in CASES:
         chat = Chat.parse({"messages": MESSAGES, "tools": TOOLS, "tool_choice": choice})
+        chat.separate_reasoning = "thinking_token_budget" in options
         (completion,) = frontend.prepare_chat(chat, Options.parse({"seed": 1, **options}))
         request = completion.next_request("")
         bias = request.sampling.logit_bias
@@ -38,5 +43,5 @@ def requests(parser):
 
 
 def test_prompts_grammars_and_call_ids_change_only_with_the_text_version():
-    made = [list(requests(parser)) for parser in ("hermes", "llama3", "mistral", "granite")]
+    made = [list(requests(parser)) for parser in PARSERS]
     assert hashlib.sha256(repr(made).encode()).hexdigest()[:16] == DIGESTS[TEXT_VERSION]

@@ -35,6 +35,16 @@ KINDS = (
     {"response_format": {"type": "json_schema", "json_schema": {"name": "a", "schema": SCHEMA}}},
     {"json_schema": json.dumps(SCHEMA), "finish_within_limit": True},
     {"tools": [{"type": "function", "function": TOOL}], "tool_choice": "required"},
+    {
+        "messages": [
+            {"role": "user", "content": "Go"},
+            {"role": "assistant", "content": "<think>"},
+        ],
+        "continue_final_message": True,
+        "thinking_token_budget": 90,
+        "tools": [{"type": "function", "function": TOOL}],
+        "tool_choice": "required",
+    },
     {"prompt": "Once upon a time", "echo": True, "logprobs": 2, "ignore_eos": True},
 )
 
@@ -45,7 +55,7 @@ def body_of(number, model):
     body = {"model": model, "seed": number, "max_tokens": rng.randrange(150, 250), "stream": True}
     body |= {"return_token_ids": True, "stream_options": {"include_usage": True}}
     body |= KINDS[number % len(KINDS)]
-    return body if "prompt" in body else body | {"messages": [{"role": "user", "content": text}]}
+    return body if "prompt" in body else {"messages": [{"role": "user", "content": text}]} | body
 
 
 def reply_to(client, gateway, body):
@@ -86,9 +96,16 @@ def cluster(tiny_model):
         pods = [start(mesh.start_grammar("--redis-url", url, wait=False)) for _ in range(3)]
         flags = (*mesh.LIGHT, "--drain-timeout", "0.05")
         workers = [start(mesh.start_worker(tiny_model, pods, *flags, wait=False)) for _ in range(2)]
-        patience = ("--worker-timeout", 4, "--failover-timeout", PATIENCE)
+        flags = (
+            "--worker-timeout",
+            4,
+            "--failover-timeout",
+            PATIENCE,
+            "--reasoning-parser",
+            "qwen3",
+        )
         gateways = [
-            start(mesh.start_gateway(tiny_model, workers, *patience, wait=False)) for _ in range(2)
+            start(mesh.start_gateway(tiny_model, workers, *flags, wait=False)) for _ in range(2)
         ]
         for service in (*pods, *workers, *gateways):
             service.wait_ready()

@@ -221,7 +221,7 @@ def test_a_template_file_saved_on_windows_reads_the_same(tmp_path):
     [
         (FrontendConfig("{% if %}"), "error on line 1"),
         (FrontendConfig("missing.jinja"), "missing.jinja cannot be read"),
-        (FrontendConfig(tool_call_parser="pythonic"), "use hermes"),
+        (FrontendConfig(tool_call_parser="pythonic"), "use one of auto, .*hermes"),
     ],
 )
 def test_bad_settings_stop_the_start(tmp_path, config, message):

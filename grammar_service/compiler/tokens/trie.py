@@ -48,7 +48,7 @@ def control_bytes(token: int) -> bytes:
 
 class Trie:
     def __init__(self, vocabulary: Vocabulary, memo: Memo) -> None:
-        self._memo = memo
+        self.memo = memo
         self.token_bytes = [
             text or control_bytes(token) for token, text in enumerate(vocabulary.tokens)
         ]
@@ -184,13 +184,13 @@ class Trie:
 
     def _with_children(self, frontier: Nodes, labels: set[int]) -> Sequence[int]:
         """The nodes that have a child with one of these labels. Large frontiers are indexed."""
-        if (parents := self._memo.get(frontier)) is None:
+        if (parents := self.memo.get(frontier)) is None:
             found = defaultdict(list)
             for node in unpack(frontier):
                 for label in self._labels[self._first_child[node] : self._first_child[node + 1]]:
                     found[label].append(node)
             parents = {label: pack(nodes) for label, nodes in found.items()}
-            self._memo.put(
+            self.memo.put(
                 frontier, parents, sum(80 + len(each) for each in parents.values()), [frontier]
             )
         chosen = [parents[label] for label in labels if label in parents]

@@ -101,7 +101,6 @@ UNSUPPORTED_FLAGS = (
         "--logits-processors=* --masked-token-ids=* --watermark-config=",
         "there are no logits processors; send a constraint or logit_bias with each request.",
     ),
-    *unsupported("--reasoning-parser=", "reasoning stays in the reply's content; drop it."),
     *unsupported(
         "--tool-parser-plugin= --tool-call-parser-plugin= --reasoning-parser-plugin= "
         "--reasoning-config.reasoning_start_str= --reasoning-config.reasoning_end_str=",

@@ -1,45 +1,17 @@
-"""What every reply format is given, and what it gives back."""
+"""The base class of reply formats."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import replace
 from typing import Any, ClassVar
 
-from replique.core.constraints import Choice, Constraint, JsonSchema, Regex
+from replique.core.constraints import Choice, JsonSchema
 from replique.errors import RequestError
+from replique.text.replies.grammar import Answer, PromptState, ReplyGrammar, may_start_with_space
 from replique.text.replies.markers import Markers
-from replique.text.replies.parser import Parse
+from replique.text.replies.reasoning import Reasoning, ReasoningMarkers
 from replique.text.replies.tools import Tool, ToolChoice
 from replique.text.tokenizer import Tokenizer
-
-Answer = JsonSchema | Regex | Choice
-"""A caller's constraint on the text of a reply."""
-
-
-@dataclass(frozen=True, slots=True)
-class PromptState:
-    """What a reply continues."""
-
-    prompt: str
-    """As the chat template rendered it."""
-
-
-@dataclass(frozen=True, slots=True)
-class ReplyGrammar:
-    """How one request's output is constrained and parsed."""
-
-    constraint: Constraint | None = None
-    parse: Parse | None = None
-    """None if the whole output is text."""
-    allows_free_text: bool = False
-    """Whether the text is the model's own, so that it may end anywhere and stop strings apply."""
-    prefill: str = ""
-    """Escaped text that ends the prompt, such as the start of a forced call. It costs no steps."""
-
-    @classmethod
-    def plain(cls, answer: Answer | None) -> "ReplyGrammar":
-        """For an output that is nothing but text."""
-        return cls(answer, allows_free_text=answer is None)
 
 
 class ReplyFormat(ABC):
@@ -50,32 +22,61 @@ class ReplyFormat(ABC):
     call_markers: ClassVar[tuple[str, ...]]
     """What may open the calls. Prompts use the first."""
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        self._markers = Markers(tokenizer.control_tokens)
+    def __init__(self, tokenizer: Tokenizer, reasoning: ReasoningMarkers | None = None) -> None:
+        self._markers = Markers(tokenizer)
         self._escape = tokenizer.escape
+        self.reasoning = reasoning and Reasoning(self._markers, reasoning)
 
     def grammar(
         self, tools: ToolChoice, answer: Answer | None, prompt_state: PromptState
     ) -> ReplyGrammar:
+        reasoning = self.reasoning
+        if reasoning is None:
+            return self._after_reasoning(tools, answer, may_prefill=True)
+        if reasoning.may_follow(prompt_state, is_free=answer is None and not tools.required):
+            rest = self._after_reasoning(tools, answer, may_prefill=False)
+            return reasoning.before(rest, prompt_state)
+        rest = self._after_reasoning(tools, answer, may_prefill=True)
+        return reasoning.skipped(rest, prompt_state)
+
+    def _after_reasoning(
+        self, tools: ToolChoice, answer: Answer | None, may_prefill: bool
+    ) -> ReplyGrammar:
         if not tools.allowed:
-            return ReplyGrammar.plain(answer)
+            return self._text(answer)
         if tools.required:
-            return self._calls(tools.allowed, tools.parallel)
+            calls = self._prefilled_calls if may_prefill else self._calls
+            return calls(tools.allowed, tools.parallel)
         if answer is None:
             return self._calls_or_text(tools.allowed, tools.parallel)
         if not isinstance(answer, JsonSchema | Choice) or self._starts_like_a_call(answer):
             raise RequestError(
                 answer.field, 'a match could be taken for a tool call; set tool_choice to "none"'
             )
-        return self._calls_or_answer(tools.allowed, tools.parallel, answer)
+        grammar = self._calls_or_answer(tools.allowed, tools.parallel, answer)
+        return replace(grammar, keeps_leading_space=may_start_with_space(answer))
 
+    def _text(self, answer: Answer | None) -> ReplyGrammar:
+        """No calls."""
+        return ReplyGrammar.plain(answer)
+
+    @classmethod
     @abstractmethod
-    def write_calls(self, calls: Iterable[Mapping[str, Any]]) -> str:
+    def write_calls(cls, calls: Iterable[Mapping[str, Any]]) -> str:
         """Calls, each with a "name" and "arguments", as the model would have written them."""
+
+    @classmethod
+    def wrote(cls, prompt: str, call: Mapping[str, Any]) -> bool:
+        """Whether a template that rendered `call` into `prompt` did so in this format."""
+        return cls.write_calls([call]) in prompt
 
     @abstractmethod
     def _calls(self, tools: Sequence[Tool], parallel: bool) -> ReplyGrammar:
         """At least one call, and nothing else."""
+
+    @abstractmethod
+    def _prefilled_calls(self, tools: Sequence[Tool], parallel: bool) -> ReplyGrammar:
+        """The same, with as much as is certain written into the prompt."""
 
     @abstractmethod
     def _calls_or_text(self, tools: Sequence[Tool], parallel: bool) -> ReplyGrammar:

@@ -17,9 +17,11 @@ from replique.core.constraints import (
     Regex,
     Repeat,
 )
-from replique.text.replies.base import ReplyFormat, ReplyGrammar
+from replique.text.replies.base import ReplyFormat
+from replique.text.replies.grammar import ReplyGrammar
 from replique.text.replies.markers import either, literal, symbol_of
 from replique.text.replies.parser import Reading, Scanner
+from replique.text.replies.reasoning import ReasoningMarkers
 from replique.text.replies.tools import Tool, start_call
 from replique.text.tokenizer import Tokenizer
 
@@ -36,24 +38,43 @@ class JsonCalls(ReplyFormat):
     marker_is_optional: ClassVar[bool] = False
     """Whether the marker may be left out when the reply is nothing but calls."""
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        super().__init__(tokenizer)
+    def __init__(self, tokenizer: Tokenizer, reasoning: ReasoningMarkers | None = None) -> None:
+        super().__init__(tokenizer, reasoning)
         controls, markers = tokenizer.control_tokens, self.call_markers
         self._control_markers = [ControlToken(controls[tag]) for tag in markers if tag in controls]
         self._symbols = [symbol_of(each.token_id) for each in self._control_markers]
         self._text_markers = [tag for tag in markers if tag not in controls][:1]
-        self._opening = ("" if self.marker_is_optional else markers[0]) + self.leads[0]
 
-    def write_calls(self, calls: Iterable[Mapping[str, Any]]) -> str:
-        objects = ({"name": call["name"], self.arguments_key: call["arguments"]} for call in calls)
+    @classmethod
+    def write_calls(cls, calls: Iterable[Mapping[str, Any]]) -> str:
+        objects = ({"name": call["name"], cls.arguments_key: call["arguments"]} for call in calls)
         written = (json.dumps(each, ensure_ascii=False) for each in objects)
-        return self._opening + self.separator.join(written) + self.ending
+        return cls._opening() + cls.separator.join(written) + cls.ending
+
+    @classmethod
+    def wrote(cls, prompt: str, call: Mapping[str, Any]) -> bool:
+        # Templates differ in their spacing, in the order of the keys, and in adding an id.
+        prompt = "".join(prompt.split())
+        markers = [""] if cls.marker_is_optional else cls.call_markers
+        keys = [f'"name":"{call["name"]}"', f'"{cls.arguments_key}":{{"{min(call["arguments"])}"']
+        starts = [f"{marker}{cls.leads[0].strip()}{{{key}" for marker in markers for key in keys]
+        return all(key in prompt for key in keys) and any(start in prompt for start in starts)
+
+    @classmethod
+    def _opening(cls) -> str:
+        return ("" if cls.marker_is_optional else cls.call_markers[0]) + cls.leads[0]
 
     def _calls(self, tools: Sequence[Tool], parallel: bool) -> ReplyGrammar:
+        texts = self._text_markers + [""] * self.marker_is_optional
+        marker = either([*self._control_markers, *map(literal, texts)])
+        calls = Concat((marker, self._after_marker(tools, parallel)))
+        return ReplyGrammar(calls, partial(_parse_calls, tools=tools))
+
+    def _prefilled_calls(self, tools: Sequence[Tool], parallel: bool) -> ReplyGrammar:
         begun = self.name_prefixes[0]
         if len(tools) == 1:
             begun += self._up_to_arguments(tools[0])
-            first: Constraint = Concat((literal(" "), tools[0].arguments, literal("}")))
+            first: Constraint = Concat((literal(" "), tools[0].json_arguments, literal("}")))
         else:
             first = self._from_name(tools)
         if parallel:
@@ -67,7 +88,7 @@ class JsonCalls(ReplyFormat):
             scanner.unread(begun)
             return _parse_calls(scanner, tools)
 
-        prefill = self._opening + self._escape(begun)
+        prefill = self._opening() + self._escape(begun)
         return ReplyGrammar(Concat((first, *rest)), parse, prefill=prefill)
 
     def _calls_or_text(self, tools: Sequence[Tool], parallel: bool) -> ReplyGrammar:
@@ -84,7 +105,9 @@ class JsonCalls(ReplyFormat):
         else:
             options = [FreeText(self._control_markers[0], calls), *marked[1:]]
         parse = partial(_parse_text_and_calls, tools=tools, starts=starts, anywhere=anywhere)
-        return ReplyGrammar(either(options), parse, allows_free_text=True)
+        return ReplyGrammar(
+            either(options), parse, allows_free_text=True, keeps_leading_space=bool(starts)
+        )
 
     def _calls_or_answer(
         self, tools: Sequence[Tool], parallel: bool, answer: JsonSchema | Choice
@@ -113,14 +136,15 @@ class JsonCalls(ReplyFormat):
         if not self.allows_arguments_first:
             return name_first
         name_last = (
-            Concat((tool.arguments, literal(f', "name": {_quoted(tool.name)}}}'))) for tool in tools
+            Concat((tool.json_arguments, literal(f', "name": {_quoted(tool.name)}}}')))
+            for tool in tools
         )
         key = literal(f'{{"{self.arguments_key}": ')
         return Either((name_first, Concat((key, either(name_last)))))
 
     def _from_name(self, tools: Sequence[Tool]) -> Constraint:
         return either(
-            Concat((literal(self._up_to_arguments(tool) + " "), tool.arguments, literal("}")))
+            Concat((literal(self._up_to_arguments(tool) + " "), tool.json_arguments, literal("}")))
             for tool in tools
         )
 

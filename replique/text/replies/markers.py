@@ -5,9 +5,11 @@ A format writes its tags as plain text and leaves the difference to this module.
 """
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 
-from replique.core.constraints import Choice, Constraint, ControlToken, Either
+from replique.core.constraints import Choice, Concat, Constraint, ControlToken, Either, FreeText
+from replique.errors import StartupError
+from replique.text.tokenizer import Tokenizer
 
 SYMBOL = re.compile("[\ud800-\udbff][\udc00-\udfff]")
 """A control token in a parser's input: two surrogates, which decoded text never holds."""
@@ -24,8 +26,9 @@ def token_of(symbol: str) -> int:
 
 
 class Markers:
-    def __init__(self, control_tokens: Mapping[str, int]) -> None:
-        self._control_tokens = control_tokens
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        self._control_tokens = tokenizer.control_tokens
 
     def split(self, marker: str) -> tuple[str | ControlToken, ...]:
         """The marker's control tokens, and the text around them."""
@@ -39,12 +42,34 @@ class Markers:
         """The constraints that, in turn, match the marker."""
         return [literal(each) if isinstance(each, str) else each for each in self.split(marker)]
 
+    def any_of(self, markers: Iterable[str]) -> Constraint:
+        return either(Concat(tuple(self.constraints(marker))) for marker in markers)
+
+    def optional(self, marker: str) -> Constraint:
+        return self.any_of(["", marker])
+
+    def free_text(self, marker: str, then: Constraint) -> FreeText:
+        """Any text. The marker's first tag, once it appears, leads to the rest and to `then`."""
+        trigger, *others = self.split(marker)
+        rest = [literal(each) if isinstance(each, str) else each for each in others]
+        return FreeText(trigger, Concat((*rest, then)))
+
     def scanned(self, marker: str) -> str:
         """The marker as it appears in a parser's input."""
         pieces = self.split(marker)
         return "".join(
             each if isinstance(each, str) else symbol_of(each.token_id) for each in pieces
         )
+
+    def token_ids(self, marker: str) -> tuple[int, ...]:
+        """The model's usual tokens for the marker."""
+        # After a newline, so that SentencePiece puts no space before it.
+        token_ids = self._tokenizer.encode("\n" + marker, add_special_tokens=False)
+        for start in range(len(token_ids)):
+            pieces = map(self._tokenizer.decode_token_with_controls, token_ids[start:])
+            if b"".join(pieces) == marker.encode():
+                return tuple(token_ids[start:])
+        raise StartupError(f"The tokenizer cannot write {marker!r}; choose another parser.")
 
 
 def literal(text: str) -> Choice:

@@ -37,8 +37,15 @@ class Scanner:
         self.buffer = ""
         self.has_ended = False
         self.chunks: list[Chunk] = []
+        self.thought_sizes: list[int] | None = None
+        """While reasoning is being read, the bytes that each of its tokens added to the buffer."""
+        self.earlier_thoughts = 0
+        """The tokens of reasoning that has ended."""
         self._decode_control = decode_control
         self._kept = kept
+
+    def write_reasoning(self, text: str) -> None:
+        self._write("reasoning", text)
 
     def write_text(self, text: str) -> None:
         self._write("text", text)
@@ -73,6 +80,16 @@ class Scanner:
                 return ""
             yield
 
+    def accept(self, *options: str) -> Reading[str]:
+        """As `peek`, but it consumes the option."""
+        return self.take(len((yield from self.peek(*options))))
+
+    def skip_any(self, characters: str) -> Reading[None]:
+        while not (rest := self.buffer.lstrip(characters)):
+            self.buffer = ""
+            yield from self.more()
+        self.buffer = rest
+
     def copy_until(self, markers: Sequence[str], write: Write) -> Reading[str]:
         """Pass on the text before the first of the markers, then consume and return that one."""
         search = _marker_search(tuple(markers))
@@ -85,9 +102,25 @@ class Scanner:
             write(self.take(len(self.buffer) if self.has_ended else found.start()))
             yield from self.more()
 
+    def read_before(self, *markers: str) -> Reading[str]:
+        """The text before the first of the markers, which stays in the buffer."""
+        pieces: list[str] = []
+        self.unread((yield from self.copy_until(markers, pieces.append)))
+        return "".join(pieces)
+
     def skip_past(self, *markers: str) -> Reading[str]:
         """Drop all up to the end of the first of the markers, and return that one."""
         return self.copy_until(markers, lambda _: None)
+
+    def copy_reasoning(self, end: str, write: Write) -> Reading[None]:
+        """As `copy_until`, and it counts the tokens, but for those that only spell the marker."""
+        sizes = self.thought_sizes = []
+        yield from self.copy_until([end], write)
+        tail = _size(end + self.buffer)
+        while sizes and sizes[-1] <= tail:
+            tail -= sizes.pop()
+        self.earlier_thoughts += len(sizes)
+        self.thought_sizes = None
 
     def copy_json(self, write: Write) -> Reading[None]:
         """Pass on a JSON object, array or string, with anything before it."""
@@ -139,6 +172,11 @@ Parse = Callable[[Scanner], Reading[None]]
 """A format's parsing code for one request."""
 
 
+def parse_text(scanner: Scanner) -> Reading[None]:
+    """All the rest is text."""
+    yield from scanner.copy_until((), scanner.write_text)
+
+
 class ReplyParser:
     """Parses one output."""
 
@@ -151,6 +189,11 @@ class ReplyParser:
         self._scanner = Scanner(decode, kept)
         self._reading = parse(self._scanner)
         self._utf8 = getincrementaldecoder("utf-8")(errors="replace")
+        next(self._reading, None)  # Up to where it needs the first token.
+
+    @property
+    def reasoning_tokens(self) -> int:
+        return self._scanner.earlier_thoughts + len(self._scanner.thought_sizes or ())
 
     def feed(self, token_id: int) -> list[Chunk]:
         """The chunks that this token releases."""
@@ -159,6 +202,8 @@ class ReplyParser:
         else:
             self._utf8.reset()
             self._scanner.buffer += symbol_of(token_id)
+        if self._scanner.thought_sizes is not None:
+            self._scanner.thought_sizes.append(len(data) or _size(symbol_of(token_id)))
         return self._resume()
 
     def finish(self) -> list[Chunk]:
@@ -171,6 +216,10 @@ class ReplyParser:
             next(self._reading, None)
         chunks, self._scanner.chunks = self._scanner.chunks, []
         return chunks
+
+
+def _size(text: str) -> int:
+    return len(text.encode(errors="surrogatepass"))
 
 
 @lru_cache(maxsize=256)

@@ -3,10 +3,11 @@
 import json
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from replique.core.constraints import JsonSchema, Regex
+from replique.core.constraints import Concat, Constraint, Ebnf, JsonSchema, Regex
+from replique.text.replies.markers import literal
 from replique.text.replies.parser import Scanner, Write
 
 INPUT_KEY = "input"
@@ -20,17 +21,28 @@ class Tool(NamedTuple):
     arguments: JsonSchema
     takes_text: bool = False
     """Whether a call's part holds the text of its one argument, in place of a JSON object."""
+    input_grammar: Ebnf | None = None
+    """What that text must match, where no schema can say it."""
 
     @classmethod
-    def with_text_input(cls, name: str, grammar: Regex | None, field: str) -> "Tool":
+    def with_text_input(cls, name: str, grammar: Regex | Ebnf | None, field: str) -> "Tool":
         """A tool whose input is plain text, which matches `grammar` if there is one.
 
         Models know only functions, so they see and write it as one with `text_input_schema()`.
         """
         schema = text_input_schema()
-        if grammar is not None:
+        if isinstance(grammar, Regex):
             schema["properties"][INPUT_KEY]["pattern"] = f"^(?:{grammar.pattern})$"
-        return cls(name, JsonSchema(json.dumps(schema), field, listed_keys_only=True), True)
+        arguments = JsonSchema(json.dumps(schema), field, listed_keys_only=True)
+        return cls(name, arguments, True, grammar if isinstance(grammar, Ebnf) else None)
+
+    @property
+    def json_arguments(self) -> Constraint:
+        """Its arguments, for the formats that write them as JSON."""
+        if self.input_grammar is None:
+            return self.arguments
+        text = replace(self.input_grammar, as_json_string=True)
+        return Concat((literal(f'{{"{INPUT_KEY}":'), Regex(" ?", "tools"), text, literal("}")))
 
 
 @dataclass(frozen=True, slots=True)

@@ -8,7 +8,7 @@ import pytest
 from replique.core.constraints import GrammarSpec, Regex
 from replique.core.vocabulary import Vocabulary
 from replique.grammar_service.compiler import GrammarCompiler
-from replique.text.replies.base import PromptState
+from replique.text.replies.grammar import PromptState
 from replique.text.replies.hermes import Hermes
 from replique.text.replies.parser import ReplyParser
 from replique.text.replies.parts import PartsBuilder
