@@ -116,11 +116,15 @@ class ChatRenderer:
         return "separate" if separates else "inline"
 
     def _prompt(self, chat: Chat, toolbox: Toolbox, field: str) -> str:
+        opens_reply = not chat.continue_final_message and chat.add_generation_prompt is not False
         # Escaping comes first, since the adapter's own text may hold real control tokens.
-        messages, tools = self._adapter.adapt(
+        messages, tools, omitted = self._adapter.adapt(
             [self._escape_message(message.for_template()) for message in chat.messages],
             self._escape(toolbox.definitions),
+            opens_reply,
         )
+        for role in dict.fromkeys(message["role"] for message in omitted):
+            toolbox.warnings.append(f"{field}: the chat template leaves out some {role} text")
         if chat.continue_final_message:
             if chat.add_generation_prompt:
                 raise RequestError(
@@ -129,7 +133,6 @@ class ChatRenderer:
             messages[-1]["content"] += f"{_END_OF_PREFILL} "
         kwargs = chat.chat_template_kwargs
         effort = self._effort.of(chat.reasoning_effort, kwargs, toolbox.warnings)
-        opens_reply = not chat.continue_final_message and chat.add_generation_prompt is not False
         try:
             prompt = self._template.render(
                 messages,

@@ -68,13 +68,12 @@ class Toolbox:
                 raise RequestError(f"{path}.name", f"{tool.name!r} names an earlier tool too")
             by_name[tool.name] = tool
             definitions.append({"type": "function", "function": definition})
-        chosen = _tool_choice(choice, by_name, parallel)
-        return cls(definitions if chosen.allowed else [], chosen, [])
+        return cls(definitions, _tool_choice(choice, by_name, parallel), [])
 
 
 def _tool_choice(choice: Any, tools: Mapping[str, Tool], parallel: bool) -> ToolChoice:
     if choice == "none" or (choice == "auto" and not tools):
-        return ToolChoice()
+        return ToolChoice(is_off=bool(tools))
     if not tools:
         raise RequestError("tool_choice", "needs tools to choose from")
     if choice in ("auto", "required", "any"):

@@ -6,11 +6,14 @@ prompt is the one that transformers builds.
 """
 
 import json
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from itertools import count, groupby
+from itertools import groupby
 from typing import Any
 
-from replique.text.probes import PROBE_TOOL, call_id, probe_call, probe_message, try_render
+from replique.text.history import with_results_in_order
+from replique.text.omissions import OmissionFinder, result_as_user_text
+from replique.text.probes import PROBE_TOOL, probe_call, probe_message, try_render
 from replique.text.replies.base import ReplyFormat
 from replique.text.template import ChatTemplate, Message
 
@@ -24,6 +27,7 @@ class ConversationAdapter:
     def __init__(self, template: ChatTemplate, reply_format: ReplyFormat) -> None:
         self._template = template
         self._format = reply_format
+        self._omissions = OmissionFinder(template)
         self._prints_system = self._prints("system", "user")
         self._prints_later_system = self._prints(
             "system", "system", "user", "assistant", "system", "user"
@@ -41,13 +45,15 @@ class ConversationAdapter:
         self._refuses_both = bool(self._render_calls(1)) and not self._render_calls(1, **both)
         """Whether it refuses calls that come with both text and reasoning."""
 
-    def adapt(self, messages: Sequence[Message], tools: _Tools) -> tuple[list[Message], _Tools]:
-        """The messages and tools to render."""
-        adapted = self._with_reasoning_printed(_with_canonical_call_ids(messages))
+    def adapt(
+        self, messages: Sequence[Message], tools: _Tools, opens_reply: bool
+    ) -> tuple[list[Message], _Tools, list[Message]]:
+        """The messages and tools to render, and the messages whose text cannot be made to show."""
+        adapted = self._with_reasoning_printed(with_results_in_order(messages))
         if not self._prints_calls:
             adapted = [self._with_calls_as_text(message) for message in adapted]
         elif not self._prints_parallel_calls:
-            adapted = [single for message in adapted for single in _one_call_each(message)]
+            adapted = _with_one_call_a_message(adapted)
         if not self._prints_results:
             adapted = _with_results_as_user_text(adapted)
         if not self._prints_later_system:
@@ -58,7 +64,8 @@ class ConversationAdapter:
             adapted = _with_roles_merged([{**adapted[0], "role": "user"}, *adapted[1:]])
         elif not self._prints_repeated_roles:
             adapted = _with_roles_merged(adapted)
-        return adapted, tools
+        adapted, omitted = self._omissions.mend(adapted, bool(tools), opens_reply)
+        return adapted, tools, omitted
 
     def _with_calls_as_text(self, message: Message) -> Message:
         if "tool_calls" not in message:
@@ -92,6 +99,8 @@ class ConversationAdapter:
         reasoning, content = message.pop(_REASONING), message["content"]
         if self._reasoning_key is not None:
             if content and "tool_calls" in message and self._refuses_both:
+                if not is_in_last_turn:  # Its reasoning is no longer printed, but its text must be.
+                    return message
                 reasoning, content = f"{reasoning}\n\n{content}", ""
             return {**message, "content": content, self._reasoning_key: reasoning}
         # Models are trained to see their reasoning only until the user speaks again.
@@ -123,45 +132,28 @@ def _probe_function(number: int) -> dict[str, Any]:
     return {"name": f"probe_call_{number}", "arguments": {}}
 
 
-def _with_canonical_call_ids(messages: Sequence[Message]) -> list[Message]:
-    """Number the calls in order, so that ids made up by a client never reach the model."""
-    numbers = count(1)
-    unanswered: list[tuple[str | None, str]] = []
-    renamed = []
+def _with_one_call_a_message(messages: list[Message]) -> list[Message]:
+    """Each call is followed by its own results, which such templates give to the last call."""
+    results = defaultdict(list)
     for message in messages:
-        if "tool_calls" in message:
-            calls = [{**call, "id": call_id(next(numbers))} for call in message["tool_calls"]]
-            pairs = zip(message["tool_calls"], calls, strict=True)
-            unanswered = [(given.get("id"), call["id"]) for given, call in pairs]
-            message = {**message, "tool_calls": calls}
-        elif message["role"] == "tool":
-            given_ids = [given for given, _ in unanswered]
-            answered = message.get("tool_call_id")
-            place = given_ids.index(answered) if answered in given_ids else 0
-            new_id = unanswered.pop(place)[1] if unanswered else call_id(0)
-            message = {**message, "tool_call_id": new_id}
-        renamed.append(message)
-    return renamed
-
-
-def _one_call_each(message: Message) -> list[Message]:
-    if "tool_calls" not in message:
-        return [message]
-    empty = {"role": "assistant", "content": ""}
-    return [
-        {**(empty if index else message), "tool_calls": [call]}
-        for index, call in enumerate(message["tool_calls"])
-    ]
+        if message["role"] == "tool":
+            results[message["tool_call_id"]].append(message)
+    rewritten = []
+    for message in messages:
+        for index, call in enumerate(message.get("tool_calls", ())):
+            single = {"role": "assistant", "content": ""} if index else message
+            rewritten += [{**single, "tool_calls": [call]}, *results.pop(call["id"], ())]
+        is_moved = message["role"] == "tool" and message["tool_call_id"] not in results
+        if not is_moved and "tool_calls" not in message:
+            rewritten.append(message)
+    return rewritten
 
 
 def _with_results_as_user_text(messages: list[Message]) -> list[Message]:
     rewritten: list[Message] = []
     for role, run in groupby(messages, key=lambda message: message["role"]):
         turn = list(run)
-        if role == "tool":
-            results = (f"<tool_response>\n{each['content']}\n</tool_response>" for each in turn)
-            turn = [{"role": "user", "content": "\n".join(results)}]
-        rewritten += turn
+        rewritten += [result_as_user_text(turn)] if role == "tool" else turn
     return rewritten
 
 

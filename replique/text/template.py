@@ -42,6 +42,9 @@ class ChatTemplate:
                 Setting("--chat-template"),
                 ".",
             ) from error
+        self._roles_with_parts: set[str] = set()
+        """The roles whose content the template prints only if it is a list of parts."""
+        self._find_roles_with_parts()
 
     @classmethod
     def from_folder(
@@ -70,7 +73,7 @@ class ChatTemplate:
             **({"date_string": today.strftime("%d %b %Y")} if today else {}),
             **(variables or {}),
             "strftime_now": (today or DEFAULT_DATE).strftime,
-            "messages": messages,
+            "messages": list(map(self._shaped, messages)) if self._roles_with_parts else messages,
             "tools": tools or None,
             "add_generation_prompt": add_generation_prompt,
         }
@@ -79,6 +82,34 @@ class ChatTemplate:
             return self._compiled[name].render(context)
         except Exception as error:  # A template is a program: odd input can make it raise anything.
             raise TemplateRefusal(str(error)) from error
+
+    def _shaped(self, message: Message) -> Message:
+        if message["role"] not in self._roles_with_parts:
+            return message
+        return {**message, "content": [{"type": "text", "text": message["content"]}]}
+
+    def _find_roles_with_parts(self) -> None:
+        function = {"name": "probe_call", "arguments": {}}
+        calls = [{"id": "call00001", "type": "function", "function": function}]
+        user = {"role": "user", "content": "Go"}
+        around: dict[str, tuple[list[Message], list[Message]]] = {
+            "user": ([], []),
+            "system": ([], [user]),
+            "assistant": ([user], [user]),
+            "tool": ([user, {"role": "assistant", "content": "", "tool_calls": calls}], []),
+        }
+        for role, (before, after) in around.items():
+            probe = {"role": role, "content": "probe_text", "tool_call_id": "call00001"}
+            if not self._prints([*before, probe, *after]):
+                self._roles_with_parts.add(role)
+                if not self._prints([*before, probe, *after]):
+                    self._roles_with_parts.remove(role)
+
+    def _prints(self, messages: Sequence[Message]) -> bool:
+        try:
+            return "probe_text" in self.render(messages)
+        except TemplateRefusal:
+            return False
 
 
 class _GenerationTag(Extension):

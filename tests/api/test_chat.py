@@ -61,12 +61,12 @@ def test_a_forced_call_begins_in_the_prompt(client, stream):
     assert cut.choices[0].message.tool_calls[0].function.name == "add"
 
 
-def test_tool_choice_none_is_a_plain_chat(client, stream):
+def test_tool_choice_none_keeps_the_prompt_and_reads_no_call(client, stream):
     stream.say(CALL)
     reply = client.chat.completions.create(**HELLO, tools=TOOLS, tool_choice="none")
-    client.chat.completions.create(**HELLO)
-    with_tools, without = stream.requests
-    assert (with_tools.prompt_ids, with_tools.grammar) == (without.prompt_ids, None)
+    client.chat.completions.create(**HELLO, tools=TOOLS)
+    none, auto = stream.requests
+    assert none.prompt_ids == auto.prompt_ids
     assert reply.choices[0].message.content == CALL
 
 

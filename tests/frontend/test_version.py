@@ -7,7 +7,7 @@ from replique.frontend.frontend import TEXT_VERSION
 from tests.support.scripted import ScriptedStream, smol_folder, smol_tokenizer
 from tests.support.templates import call, say, tool
 
-DIGESTS = {1: "b4ceef7f87439fbf", 2: "e42698594a4c7d06"}
+DIGESTS = {1: "b4ceef7f87439fbf", 2: "69ecd182664e8c0a"}
 
 MESSAGES = [
     say("developer", "Be brief."),

@@ -144,7 +144,8 @@ def test_tool_calls(post, stream):
         return post(CHAT, **ZZ, return_token_ids=True, **options)["prompt_token_ids"]
 
     assert prompt(**request) == prompt(**request, tool_choice="auto")
-    assert prompt(**request) != prompt(**request, tool_choice="none") == prompt(messages=user("X"))
+    # The release took the tools out of the prompt, which was a fault. Only calling is off.
+    assert prompt(**request) == prompt(**request, tool_choice="none") != prompt(messages=user("X"))
 
 
 def test_every_kind_of_message_reaches_the_prompt(post):

@@ -132,7 +132,8 @@ class Family:
                 matcher.advance(token)
             self.feed(completion, token)
             if completion.finish_reason:
-                return completion
+                break
+        return completion
 
     def walk(self, generator, **fields):
         """The completion of a random walk through the masks, which favours the long tokens."""

@@ -1,11 +1,12 @@
 """The base class of reply formats."""
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, ClassVar
 
-from replique.core.constraints import Choice, JsonSchema
+from replique.core.constraints import Choice, JsonSchema, Regex
 from replique.errors import RequestError
 from replique.text.replies.grammar import Answer, PromptState, ReplyGrammar, may_start_with_space
 from replique.text.replies.markers import Markers
@@ -42,6 +43,8 @@ class ReplyFormat(ABC):
     def _after_reasoning(
         self, tools: ToolChoice, answer: Answer | None, may_prefill: bool
     ) -> ReplyGrammar:
+        if tools.is_off and answer is None:
+            return self._text_without_calls()
         if not tools.allowed:
             return self._text(answer)
         if tools.required:
@@ -59,6 +62,12 @@ class ReplyFormat(ABC):
     def _text(self, answer: Answer | None) -> ReplyGrammar:
         """No calls."""
         return ReplyGrammar.plain(answer)
+
+    def _text_without_calls(self) -> ReplyGrammar:
+        """A model that sees tools will try to call them, and that must not end up in its text."""
+        # No pattern allows a control token, so those need no more than this.
+        markers = "|".join(map(re.escape, self.call_markers))
+        return ReplyGrammar(Regex(f"(?s)(?!.*(?:{markers})).*", "tools"), allows_free_text=True)
 
     @classmethod
     @abstractmethod

@@ -28,6 +28,7 @@ _RECIPIENT = " to=functions."
 _CALL_CHANNELS = (f"{_CHANNEL}commentary", f"{_CHANNEL}analysis")
 _CONTENT_TYPES = ("", " json", " <|constrain|>json", "<|constrain|>json")
 _NAME_ENDS = (" ", "<")
+_ANY_TEXT = Regex("(?s).*", "tools")
 
 ANALYSIS = ReasoningMarkers(f"{_CHANNEL}analysis{_MESSAGE}", _NEXT_MESSAGE)
 
@@ -88,6 +89,9 @@ class Harmony(ReplyFormat):
         constraint = answer and self._final(answer)
         return ReplyGrammar(constraint, partial(self._parse, tools=()), answer is None)
 
+    def _text_without_calls(self) -> ReplyGrammar:
+        return replace(self._text(_ANY_TEXT), allows_free_text=True)
+
     def _calls(self, tools: Sequence[Tool], parallel: bool) -> ReplyGrammar:
         return ReplyGrammar(self._all_calls(tools, parallel), partial(self._parse, tools=tools))
 
@@ -105,7 +109,7 @@ class Harmony(ReplyFormat):
         return ReplyGrammar(constraint, parse, prefill=before + self._escape(name) + after)
 
     def _calls_or_text(self, tools: Sequence[Tool], parallel: bool) -> ReplyGrammar:
-        last = Either((self._all_calls(tools, parallel), self._final(Regex("(?s).*", "tools"))))
+        last = Either((self._all_calls(tools, parallel), self._final(_ANY_TEXT)))
         header = self._markers.constraints(_CALL_CHANNELS[0] + _MESSAGE)
         preamble = Concat((*header, self._markers.free_text(_NEXT_MESSAGE, last)))
         parse = partial(self._parse, tools=tools)

@@ -50,6 +50,8 @@ class ToolChoice:
     allowed: Sequence[Tool] = ()
     required: bool = False
     parallel: bool = True
+    is_off: bool = False
+    """The prompt lists tools, and none may be called."""
 
 
 def text_input_schema() -> dict[str, Any]:

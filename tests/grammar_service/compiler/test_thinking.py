@@ -40,7 +40,8 @@ def test_masks_hold_exactly_the_tokens_that_can_be_taken(end, leads):
         assert spec_from_message(spec_to_message(spec)) == spec
         matcher, script = compiler().compile(spec), [*TOOL * bool(leads), *end[:-1], *end]
         for count in range(limit or 25):
-            assert (tokens := allowed(matcher)) == tokens_by_trial(matcher)
+            tokens = allowed(matcher)
+            assert tokens == tokens_by_trial(matcher)
             wanted = script.pop(0) if script else None
             if (token := wanted if wanted in tokens else pick(tokens, rng)) in (END, OTHER_END):
                 break
@@ -59,7 +60,8 @@ def test_reasoning_is_any_tokens_up_to_the_first_marker(end):
                 (text + joined([token])).partition(marker)[2] for token in range(len(VOCABULARY))
             ]
             fitting = [token for token, rest in enumerate(rests) if b"{}".startswith(rest)]
-            assert (tokens := allowed(matcher)) == sorted(set(fitting) - {END, OTHER_END})
+            tokens = allowed(matcher)
+            assert tokens == sorted(set(fitting) - {END, OTHER_END})
             for token in end[: rng.randrange(len(end) + 1)] or [pick(tokens, rng)]:
                 if marker not in text:
                     matcher.advance(token)
