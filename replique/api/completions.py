@@ -12,7 +12,7 @@ from replique.api.exchange import (
     Context,
     check_choice_count,
 )
-from replique.api.limits import check_repeated
+from replique.api.limits import check_repeated, token_counter
 from replique.api.logprobs import LogprobColumns, LogprobsWriter
 from replique.core.request import TokenLogprobs
 from replique.frontend import Completion, Delta, LogprobOptions
@@ -65,7 +65,10 @@ class CompletionsExchange(ChoicesExchange):
         wanted = [request.prompt_logprobs, request.logprobs if request.echo else None]
         prompt_top = max((count for count in wanted if count is not None), default=None)
         self.completions = context.frontend.prepare(
-            request.prompt, request, LogprobOptions(request.logprobs, prompt_top)
+            request.prompt,
+            request,
+            LogprobOptions(request.logprobs, prompt_top),
+            count_tokens=token_counter("prompt", request.prompt),
         )
         self._writer = LogprobsWriter(
             context.frontend.tokenizer, as_token_ids=request.return_tokens_as_token_ids

@@ -5,7 +5,7 @@ from functools import partial
 
 from replique.api.encoding import Json, event
 from replique.api.exchange import Context, Events, Exchange, check_choice_count
-from replique.api.limits import check_repeated
+from replique.api.limits import check_repeated, token_counter
 from replique.frontend import Completion, Delta
 from replique.frontend.sglang import GenerateRequest
 
@@ -17,7 +17,7 @@ class GenerateExchange(Exchange):
         check_choice_count(field, len(request.prompts))
         check_choice_count(field, sum(options.n for options in request.options()))
         self.streams = request.stream
-        self.completions = request.prepare(context.frontend)
+        self.completions = request.prepare(context.frontend, token_counter(field, request.prompts))
         if request.return_prompt_token_ids:
             prompts = (each.prompt_ids for each in self.completions)
             check_repeated("return_prompt_token_ids", ((prompt, 1) for prompt in prompts))

@@ -1,4 +1,4 @@
-"""Bounds on the size of a reply, since a small body can ask for many copies of many things."""
+"""Bounds on what a request adds up to, since a small body can ask for many copies."""
 
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -6,10 +6,26 @@ from typing import Any
 from replique.api.encoding import encode
 from replique.errors import RequestError
 from replique.frontend import Completion, Delta
+from replique.frontend.frontend import Prompt
 
 MAX_LOGPROB_COUNT = 2**23
 """Of the prompts, and again of the outputs. Alternatives count."""
 MAX_REPEATED_BYTES = 64 * 2**20
+MAX_TOKENS_OF_TEXT = 2**22
+"""Of all prompts together. Past 16 Mi characters, it is one for every four."""
+
+
+def token_counter(field: str, prompts: Sequence[Prompt]) -> Callable[[int], None]:
+    """Stops a request's tokenising at the limit."""
+    limit, count = max(MAX_TOKENS_OF_TEXT, sum(map(len, prompts)) // 4), 0
+
+    def add(tokens: int) -> None:
+        nonlocal count
+        count += tokens
+        if count > limit:
+            raise RequestError(field, f"has more than {limit} tokens in all; split the request")
+
+    return add
 
 
 def check_logprob_count(completions: Sequence[Completion]) -> None:

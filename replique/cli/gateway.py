@@ -147,6 +147,7 @@ async def _serve(service: shared.Service, folder: Path, arguments: Namespace) ->
         service.announce_ready()
 
     sys.setswitchinterval(0.001)  # Streams must not wait long for the threads that tokenise.
+    gc.set_threshold(20_000)  # At the usual 700, collecting doubles the time to parse a large body.
     gc.freeze()  # Full collections then skip everything that was imported.
     async with pool, asyncio.TaskGroup() as tasks:
         announcing = tasks.create_task(announce())

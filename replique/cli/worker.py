@@ -92,10 +92,13 @@ def _load(arguments: Namespace, service: shared.Service) -> "Worker":
 async def _serve(worker: "Worker", service: shared.Service, arguments: Namespace) -> None:
     from replique.inference.metrics import WorkerMetrics
     from replique.inference.server import WorkerServer
+    from replique.proto.worker_commands import MAX_COMMANDS_BYTES
     from replique.runtime.rpc import RpcServer
 
     service.registry.register(WorkerMetrics(worker))
-    rpc = RpcServer(service.release_port(), service.security, service.announce_ready)
+    rpc = RpcServer(
+        service.release_port(), service.security, service.announce_ready, MAX_COMMANDS_BYTES
+    )
     tokenizer = "" if service.supervised else shared.tokenizer_digest(worker.folder)
     server = WorkerServer(worker, rpc, arguments.stall_timeout, tokenizer)
     await server.start()

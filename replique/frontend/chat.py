@@ -10,6 +10,7 @@ from pydantic import Field
 from replique.errors import RequestError
 from replique.frontend.effort import EffortVariables
 from replique.frontend.fields import Fields, Flag, Text
+from replique.frontend.json_limits import check_json_texts
 from replique.frontend.messages import MAX_MESSAGES, ChatMessage
 from replique.frontend.tools import MAX_TOOLS, Toolbox
 from replique.text.conversation import ConversationAdapter
@@ -76,6 +77,7 @@ class ChatRenderer:
         self, chat: Chat, answer: Answer | None, budget: int | None, field: str
     ) -> RenderedChat:
         """`budget` is the request's `thinking_token_budget`."""
+        check_json_texts((text for each in chat.messages for text in each.argument_texts()), field)
         toolbox = chat.toolbox()
         prompt = self._prompt(chat, toolbox, field)
         state = PromptState(

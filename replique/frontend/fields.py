@@ -19,6 +19,8 @@ from pydantic import model_validator as validator
 from replique.errors import RequestError
 from replique.frontend.foreign import HARMLESS, REFUSED_EVEN_IF_EMPTY
 
+MAX_FIELDS = 1024
+
 
 class Fields(BaseModel):
     """A JSON object in which null means "not given", as it does to clients."""
@@ -59,6 +61,8 @@ class Fields(BaseModel):
     @classmethod
     def _drop_nulls(cls, value: Any) -> Any:
         if isinstance(value, Mapping):
+            if len(value) > MAX_FIELDS:  # pydantic would build an error for each unknown one.
+                raise RequestError("", f"must have at most {MAX_FIELDS} fields")
             return {key: item for key, item in value.items() if item is not None}
         return value
 

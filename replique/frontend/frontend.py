@@ -89,8 +89,12 @@ class Frontend:
         options: Options,
         logprob_options: LogprobOptions = _NO_LOGPROBS,
         field: str = "prompt",
+        count_tokens: Callable[[int], None] = lambda _: None,
     ) -> list[Completion]:
-        """`options.n` completions of each prompt in turn. `field` names the prompts in errors."""
+        """`options.n` completions of each prompt in turn. `field` names the prompts in errors.
+
+        `count_tokens` is given each text's length in tokens, and may refuse the rest.
+        """
         if options.thinking_token_budget not in (None, -1):
             path = options.field_path("thinking_token_budget")
             raise RequestError(path, "needs a chat, whose template shows where reasoning begins")
@@ -101,6 +105,7 @@ class Frontend:
                 self._check_text(prompt, options, name)
                 add_special_tokens = options.add_special_tokens is not False
                 token_ids = self.tokenizer.encode(prompt, add_special_tokens=add_special_tokens)
+                count_tokens(len(token_ids))
                 encoded[name] = self._truncate(token_ids, options, add_special_tokens)
             else:
                 encoded[name] = self._truncate(prompt, options, has_added=False)

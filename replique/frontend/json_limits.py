@@ -4,7 +4,7 @@
 """
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 from numpy.typing import NDArray
@@ -37,9 +37,21 @@ def check_json_size(text: bytes, field: str = "") -> None:
     for chunk in _syntax(text):
         commas += int(np.count_nonzero(chunk == ord(",")))
         nodes += sum(int(np.count_nonzero(chunk == mark)) for mark in b'[{"')
-    scale = max(1, len(text) / _USUAL_BYTES)
+    _check_counts(commas + 1, nodes, len(text), field)
+
+
+def check_json_texts(texts: Iterable[str], field: str) -> None:
+    """The same for many texts together. Some may be malformed, so marks in strings count too."""
+    joined = "".join(texts)
+    if len(joined) > 2 * MAX_NODES:
+        nodes = joined.count("[") + joined.count("{") + joined.count('"') // 2
+        _check_counts(joined.count(","), nodes - joined.count('\\"') // 2, len(joined), field)
+
+
+def _check_counts(values: int, nodes: int, size: int, field: str) -> None:
+    scale = max(1, size / _USUAL_BYTES)
     for count, limit, what in (
-        (commas + 1, int(scale * MAX_VALUES), "values"),
+        (values, int(scale * MAX_VALUES), "values"),
         (nodes, int(scale * MAX_NODES), "arrays, objects and strings"),
     ):
         if count > limit:

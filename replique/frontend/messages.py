@@ -56,11 +56,15 @@ def _reasoning_text(content: list[Any]) -> str:
 
 
 def _arguments(arguments: Any) -> Any:
-    """Templates expect an object. Text that is not one, such as a call cut short, stays text."""
-    if isinstance(arguments, dict):
-        return arguments
-    if not isinstance(arguments, str):
+    if not isinstance(arguments, str | dict):
         raise ValueError("must be a string of JSON")
+    return arguments
+
+
+def _parsed(arguments: Any) -> Any:
+    """Templates expect an object. Text that is not one, such as a call cut short, stays text."""
+    if not isinstance(arguments, str):
+        return arguments
     try:
         parsed = from_json(arguments.strip() or "{}")
     except ValueError:
@@ -74,6 +78,10 @@ Content = Annotated[str, PlainValidator(_content_text)]
 class CalledFunction(Fields):
     name: Text
     arguments: Annotated[Any, PlainValidator(_arguments)] = Field(default_factory=dict)
+    """Text is parsed only for the template, once all of a chat's has been checked for size."""
+
+    def for_template(self) -> dict[str, Any]:
+        return {"name": self.name, "arguments": _parsed(self.arguments)}
 
 
 class EarlierCall(Fields):
@@ -105,6 +113,10 @@ class ChatMessage(Fields):
         given = value.get("reasoning_content") or value.get("reasoning")
         return {**value, "reasoning_content": given or _reasoning_text(value["content"]) or None}
 
+    def argument_texts(self) -> list[str]:
+        functions = [*(call.function for call in self.tool_calls), self.function_call]
+        return [each.arguments for each in functions if each and isinstance(each.arguments, str)]
+
     def for_template(self) -> Message:
         role = _ROLES.get(self.role, self.role)
         message: Message = {"role": role, "content": self.content or self.refusal or ""}
@@ -120,7 +132,7 @@ class ChatMessage(Fields):
                 calls = [(None, self.function_call)]
             if calls:  # Templates test for the key, not for an empty list.
                 message["tool_calls"] = [
-                    {"id": call_id, "type": "function", "function": dict(function)}
+                    {"id": call_id, "type": "function", "function": function.for_template()}
                     for call_id, function in calls
                 ]
         return message

@@ -1,6 +1,6 @@
 """SGLang's request and result shapes, which /generate and `Engine` share."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Annotated, Any, Self, TypeVar
 
 from pydantic import BeforeValidator, Field, PlainValidator, PrivateAttr
@@ -114,7 +114,9 @@ class GenerateRequest(Fields):
         pairs = zip(self._for_each_prompt("sampling_params", parsed), salts, strict=True)
         return [self._with_own_fields(options, salt) for options, salt in pairs]
 
-    def prepare(self, frontend: Frontend) -> list[Completion]:
+    def prepare(
+        self, frontend: Frontend, count_tokens: Callable[[int], None] = lambda _: None
+    ) -> list[Completion]:
         """The choices of each prompt in turn. A prompt without a seed gets its own."""
         name = "input_ids" if self.text is None else "text"
         per_prompt = ("return_logprob", "logprob_start_len", "top_logprobs_num", "rid")
@@ -129,7 +131,7 @@ class GenerateRequest(Fields):
                     LogprobOptions(top, top, start + 1) if start >= 0 else LogprobOptions(top)
                 )
             field = f"{name}[{index}]" if self._is_batch else name
-            choices = frontend.prepare([prompt], options, logprob_options, field)
+            choices = frontend.prepare([prompt], options, logprob_options, field, count_tokens)
             for choice in choices:
                 choice.rid = rid
             completions += choices

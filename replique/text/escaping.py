@@ -4,6 +4,7 @@
 first and deletes the marks second, so it reads the escaped one as ordinary text.
 """
 
+import re
 from collections.abc import Iterable
 from typing import Any
 
@@ -23,6 +24,7 @@ class Escaper:
             for character in token:
                 node = node.setdefault(character, {})
             node[""] = {}
+        self._first_characters = re.compile(f"[{re.escape(''.join(trie))}]")
         self._starts = regex.compile(
             "|".join(f"{regex.escape(first)}(?={_rest(node)})" for first, node in trie.items())
         )
@@ -30,11 +32,13 @@ class Escaper:
     def escape(self, value: Any) -> Any:
         """A copy of a JSON value with every string escaped, keys included."""
         if isinstance(value, str):
+            if not self._first_characters.search(value):  # Far quicker, for short strings.
+                return value
             return self._starts.sub(rf"\g<0>{MARK}", value, concurrent=True)
         if isinstance(value, dict):
             return {self.escape(key): self.escape(item) for key, item in value.items()}
         if isinstance(value, list | tuple):
-            return [self.escape(item) for item in value]
+            return [item if type(item) is int else self.escape(item) for item in value]
         return value
 
 

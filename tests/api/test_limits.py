@@ -93,6 +93,11 @@ LONG = smol_tokenizer().encode(" information") * 8000
     [
         (COMPLETIONS, {"prompt": " information" * 8000, "echo": True, "n": 1024}, "echo"),
         (COMPLETIONS, {"prompt": LONG, "echo": True, "n": 1024}, "echo"),
+        (
+            COMPLETIONS,
+            {"prompt": "a", "stream_options": dict.fromkeys(range(1025), 1)},
+            "stream_options",
+        ),
         ("/generate", {"text": "a", "rid": "a" * 1025}, "rid[0]"),
         ("/detokenize", {"tokens": smol_tokenizer().encode(" " * 32) * 2**20}, "tokens"),
         (
@@ -112,6 +117,12 @@ def test_repeated_token_ids_count_too(http, monkeypatch):
     assert error["param"] == "return_token_ids"
     error = refusal(http, "/generate", input_ids=[[5] * 20] * 3, return_prompt_token_ids=True)
     assert error["param"] == "return_prompt_token_ids"
+
+
+def test_calls_in_the_history_are_limited_together(http):
+    call = {"function": {"name": "f", "arguments": json.dumps({"a": [[]] * 2**12})}}
+    messages = [say("user", "a"), {"role": "assistant", "tool_calls": [call] * 2**7}]
+    assert "JSON arrays" in refusal(http, CHAT, messages=messages)["message"]
 
 
 @pytest.fixture
@@ -134,6 +145,13 @@ def test_text_far_past_the_context_is_refused_with_little_of_it_tokenised(
     error = refusal(http, COMPLETIONS, prompt=text[0] * text[1])
     assert error["code"] == "context_length_exceeded"
     assert sum(tokenized) <= most
+
+
+@pytest.mark.parametrize(("route", "field"), [(COMPLETIONS, "prompt"), ("/generate", "text")])
+def test_tokenising_stops_at_the_limit_on_all_prompts(http, tokenized, monkeypatch, route, field):
+    monkeypatch.setattr(limits, "MAX_TOKENS_OF_TEXT", 5000)
+    assert refusal(http, route, **{field: ["a." * 500] * 16})["param"] == field
+    assert len(tokenized) == 6
 
 
 def test_text_of_many_bytes_a_token_may_still_fill_the_context(http):
@@ -161,7 +179,7 @@ def step(number):
 REAL_SIZES = {
     "an evaluation's batch": lambda: (
         COMPLETIONS,
-        {"prompt": [[30000 + n] * 2000 for n in range(1024)], "max_tokens": 1},
+        {"prompt": [[30000 + n] * 8000 for n in range(256)], "max_tokens": 1},
     ),
     "rollouts with their ids": lambda: (
         COMPLETIONS,
@@ -173,9 +191,9 @@ REAL_SIZES = {
     ),
     "an agent's long history": lambda: (
         "/tokenize",
-        {"messages": [say("user", "a"), *(each for n in range(4000) for each in step(n))]},
+        {"messages": [say("user", "a"), *(each for n in range(1500) for each in step(n))]},
     ),
-    "a book to count": lambda: ("/tokenize", {"prompt": "It was a dark, stormy night. " * 40_000}),
+    "a book to count": lambda: ("/tokenize", {"prompt": "It was a dark, stormy night. " * 37_000}),
 }
 
 
