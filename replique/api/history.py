@@ -41,8 +41,12 @@ class _Turn(NamedTuple):
     reasoning: list[str]
 
     @property
+    def has_calls(self) -> bool:
+        return self.message.role == "assistant" and bool(self.message.tool_calls)
+
+    @property
     def has_only_reasoning(self) -> bool:
-        return bool(self.reasoning) and not self.texts and not self.message.tool_calls
+        return bool(self.reasoning) and not self.texts and not self.has_calls
 
 
 class History:
@@ -59,6 +63,14 @@ class History:
         if len(self._turns) > MAX_MESSAGES:
             raise RequestError(path, f"a conversation may have at most {MAX_MESSAGES} messages")
         self._turns.append(_Turn(message, [message.content] if message.content else [], []))
+
+    def add_reply(self, message: ChatMessage, path: str) -> None:
+        """An assistant's message. After reasoning or calls, it is part of their turn."""
+        last = self._turns[-1] if self._turns else None
+        if last is None or not (last.reasoning or last.has_calls) or message.tool_calls:
+            self.add_message(message, path)
+        else:
+            self.add_text("assistant", message.content or message.refusal or "", path)
 
     def add_text(self, role: Role, text: str, path: str) -> None:
         turn = self._turn(role, path)

@@ -6,6 +6,7 @@ from typing import Any
 from replique.api.encoding import Json, decode_arguments, named_event
 from replique.api.errors import describe_for_anthropic
 from replique.api.exchange import Context, Events, Exchange
+from replique.api.messages_content import signature_holding
 from replique.api.messages_request import MessagesRequest
 from replique.frontend import Delta
 from replique.text.replies.parts import Part
@@ -21,7 +22,8 @@ _DELTAS = {
 
 def count_tokens(context: Context, body: Json) -> Json:
     request, frontend = MessagesRequest.parse(body), context.frontend
-    prompt = frontend.render_chat(request.as_chat(), request.answer()).prompt
+    chat, budget = request.as_chat(), request.thinking_token_budget
+    prompt = frontend.render_chat(chat, request.answer(), budget).prompt
     frontend.check_overlong([prompt], "messages")
     special = bool(request.add_special_tokens)
     token_ids = frontend.tokenizer.encode_escaped(prompt, add_special_tokens=special)
@@ -64,13 +66,19 @@ class MessagesExchange(Exchange):
                 yield from self._close_block()
                 self._streamed.append(part)
                 yield self._block_event("start", content_block=_empty_block(part))
-            if text:
+            if part.kind == "reasoning" and self._request.omits_thinking:
+                yield _event("ping")  # Clients give up on a stream that stays silent.
+            elif text:
                 kind, field = _DELTAS[part.kind]
                 yield self._block_event("delta", delta={"type": kind, field: text})
 
     def _close_block(self) -> Iterator[bytes]:
-        if self._streamed:
-            yield self._block_event("stop")
+        if not self._streamed:
+            return
+        if (part := self._streamed[-1]).kind == "reasoning":
+            signed = {"type": "signature_delta", "signature": self._signature(part)}
+            yield self._block_event("delta", delta=signed)
+        yield self._block_event("stop")
 
     def _block_event(self, kind: str, **fields: Any) -> bytes:
         return _event(f"content_block_{kind}", index=len(self._streamed) - 1, **fields)
@@ -79,7 +87,16 @@ class MessagesExchange(Exchange):
         block = _empty_block(part)
         if part.kind == "call":
             return block | {"input": decode_arguments(part.text)}
+        if part.kind == "reasoning":
+            shown = "" if self._request.omits_thinking else part.text
+            return block | {"thinking": shown, "signature": self._signature(part)}
         return block | {"text": part.text}
+
+    def _signature(self, part: Part) -> str:
+        if self._request.omits_thinking:
+            return signature_holding(part.text)
+        # Nothing checks it, but clients drop a thinking block that has none.
+        return self._completion.part_id("sig", part.position)
 
     def _message(self) -> Json:
         """As it stands before the first token."""
@@ -109,6 +126,8 @@ class MessagesExchange(Exchange):
             "input_tokens": len(completion.prompt_ids),
             "output_tokens": len(completion.token_ids),
         }
+        if completion.reasoning_tokens:
+            usage["output_tokens_details"] = {"thinking_tokens": completion.reasoning_tokens}
         if self._context.report_cached_tokens:  # Anthropic's clients add the two counts up.
             usage["input_tokens"] -= completion.cached_tokens
             usage["cache_read_input_tokens"] = completion.cached_tokens
@@ -130,4 +149,6 @@ def _event(kind: str, **fields: Any) -> bytes:
 def _empty_block(part: Part) -> Json:
     if part.kind == "call":
         return {"type": "tool_use", "id": part.id, "name": part.name, "input": {}}
+    if part.kind == "reasoning":
+        return {"type": "thinking", "thinking": "", "signature": ""}
     return {"type": "text", "text": ""}

@@ -1,25 +1,32 @@
 """A /v1/messages request, read as a chat."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import AliasChoices, Field
+from pydantic import AliasChoices, Field, model_validator
 
 from replique.api.chat import ChatRequest
 from replique.api.encoding import Json
 from replique.api.history import TranslatedChat
 from replique.api.messages_content import Blocks, ContentReader, Effort, InputMessage
 from replique.api.messages_tools import MessagesTools
+from replique.core.options import INT32_MAX
 from replique.errors import RequestError
 from replique.frontend import Chat, Options
 from replique.frontend.chat import ChatSettings
-from replique.frontend.fields import Fields, Flag
+from replique.frontend.fields import Fields, Flag, Integer
 from replique.frontend.messages import MAX_MESSAGES
 from replique.frontend.options import StopStrings
 from replique.frontend.structured import ResponseFormat
 from replique.text.replies.grammar import Answer
 
-_NOT_STORED = "nothing is stored; send the whole conversation as messages"
+_ANTHROPICS_EFFORT = "high"
+
+
+class Thinking(Fields):
+    type: Literal["enabled", "adaptive", "disabled", "between_tools"]
+    budget_tokens: Annotated[Integer, Field(ge=0, le=INT32_MAX)] | None = None
+    display: Literal["summarized", "omitted", "updates", "titles"] = "summarized"
 
 
 class _OutputConfig(Effort):
@@ -42,6 +49,7 @@ class MessagesRequest(Options, ChatSettings):
         default_factory=list, validation_alias=AliasChoices("stop_sequences", "stop")
     )
     tool_choice: Any = Field(default_factory=lambda: {"type": "auto"})
+    thinking: Thinking | None = None
     output_config: _OutputConfig = Field(default_factory=_OutputConfig)
     output_format: ResponseFormat | None = None
     """The older name of `output_config.format`."""
@@ -59,11 +67,23 @@ class MessagesRequest(Options, ChatSettings):
         **dict.fromkeys(
             ("logprobs", "top_logprobs", "prompt_logprobs"), "is for /v1/chat/completions"
         ),
-        "thread": _NOT_STORED,
+        "thread": "nothing is stored; send the whole conversation as messages",
         "compaction": "is not supported; ask the model for a summary",
         "container": "no code is run here; offer a tool that your program runs",
         "mcp_servers": "no other server is called from here; offer their tools in tools",
     }
+
+    @model_validator(mode="after")
+    def _take_thinking_budget(self) -> Self:
+        if self.thinking and self.thinking.budget_tokens is not None:
+            if self.thinking_token_budget is not None:
+                raise RequestError("thinking_token_budget", "cannot be combined with budget_tokens")
+            self.thinking_token_budget = self.thinking.budget_tokens
+        return self
+
+    @property
+    def omits_thinking(self) -> bool:
+        return self.thinking is not None and self.thinking.display == "omitted"
 
     def as_chat(self) -> Chat:
         tools = MessagesTools(self.tools)
@@ -81,13 +101,18 @@ class MessagesRequest(Options, ChatSettings):
             continue_final_message=self.continue_final_message
             or (is_prefill and self.add_generation_prompt is None),
             reasoning_effort=self._effort(),
+            separate_reasoning=self.separate_reasoning is not False,
         )
 
     def _effort(self) -> str | None:
-        """A system message's effort holds from there on."""
+        """None leaves it to the template whether the model thinks."""
+        if self.thinking and self.thinking.type in ("disabled", "between_tools"):
+            return "none"
+        # A system message's effort holds from there on.
         configs = [self.output_config, *(message.output_config for message in self.messages)]
-        efforts = [config.effort for config in configs if config and config.effort]
-        return efforts[-1] if efforts else self.reasoning_effort
+        efforts = [self.reasoning_effort, *(config.effort for config in configs if config)]
+        default = _ANTHROPICS_EFFORT if self.thinking else None
+        return next(filter(None, reversed(efforts)), default)
 
     def _warnings(self) -> Iterator[str]:
         for index, edit in enumerate(self.context_management.edits):

@@ -9,7 +9,7 @@ from replique.api.encoding import Json, named_event
 from replique.api.errors import describe
 from replique.api.exchange import Context, Events, Exchange, check_output_wanted
 from replique.api.logprobs import LogprobsWriter
-from replique.api.responses_items import Item, Message, call_item
+from replique.api.responses_items import Item, Message, Reasoning, call_item
 from replique.api.responses_request import ResponsesRequest
 from replique.frontend import Delta, LogprobOptions, Options
 from replique.text.replies.parts import Part
@@ -108,6 +108,8 @@ class ResponsesExchange(Exchange):
     def _item(self, part: Part) -> Item:
         if part.kind == "call":
             return call_item(part, self._callees[part.name])
+        if part.kind == "reasoning":
+            return Reasoning(part, self._completion.part_id("rs", part.position))
         item_id = self._completion.part_id("msg", part.position)
         return Message(part, item_id, self._message_logprobs, self._take_unsent_logprobs)
 
@@ -157,6 +159,6 @@ class ResponsesExchange(Exchange):
             "input_tokens": prompt,
             "input_tokens_details": {"cached_tokens": cached, "cache_write_tokens": 0},
             "output_tokens": output,
-            "output_tokens_details": {"reasoning_tokens": 0},
+            "output_tokens_details": {"reasoning_tokens": self._completion.reasoning_tokens or 0},
             "total_tokens": prompt + output,
         }

@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+from pydantic import Field
+
 from replique.api.encoding import Json
 from replique.api.history import History
 from replique.api.responses_tools import TOOL_SEARCH, ResponsesTools, Tools, function_name
@@ -32,6 +34,14 @@ class _MoreTools(Fields):
     tools: Tools
 
 
+class _ReasoningText(Fields):
+    text: Text = ""
+
+
+class _Reasoning(Fields):
+    content: list[_ReasoningText] = Field(default_factory=list, max_length=1024, fail_fast=True)
+
+
 class _AgentMessage(Fields):
     author: Text
     content: Content
@@ -52,13 +62,17 @@ def read_input(
 def _add(history: History, item: Json, path: str, tools: ResponsesTools) -> None:
     match item.get("type") or "message":
         case "message":
-            history.add_message(ChatMessage.parse(item, path), path)
+            message = ChatMessage.parse(item, path)
+            add = history.add_reply if message.role == "assistant" else history.add_message
+            add(message, path)
         case "agent_message":  # Between Codex's agents.
-            message = _AgentMessage.parse(item, path)
-            text = f"From {message.author}:\n{message.content}"
+            note = _AgentMessage.parse(item, path)
+            text = f"From {note.author}:\n{note.content}"
             history.add_message(ChatMessage(role="user", content=text), path)
         case "reasoning":
-            pass  # Another model's, carried along in the history.
+            # A summary or encrypted content alone is another server's.
+            for part in _Reasoning.parse(item, path).content:
+                history.add_reasoning(part.text, path)
         case "function_call":
             call = _Call.parse(item, path)
             name = function_name(call.name, call.namespace)

@@ -33,6 +33,22 @@ class Item(ABC):
         return {"id": self.id, **self.fields(status != "in_progress"), "status": status}
 
 
+class Reasoning(Item):
+    def fields(self, is_written: bool) -> Json:
+        content = [_reasoning_text(self.part.text)] if is_written else []
+        return {"type": "reasoning", "summary": [], "content": content}
+
+    def opening(self) -> ItemEvents:
+        yield "content_part.added", {"content_index": 0, "part": _reasoning_text("")}
+
+    def delta(self, text: str) -> ItemEvents:
+        yield "reasoning_text.delta", {"content_index": 0, "delta": text}
+
+    def closing(self) -> ItemEvents:
+        yield "reasoning_text.done", {"content_index": 0, "text": self.part.text}
+        yield "content_part.done", {"content_index": 0, "part": _reasoning_text(self.part.text)}
+
+
 class Message(Item):
     def __init__(
         self,
@@ -119,6 +135,10 @@ _CALLS: dict[str, Callable[[Part, Callee], Item]] = {
 
 def call_item(part: Part, callee: Callee) -> Item:
     return _CALLS[callee.type](part, callee)
+
+
+def _reasoning_text(text: str) -> Json:
+    return {"type": "reasoning_text", "text": text}
 
 
 def _output_text(text: str, logprobs: list[Json]) -> Json:

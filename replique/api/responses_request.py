@@ -1,6 +1,7 @@
 """A /v1/responses request, read as a chat."""
 
 from collections.abc import Iterator, Mapping
+from itertools import dropwhile
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field
@@ -12,7 +13,7 @@ from replique.errors import RequestError
 from replique.frontend import Chat, Options
 from replique.frontend.chat import ChatSettings
 from replique.frontend.fields import Fields, Flag, Text
-from replique.frontend.messages import MAX_MESSAGES
+from replique.frontend.messages import MAX_MESSAGES, ChatMessage
 from replique.frontend.options import TopCount
 from replique.frontend.structured import ResponseFormat
 from replique.text.replies.grammar import Answer
@@ -27,10 +28,16 @@ class _Reasoning(Fields):
     effort: Text | None = None
     summary: Any = "auto"
     mode: Any = "standard"
+    context: Any = "auto"
 
 
 def _items(value: Any) -> Any:
     return [{"role": "user", "content": value}] if isinstance(value, str) else value
+
+
+def _drop_earlier_reasoning(messages: list[ChatMessage]) -> None:
+    for message in dropwhile(lambda each: each.role != "user", reversed(messages)):
+        message.reasoning_content = None
 
 
 class ResponsesRequest(Options, ChatSettings):
@@ -71,10 +78,23 @@ class ResponsesRequest(Options, ChatSettings):
         messages = read_input(self.instructions, self.input, tools)
         if not messages:
             raise RequestError("input", "must have at least one message")
+        if self.reasoning.context == "current_turn":
+            _drop_earlier_reasoning(messages)
         toolbox = tools.toolbox(self.tool_choice, self.parallel_tool_calls)
         toolbox.warnings.extend(self._warnings())
+        separates = self.separate_reasoning
+        if separates is None and self._has_codex_tools():
+            separates = True  # Other clients may expect reasoning in the text.
         effort = self.reasoning.effort or self.reasoning_effort
-        return TranslatedChat.of(self, messages, toolbox, reasoning_effort=effort), tools.callees
+        chat = TranslatedChat.of(
+            self, messages, toolbox, reasoning_effort=effort, separate_reasoning=separates
+        )
+        return chat, tools.callees
+
+    def _has_codex_tools(self) -> bool:
+        return any(tool.get("type") not in (None, "function") for tool in self.tools) or any(
+            item.get("type") == "additional_tools" for item in self.input
+        )
 
     def _warnings(self) -> Iterator[str]:
         if self.store:

@@ -5,6 +5,7 @@ import re
 import anthropic
 import pytest
 
+from replique.api.routes import Api
 from replique.errors import OverloadedError, UnavailableError
 from tests.support.scripted import read_events, scripted_frontend, serve_gateway
 from tests.support.templates import say
@@ -148,6 +149,18 @@ def test_the_key_is_taken_from_either_header():
         for key, token in [("secret", "stale"), ("stale", "secret")]:
             both = {"X-Api-Key": key, "Authorization": f"Bearer {token}"}
             assert http.get("/version", headers=both).status_code == 200
+
+
+@pytest.mark.parametrize("reports", [False, True])
+def test_cached_tokens_are_moved_out_of_input_tokens_only_on_request(reports):
+    exchange = Api(scripted_frontend(), (), reports).prepare(
+        MESSAGES, {"messages": ASKED["messages"]}
+    )
+    (completion,) = exchange.completions
+    completion.cached_tokens = 16
+    usage = exchange.whole()["usage"]
+    assert usage.get("cache_read_input_tokens", 0) == 16 * reports
+    assert usage["input_tokens"] == len(completion.prompt_ids) - 16 * reports
 
 
 def test_warnings_name_what_was_not_done(http):

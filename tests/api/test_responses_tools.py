@@ -96,6 +96,11 @@ def test_items_bring_more_tools(http, stream, kind):
     assert smol_tokenizer().decode(stream.requests[0].prompt_ids).count("Does add.") == 1
 
 
+def test_a_message_between_agents_is_a_users():
+    note = {"type": "agent_message", "author": "/root", "content": [{"text": "Go"}]}
+    assert prompt(input=[note]) == prompt(input="From /root:\nGo")
+
+
 def allowed(*tools):
     return {"type": "allowed_tools", "mode": "required", "tools": list(tools)}
 
