@@ -7,12 +7,37 @@ if TYPE_CHECKING:
     from replique.engine import Engine
     from replique.errors import GrammarError
     from replique.grammar_service.compiler import GrammarCompiler
+    from replique.llm import (
+        LLM,
+        CompletionOutput,
+        GuidedDecodingParams,
+        PromptType,
+        RequestOutput,
+        SamplingParams,
+        StructuredOutputsParams,
+        TextPrompt,
+        TokensPrompt,
+    )
 
-__all__ = ["Engine", "GrammarCompiler", "GrammarError"]
+__all__ = [
+    "LLM",
+    "CompletionOutput",
+    "Engine",
+    "GrammarCompiler",
+    "GrammarError",
+    "GuidedDecodingParams",
+    "PromptType",
+    "RequestOutput",
+    "SamplingParams",
+    "StructuredOutputsParams",
+    "TextPrompt",
+    "TokensPrompt",
+]
 __version__ = "0.1.0"
 
 # Loaded on first use, so that the gateway and the grammar service never import torch.
 _MODULES = {
+    **dict.fromkeys(__all__, "replique.llm"),
     "Engine": "replique.engine",
     "GrammarCompiler": "replique.grammar_service.compiler",
     "GrammarError": "replique.errors",

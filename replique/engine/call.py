@@ -7,7 +7,7 @@ from typing import Any
 
 from replique.core.constraints import Constraint
 from replique.engine.model import LocalModel
-from replique.frontend import Completion
+from replique.frontend import Completion, sglang
 from replique.runtime.progress import Progress
 
 Result = dict[str, Any]
@@ -19,8 +19,8 @@ class Call:
 
     model: LocalModel
     completions: Sequence[Completion]
-    result: Callable[[Completion], Result]
-    is_batch: bool
+    result: Callable[[Completion], Result] = sglang.result
+    is_batch: bool = True
 
     async def finish(self, shows_progress: bool) -> None:
         shown = shows_progress and len(self.completions) > 1

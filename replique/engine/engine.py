@@ -1,30 +1,25 @@
 """SGLang's offline `Engine`, with the server's bits."""
 
 import asyncio
-import logging
 import os
-import threading
-import weakref
 from collections.abc import AsyncGenerator, Generator, Mapping, Sequence
 from contextlib import aclosing
 from dataclasses import asdict
-from typing import Any, Self
+from typing import Any
 
 from replique import __version__
-from replique.engine.background import SHUT_DOWN, BackgroundLoop
 from replique.engine.call import Call, Result
 from replique.engine.keywords import read_keywords
-from replique.engine.model import LocalModel
+from replique.engine.offline import OfflineModel
 from replique.engine.prompts import chat_call, generate_call
 from replique.engine.scoring import Scores, score_call
-from replique.errors import StartupError, UnavailableError
 
 TokenIds = Sequence[int]
 Conversation = Sequence[Mapping[str, Any]]
 SamplingParams = Mapping[str, Any] | Sequence[Mapping[str, Any]]
 
 
-class Engine:
+class Engine(OfflineModel):
     """A model in this process. Its methods may be called from any threads and event loops at once.
 
     The keyword arguments are the flags of `replique serve`, or their aliases in vLLM and SGLang.
@@ -32,18 +27,7 @@ class Engine:
     """
 
     def __init__(self, model_path: str | os.PathLike[str] | None = None, **keywords: Any) -> None:
-        settings = read_keywords({"model_path": model_path, **keywords})
-        if settings.log_level:
-            logging.getLogger("replique").setLevel(settings.log_level.upper())
-        try:
-            self._model = LocalModel(settings, settings.random_seed)
-        except StartupError as error:
-            raise StartupError(error.message.with_keywords()) from error.__cause__
-        self.fingerprint = self._model.fingerprint
-        """The `system_fingerprint` of its results. A server that has it gives the same bits."""
-        self._loop = BackgroundLoop()
-        self._process = os.getpid()
-        self._shut_down = weakref.finalize(self, _close, self._loop, self._model, self._process)
+        super().__init__(read_keywords({"model_path": model_path, **keywords}))
 
     def generate(
         self,
@@ -158,23 +142,6 @@ class Engine:
     def flush_cache(self) -> None:
         """Do nothing. Scripts flush for repeatable results, and here the cache changes none."""
 
-    def shutdown(self) -> None:
-        """Fail running calls, end the other ranks and free the memory. Exiting does this too."""
-        self._shut_down()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.shutdown()
-
-    def _open_model(self) -> LocalModel:
-        if os.getpid() != self._process:
-            raise UnavailableError("An Engine does not survive a fork; start one in this process.")
-        if not self._shut_down.alive:
-            raise UnavailableError(SHUT_DOWN)
-        return self._model
-
     def _run(self, call: Call, stream: bool, use_tqdm: bool) -> Any:
         if stream:
             return self._chunks(call)
@@ -195,14 +162,3 @@ class Engine:
         async with aclosing(call.stream()) as chunks:
             async for chunk in chunks:
                 yield chunk
-
-
-def _close(loop: BackgroundLoop, model: LocalModel, process: int) -> None:
-    if os.getpid() != process:
-        return  # A forked child inherits exit handlers, and must leave its parent's ranks alone.
-    if threading.current_thread().name.startswith("replique-"):
-        # The garbage collector has dropped the Engine on a thread that closing would wait for.
-        threading.Thread(target=_close, args=(loop, model, process)).start()
-        return
-    loop.close()
-    model.close()

@@ -6,6 +6,7 @@ import random
 from argparse import Namespace
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
+from dataclasses import replace
 
 from replique.core.constraints import Constraint, GrammarSpec
 from replique.core.request import GenerationRequest, SamplingParams, TokenEvent, WorkerInfo
@@ -39,18 +40,32 @@ class LocalModel:
         # The frontend comes first: a bad template should not wait for the weights.
         self.has_tokenizer = (folder / "tokenizer.json").exists()
         seeds = random.SystemRandom() if random_seed is None else random.Random(random_seed)
-        self.frontend = Frontend(
+        self.tokenizer_folder = folder
+        self._frontend_config = frontend_config(settings)
+        self._new_frontend = functools.partial(
+            Frontend,
             folder,
             self,
-            frontend_config(settings),
             tokenizer=None if self.has_tokenizer else NoTokenizer(),
             draw_seed=functools.partial(seeds.getrandbits, 53),
         )
+        self.frontend = self._new_frontend(self._frontend_config)
+        self._last_override: tuple[str, Frontend] | None = None
 
         pod = functools.partial(InProcessPod, limits=limits(settings))
         self.worker = Worker(config, functools.partial(LocalMasks, pod=pod))
         self._stream = LocalStream(self.worker)
         self.fingerprint = self.frontend.fingerprint()
+
+    def frontend_for(self, chat_template: str | None) -> Frontend:
+        """The frontend, or one that has another template and so another fingerprint."""
+        if chat_template is None:
+            return self.frontend
+        last = self._last_override
+        if last is None or last[0] != chat_template:
+            config = replace(self._frontend_config, chat_template=str(chat_template))
+            last = self._last_override = chat_template, self._new_frontend(config)
+        return last[1]
 
     def info(self) -> WorkerInfo:
         return self._stream.info()

@@ -33,7 +33,7 @@ def generate_call(model: LocalModel, prompt: Any, **arguments: Any) -> Call:
         request = sglang.GenerateRequest.parse({"text": to_list(prompt), **arguments})
         completions = request.prepare(model.frontend)
     if not model.has_tokenizer:
-        _refuse_text_options(completions)
+        refuse_text_options(completions)
     return Call(model, completions, request.result, request.is_batch)
 
 
@@ -43,17 +43,25 @@ def chat_call(model: LocalModel, messages: Any, sampling_params: Any, **argument
     logprob_options = LogprobOptions(logprobs.top_logprobs_num if logprobs.return_logprob else None)
     label = model.frontend.tokenizer.label if logprobs.return_text_in_logprobs else None
 
-    messages = to_list(messages)
-    is_batch = isinstance(messages, list) and all(isinstance(to_list(m), list) for m in messages)
-    conversations = messages if is_batch else [messages]
+    chats, is_batch = parse_conversations(messages, arguments)
+    all_options = _options_for_each(sampling_params, len(chats))
     completions = []
-    for index, options in enumerate(_options_for_each(sampling_params, len(conversations))):
-        field = f"messages[{index}]" if is_batch else "messages"
-        with _renaming("messages", field):
-            chat = Chat.parse({"messages": to_list(conversations[index]), **arguments})
+    for (field, chat), options in zip(chats.items(), all_options, strict=True):
         completions += model.frontend.prepare_chat(chat, options, logprob_options, field)
     is_batch |= len(completions) > 1
     return Call(model, completions, lambda each: sglang.result(each, label), is_batch)
+
+
+def parse_conversations(messages: Any, settings: Mapping[str, Any]) -> tuple[dict[str, Chat], bool]:
+    """Each chat under the name that errors give it, and whether `messages` is a batch."""
+    messages = to_list(messages)
+    is_batch = isinstance(messages, list) and all(isinstance(to_list(m), list) for m in messages)
+    chats = {}
+    for index, conversation in enumerate(messages if is_batch else [messages]):
+        field = f"messages[{index}]" if is_batch else "messages"
+        with _renaming("messages", field):
+            chats[field] = Chat.parse({"messages": to_list(conversation), **settings})
+    return chats, is_batch
 
 
 @contextmanager
@@ -87,7 +95,8 @@ def _check_names(method: str, arguments: Mapping[str, Any], known: Iterable[str]
         raise TypeError(f"Engine.{method} has no argument {name}; {hint}")
 
 
-def _refuse_text_options(completions: Sequence[Completion]) -> None:
+def refuse_text_options(completions: Sequence[Completion]) -> None:
+    """For a model that has no tokenizer."""
     for options in (completion.options for completion in completions):
         if options.stop:
             raise RequestError(options.field_path("stop"), NO_TOKENIZER)

@@ -8,7 +8,7 @@ from typing import Any
 from replique.engine.call import Call
 from replique.engine.model import LocalModel
 from replique.errors import RequestError
-from replique.frontend import Completion, LogprobOptions, Options, sglang
+from replique.frontend import Completion, LogprobOptions, Options
 from replique.frontend.fields import to_list, token_ids
 from replique.frontend.frontend import Prompt
 
@@ -68,7 +68,7 @@ def score_call(
             ]
         )
 
-    call = Call(model, [each for row in rows for each in row], sglang.result, is_batch=True)
+    call = Call(model, [each for row in rows for each in row])
     with_labels = label_ids is not None
     return ScoreCall(call, rows, is_batch or with_labels, with_labels, apply_softmax)
 

@@ -5,6 +5,7 @@ import json
 import secrets
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 import tokenizers
 
@@ -76,6 +77,11 @@ class Frontend:
             reply,
             self._defaults,
         )
+
+    @property
+    def sampling_defaults(self) -> dict[str, Any]:
+        """The options that a request gets unless it gives its own."""
+        return dict(self._defaults)
 
     def fingerprint(self, worker_fingerprint: str | None = None) -> str:
         """The `system_fingerprint` of replies from that worker, or from the current ones."""

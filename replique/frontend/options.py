@@ -71,6 +71,8 @@ class Options(SamplingFields, ConstraintFields):
 
     unsupported: ClassVar[Mapping[str, str]] = REFUSED
     """Options of other servers that would change the answer, with the reason for refusing each."""
+    parses_reply: ClassVar[bool] = True
+    """If not, reasoning and tool calls stay in the text, as the model wrote them."""
 
     _path: str = PrivateAttr("")
     _given: frozenset[str] = PrivateAttr(frozenset())

@@ -47,9 +47,8 @@ class OutputReader:
         if free_text and options.stop:
             self._stops = stop_scanner(options.stop, tokenizer, shows_controls)
         self._stop_controls = controls = self._stops.token_ids if self._stops else frozenset()
-        self._parser = grammar.parse and ReplyParser(
-            grammar.parse, tokenizer, shows_controls, controls
-        )
+        parse = grammar.parse if options.parses_reply else None
+        self._parser = parse and ReplyParser(parse, tokenizer, shows_controls, controls)
         self._reasoning = grammar.reasoning
         self._keep_stop = free_text and bool(options.include_stop_str_in_output)
         self._min_tokens = options.min_tokens or 0
