@@ -1,16 +1,14 @@
-"""A worker's settings. Only the model, dtype, device and attention backend change bits."""
+"""A worker's settings. Only the model's files, dtype, device and attention backend change bits."""
 
 from dataclasses import dataclass
 from typing import Literal, get_args, get_origin, get_type_hints
 
 from replique.errors import StartupError
+from replique.runtime.model_source import ModelSource
 
 
 @dataclass(frozen=True, slots=True)
-class WorkerConfig:
-    model: str
-    """A folder or a hub id."""
-    revision: str | None = None
+class WorkerConfig(ModelSource):
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
     quantization: str | None = None
     """Detected from the checkpoint. If given, it must agree."""

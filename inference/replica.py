@@ -2,12 +2,11 @@
 
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from pathlib import Path
 
 import torch
 
 from replique.core.request import WorkerInfo
-from replique.core.vocabulary import Vocabulary, configured_eos_token_ids
+from replique.core.vocabulary import TokenizerSource, Vocabulary
 from replique.errors import Setting, StartupError
 from replique.inference.config import WorkerConfig
 from replique.inference.execution.device import choose_device, make_current
@@ -18,8 +17,8 @@ from replique.inference.execution.shard import Shard, context_length
 from replique.inference.fingerprint import worker_fingerprint
 from replique.inference.models.config import read_model_spec
 from replique.inference.models.digest import model_digest
+from replique.inference.models.overrides import warn_of_unknown_overrides
 from replique.inference.models.spec import ModelSpec
-from replique.runtime.hub import resolve_model
 from replique.runtime.versions import require_tested
 
 
@@ -27,17 +26,20 @@ class Replica:
     def __init__(self, config: WorkerConfig, progress: bool) -> None:
         dummy = config.load_format == "dummy"
         # All that can be refused is refused before the weights are downloaded.
-        self.folder = resolve_model(config.model, config.revision, weights=False)
-        model = read_model_spec(self.folder, config.dtype, config.quantization)
+        self.folder = config.model_folder(weights=False)
+        self.tokenizer_source = TokenizerSource.of(config, self.folder)
+        settings = config.dtype, config.quantization, config.hf_overrides
+        model = read_model_spec(self.folder, *settings)
+        warn_of_unknown_overrides(self.folder, config.hf_overrides)
         model.check_tp_size(config.tp_size)
         max_model_len = context_length(config, model)
         self.device = choose_device(config)
         if config.tp_size > 1:
             require_tested("torch")
         if not dummy:
-            self.folder = resolve_model(config.model, config.revision)
+            self.folder = config.model_folder(weights=True)
             # A config that names no dtype leaves it to the weights.
-            model = read_model_spec(self.folder, config.dtype, config.quantization)
+            model = read_model_spec(self.folder, *settings)
         make_current(self.device)
 
         self.group = Group()
@@ -47,7 +49,7 @@ class Replica:
         background = ThreadPoolExecutor(1)
         try:
             digest = background.submit(self._model_digest)
-            self.vocabulary = _read_vocabulary(self.folder, model)
+            self.vocabulary = _read_vocabulary(self.tokenizer_source, model)
             self.shard = shard = self._load(config, model, progress)
             self.capacity = shard.capacity
             self.runner = Runner(shard, self.followers, model.vocab_size)
@@ -119,11 +121,12 @@ class Replica:
     def _eos_token_ids(self, model: ModelSpec) -> tuple[int, ...]:
         if self.vocabulary:
             return self.vocabulary.eos_token_ids
-        return tuple(end for end in configured_eos_token_ids(self.folder) if end < model.vocab_size)
+        ends = self.tokenizer_source.model_eos_token_ids
+        return tuple(end for end in ends if end < model.vocab_size)
 
 
-def _read_vocabulary(folder: Path, model: ModelSpec) -> Vocabulary | None:
+def _read_vocabulary(source: TokenizerSource, model: ModelSpec) -> Vocabulary | None:
     """A model without a tokenizer can still turn ids into ids."""
-    if not (folder / "tokenizer.json").exists():
+    if not source.exists():
         return None
-    return Vocabulary.from_folder(folder, model.vocab_size)
+    return Vocabulary.from_folder(source.folder, model.vocab_size, source.model_eos_token_ids)

@@ -91,6 +91,7 @@ class Worker:
         self._config = config
         self._replica = replica = Replica(config, progress)
         self.info, self.folder = replica.info, replica.folder
+        self.tokenizer_source = replica.tokenizer_source
         self.failure: BaseException | None = None
 
         self._lock = threading.Lock()

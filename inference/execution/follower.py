@@ -47,7 +47,7 @@ def _follow(
     from replique.inference.models.config import read_model_spec
 
     folder = Path(config.model)
-    model = read_model_spec(folder, config.dtype, config.quantization)
+    model = read_model_spec(folder, config.dtype, config.quantization, config.hf_overrides)
     device = choose_device(config, rank)
     make_current(device)
     leader.write(STARTED)

@@ -1,14 +1,16 @@
 """From a folder's config.json to a `ModelSpec`."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from replique.errors import StartupError
+from replique.errors import Setting, StartupError
 from replique.inference.models.families import find_family
 from replique.inference.models.files import TensorFiles, TensorNames
 from replique.inference.models.formats import read_quantization
+from replique.inference.models.overrides import apply_overrides
 from replique.inference.models.spec import ModelSpec
 from replique.runtime.hub import read_json, weight_files
 
@@ -16,13 +18,17 @@ _DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torc
 
 
 def read_model_spec(
-    folder: Path, dtype: str = "auto", quantization: str | None = None
+    folder: Path,
+    dtype: str = "auto",
+    quantization: str | None = None,
+    overrides: Mapping[str, Any] | None = None,
 ) -> ModelSpec:
     """Read config.json through transformers, which knows each architecture's defaults."""
     path = folder / "config.json"
     stored = read_json(path)
     if not stored:
         raise StartupError(f"{folder} has no config.json; give a model in transformers' format.")
+    stored = apply_overrides(stored, overrides or {})
     family = find_family(stored)
     if dtype != "auto" and dtype not in _DTYPES:
         raise StartupError(f"dtype {dtype!r} is not supported; use auto, {', '.join(_DTYPES)}.")
@@ -46,6 +52,10 @@ def read_model_spec(
     except Exception as error:  # transformers' validators raise classes of their own.
         cause = f"{error} is missing" if isinstance(error, KeyError) else str(error)
         cause = " ".join(cause.split()).rstrip(".")
+        if overrides:
+            raise StartupError(
+                f"{path} is invalid with ", Setting("--hf-overrides"), f" ({cause}); correct them."
+            ) from error
         raise StartupError(f"{path} is invalid ({cause}); correct or download it again.") from error
 
 

@@ -13,9 +13,11 @@ from typing import Any
 
 from replique.cli import service as shared
 from replique.cli.parser import Parser
+from replique.core.vocabulary import TokenizerSource
 from replique.gateway.config import GatewayConfig
 from replique.gateway.workers.config import PoolConfig
 from replique.runtime.discovery import join_address
+from replique.runtime.model_source import ModelSource
 from replique.settings.flags import (
     Flag,
     addresses,
@@ -27,7 +29,7 @@ from replique.settings.flags import (
     whole_number,
 )
 from replique.settings.foreign import FOREIGN_FLAGS
-from replique.settings.model import REVISION, TEXT_FLAGS, frontend_config
+from replique.settings.model import SOURCE_FLAGS, TEXT_FLAGS, frontend_config
 
 _GATEWAY_DEFAULTS = GatewayConfig(model_names=())
 _POOL_DEFAULTS = PoolConfig()
@@ -99,7 +101,7 @@ _WORKERS = Flag(
 
 def add_arguments(parser: Parser) -> None:
     parser.add_model()
-    parser.add_flags("HTTP API", (*HTTP_FLAGS, *API_FLAGS, REVISION))
+    parser.add_flags("HTTP API", (*HTTP_FLAGS, *API_FLAGS, *SOURCE_FLAGS))
     parser.add_flags("workers", (_WORKERS, *POOL_FLAGS))
     parser.add_flags("process", (*shared.PROCESS_FLAGS, *shared.RPC_CLIENT_FLAGS))
     parser.add_foreign_flags(FOREIGN_FLAGS)
@@ -108,12 +110,11 @@ def add_arguments(parser: Parser) -> None:
 def run(arguments: Namespace) -> int:
     listen = join_address(arguments.host, arguments.port)
     with shared.service("gateway", arguments, listen) as service:
-        from replique.runtime.hub import resolve_model
-
         service.warn_if_exposed(arguments.api_key, API_KEY)
         _allow_many_connections()
-        folder = resolve_model(arguments.model, arguments.revision, weights=False)
-        service.run(_serve(service, folder, arguments))
+        source = build(ModelSource, arguments)
+        folder = source.model_folder(weights=False)
+        service.run(_serve(service, folder, TokenizerSource.of(source, folder), arguments))
     return 0
 
 
@@ -121,16 +122,19 @@ def served_names(arguments: Namespace) -> tuple[str, ...]:
     return tuple(arguments.served_model_name or [arguments.model])
 
 
-async def _serve(service: shared.Service, folder: Path, arguments: Namespace) -> None:
+async def _serve(
+    service: shared.Service, folder: Path, tokenizer: TokenizerSource, arguments: Namespace
+) -> None:
     from replique.frontend import Frontend
     from replique.gateway.app import create_app
     from replique.gateway.protocol import http_server
     from replique.gateway.workers.pool import WorkerPool
+    from replique.text.tokenizer import Tokenizer
 
-    tokenizer = "" if service.supervised else shared.tokenizer_digest(folder)
-    pool_config = build(PoolConfig, arguments, tokenizer_digest=tokenizer)
+    digest = "" if service.supervised else shared.tokenizer_digest(tokenizer)
+    pool_config = build(PoolConfig, arguments, tokenizer_digest=digest)
     pool = WorkerPool(arguments.workers, service.security, service.registry, pool_config)
-    frontend = Frontend(folder, pool, frontend_config(arguments))
+    frontend = Frontend(folder, pool, frontend_config(arguments), tokenizer=Tokenizer(*tokenizer))
     config = build(
         GatewayConfig,
         arguments,

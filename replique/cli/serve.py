@@ -17,7 +17,7 @@ from replique.runtime.discovery import join_address, listen_on
 from replique.runtime.host import available_cpus
 from replique.settings.flags import Flag, address, command_line, count, secret_variables
 from replique.settings.foreign import FOREIGN_FLAGS
-from replique.settings.model import ENGINE_FLAGS, MODEL_FLAGS, REVISION
+from replique.settings.model import ENGINE_FLAGS, MODEL_FLAGS, SOURCE_FLAGS
 
 _PROCESS_FLAGS = (*LOG_FLAGS, DRAIN_TIMEOUT, RPC_SECRET)
 _METRICS_FLAGS = (
@@ -34,7 +34,7 @@ _GRAMMAR_PODS = Flag(
 FLAGS_BY_SERVICE = {
     "grammar": POD_FLAGS,
     "worker": (*MODEL_FLAGS, *ENGINE_FLAGS, STALL_TIMEOUT),
-    "gateway": (*HTTP_FLAGS, *API_FLAGS, *POOL_FLAGS, REVISION),
+    "gateway": (*HTTP_FLAGS, *API_FLAGS, *POOL_FLAGS, *SOURCE_FLAGS),
 }
 
 

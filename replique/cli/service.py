@@ -12,7 +12,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from replique.core.vocabulary import Vocabulary
+from replique.core.vocabulary import TokenizerSource, Vocabulary
 from replique.errors import RepliqueError
 from replique.runtime.discovery import join_address, listen_on, split_address
 from replique.settings.flags import Flag, address, log_level, one_of, seconds
@@ -129,11 +129,12 @@ def service(name: str, arguments: Namespace, listen: str) -> Iterator[Service]:
         raise SystemExit(1) from error
 
 
-def tokenizer_digest(folder: Path) -> str:
+def tokenizer_digest(source: TokenizerSource) -> str:
     """A gateway compares its own with each worker's, or it might decode another model's tokens."""
-    if not (folder / "tokenizer.json").exists():
+    if not source.exists():
         return ""
-    return Vocabulary(Vocabulary.from_folder(folder).tokens, eos_token_ids=()).digest
+    tokens = Vocabulary.from_folder(source.folder, None, source.model_eos_token_ids).tokens
+    return Vocabulary(tokens, eos_token_ids=()).digest
 
 
 def _die_with_supervisor(control: socket.socket) -> None:

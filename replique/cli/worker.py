@@ -99,7 +99,7 @@ async def _serve(worker: "Worker", service: shared.Service, arguments: Namespace
     rpc = RpcServer(
         service.release_port(), service.security, service.announce_ready, MAX_COMMANDS_BYTES
     )
-    tokenizer = "" if service.supervised else shared.tokenizer_digest(worker.folder)
+    tokenizer = "" if service.supervised else shared.tokenizer_digest(worker.tokenizer_source)
     server = WorkerServer(worker, rpc, arguments.stall_timeout, tokenizer)
     await server.start()
     await server.wait_for(service.stopping)

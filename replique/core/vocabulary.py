@@ -7,16 +7,34 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 from replique.core.tokenizer_loader import LoadedTokenizer, load_tokenizer
 from replique.errors import StartupError
 from replique.runtime.hub import read_json
+from replique.runtime.model_source import ModelSource
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 _SPACE = "▁"
 # GPT-2's byte alphabet moves the bytes that do not print to the code points from 256 on.
 _TO_LATIN1 = dict(enumerate([*range(33), *range(127, 161), 173], 256))
+
+
+class TokenizerSource(NamedTuple):
+    """A model's tokenizer, which `--tokenizer` may place in another folder."""
+
+    folder: Path
+    model_eos_token_ids: tuple[int, ...]
+    """These stay the model's own. The tokenizer may add one."""
+
+    @classmethod
+    def of(cls, source: ModelSource, model_folder: Path) -> Self:
+        given = (source.hf_overrides or {}).get("eos_token_id")
+        ends = configured_eos_token_ids(model_folder) if given is None else _eos_token_ids(given)
+        return cls(source.tokenizer_folder(model_folder), ends)
+
+    def exists(self) -> bool:
+        return (self.folder / "tokenizer.json").exists()
 
 
 @dataclass(frozen=True)
@@ -26,10 +44,16 @@ class Vocabulary:
     eos_token_ids: tuple[int, ...]
 
     @classmethod
-    def from_folder(cls, folder: Path, size: int | None = None) -> "Vocabulary":
+    def from_folder(
+        cls,
+        folder: Path,
+        size: int | None = None,
+        model_eos_token_ids: tuple[int, ...] | None = None,
+    ) -> "Vocabulary":
         """Read a model folder's tokenizer. `size` is the model's, which may be padded."""
         loaded = load_tokenizer(folder)
-        decoded, ends = decode_tokens(loaded, folder), end_token_ids(loaded, folder)
+        decoded = decode_tokens(loaded, folder)
+        ends = end_token_ids(loaded, folder, model_eos_token_ids)
         size = size or len(decoded)
         decoded += [b""] * (size - len(decoded))
         tokens = tuple(b"" if index in ends else decoded[index] for index in range(size))
@@ -60,9 +84,12 @@ def decode_tokens(loaded: LoadedTokenizer, folder: Path) -> list[bytes]:
     return [decoded.get(token_id, b"") for token_id in range(max(decoded) + 1)]
 
 
-def end_token_ids(loaded: LoadedTokenizer, folder: Path) -> set[int]:
+def end_token_ids(
+    loaded: LoadedTokenizer, folder: Path, of_model: tuple[int, ...] | None = None
+) -> set[int]:
+    """The tokenizer's end token and the model's, which by default are read from `folder`."""
     own = () if loaded.eos_token_id is None else (loaded.eos_token_id,)
-    return {*configured_eos_token_ids(folder), *own}
+    return {*(configured_eos_token_ids(folder) if of_model is None else of_model), *own}
 
 
 def configured_eos_token_ids(folder: Path) -> tuple[int, ...]:
@@ -70,8 +97,15 @@ def configured_eos_token_ids(folder: Path) -> tuple[int, ...]:
     for name in ("generation_config.json", "config.json"):
         ends = read_json(folder / name).get("eos_token_id")
         if ends is not None:
-            return (ends,) if isinstance(ends, int) else tuple(ends)
+            return _eos_token_ids(ends)
     return ()
+
+
+def _eos_token_ids(value: Any) -> tuple[int, ...]:
+    ends = value if isinstance(value, list) else [value]
+    if not all(type(end) is int for end in ends):
+        raise StartupError(f"eos_token_id is {value!r}; give a token id or a list of them.")
+    return tuple(ends)
 
 
 def _piece_decoder(tokenizer: dict[str, Any], folder: Path) -> Callable[[str], bytes]:

@@ -10,14 +10,15 @@ from dataclasses import replace
 
 from replique.core.constraints import Constraint, GrammarSpec
 from replique.core.request import GenerationRequest, SamplingParams, TokenEvent, WorkerInfo
+from replique.core.vocabulary import TokenizerSource
 from replique.engine.no_tokenizer import NoTokenizer
-from replique.frontend import Frontend
+from replique.frontend import Frontend, FrontendConfig
 from replique.grammar_service.in_process import InProcessPod
 from replique.inference.config import WorkerConfig
 from replique.runtime.build_caches import use_build_caches
-from replique.runtime.hub import resolve_model
 from replique.settings.flags import build
 from replique.settings.model import frontend_config, limits
+from replique.text.tokenizer import Tokenizer
 
 
 class LocalModel:
@@ -29,7 +30,8 @@ class LocalModel:
         self.concurrency = 2 * config.max_num_seqs
         """Requests to keep submitted, so that a freed place in the batch is taken at once."""
 
-        folder = resolve_model(config.model, config.revision, weights=False)
+        self.folder = config.model_folder(weights=False)
+        self.tokenizer_source = TokenizerSource.of(config, self.folder)
 
         # These bring in torch and the kernels, which must find the build caches already placed.
         # With torch loaded, the tokenizer needs no process of its own.
@@ -38,17 +40,9 @@ class LocalModel:
         from replique.inference.worker import Worker
 
         # The frontend comes first: a bad template should not wait for the weights.
-        self.has_tokenizer = (folder / "tokenizer.json").exists()
-        seeds = random.SystemRandom() if random_seed is None else random.Random(random_seed)
-        self.tokenizer_folder = folder
+        self.has_tokenizer = self.tokenizer_source.exists()
+        self._seeds = random.SystemRandom() if random_seed is None else random.Random(random_seed)
         self._frontend_config = frontend_config(settings)
-        self._new_frontend = functools.partial(
-            Frontend,
-            folder,
-            self,
-            tokenizer=None if self.has_tokenizer else NoTokenizer(),
-            draw_seed=functools.partial(seeds.getrandbits, 53),
-        )
         self.frontend = self._new_frontend(self._frontend_config)
         self._last_override: tuple[str, Frontend] | None = None
 
@@ -87,3 +81,9 @@ class LocalModel:
 
     def close(self) -> None:
         self.worker.close()
+
+    def _new_frontend(self, config: FrontendConfig) -> Frontend:
+        source = self.tokenizer_source
+        tokenizer = Tokenizer(*source) if self.has_tokenizer else NoTokenizer(source.folder)
+        draw_seed = functools.partial(self._seeds.getrandbits, 53)
+        return Frontend(self.folder, self, config, tokenizer=tokenizer, draw_seed=draw_seed)

@@ -1,5 +1,7 @@
 """What stands in for the tokenizer of a model that has none, so that ids still give ids."""
 
+from pathlib import Path
+
 import tokenizers
 
 from replique.core.tokenizer_loader import LoadedTokenizer
@@ -12,7 +14,8 @@ NO_TOKENIZER = "needs a tokenizer, and this model's folder has no tokenizer.json
 class NoTokenizer(Tokenizer):
     """An empty vocabulary: every token decodes to nothing, and text is refused."""
 
-    def __init__(self) -> None:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
         empty = tokenizers.Tokenizer(tokenizers.models.BPE()).to_str()
         self._use(LoadedTokenizer(empty, {}, None, False), tokens=[], ends=())
 

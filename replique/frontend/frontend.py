@@ -48,14 +48,17 @@ class Frontend:
         tokenizer: Tokenizer | None = None,
         draw_seed: Callable[[], int] = random_seed,
     ) -> None:
-        """`tokenizer` replaces the folder's. `draw_seed` seeds the requests that need it."""
+        """`tokenizer` replaces the folder's, and brings its own chat template.
+
+        `draw_seed` seeds the requests that need it.
+        """
         config = config or FrontendConfig()
         self.stream = stream
         self.tokenizer = Tokenizer(folder) if tokenizer is None else tokenizer
         self._draw_seed = draw_seed
         self._defaults = model_defaults(folder) if config.sampling_defaults else {}
         template = ChatTemplate.from_folder(
-            folder, self.tokenizer.special_tokens, config.chat_template
+            self.tokenizer.folder, self.tokenizer.special_tokens, config.chat_template
         )
         self._renderer, reply = None, None
         if template is not None:

@@ -17,6 +17,7 @@ from replique.llm.inputs import PromptType
 from replique.llm.outputs import PreparedRequest, RequestOutput
 from replique.llm.requests import CallOptions, prepare_chats, prepare_prompts
 from replique.llm.sampling_params import SamplingParams
+from replique.runtime.hub import read_json
 
 Conversation = Sequence[Mapping[str, Any]]
 Params = SamplingParams | Sequence[SamplingParams] | None
@@ -70,6 +71,10 @@ class LLM(OfflineModel):
         info = self._model.info()
         self.model_config = ModelConfig(settings.model, info.max_model_len, info.vocab_size)
         self.llm_engine = SimpleNamespace(model_config=self.model_config)
+        self._default_max_tokens = None
+        if settings.sampling_defaults == "model":
+            stored = read_json(self._model.folder / "generation_config.json")
+            self._default_max_tokens = stored.get("max_new_tokens")
         self._request_ids = itertools.count()
 
     def generate(
@@ -120,7 +125,9 @@ class LLM(OfflineModel):
 
     def get_default_sampling_params(self) -> SamplingParams:
         """What a call with no `sampling_params` uses: those of generation_config.json."""
-        return SamplingParams(**self._model.frontend.sampling_defaults)
+        params = SamplingParams(**self._model.frontend.sampling_defaults)
+        params.max_tokens = self._default_max_tokens or params.max_tokens
+        return params
 
     def get_world_size(self, include_dp: bool = True) -> int:
         return self._model.config.tp_size
@@ -152,7 +159,8 @@ class LLM(OfflineModel):
 
         if not self._model.has_tokenizer:
             raise RequestError("", f"get_tokenizer {NO_TOKENIZER}.")
-        return AutoTokenizer.from_pretrained(self._model.tokenizer_folder, trust_remote_code=False)
+        folder = self._model.tokenizer_source.folder
+        return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
 
     def _call_options(self, sampling_params: Params, *others: Any) -> CallOptions:
         if sampling_params is None:

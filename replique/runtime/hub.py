@@ -11,7 +11,7 @@ import re
 from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from replique.errors import StartupError
 
@@ -33,36 +33,53 @@ _TEXT_FILES = (
     "tokenizer.json",
     "tokenizer_config.json",
 )
-_ESSENTIAL_FILES = ("config.json", "tokenizer.json", "tokenizer_config.json")
+_TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json")
 _TEMPLATES_FOLDER = "additional_chat_templates/"
 
 
-def resolve_model(model: str, revision: str | None = None, *, weights: bool = True) -> Path:
-    """The folder that holds `model`, downloading it if need be."""
+class _Repo(NamedTuple):
+    name: str
+    main_file: str
+    cache_dir: str | None
+
+
+def resolve_model(
+    model: str,
+    revision: str | None = None,
+    *,
+    weights: bool = True,
+    cache_dir: str | None = None,
+    main_file: str = "config.json",
+) -> Path:
+    """The folder that holds `model`, downloading it if need be.
+
+    `main_file` is the one that a repository must have: tokenizer.json, for a tokenizer alone.
+    """
+    repo = _Repo(model, main_file, cache_dir and os.path.expanduser(cache_dir))  # noqa: PTH111
     try:
         path = Path(os.path.expanduser(model))  # noqa: PTH111 (pathlib's fails without a home)
         if model and path.is_dir():
             return path
         if path.is_file():
-            raise StartupError(f"{model} is a file; give the folder that holds config.json.")
+            raise StartupError(f"{model} is a file; give the folder that holds {main_file}.")
         if not _HUB_ID.fullmatch(model):
             raise StartupError(f"{model!r} is neither a folder nor a hub id such as owner/name.")
-        snapshot = _cached_snapshot(model, revision)
-        if snapshot and _holds(snapshot, _expected_text(model, snapshot), weights):
+        snapshot = _cached_snapshot(repo, revision)
+        if snapshot and _holds(snapshot, _expected_text(repo, snapshot), weights):
             return snapshot
     except OSError as error:
         raise StartupError(f"{model} cannot be read ({error}); check its permissions.") from error
     try:
         # A partial snapshot is completed at its own commit, so that its files belong together.
-        return _download(model, snapshot.name if snapshot else revision, weights)
+        return _download(repo, snapshot.name if snapshot else revision, weights)
     except StartupError:
         raise
     except Exception as error:
-        problem = _explain(error, model, revision)
+        problem = _explain(error, repo, revision)
         # Other programs fetch only the files that they read, which may be enough for us too.
-        if snapshot and _holds(snapshot, _ESSENTIAL_FILES, weights):
+        if snapshot and _holds(snapshot, (main_file, *_TOKENIZER_FILES), weights):
             missing = [
-                name for name in _expected_text(model, snapshot) if not (snapshot / name).exists()
+                name for name in _expected_text(repo, snapshot) if not (snapshot / name).exists()
             ]
             logger.warning("Going on without %s, since %s", ", ".join(missing), problem)
             return snapshot
@@ -106,27 +123,31 @@ def _text_names(names: Collection[str]) -> list[str]:
     return [name for name in names if name in _TEXT_FILES or name.startswith(_TEMPLATES_FOLDER)]
 
 
-def _cached_snapshot(model: str, revision: str | None) -> Path | None:
+def _cached_snapshot(repo: _Repo, revision: str | None) -> Path | None:
     from huggingface_hub import errors, try_to_load_from_cache
 
     with suppress(errors.HFValidationError):  # The download explains a bad name.
-        if isinstance(
-            config := try_to_load_from_cache(model, "config.json", revision=revision), str
-        ):
-            return Path(config).parent
+        found = try_to_load_from_cache(repo.name, repo.main_file, repo.cache_dir, revision)
+        if isinstance(found, str):
+            return Path(found).parent
     return None
 
 
-def _expected_text(model: str, snapshot: Path) -> list[str]:
+def _expected_text(repo: _Repo, snapshot: Path) -> list[str]:
     """From the commit's file list, which recent hub clients store, or else the usual files."""
     from huggingface_hub import errors, get_cached_repo_tree
 
     with suppress(errors.CachedRepoTreeNotFoundError):
-        files = get_cached_repo_tree(model, revision=snapshot.name)
+        files = get_cached_repo_tree(repo.name, revision=snapshot.name, cache_dir=repo.cache_dir)
         names = [file.path for file in files if file.path != _LEGACY_TOKENS]
-        return ["config.json", *_text_names(names)]
+        return [repo.main_file, *_text_names(names)]
     # A program that fetched the weights also fetched the generation config, if there is one.
-    return [*_ESSENTIAL_FILES, *([] if weight_files(snapshot) else ["generation_config.json"])]
+    lacks_weights = repo.main_file == "config.json" and not weight_files(snapshot)
+    return [
+        repo.main_file,
+        *_TOKENIZER_FILES,
+        *(["generation_config.json"] if lacks_weights else []),
+    ]
 
 
 def _holds(snapshot: Path, names: Collection[str], weights: bool) -> bool:
@@ -140,30 +161,32 @@ def _holds(snapshot: Path, names: Collection[str], weights: bool) -> bool:
     return all(path.exists() for path in needed)
 
 
-def _download(model: str, revision: str | None, weights: bool) -> Path:
+def _download(repo: _Repo, revision: str | None, weights: bool) -> Path:
     from huggingface_hub import HfApi, constants, hf_hub_download, snapshot_download
 
+    model, main_file, cache_dir = repo
     listing = HfApi().model_info(model, revision=revision, timeout=constants.HF_HUB_ETAG_TIMEOUT)
     names = [file.rfilename for file in listing.siblings or ()]
-    if "config.json" not in names:
-        raise StartupError(f"{model} has no config.json; choose a model in transformers' format.")
+    if main_file not in names:
+        raise StartupError(f"{model} has no {main_file}; choose a model in transformers' format.")
     # Fetching by the revision's name records its commit in the cache, for later starts.
-    folder = Path(hf_hub_download(model, "config.json", revision=revision)).parent
-    wanted = _text_names(names)
+    folder = Path(hf_hub_download(model, main_file, revision=revision, cache_dir=cache_dir)).parent
+    wanted = ["config.json", *_text_names(names)]  # It may name the tokenizer's class.
     if weights:
         if _WEIGHTS_INDEX in names:
-            hf_hub_download(model, _WEIGHTS_INDEX, revision=folder.name)
+            hf_hub_download(model, _WEIGHTS_INDEX, revision=folder.name, cache_dir=cache_dir)
         shards = _weight_names(folder, names)
         if not shards:
             raise StartupError(f"{model} has no safetensors weights; choose a copy that has.")
         wanted += shards
-    snapshot_download(model, revision=folder.name, allow_patterns=wanted)
+    snapshot_download(model, revision=folder.name, cache_dir=cache_dir, allow_patterns=wanted)
     return folder
 
 
-def _explain(error: Exception, model: str, revision: str | None) -> str:
+def _explain(error: Exception, repo: _Repo, revision: str | None) -> str:
     from huggingface_hub import constants, errors
 
+    model = repo.name
     if isinstance(error, errors.GatedRepoError):
         return f"{model} is gated; accept its terms on the hub and set HF_TOKEN."
     if isinstance(error, errors.RevisionNotFoundError):
@@ -176,9 +199,11 @@ def _explain(error: Exception, model: str, revision: str | None) -> str:
     if isinstance(error, errors.OfflineModeIsEnabled):
         return f"{model} is not fully downloaded; unset HF_HUB_OFFLINE or give a local folder."
     if isinstance(error, OSError) and error.errno:
+        place = repo.cache_dir or constants.HF_HUB_CACHE
+        way_out = "choose" if repo.cache_dir else "set HF_HOME to"
         return (
-            f"{model} cannot be saved in {constants.HF_HUB_CACHE} ({error.strerror}); "
-            "set HF_HOME to a writable folder with enough room."
+            f"{model} cannot be saved in {place} ({error.strerror}); "
+            f"{way_out} a writable folder with enough room."
         )
     cause = str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
     return (

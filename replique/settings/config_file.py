@@ -1,5 +1,6 @@
 """vLLM's `--config` file: a YAML mapping from flags' names to their values."""
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -10,10 +11,19 @@ from replique.errors import StartupError
 _TYPED_TAGS = ("tag:yaml.org,2002:bool", "tag:yaml.org,2002:null")
 
 
+class _Loader(yaml.SafeLoader):  # type: ignore[misc]
+    """Reads 1e6 as a number, as YAML 1.2 and JSON do. PyYAML takes it for a string."""
+
+
+_Loader.add_implicit_resolver(
+    "tag:yaml.org,2002:float", re.compile(r"-?\d+(\.\d*)?[eE][-+]?\d+$"), "-0123456789"
+)
+
+
 def read_config_file(path: str) -> list[tuple[str, Any]]:
     """Each name with its value, in order and with any repeats."""
     try:
-        loader = yaml.SafeLoader(Path(path).expanduser().read_bytes())
+        loader = _Loader(Path(path).expanduser().read_bytes())
         root = loader.get_single_node()
         if root is None:
             return []
@@ -30,7 +40,7 @@ def read_config_file(path: str) -> list[tuple[str, Any]]:
         raise StartupError("this is not UTF-8 text; save it as UTF-8.") from error
 
 
-def _value(loader: yaml.SafeLoader, node: yaml.Node) -> Any:
+def _value(loader: _Loader, node: yaml.Node) -> Any:
     """A flag parses its own text. YAML would read revision 0123 as 83, and the name 3.10 as 3.1."""
     if isinstance(node, yaml.ScalarNode) and node.tag not in _TYPED_TAGS:
         return node.value

@@ -14,6 +14,7 @@ from replique.settings.flags import (
     count,
     count_or_auto,
     day,
+    json_object,
     number_between,
     one_of,
     whole_number,
@@ -54,10 +55,24 @@ def _load_format(text: str) -> str:
     return one_of("auto", "safetensors", "dummy", aliases=aliases)(text)
 
 
-REVISION = Flag("--revision", "The hub's branch, tag or commit.")
+SOURCE_FLAGS = (
+    Flag("--revision", "The hub's branch, tag or commit."),
+    Flag(
+        "--tokenizer --tokenizer-path",
+        "A folder or hub id whose tokenizer and chat template replace the model's.",
+    ),
+    Flag("--tokenizer-revision", "The same as --revision, for the tokenizer."),
+    Flag("--download-dir", "Where downloads are kept. Default: the hub's cache."),
+    Flag(
+        "--hf-overrides --json-model-override-args",
+        "Values that replace those in config.json.",
+        json_object,
+    ),
+)
+"""The fields of `ModelSource`. A gateway and its workers must be given the same."""
 
 MODEL_FLAGS = (
-    REVISION,
+    *SOURCE_FLAGS,
     Flag(
         "--dtype",
         "bfloat16, float16 or float32; auto follows the checkpoint.",

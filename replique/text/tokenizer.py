@@ -18,9 +18,11 @@ _MARKER = re.compile(r"\s*[^\w\s▁].*[^\w\s▁]\s*")
 
 
 class Tokenizer:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, model_eos_token_ids: tuple[int, ...] | None = None) -> None:
+        self.folder = folder
         loaded = load_tokenizer(folder)
-        self._use(loaded, decode_tokens(loaded, folder), end_token_ids(loaded, folder))
+        ends = end_token_ids(loaded, folder, model_eos_token_ids)
+        self._use(loaded, decode_tokens(loaded, folder), ends)
 
     def _use(self, loaded: LoadedTokenizer, tokens: list[bytes], ends: Collection[int]) -> None:
         self.digest = hashlib.sha256(

@@ -18,12 +18,14 @@ enforce-eager: true
 enable-prefix-caching: false
 disable-speculation: false
 quantization: null
+hf-overrides: {rope_scaling: {factor: 4.0}, rope_theta: 1e6}
 attention-config:
   backend: FLASHINFER
 """
 SAME_FLAGS = (
     "org/m --port 9000 -tp 2 --max-model-len 8192 --revision 0123 --served-model-name 3.10 café "
-    "--enforce-eager --no-enable-prefix-caching --attention-backend flashinfer"
+    "--enforce-eager --no-enable-prefix-caching --attention-backend flashinfer "
+    "--hf-overrides.rope_scaling.factor 4.0 --hf-overrides.rope_theta 1000000.0"
 )
 
 

@@ -58,7 +58,8 @@ def test_every_worker_setting_and_grammar_limit_has_a_flag():
 def test_serve_hands_each_service_its_settings_and_keeps_secrets_off_the_command_line():
     arguments = parse(
         f"{VLLM} --served-model-name a b --template-date 2030-01-02 --api-key hunter2 "
-        "--redis-url redis://:hunter2@127.0.0.1:1 --grammar-max-sessions 5 --max-failovers 0"
+        "--redis-url redis://:hunter2@127.0.0.1:1 --grammar-max-sessions 5 --max-failovers 0 "
+        "--tokenizer org/t --download-dir d --hf-overrides.a.b 1"
     )
     for name, flags in serve.FLAGS_BY_SERVICE.items():
         words = command_line(flags, arguments)
@@ -100,6 +101,7 @@ def test_flags_that_mean_nothing_here_get_one_line_each(capsys):
         ("m --gpu-memory-utilization 90", "between"),
         ("m --drain-timeout nan", "--drain-timeout"),
         ("m --template-date today", "YYYY-MM-DD"),
+        ("m --hf-overrides [1]", "must be a JSON object"),
         ("m --port", "--port needs a value"),
         ("m --dtype.x half", "--dtype.x takes one word"),
         ("m other", "unrecognized arguments: other"),

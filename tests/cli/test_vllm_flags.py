@@ -14,6 +14,7 @@ HONOURED = """
 --max-model-len 9000 | --max-num-batched-tokens 999 | --max-num-seqs 9 | --no-enable-prefix-caching
 --port 9 | --quantization awq | --served-model-name a | --tensor-parallel 2
 --tensor-parallel-size 2 | -tp 2 | --tool-call-parser hermes | --reasoning-parser qwen3
+--hf-overrides '{"a": 1}'
 """
 ALREADY_THE_DEFAULT = "--enable-prefix-caching | --max-model-len auto | --generation-config auto"
 NO_EFFECT = """
@@ -70,7 +71,6 @@ REFUSED = {
     "logit_bias": "--logits-processors a b",
     "in the client": "--tool-server x",
     "start again": "--enable-sleep-mode",
-    "config.json": "--hf-overrides {}",
     "each request": """
         --default-chat-template-kwargs {} | --default-chat-template-kwargs.thinking true
         --default-chat-template-kwargs.reasoning_effort low | --override-generation-config {}""",
@@ -137,3 +137,12 @@ def test_switches_have_vllms_negations(parse):
 def test_flag_of_several_values_ends_at_the_next_flag(parse):
     arguments = parse("--cudagraph-capture-sizes 1 2 --served-model-name a b -tp 2")
     assert (arguments.served_model_name, arguments.tp_size) == (["a", "b"], 2)
+
+
+def test_dotted_flags_add_up_to_one_json_object(parse):
+    arguments = parse(
+        """--hf-overrides '{"a": {"b": 1}}' --hf_overrides.a.c_d 1e6 --hf-overrides.e=32K """
+        "--hf-overrides.f+ x,y --hf-overrides.f+ z --hf-overrides.g False --hf-overrides.h yarn"
+    )
+    expected = {"a": {"b": 1, "c_d": 1e6}, "e": 32768, "f": list("xyz"), "g": False, "h": "yarn"}
+    assert arguments.hf_overrides == expected

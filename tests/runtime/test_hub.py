@@ -15,6 +15,7 @@ from huggingface_hub import constants, snapshot_download
 from replique import Engine
 from replique.errors import StartupError
 from replique.runtime.hub import resolve_model, weight_files
+from replique.runtime.model_source import ModelSource
 from tests.support.checkpoints import write_checkpoint
 
 MODEL = "team/tiny"
@@ -98,6 +99,27 @@ def state(folder):
 def test_only_the_needed_files_are_fetched(hub):
     assert names(resolve_model(MODEL, weights=False)) == TEXT
     assert names(resolve_model(MODEL)) == TEXT | SHARDS | {"model.safetensors.index.json"}
+
+
+def test_download_dir_takes_the_place_of_the_cache(hub, tmp_path):
+    source = ModelSource(MODEL, download_dir=str(tmp_path / "downloads"))
+    folder = source.model_folder(weights=True)
+    assert folder.is_relative_to(tmp_path / "downloads")
+    assert names(folder) > SHARDS
+    hub.requests.clear()
+    assert source.model_folder(weights=True) == folder
+    assert not hub.requests
+    assert not hub.cache.exists()
+
+
+def test_a_tokenizers_repository_needs_no_model(hub, tmp_path):
+    (hub.folder / "config.json").unlink()
+    source = ModelSource("another/model", "v2", tokenizer=MODEL, tokenizer_revision=NEW)
+    folder = source.tokenizer_folder(tmp_path)
+    assert (folder.name, names(folder)) == (NEW, TEXT - {"config.json"})
+    hub.requests.clear()
+    assert source.tokenizer_folder(tmp_path) == folder
+    assert not hub.requests
 
 
 @pytest.mark.parametrize("file_list", [True, False])

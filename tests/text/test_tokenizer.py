@@ -81,8 +81,8 @@ def test_a_missing_or_broken_tokenizer_stops_the_start(tmp_path, content):
         Tokenizer(tmp_path)
 
 
-def test_without_a_tokenizer_ids_decode_to_nothing_and_text_is_refused():
-    assert NoTokenizer().decode([5, 6]) == ""
-    assert NoTokenizer().label(5) == "token_id:5"
+def test_without_a_tokenizer_ids_decode_to_nothing_and_text_is_refused(tmp_path):
+    assert NoTokenizer(tmp_path).decode([5, 6]) == ""
+    assert NoTokenizer(tmp_path).label(5) == "token_id:5"
     with pytest.raises(RequestError, match="needs a tokenizer"):
-        NoTokenizer().encode("a")
+        NoTokenizer(tmp_path).encode("a")

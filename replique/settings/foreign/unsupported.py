@@ -12,14 +12,10 @@ UNSUPPORTED_FLAGS = (
         "with config.json and tokenizer.json.",
     ),
     *unsupported(
-        "--tokenizer|--tokenizer-path= --tokenizer-revision=",
-        "put tokenizer.json in the model's folder.",
-    ),
-    *unsupported("--download-dir=", "set HF_HOME to place downloads."),
-    *unsupported(
-        "--hf-overrides|--json-model-override-args= --rope-scaling= --rope-theta= "
-        "--hf-config-path= --disable-sliding-window",
-        "change config.json in a copy of the model's folder.",
+        "--rope-scaling= --rope-theta= --hf-config-path= --disable-sliding-window",
+        "set the values of config.json with ",
+        Setting("--hf-overrides"),
+        ".",
     ),
     *unsupported("--hf-token=", "set HF_TOKEN."),
     *unsupported(
