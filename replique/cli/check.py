@@ -12,7 +12,7 @@ FLAGS = (
     Flag("--api-key", "The server's key.", variable="REPLIQUE_API_KEY"),
     Flag("--requests", "Copies of the chat in each of the two rounds.", count, 100),
     Flag("--concurrency", "Threads that send at once.", count, 8),
-    Flag("--max-tokens", "The length of each reply. Longer ones part more often.", count, 64),
+    Flag("--max-tokens", "The length of each reply. Longer ones diverge more often.", count, 64),
     Flag("--timeout", "Seconds to wait for one reply.", seconds, 600.0),
 )
 

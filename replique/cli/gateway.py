@@ -141,7 +141,7 @@ async def _serve(
         model_names=served_names(arguments),
         allowed_origins=_origins(arguments.allowed_origins or ()),
     )
-    # `serve` is ready only as a whole. A gateway of its own serves plain requests without pods.
+    # Under `serve`, wait for the grammar pods too. A lone gateway can serve without them.
     ready = pool.masks_available if service.supervised else lambda: True
     app = create_app(frontend, config, ready=ready, load=pool.load, registry=service.registry)
 
@@ -166,7 +166,7 @@ async def _serve_http(server: Any, service: shared.Service, drain_timeout: float
         await service.stopping.wait()
         server.should_exit = True
         with suppress(TimeoutError):
-            await asyncio.wait_for(service.hurried.wait(), drain_timeout)
+            await asyncio.wait_for(service.forced.wait(), drain_timeout)
         for connection in list(server.server_state.connections):
             connection.transport.abort()  # Its request then ends as if the client had left.
 
@@ -176,7 +176,7 @@ async def _serve_http(server: Any, service: shared.Service, drain_timeout: float
 
 
 def _origins(words: Sequence[str]) -> tuple[str, ...]:
-    """vLLM takes them as one JSON list."""
+    """Also reads vLLM's form, which is one JSON list."""
     with suppress(ValueError):
         if len(words) == 1 and isinstance(listed := json.loads(words[0]), list):
             return tuple(map(str, listed))

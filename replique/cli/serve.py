@@ -51,10 +51,10 @@ def add_arguments(parser: Parser) -> None:
 def run(arguments: Namespace) -> int:
     public = listen_on(join_address(arguments.host, arguments.port))
     arguments.port = public.getsockname()[1]
-    # Loopback is open to every user of the machine.
+    # Any user of the machine can reach loopback, so the services always need a secret.
     arguments.rpc_secret = arguments.rpc_secret or secrets.token_urlsafe()
     use_build_caches(private=arguments.disable_disk_cache)
-    arguments.disable_disk_cache = False  # The children inherit our folder, and we remove it.
+    arguments.disable_disk_cache = False  # The children inherit our cache folder; we remove it.
 
     pod_count = arguments.grammar_pods or (2 if available_cpus() >= 8 else 1)
     worker, *pods = (listen_on("127.0.0.1:0") for _ in range(1 + pod_count))

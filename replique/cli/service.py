@@ -18,7 +18,7 @@ from replique.runtime.discovery import join_address, listen_on, split_address
 from replique.settings.flags import Flag, address, log_level, one_of, seconds
 
 READY = "ready"
-"""What a service tells `serve` once it is up. Anything else that it says is why it failed."""
+"""The line that a service sends `serve` once it is up. Any other line is an error message."""
 
 LOG_FLAGS = (
     Flag(
@@ -43,7 +43,7 @@ RPC_SERVER_FLAGS = (
     Flag("--rpc-tls-key", "The certificate's PEM key.", Path),
     Flag("--metrics-listen", "Serve Prometheus metrics on this HOST:PORT.", address),
 )
-# How `serve` hands a service its port, and a line to report on. They have no help, so are hidden.
+# `serve` passes each service its listening socket and a control socket. Neither is in --help.
 _SUPERVISION_FLAGS = (Flag("--listen-fd", "", int), Flag("--control-fd", "", int))
 PROCESS_FLAGS = (*LOG_FLAGS, DRAIN_TIMEOUT, RPC_SECRET, *_SUPERVISION_FLAGS)
 
@@ -51,7 +51,7 @@ logger = logging.getLogger(__name__)
 
 
 class Service:
-    """A process that holds its port from the start, so that a busy one is found before loading."""
+    """One service's process. It binds its port first, so a port in use fails before loading."""
 
     def __init__(self, arguments: Namespace, listen: str, control: socket.socket | None) -> None:
         from replique.runtime.observability import new_registry, serve_metrics
@@ -67,7 +67,7 @@ class Service:
         self.registry = new_registry()
         self.stopping = asyncio.Event()
         """Set by SIGTERM or SIGINT."""
-        self.hurried = asyncio.Event()
+        self.forced = asyncio.Event()
         """Set by SIGINT, or by a second signal: stop without draining."""
         self.supervised = control is not None
         self._control = control
@@ -82,7 +82,7 @@ class Service:
             logger.warning(f"{self.address} is open to anyone who can reach it; {advice}")
 
     def release_port(self) -> str:
-        """Give the port up for gRPC, which binds for itself."""
+        """Close our socket and return its address, since gRPC must bind the port itself."""
         self.listener.close()
         return self.address
 
@@ -104,7 +104,7 @@ class Service:
 
     def _on_signal(self, number: int) -> None:
         if number == signal.SIGINT or self.stopping.is_set():
-            self.hurried.set()
+            self.forced.set()
         self.stopping.set()
 
 
@@ -130,7 +130,7 @@ def service(name: str, arguments: Namespace, listen: str) -> Iterator[Service]:
 
 
 def tokenizer_digest(source: TokenizerSource) -> str:
-    """A gateway compares its own with each worker's, or it might decode another model's tokens."""
+    """A gateway compares its digest with each worker's, so it never decodes another model's ids."""
     if not source.exists():
         return ""
     tokens = Vocabulary.from_folder(source.folder, None, source.model_eos_token_ids).tokens
@@ -140,5 +140,5 @@ def tokenizer_digest(source: TokenizerSource) -> str:
 def _die_with_supervisor(control: socket.socket) -> None:
     with suppress(OSError):
         control.recv(1)  # `serve` never writes, so this returns only once it is gone.
-    # The group holds a worker's other ranks too. It is ours only if we lead it.
+    # Kill the whole process group, which holds a worker's other ranks, but only if we lead it.
     (os.killpg if os.getpgrp() == os.getpid() else os.kill)(os.getpid(), signal.SIGKILL)

@@ -1,4 +1,4 @@
-"""Runs services as child processes, which stand and fall together."""
+"""Runs services as child processes. If one exits, the others are stopped."""
 
 import os
 import selectors
@@ -23,16 +23,16 @@ class _Child:
     name: str
     process: subprocess.Popen[bytes]
     control: socket.socket
-    """The child reports on it, and kills itself when it closes."""
-    said: bytes = b""
+    """The child sends `READY` or an error on it, and kills itself once we close it."""
+    received: bytes = b""
 
     @property
     def ready(self) -> bool:
-        return self.said.startswith(f"{READY}\n".encode())
+        return self.received.startswith(f"{READY}\n".encode())
 
     @property
-    def complaint(self) -> str:
-        text = self.said.decode(errors="replace").removeprefix(f"{READY}\n")
+    def error(self) -> str:
+        text = self.received.decode(errors="replace").removeprefix(f"{READY}\n")
         return text.strip() if text.endswith("\n") else ""
 
 
@@ -50,7 +50,7 @@ class Supervisor:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        """Stop the children, last started first, so that each finishes while it has the others."""
+        """Stop the children in reverse order, so each drains while the ones it calls still run."""
         serving = all(child.ready and child.process.poll() is None for child in self._children)
         drain = serving and self._signals == [signal.SIGTERM]
         for child in reversed(self._children):
@@ -71,12 +71,12 @@ class Supervisor:
         supervision = [f"--listen-fd={descriptors[0]}", f"--control-fd={descriptors[1]}"]
         with listener, theirs:
             process = subprocess.Popen(
-                # The child imports what we do, whatever lies in the working folder.
+                # -P keeps the working folder off the child's import path.
                 [sys.executable, "-P", "-m", "replique", name, *words, *supervision],
                 env={**os.environ, **variables, "PYTHONPATH": os.pathsep.join(sys.path)},
                 stdin=subprocess.DEVNULL,
                 pass_fds=descriptors,
-                start_new_session=True,  # Ctrl-C then reaches us alone, and we keep the order.
+                start_new_session=True,  # Ctrl-C then reaches only us, and we stop them in order.
             )
         child = _Child(name, process, ours)
         self._children.append(child)
@@ -87,33 +87,35 @@ class Supervisor:
         announced = False
         while not self._signals:
             for key, _ in self._selector.select(_TICK_SECONDS):
-                self._listen_to(key.data)
+                self._read_from(key.data)
             if not announced and all(child.ready for child in self._children):
                 announced = True
                 on_ready()
 
-    def _listen_to(self, child: _Child) -> None:
-        words = child.control.recv(65536)
-        child.said += words
-        if child.complaint:
-            raise RepliqueError(child.complaint)
-        # A job scheduler signals every process at once, and a child may be the first to obey.
-        if not words and child.process.wait() != 0 and not self._signals:
-            raise RepliqueError(f"The {child.name} process {_fate(child.process.returncode)}.")
-        if not words:
+    def _read_from(self, child: _Child) -> None:
+        data = child.control.recv(65536)
+        child.received += data
+        if child.error:
+            raise RepliqueError(child.error)
+        # A job scheduler signals every process at once, so a clean exit counts as our SIGTERM.
+        if not data and child.process.wait() != 0 and not self._signals:
+            raise RepliqueError(
+                f"The {child.name} process {_describe_exit(child.process.returncode)}."
+            )
+        if not data:
             self._selector.unregister(child.control)
             self._signals += [] if self._signals else [signal.SIGTERM]
 
     def _wait(self, child: _Child, timeout: float) -> None:
         for _ in range(int(timeout / _TICK_SECONDS)):
-            if len(self._signals) > 1:  # The user has asked twice.
+            if len(self._signals) > 1:  # A second signal ends the wait.
                 return
             with suppress(subprocess.TimeoutExpired):
                 child.process.wait(_TICK_SECONDS)
                 return
 
 
-def _fate(status: int) -> str:
+def _describe_exit(status: int) -> str:
     if status == -signal.SIGKILL:
         return "was killed, perhaps for lack of memory"
     if status < 0:

@@ -103,4 +103,4 @@ async def _serve(worker: "Worker", service: shared.Service, arguments: Namespace
     server = WorkerServer(worker, rpc, arguments.stall_timeout, tokenizer)
     await server.start()
     await server.wait_for(service.stopping)
-    await server.drain(arguments.drain_timeout, service.hurried)
+    await server.drain(arguments.drain_timeout, service.forced)

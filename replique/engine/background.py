@@ -11,11 +11,11 @@ from replique.errors import UnavailableError
 
 Value = TypeVar("Value")
 
-SHUT_DOWN = "This Engine has been shut down."
+SHUT_DOWN = "This model has been shut down."
 
 
 class BackgroundLoop:
-    """Safe from any thread, also one that runs a loop itself, as a notebook's does."""
+    """Safe from any thread, even one that runs its own event loop, as in a notebook."""
 
     def __init__(self) -> None:
         self._loop = asyncio.new_event_loop()
@@ -36,15 +36,15 @@ class BackgroundLoop:
             future.cancel()
 
     def iterate(self, items: AsyncGenerator[Value, None]) -> Generator[Value, None, None]:
-        """The same items, blocking. Leaving early closes `items`."""
-        turn = asyncio.Lock()  # An interrupted step is still unwinding when the close arrives.
+        """A blocking iterator over `items`. Leaving it early closes them."""
+        stepping = asyncio.Lock()  # `close` must wait for an interrupted step to unwind.
 
         async def step() -> Value | None:
-            async with turn:
+            async with stepping:
                 return await anext(items, None)
 
         async def close() -> None:
-            async with turn:
+            async with stepping:
                 await items.aclose()
 
         try:

@@ -1,4 +1,4 @@
-"""One call's completions on their way through the model."""
+"""Runs the completions of one call, a limited number at a time."""
 
 import asyncio
 from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
@@ -65,7 +65,7 @@ class Call:
         await self.model.check_constraints(self._queued_constraints())
         indices = iter(range(len(self.completions)))
         tasks = [
-            asyncio.create_task(self._run_in_turn(indices, on_change))
+            asyncio.create_task(self._run_slot(indices, on_change))
             for _ in range(min(self.model.concurrency, len(self.completions)))
         ]
         try:
@@ -73,7 +73,7 @@ class Call:
         finally:
             await _cancel(tasks)
 
-    async def _run_in_turn(self, indices: Iterator[int], on_change: Callable[[int], None]) -> None:
+    async def _run_slot(self, indices: Iterator[int], on_change: Callable[[int], None]) -> None:
         for index in indices:
             await self._run_one(index, on_change)
 
@@ -83,7 +83,7 @@ class Call:
             await running.finish()
 
     def _queued_constraints(self) -> list[Constraint]:
-        """The constraints of completions that must wait. A bad one should fail the call at once."""
+        """Those of completions that start later, so that a bad one can fail the call at once."""
         queued = self.completions[self.model.concurrency :]
         distinct: dict[Constraint, Constraint] = {}
         for options in {id(each.options): each.options for each in queued}.values():

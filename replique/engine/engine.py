@@ -154,7 +154,7 @@ class Engine(OfflineModel):
         await call.finish(use_tqdm)
         return call.results()
 
-    # These two are methods so that a stream keeps its Engine alive.
+    # These two hold `self`, so that the Engine is not collected while its stream is read.
     def _chunks(self, call: Call) -> Generator[Result, None, None]:
         yield from self._loop.iterate(call.stream())
 

@@ -28,7 +28,7 @@ class LocalModel:
         use_build_caches(private=settings.disable_disk_cache)
         self.config = config = build(WorkerConfig, settings, max_queued_requests=None)
         self.concurrency = 2 * config.max_num_seqs
-        """Requests to keep submitted, so that a freed place in the batch is taken at once."""
+        """Requests to keep in flight. Twice the batch, so that a freed slot is filled at once."""
 
         self.folder = config.model_folder(weights=False)
         self.tokenizer_source = TokenizerSource.of(config, self.folder)

@@ -1,4 +1,4 @@
-"""What stands in for the tokenizer of a model that has none, so that ids still give ids."""
+"""The tokenizer of a model that has none, which can still turn token ids into token ids."""
 
 from pathlib import Path
 

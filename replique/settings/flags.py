@@ -32,10 +32,11 @@ class Flag:
     default: Any = None
     value: Any = True
     setting: str = ""
-    """The attribute that it sets, where that is not named after it."""
+    """The attribute that it sets, if that differs from the flag's name."""
     variable: str = ""
     """The environment variable that may hold it, for a secret."""
     many: bool = False
+    """Whether it takes several values."""
 
     @property
     def name(self) -> str:
@@ -81,7 +82,7 @@ def secret_variables(flags: Iterable[Flag], arguments: Namespace) -> dict[str, s
 
 
 def build(config: type[Config], arguments: Namespace, prefix: str = "", **given: Any) -> Config:
-    """A dataclass whose fields are the arguments of the same names, but for those `given`."""
+    """Fill a dataclass from the arguments that have its fields' names, or from `given`."""
     names = (field.name for field in dataclasses.fields(config))  # type: ignore[arg-type]
     prefix = prefix.replace("-", "_")
     taken = {name: getattr(arguments, prefix + name) for name in names if name not in given}

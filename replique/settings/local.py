@@ -6,7 +6,7 @@ from replique.settings.model import ENGINE_FLAGS, LIMIT_FLAGS, MODEL_FLAGS, TEXT
 LOCAL_MODEL_FLAGS = (
     *MODEL_FLAGS,
     *TEXT_FLAGS,
-    # Its one caller paces itself, and would only lose work to a full queue.
+    # A local caller limits its own requests, so the queue needs no limit.
     *(flag for flag in ENGINE_FLAGS if flag.dest != "max_queued_requests"),
     *LIMIT_FLAGS,
 )
