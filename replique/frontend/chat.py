@@ -7,7 +7,7 @@ from typing import Annotated, Any, NamedTuple
 
 from pydantic import Field
 
-from replique.errors import RequestError
+from replique.errors import RequestError, Setting, StartupError
 from replique.frontend.effort import EffortVariables
 from replique.frontend.fields import Fields, Flag, Text
 from replique.frontend.json_limits import check_json_texts
@@ -62,6 +62,7 @@ class ChatRenderer:
         reply_format: ReplyFormat,
         today: date | None,
         separates_reasoning: bool,
+        default_variables: Mapping[str, Any],
     ) -> None:
         """`separates_reasoning` is for the requests that say nothing of reasoning."""
         self._escape = tokenizer.escape
@@ -70,6 +71,11 @@ class ChatRenderer:
         self._format = reply_format
         self._effort = EffortVariables(template)
         self._today = today
+        for name in sorted(default_variables.keys() & {*_RESERVED_VARIABLES, "template_date"}):
+            raise StartupError(
+                Setting("--default-chat-template-kwargs"), f" cannot set {name}; the server does."
+            )
+        self._default_variables = dict(default_variables)
         self._escape_markers = tokenizer.escaper(self._own_text())
         self._separates_reasoning = separates_reasoning
 
@@ -141,7 +147,7 @@ class ChatRenderer:
                 tools,
                 add_generation_prompt=opens_reply,
                 today=_date(kwargs) or self._today,
-                variables=self._escape(_variables(chat, effort)),
+                variables=self._escape(self._default_variables | _variables(chat, effort)),
             )
         except TemplateRefusal as error:
             raise RequestError(field, f"the model's chat template refuses them: {error}") from None

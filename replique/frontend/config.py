@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from datetime import date
+from typing import Any
 
 
 @dataclass(frozen=True, slots=True)
@@ -16,3 +17,7 @@ class FrontendConfig:
     """The date that templates print as today's. None is a fixed default."""
     sampling_defaults: bool = True
     """Whether options that a request leaves out come from generation_config.json."""
+    override_generation_config: dict[str, Any] | None = None
+    """Sampling defaults that replace those."""
+    default_chat_template_kwargs: dict[str, Any] | None = None
+    """Template variables for the requests that do not set them."""

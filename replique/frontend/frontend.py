@@ -17,7 +17,12 @@ from replique.frontend.completion import Completion, Delta
 from replique.frontend.config import FrontendConfig
 from replique.frontend.generation import Generation
 from replique.frontend.options import LogprobOptions, Options
-from replique.frontend.sampling import model_defaults, random_seed, sampling_params
+from replique.frontend.sampling import (
+    model_defaults,
+    overridden_defaults,
+    random_seed,
+    sampling_params,
+)
 from replique.frontend.text_limits import check_overlong_text, check_prompt_text
 from replique.frontend.truncation import drop_oldest_turns, room_for_turns, truncate_tokens
 from replique.runtime.hub import read_json
@@ -57,6 +62,7 @@ class Frontend:
         self.tokenizer = Tokenizer(folder) if tokenizer is None else tokenizer
         self._draw_seed = draw_seed
         self._defaults = model_defaults(folder) if config.sampling_defaults else {}
+        self._defaults |= overridden_defaults(config.override_generation_config or {})
         template = ChatTemplate.from_folder(
             self.tokenizer.folder, self.tokenizer.special_tokens, config.chat_template
         )
@@ -66,7 +72,12 @@ class Frontend:
             reply_format = choose_format(template, self.tokenizer, *parsers)
             separates = config.reasoning_parser is not None or _always_has_parts(folder)
             self._renderer = ChatRenderer(
-                self.tokenizer, template, reply_format, config.template_date, separates
+                self.tokenizer,
+                template,
+                reply_format,
+                config.template_date,
+                separates,
+                config.default_chat_template_kwargs or {},
             )
             reasoning = reply_format.reasoning
             reply = reply_format.name, reasoning and (reasoning.texts, separates)
@@ -79,6 +90,7 @@ class Frontend:
             str(config.template_date),
             reply,
             self._defaults,
+            *filter(None, [config.default_chat_template_kwargs]),
         )
 
     @property

@@ -9,7 +9,7 @@ from typing import Any
 from replique.core.request import SAMPLING_OPTIONS, GenerationRequest, SamplingParams, WorkerInfo
 from replique.core.shared import SharedDict
 from replique.core.validation import check_range, output_limit
-from replique.errors import RequestError, StartupError
+from replique.errors import RequestError, Setting, StartupError
 from replique.frontend.options import LogprobOptions, Options
 from replique.runtime.hub import read_json
 
@@ -20,11 +20,28 @@ def model_defaults(folder: Path) -> dict[str, Any]:
     config = read_json(path)
     names = [name for name, option in SAMPLING_OPTIONS.items() if option.model_default]
     try:
-        defaults = _given(Options.parse({name: config.get(name) for name in names}))
-        for name, value in _without_off(defaults).items():
-            check_range(name, value, SAMPLING_OPTIONS[name])
+        return _checked({name: config.get(name) for name in names})
     except RequestError as error:
         raise StartupError(f"{path} is wrong ({error}); correct it.") from error
+
+
+def overridden_defaults(overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """The options of `--override-generation-config`."""
+    names = [name for name, option in SAMPLING_OPTIONS.items() if option.model_default]
+    names += ["frequency_penalty", "presence_penalty"]
+    given = {name: value for name, value in overrides.items() if value is not None}
+    try:
+        for name in sorted(given.keys() - names):
+            raise RequestError(name, f"is not one of {', '.join(names)}; send it with each request")
+        return _checked(given)
+    except RequestError as error:
+        raise StartupError(Setting("--override-generation-config"), f": {error}.") from error
+
+
+def _checked(values: Mapping[str, Any]) -> dict[str, Any]:
+    defaults = _given(Options.parse(values))
+    for name, value in _without_off(defaults).items():
+        check_range(name, value, SAMPLING_OPTIONS[name])
     return defaults
 
 

@@ -197,6 +197,16 @@ TEXT_FLAGS = (
         one_of("model", "openai", aliases={"auto": "model", "vllm": "openai"}),
         "model",
     ),
+    Flag(
+        "--override-generation-config",
+        "Sampling defaults that replace those in generation_config.json.",
+        json_object,
+    ),
+    Flag(
+        "--default-chat-template-kwargs",
+        "Template variables, such as enable_thinking, for requests that do not set them.",
+        json_object,
+    ),
 )
 
 LIMIT_FLAGS = tuple(

@@ -14,7 +14,9 @@ HONOURED = """
 --max-model-len 9000 | --max-num-batched-tokens 999 | --max-num-seqs 9 | --no-enable-prefix-caching
 --port 9 | --quantization awq | --served-model-name a | --tensor-parallel 2
 --tensor-parallel-size 2 | -tp 2 | --tool-call-parser hermes | --reasoning-parser qwen3
---hf-overrides '{"a": 1}'
+--hf-overrides '{"a": 1}' | --override-generation-config '{"top_k": 1}'
+--default-chat-template-kwargs '{"a": 1}' | --default-chat-template-kwargs.thinking true
+--default-chat-template-kwargs.reasoning_effort low
 """
 ALREADY_THE_DEFAULT = "--enable-prefix-caching | --max-model-len auto | --generation-config auto"
 NO_EFFECT = """
@@ -71,9 +73,6 @@ REFUSED = {
     "logit_bias": "--logits-processors a b",
     "in the client": "--tool-server x",
     "start again": "--enable-sleep-mode",
-    "each request": """
-        --default-chat-template-kwargs {} | --default-chat-template-kwargs.thinking true
-        --default-chat-template-kwargs.reasoning_effort low | --override-generation-config {}""",
 }
 
 

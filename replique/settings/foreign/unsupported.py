@@ -137,10 +137,6 @@ UNSUPPORTED_FLAGS = (
         ".",
     ),
     *unsupported(
-        "--default-chat-template-kwargs= --override-generation-config=",
-        "send them with each request.",
-    ),
-    *unsupported(
         "--fingerprint-mode= --fingerprint-value=",
         "system_fingerprint always covers whatever can change a reply; drop it.",
     ),

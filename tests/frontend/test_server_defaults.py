@@ -1,0 +1,48 @@
+"""Defaults that flags give to every request, and that a request may replace."""
+
+import pytest
+
+from replique.errors import StartupError
+from replique.frontend import Chat, Frontend, FrontendConfig, Options
+from tests.support.checkpoints import write_tokenizer
+from tests.support.offline import user
+from tests.support.scripted import ScriptedStream
+
+TEMPLATE = "{{ messages[0].content }} {{ mood }} {{ tone }}"
+
+
+@pytest.fixture(scope="module")
+def frontend(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("defaults")
+    write_tokenizer(folder)
+    (folder / "generation_config.json").write_text('{"temperature": 0.5, "top_k": 9}')
+    return lambda **config: Frontend(folder, ScriptedStream(), FrontendConfig(TEMPLATE, **config))
+
+
+def test_template_variables(frontend):
+    ours = frontend(default_chat_template_kwargs={"mood": "calm", "tone": "dry"})
+    chat = Chat.parse({"messages": user("Hi"), "chat_template_kwargs": {"tone": "warm"}})
+    assert ours.render_chat(chat).prompt == "Hi calm warm"
+    assert ours.fingerprint() != frontend().fingerprint()
+
+
+def test_sampling_options(frontend):
+    overrides = {"top_k": 3, "top_p": 0.5, "presence_penalty": 1, "max_new_tokens": None}
+    ours = frontend(override_generation_config=overrides)
+    sampling = ours.prepare(["Hi"], Options.parse({"top_p": 0.9}))[0].sampling
+    assert (sampling.temperature, sampling.top_k, sampling.top_p) == (0.5, 3, 0.9)
+    assert sampling.presence_penalty == 1
+    assert ours.fingerprint() != frontend().fingerprint()
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ({"override_generation_config": {"max_new_tokens": 9}}, "config: max_new_tokens: is not"),
+        ({"override_generation_config": {"top_p": 2}}, "config: top_p: must be between"),
+        ({"default_chat_template_kwargs": {"tools": []}}, "kwargs cannot set tools"),
+    ],
+)
+def test_wrong_default_stops_start_up(frontend, config, message):
+    with pytest.raises(StartupError, match=message):
+        frontend(**config)
