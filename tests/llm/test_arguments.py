@@ -37,6 +37,7 @@ HONOURED = {
     "logit_bias": {5: 1},
     "truncate_prompt_tokens": 5,
     "finish_within_limit": True,
+    "thinking_token_budget": 5,
 }
 HARMLESS = {
     "flat_logprobs": True,
@@ -54,7 +55,6 @@ REFUSED = {
     "allowed_token_ids": [5],
     "extra_args": {"a": 1},
     "bad_words": ["a"],
-    "thinking_token_budget": 5,
     "repetition_detection": object(),
     "trace_decode_token_ids": [5],
 }
