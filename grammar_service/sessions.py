@@ -38,6 +38,15 @@ class _Session:
     """Its last call was slow, so the next goes straight to the background."""
     reserved: int = 0
     """For a background call and its answer, until the next call shows that both are gone."""
+    is_answered: bool = False
+
+
+def _with_warnings(state: _Session, outcome: Outcome) -> Outcome:
+    """The first answer that a session is sent carries its grammar's warnings."""
+    if state.is_answered or state.matcher is None or not isinstance(outcome, Answer):
+        return outcome
+    state.is_answered = True
+    return outcome._replace(warnings=state.matcher.grammar.warnings)
 
 
 class SessionGroup:
@@ -120,7 +129,7 @@ class SessionGroup:
             except Interrupted:
                 pass
             else:
-                return self._finish(state, outcome)
+                return _with_warnings(state, self._finish(state, outcome))
         try:
             self._submit(state, self._reserve(state, call))
         except UnavailableError as error:
@@ -175,7 +184,7 @@ class SessionGroup:
             return []
         outcome = self._finish(state, outcome)
         if then is None or isinstance(outcome, Failure):
-            return [outcome]
+            return [_with_warnings(state, outcome)]
         self._submit(state, then)
         return []
 

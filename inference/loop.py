@@ -79,6 +79,7 @@ class StepLoop:
             if not sequence.finished:
                 self.scheduler.add(sequence)
                 event = TokenEvent(sequence.request.request_id, fingerprint=self.fingerprint)
+                event.warnings = self.masks.warnings(sequence)
                 events.append((sequence, event))
         return events
 

@@ -30,6 +30,8 @@ MAX_VOCABULARY_SIZE = 2**20
 MAX_VOCABULARY_BYTES = 6 * 2**20
 MAX_TOKEN_BYTES = 4096
 
+_SCHEMA_FLAGS = ("listed_keys_only", "plain_integers", "any_key_order", "relax")
+
 _Part = TypeVar("_Part")
 
 
@@ -83,11 +85,11 @@ def vocabulary_from_message(message: messages.Vocabulary) -> Vocabulary:
 def _write(constraint: Constraint, message: messages.Constraint, depth: int) -> None:
     _check_depth(depth)
     match constraint:
-        case JsonSchema(source, field, listed_keys_only, plain_integers):
+        case JsonSchema(source, field):
             message.json_schema.source = _text(field, source)
             message.json_schema.field = field
-            message.json_schema.listed_keys_only = listed_keys_only
-            message.json_schema.plain_integers = plain_integers
+            for flag in _SCHEMA_FLAGS:
+                setattr(message.json_schema, flag, getattr(constraint, flag))
         case Regex(pattern, field):
             message.regex.pattern = _text(field, pattern)
             message.regex.field = field
@@ -133,7 +135,8 @@ def _read(message: messages.Constraint, depth: int) -> Constraint:
         case "json_schema":
             schema = message.json_schema
             field = _field(schema, "schema")
-            return JsonSchema(schema.source, field, schema.listed_keys_only, schema.plain_integers)
+            flags = {flag: getattr(schema, flag) for flag in _SCHEMA_FLAGS}
+            return JsonSchema(schema.source, field, **flags)
         case "regex":
             return Regex(message.regex.pattern, _field(message.regex, "regex"))
         case "choice":

@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1creplique/proto/grammar.proto\x12\x13replique.grammar.v1\"\xa2\x01\n\x0bGrammarSpec\x12\x33\n\nconstraint\x18\x01 \x01(\x0b\x32\x1f.replique.grammar.v1.Constraint\x12\x1a\n\rfinish_within\x18\x02 \x01(\rH\x00\x88\x01\x01\x12\x1c\n\x0fthinking_budget\x18\x03 \x01(\rH\x01\x88\x01\x01\x42\x10\n\x0e_finish_withinB\x12\n\x10_thinking_budget\"\xee\x03\n\nConstraint\x12\x36\n\x0bjson_schema\x18\x01 \x01(\x0b\x32\x1f.replique.grammar.v1.JsonSchemaH\x00\x12+\n\x05regex\x18\x02 \x01(\x0b\x32\x1a.replique.grammar.v1.RegexH\x00\x12-\n\x06\x63hoice\x18\x03 \x01(\x0b\x32\x1b.replique.grammar.v1.ChoiceH\x00\x12)\n\x04\x65\x62nf\x18\t \x01(\x0b\x32\x19.replique.grammar.v1.EbnfH\x00\x12\x17\n\rcontrol_token\x18\x04 \x01(\rH\x00\x12\x32\n\x06\x63oncat\x18\x05 \x01(\x0b\x32 .replique.grammar.v1.ConstraintsH\x00\x12\x32\n\x06\x65ither\x18\x06 \x01(\x0b\x32 .replique.grammar.v1.ConstraintsH\x00\x12\x31\n\x06repeat\x18\x07 \x01(\x0b\x32\x1f.replique.grammar.v1.ConstraintH\x00\x12\x32\n\tfree_text\x18\x08 \x01(\x0b\x32\x1d.replique.grammar.v1.FreeTextH\x00\x12\x31\n\x08thinking\x18\x0c \x01(\x0b\x32\x1d.replique.grammar.v1.ThinkingH\x00\x42\x06\n\x04kind\"=\n\x0b\x43onstraints\x12.\n\x05parts\x18\x01 \x03(\x0b\x32\x1f.replique.grammar.v1.Constraint\"l\n\nJsonSchema\x12\x0e\n\x06source\x18\x01 \x01(\t\x12\x12\n\x05\x66ield\x18\x02 \x01(\tH\x00\x88\x01\x01\x12\x18\n\x10listed_keys_only\x18\x03 \x01(\x08\x12\x16\n\x0eplain_integers\x18\x04 \x01(\x08\x42\x08\n\x06_field\"6\n\x05Regex\x12\x0f\n\x07pattern\x18\x01 \x01(\t\x12\x12\n\x05\x66ield\x18\x02 \x01(\tH\x00\x88\x01\x01\x42\x08\n\x06_field\"7\n\x06\x43hoice\x12\x0f\n\x07options\x18\x01 \x03(\t\x12\x12\n\x05\x66ield\x18\x02 \x01(\tH\x00\x88\x01\x01\x42\x08\n\x06_field\"L\n\x04\x45\x62nf\x12\x0e\n\x06source\x18\x01 \x01(\t\x12\x12\n\x05\x66ield\x18\x02 \x01(\tH\x00\x88\x01\x01\x12\x16\n\x0e\x61s_json_string\x18\x03 \x01(\x08\x42\x08\n\x06_field\"m\n\x08\x46reeText\x12\x0e\n\x04text\x18\x01 \x01(\tH\x00\x12\x17\n\rcontrol_token\x18\x02 \x01(\rH\x00\x12-\n\x04then\x18\x03 \x01(\x0b\x32\x1f.replique.grammar.v1.ConstraintB\t\n\x07trigger\"\xb1\x01\n\x08Thinking\x12\x11\n\tstart_ids\x18\x01 \x03(\r\x12\x0f\n\x07\x65nd_ids\x18\x02 \x03(\r\x12\r\n\x05leads\x18\x03 \x03(\t\x12\x32\n\tseparator\x18\x04 \x01(\x0b\x32\x1f.replique.grammar.v1.Constraint\x12-\n\x04then\x18\x05 \x01(\x0b\x32\x1f.replique.grammar.v1.Constraint\x12\x0f\n\x07may_end\x18\x06 \x01(\x08\"\xa8\x01\n\rWorkerMessage\x12+\n\x05hello\x18\x01 \x01(\x0b\x32\x1a.replique.grammar.v1.HelloH\x00\x12\x35\n\nvocabulary\x18\x02 \x01(\x0b\x32\x1f.replique.grammar.v1.VocabularyH\x00\x12+\n\x05\x63\x61lls\x18\x03 \x01(\x0b\x32\x1a.replique.grammar.v1.CallsH\x00\x42\x06\n\x04kind\"\xa9\x01\n\nPodMessage\x12/\n\x07welcome\x18\x01 \x01(\x0b\x32\x1c.replique.grammar.v1.WelcomeH\x00\x12/\n\x07\x61nswers\x18\x02 \x01(\x0b\x32\x1c.replique.grammar.v1.AnswersH\x00\x12\x31\n\x08\x64raining\x18\x03 \x01(\x0b\x32\x1d.replique.grammar.v1.DrainingH\x00\x42\x06\n\x04kind\"J\n\x05Hello\x12\x17\n\x0fgrammar_version\x18\x01 \x01(\t\x12\x19\n\x11vocabulary_digest\x18\x02 \x01(\t\x12\r\n\x05slots\x18\x03 \x01(\r\"<\n\x07Welcome\x12\x17\n\x0fgrammar_version\x18\x01 \x01(\t\x12\x18\n\x10needs_vocabulary\x18\x02 \x01(\x08\"\n\n\x08\x44raining\"G\n\nVocabulary\x12\x11\n\tspellings\x18\x01 \x01(\x0c\x12\x0f\n\x07lengths\x18\x02 \x03(\r\x12\x15\n\reos_token_ids\x18\x03 \x03(\r\"\xb3\x01\n\x05\x43\x61lls\x12(\n\x05opens\x18\x01 \x03(\x0b\x32\x19.replique.grammar.v1.Open\x12\x10\n\x08sessions\x18\x02 \x03(\x04\x12\x14\n\x0ctoken_counts\x18\x03 \x03(\r\x12\x14\n\x0c\x64raft_counts\x18\x04 \x03(\r\x12\x12\n\nmax_forced\x18\x05 \x03(\r\x12\x0e\n\x06tokens\x18\x06 \x03(\r\x12\x0e\n\x06\x64rafts\x18\x07 \x03(\r\x12\x0e\n\x06\x63losed\x18\x08 \x03(\x04\"e\n\x04Open\x12\x0f\n\x07session\x18\x01 \x01(\x04\x12\x0c\n\x04spec\x18\x02 \x01(\x0c\x12\x12\n\nrequest_id\x18\x03 \x01(\t\x12\x19\n\x0csame_spec_as\x18\x04 \x01(\rH\x00\x88\x01\x01\x42\x0f\n\r_same_spec_as\"\xd3\x01\n\x07\x41nswers\x12\x10\n\x08sessions\x18\x01 \x03(\x04\x12\x14\n\x0c\x64raft_counts\x18\x02 \x03(\r\x12\x0e\n\x06\x64rafts\x18\x03 \x03(\r\x12\r\n\x05slots\x18\x04 \x03(\r\x12\x10\n\x08\x63omplete\x18\x05 \x03(\x08\x12\x0f\n\x07steered\x18\x06 \x03(\x08\x12.\n\x06writes\x18\x07 \x03(\x0b\x32\x1e.replique.grammar.v1.SlotWrite\x12.\n\x08\x66\x61ilures\x18\x08 \x03(\x0b\x32\x1c.replique.grammar.v1.Failure\"+\n\tSlotWrite\x12\x10\n\x08position\x18\x01 \x01(\r\x12\x0c\n\x04mask\x18\x02 \x01(\x0c\"\xb0\x01\n\x07\x46\x61ilure\x12\x0f\n\x07session\x18\x01 \x01(\x04\x12/\n\x04kind\x18\x02 \x01(\x0e\x32!.replique.grammar.v1.Failure.Kind\x12\r\n\x05\x66ield\x18\x03 \x01(\t\x12\x0e\n\x06reason\x18\x04 \x01(\t\"D\n\x04Kind\x12\x14\n\x10KIND_UNSPECIFIED\x10\x00\x12\x10\n\x0cKIND_REFUSED\x10\x01\x12\x14\n\x10KIND_UNAVAILABLE\x10\x02\x32[\n\x07Grammar\x12P\n\x05Masks\x12\".replique.grammar.v1.WorkerMessage\x1a\x1f.replique.grammar.v1.PodMessage(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1creplique/proto/grammar.proto\x12\x13replique.grammar.v1\"\xa2\x01\n\x0bGrammarSpec\x12\x33\n\nconstraint\x18\x01 \x01(\x0b\x32\x1f.replique.grammar.v1.Constraint\x12\x1a\n\rfinish_within\x18\x02 \x01(\rH\x00\x88\x01\x01\x12\x1c\n\x0fthinking_budget\x18\x03 \x01(\rH\x01\x88\x01\x01\x42\x10\n\x0e_finish_withinB\x12\n\x10_thinking_budget\"\xee\x03\n\nConstraint\x12\x36\n\x0bjson_schema\x18\x01 \x01(\x0b\x32\x1f.replique.grammar.v1.JsonSchemaH\x00\x12+\n\x05regex\x18\x02 \x01(\x0b\x32\x1a.replique.grammar.v1.RegexH\x00\x12-\n\x06\x63hoice\x18\x03 \x01(\x0b\x32\x1b.replique.grammar.v1.ChoiceH\x00\x12)\n\x04\x65\x62nf\x18\t \x01(\x0b\x32\x19.replique.grammar.v1.EbnfH\x00\x12\x17\n\rcontrol_token\x18\x04 \x01(\rH\x00\x12\x32\n\x06\x63oncat\x18\x05 \x01(\x0b\x32 .replique.grammar.v1.ConstraintsH\x00\x12\x32\n\x06\x65ither\x18\x06 \x01(\x0b\x32 .replique.grammar.v1.ConstraintsH\x00\x12\x31\n\x06repeat\x18\x07 \x01(\x0b\x32\x1f.replique.grammar.v1.ConstraintH\x00\x12\x32\n\tfree_text\x18\x08 \x01(\x0b\x32\x1d.replique.grammar.v1.FreeTextH\x00\x12\x31\n\x08thinking\x18\x0c \x01(\x0b\x32\x1d.replique.grammar.v1.ThinkingH\x00\x42\x06\n\x04kind\"=\n\x0b\x43onstraints\x12.\n\x05parts\x18\x01 \x03(\x0b\x32\x1f.replique.grammar.v1.Constraint\"\x92\x01\n\nJsonSchema\x12\x0e\n\x06source\x18\x01 \x01(\t\x12\x12\n\x05\x66ield\x18\x02 \x01(\tH\x00\x88\x01\x01\x12\x18\n\x10listed_keys_only\x18\x03 \x01(\x08\x12\x16\n\x0eplain_integers\x18\x04 \x01(\x08\x12\x15\n\rany_key_order\x18\x05 \x01(\x08\x12\r\n\x05relax\x18\x06 \x01(\x08\x42\x08\n\x06_field\"6\n\x05Regex\x12\x0f\n\x07pattern\x18\x01 \x01(\t\x12\x12\n\x05\x66ield\x18\x02 \x01(\tH\x00\x88\x01\x01\x42\x08\n\x06_field\"7\n\x06\x43hoice\x12\x0f\n\x07options\x18\x01 \x03(\t\x12\x12\n\x05\x66ield\x18\x02 \x01(\tH\x00\x88\x01\x01\x42\x08\n\x06_field\"L\n\x04\x45\x62nf\x12\x0e\n\x06source\x18\x01 \x01(\t\x12\x12\n\x05\x66ield\x18\x02 \x01(\tH\x00\x88\x01\x01\x12\x16\n\x0e\x61s_json_string\x18\x03 \x01(\x08\x42\x08\n\x06_field\"m\n\x08\x46reeText\x12\x0e\n\x04text\x18\x01 \x01(\tH\x00\x12\x17\n\rcontrol_token\x18\x02 \x01(\rH\x00\x12-\n\x04then\x18\x03 \x01(\x0b\x32\x1f.replique.grammar.v1.ConstraintB\t\n\x07trigger\"\xb1\x01\n\x08Thinking\x12\x11\n\tstart_ids\x18\x01 \x03(\r\x12\x0f\n\x07\x65nd_ids\x18\x02 \x03(\r\x12\r\n\x05leads\x18\x03 \x03(\t\x12\x32\n\tseparator\x18\x04 \x01(\x0b\x32\x1f.replique.grammar.v1.Constraint\x12-\n\x04then\x18\x05 \x01(\x0b\x32\x1f.replique.grammar.v1.Constraint\x12\x0f\n\x07may_end\x18\x06 \x01(\x08\"\xa8\x01\n\rWorkerMessage\x12+\n\x05hello\x18\x01 \x01(\x0b\x32\x1a.replique.grammar.v1.HelloH\x00\x12\x35\n\nvocabulary\x18\x02 \x01(\x0b\x32\x1f.replique.grammar.v1.VocabularyH\x00\x12+\n\x05\x63\x61lls\x18\x03 \x01(\x0b\x32\x1a.replique.grammar.v1.CallsH\x00\x42\x06\n\x04kind\"\xa9\x01\n\nPodMessage\x12/\n\x07welcome\x18\x01 \x01(\x0b\x32\x1c.replique.grammar.v1.WelcomeH\x00\x12/\n\x07\x61nswers\x18\x02 \x01(\x0b\x32\x1c.replique.grammar.v1.AnswersH\x00\x12\x31\n\x08\x64raining\x18\x03 \x01(\x0b\x32\x1d.replique.grammar.v1.DrainingH\x00\x42\x06\n\x04kind\"J\n\x05Hello\x12\x17\n\x0fgrammar_version\x18\x01 \x01(\t\x12\x19\n\x11vocabulary_digest\x18\x02 \x01(\t\x12\r\n\x05slots\x18\x03 \x01(\r\"<\n\x07Welcome\x12\x17\n\x0fgrammar_version\x18\x01 \x01(\t\x12\x18\n\x10needs_vocabulary\x18\x02 \x01(\x08\"\n\n\x08\x44raining\"G\n\nVocabulary\x12\x11\n\tspellings\x18\x01 \x01(\x0c\x12\x0f\n\x07lengths\x18\x02 \x03(\r\x12\x15\n\reos_token_ids\x18\x03 \x03(\r\"\xb3\x01\n\x05\x43\x61lls\x12(\n\x05opens\x18\x01 \x03(\x0b\x32\x19.replique.grammar.v1.Open\x12\x10\n\x08sessions\x18\x02 \x03(\x04\x12\x14\n\x0ctoken_counts\x18\x03 \x03(\r\x12\x14\n\x0c\x64raft_counts\x18\x04 \x03(\r\x12\x12\n\nmax_forced\x18\x05 \x03(\r\x12\x0e\n\x06tokens\x18\x06 \x03(\r\x12\x0e\n\x06\x64rafts\x18\x07 \x03(\r\x12\x0e\n\x06\x63losed\x18\x08 \x03(\x04\"e\n\x04Open\x12\x0f\n\x07session\x18\x01 \x01(\x04\x12\x0c\n\x04spec\x18\x02 \x01(\x0c\x12\x12\n\nrequest_id\x18\x03 \x01(\t\x12\x19\n\x0csame_spec_as\x18\x04 \x01(\rH\x00\x88\x01\x01\x42\x0f\n\r_same_spec_as\"\x84\x02\n\x07\x41nswers\x12\x10\n\x08sessions\x18\x01 \x03(\x04\x12\x14\n\x0c\x64raft_counts\x18\x02 \x03(\r\x12\x0e\n\x06\x64rafts\x18\x03 \x03(\r\x12\r\n\x05slots\x18\x04 \x03(\r\x12\x10\n\x08\x63omplete\x18\x05 \x03(\x08\x12\x0f\n\x07steered\x18\x06 \x03(\x08\x12.\n\x06writes\x18\x07 \x03(\x0b\x32\x1e.replique.grammar.v1.SlotWrite\x12.\n\x08\x66\x61ilures\x18\x08 \x03(\x0b\x32\x1c.replique.grammar.v1.Failure\x12/\n\x08warnings\x18\t \x03(\x0b\x32\x1d.replique.grammar.v1.Warnings\".\n\x08Warnings\x12\x10\n\x08position\x18\x01 \x01(\r\x12\x10\n\x08warnings\x18\x02 \x03(\t\"+\n\tSlotWrite\x12\x10\n\x08position\x18\x01 \x01(\r\x12\x0c\n\x04mask\x18\x02 \x01(\x0c\"\xb0\x01\n\x07\x46\x61ilure\x12\x0f\n\x07session\x18\x01 \x01(\x04\x12/\n\x04kind\x18\x02 \x01(\x0e\x32!.replique.grammar.v1.Failure.Kind\x12\r\n\x05\x66ield\x18\x03 \x01(\t\x12\x0e\n\x06reason\x18\x04 \x01(\t\"D\n\x04Kind\x12\x14\n\x10KIND_UNSPECIFIED\x10\x00\x12\x10\n\x0cKIND_REFUSED\x10\x01\x12\x14\n\x10KIND_UNAVAILABLE\x10\x02\x32[\n\x07Grammar\x12P\n\x05Masks\x12\".replique.grammar.v1.WorkerMessage\x1a\x1f.replique.grammar.v1.PodMessage(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -37,42 +37,44 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_CONSTRAINT']._serialized_end=713
   _globals['_CONSTRAINTS']._serialized_start=715
   _globals['_CONSTRAINTS']._serialized_end=776
-  _globals['_JSONSCHEMA']._serialized_start=778
-  _globals['_JSONSCHEMA']._serialized_end=886
-  _globals['_REGEX']._serialized_start=888
-  _globals['_REGEX']._serialized_end=942
-  _globals['_CHOICE']._serialized_start=944
-  _globals['_CHOICE']._serialized_end=999
-  _globals['_EBNF']._serialized_start=1001
-  _globals['_EBNF']._serialized_end=1077
-  _globals['_FREETEXT']._serialized_start=1079
-  _globals['_FREETEXT']._serialized_end=1188
-  _globals['_THINKING']._serialized_start=1191
-  _globals['_THINKING']._serialized_end=1368
-  _globals['_WORKERMESSAGE']._serialized_start=1371
-  _globals['_WORKERMESSAGE']._serialized_end=1539
-  _globals['_PODMESSAGE']._serialized_start=1542
-  _globals['_PODMESSAGE']._serialized_end=1711
-  _globals['_HELLO']._serialized_start=1713
-  _globals['_HELLO']._serialized_end=1787
-  _globals['_WELCOME']._serialized_start=1789
-  _globals['_WELCOME']._serialized_end=1849
-  _globals['_DRAINING']._serialized_start=1851
-  _globals['_DRAINING']._serialized_end=1861
-  _globals['_VOCABULARY']._serialized_start=1863
-  _globals['_VOCABULARY']._serialized_end=1934
-  _globals['_CALLS']._serialized_start=1937
-  _globals['_CALLS']._serialized_end=2116
-  _globals['_OPEN']._serialized_start=2118
-  _globals['_OPEN']._serialized_end=2219
-  _globals['_ANSWERS']._serialized_start=2222
-  _globals['_ANSWERS']._serialized_end=2433
-  _globals['_SLOTWRITE']._serialized_start=2435
-  _globals['_SLOTWRITE']._serialized_end=2478
-  _globals['_FAILURE']._serialized_start=2481
-  _globals['_FAILURE']._serialized_end=2657
-  _globals['_FAILURE_KIND']._serialized_start=2589
-  _globals['_FAILURE_KIND']._serialized_end=2657
-  _globals['_GRAMMAR']._serialized_start=2659
-  _globals['_GRAMMAR']._serialized_end=2750
+  _globals['_JSONSCHEMA']._serialized_start=779
+  _globals['_JSONSCHEMA']._serialized_end=925
+  _globals['_REGEX']._serialized_start=927
+  _globals['_REGEX']._serialized_end=981
+  _globals['_CHOICE']._serialized_start=983
+  _globals['_CHOICE']._serialized_end=1038
+  _globals['_EBNF']._serialized_start=1040
+  _globals['_EBNF']._serialized_end=1116
+  _globals['_FREETEXT']._serialized_start=1118
+  _globals['_FREETEXT']._serialized_end=1227
+  _globals['_THINKING']._serialized_start=1230
+  _globals['_THINKING']._serialized_end=1407
+  _globals['_WORKERMESSAGE']._serialized_start=1410
+  _globals['_WORKERMESSAGE']._serialized_end=1578
+  _globals['_PODMESSAGE']._serialized_start=1581
+  _globals['_PODMESSAGE']._serialized_end=1750
+  _globals['_HELLO']._serialized_start=1752
+  _globals['_HELLO']._serialized_end=1826
+  _globals['_WELCOME']._serialized_start=1828
+  _globals['_WELCOME']._serialized_end=1888
+  _globals['_DRAINING']._serialized_start=1890
+  _globals['_DRAINING']._serialized_end=1900
+  _globals['_VOCABULARY']._serialized_start=1902
+  _globals['_VOCABULARY']._serialized_end=1973
+  _globals['_CALLS']._serialized_start=1976
+  _globals['_CALLS']._serialized_end=2155
+  _globals['_OPEN']._serialized_start=2157
+  _globals['_OPEN']._serialized_end=2258
+  _globals['_ANSWERS']._serialized_start=2261
+  _globals['_ANSWERS']._serialized_end=2521
+  _globals['_WARNINGS']._serialized_start=2523
+  _globals['_WARNINGS']._serialized_end=2569
+  _globals['_SLOTWRITE']._serialized_start=2571
+  _globals['_SLOTWRITE']._serialized_end=2614
+  _globals['_FAILURE']._serialized_start=2617
+  _globals['_FAILURE']._serialized_end=2793
+  _globals['_FAILURE_KIND']._serialized_start=2725
+  _globals['_FAILURE_KIND']._serialized_end=2793
+  _globals['_GRAMMAR']._serialized_start=2795
+  _globals['_GRAMMAR']._serialized_end=2886
 # @@protoc_insertion_point(module_scope)

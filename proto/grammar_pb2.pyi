@@ -48,16 +48,20 @@ class Constraints(_message.Message):
     def __init__(self, parts: _Optional[_Iterable[_Union[Constraint, _Mapping]]] = ...) -> None: ...
 
 class JsonSchema(_message.Message):
-    __slots__ = ("source", "field", "listed_keys_only", "plain_integers")
+    __slots__ = ("source", "field", "listed_keys_only", "plain_integers", "any_key_order", "relax")
     SOURCE_FIELD_NUMBER: _ClassVar[int]
     FIELD_FIELD_NUMBER: _ClassVar[int]
     LISTED_KEYS_ONLY_FIELD_NUMBER: _ClassVar[int]
     PLAIN_INTEGERS_FIELD_NUMBER: _ClassVar[int]
+    ANY_KEY_ORDER_FIELD_NUMBER: _ClassVar[int]
+    RELAX_FIELD_NUMBER: _ClassVar[int]
     source: str
     field: str
     listed_keys_only: bool
     plain_integers: bool
-    def __init__(self, source: _Optional[str] = ..., field: _Optional[str] = ..., listed_keys_only: _Optional[bool] = ..., plain_integers: _Optional[bool] = ...) -> None: ...
+    any_key_order: bool
+    relax: bool
+    def __init__(self, source: _Optional[str] = ..., field: _Optional[str] = ..., listed_keys_only: _Optional[bool] = ..., plain_integers: _Optional[bool] = ..., any_key_order: _Optional[bool] = ..., relax: _Optional[bool] = ...) -> None: ...
 
 class Regex(_message.Message):
     __slots__ = ("pattern", "field")
@@ -196,7 +200,7 @@ class Open(_message.Message):
     def __init__(self, session: _Optional[int] = ..., spec: _Optional[bytes] = ..., request_id: _Optional[str] = ..., same_spec_as: _Optional[int] = ...) -> None: ...
 
 class Answers(_message.Message):
-    __slots__ = ("sessions", "draft_counts", "drafts", "slots", "complete", "steered", "writes", "failures")
+    __slots__ = ("sessions", "draft_counts", "drafts", "slots", "complete", "steered", "writes", "failures", "warnings")
     SESSIONS_FIELD_NUMBER: _ClassVar[int]
     DRAFT_COUNTS_FIELD_NUMBER: _ClassVar[int]
     DRAFTS_FIELD_NUMBER: _ClassVar[int]
@@ -205,6 +209,7 @@ class Answers(_message.Message):
     STEERED_FIELD_NUMBER: _ClassVar[int]
     WRITES_FIELD_NUMBER: _ClassVar[int]
     FAILURES_FIELD_NUMBER: _ClassVar[int]
+    WARNINGS_FIELD_NUMBER: _ClassVar[int]
     sessions: _containers.RepeatedScalarFieldContainer[int]
     draft_counts: _containers.RepeatedScalarFieldContainer[int]
     drafts: _containers.RepeatedScalarFieldContainer[int]
@@ -213,7 +218,16 @@ class Answers(_message.Message):
     steered: _containers.RepeatedScalarFieldContainer[bool]
     writes: _containers.RepeatedCompositeFieldContainer[SlotWrite]
     failures: _containers.RepeatedCompositeFieldContainer[Failure]
-    def __init__(self, sessions: _Optional[_Iterable[int]] = ..., draft_counts: _Optional[_Iterable[int]] = ..., drafts: _Optional[_Iterable[int]] = ..., slots: _Optional[_Iterable[int]] = ..., complete: _Optional[_Iterable[bool]] = ..., steered: _Optional[_Iterable[bool]] = ..., writes: _Optional[_Iterable[_Union[SlotWrite, _Mapping]]] = ..., failures: _Optional[_Iterable[_Union[Failure, _Mapping]]] = ...) -> None: ...
+    warnings: _containers.RepeatedCompositeFieldContainer[Warnings]
+    def __init__(self, sessions: _Optional[_Iterable[int]] = ..., draft_counts: _Optional[_Iterable[int]] = ..., drafts: _Optional[_Iterable[int]] = ..., slots: _Optional[_Iterable[int]] = ..., complete: _Optional[_Iterable[bool]] = ..., steered: _Optional[_Iterable[bool]] = ..., writes: _Optional[_Iterable[_Union[SlotWrite, _Mapping]]] = ..., failures: _Optional[_Iterable[_Union[Failure, _Mapping]]] = ..., warnings: _Optional[_Iterable[_Union[Warnings, _Mapping]]] = ...) -> None: ...
+
+class Warnings(_message.Message):
+    __slots__ = ("position", "warnings")
+    POSITION_FIELD_NUMBER: _ClassVar[int]
+    WARNINGS_FIELD_NUMBER: _ClassVar[int]
+    position: int
+    warnings: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, position: _Optional[int] = ..., warnings: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class SlotWrite(_message.Message):
     __slots__ = ("position", "mask")

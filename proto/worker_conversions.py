@@ -117,6 +117,7 @@ def event_to_message(event: TokenEvent) -> messages.TokenEvent:
         fingerprint=event.fingerprint,
         cached_tokens=event.cached_tokens,
         steered=event.steered,
+        warnings=event.warnings,
         queue_seconds=event.queue_seconds,
     )
     message.logprobs.extend(map(_logprobs_to_message, event.logprobs))
@@ -135,6 +136,7 @@ def event_from_message(request_id: str, message: messages.TokenEvent) -> TokenEv
         fingerprint=message.fingerprint,
         cached_tokens=message.cached_tokens,
         steered=message.steered,
+        warnings=tuple(message.warnings),
         queue_seconds=message.queue_seconds,
     )
 

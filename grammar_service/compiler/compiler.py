@@ -63,13 +63,16 @@ class GrammarCompiler:
         folder = resolve_model(os.fspath(tokenizer), weights=False)
         return cls(Vocabulary.from_folder(folder), limits)
 
-    def json_schema(self, schema: Any) -> Matcher:
-        """One JSON value that satisfies `schema`, which is a dict, a bool or JSON text."""
+    def json_schema(self, schema: Any, *, any_key_order: bool = False) -> Matcher:
+        """One JSON value that satisfies `schema`, which is a dict, a bool or JSON text.
+
+        Keys come in the schema's order, or with `any_key_order` in any order, each at most once.
+        """
         try:
             source = schema if isinstance(schema, str) else json.dumps(schema, allow_nan=False)
         except (TypeError, ValueError, RecursionError) as error:
             raise GrammarError("schema", f"cannot be written as JSON: {error}") from None
-        return self.compile(GrammarSpec(JsonSchema(source)))
+        return self.compile(GrammarSpec(JsonSchema(source, any_key_order=bool(any_key_order))))
 
     def regex(self, pattern: str) -> Matcher:
         """Text that matches the whole pattern."""

@@ -2,30 +2,6 @@
 
 from hashlib import blake2b
 
-# A class's name is part of its digests, which are stored in Redis. These keep their stored names.
-_STORED_NAMES = {
-    "Alternation": "Alternatives",
-    "CharSet": "Leaf",
-    "Concat": "Chain",
-    "Concatenation": "Series",
-    "ContainsArray": "TalliedArray",
-    "ControlLiteral": "Control",
-    "DistinctString": "Distinct",
-    "EndOfSequence": "Ending",
-    "Lexeme": "Text",
-    "Lookahead": "Ahead",
-    "Lookbehind": "Behind",
-    "MinLengthAutomaton": "LongEnough",
-    "NumberLexeme": "Numeral",
-    "Punctuator": "Mark",
-    "Repetition": "Loop",
-    "Whitespace": "Gap",
-    "WithMinLength": "Owing",
-    "WithPrevious": "After",
-    "_ListedKeys": "_Listed",
-    "_UnseenItems": "_Unseen",
-}
-
 
 class HasDigest:
     """Compared by identity within a process, and by a hash of `digest_key` between processes."""
@@ -59,8 +35,7 @@ def _digest(root: HasDigest) -> None:
         item, depth = pending[-1], len(pending)
         encoded = _encode(item.digest_key(), pending)
         if len(pending) == depth:
-            name = _STORED_NAMES.get(type(item).__name__, type(item).__name__)
-            item.digest = blake2b(name.encode() + encoded, digest_size=16).digest()
+            item.digest = blake2b(type(item).__name__.encode() + encoded, digest_size=16).digest()
 
 
 def _encode(value: object, missing: list[HasDigest]) -> bytes:
@@ -73,4 +48,5 @@ def _encode(value: object, missing: list[HasDigest]) -> bytes:
         return b"(%b)" % b",".join([_encode(part, missing) for part in value])
     if isinstance(value, frozenset):
         return b"{%b}" % b",".join(sorted(_encode(part, missing) for part in value))
-    return ascii(value).encode()
+    # Python refuses to write a very long integer in decimal.
+    return (hex(value) if type(value) is int else ascii(value)).encode()

@@ -33,7 +33,7 @@ from replique.grammar_service.compiler.frames.thinking import (
     AnyTokens,
     StartMarker,
 )
-from replique.grammar_service.compiler.schema.builder import RuleBuilder
+from replique.grammar_service.compiler.schema.attempts import SchemaCompiler
 from replique.grammar_service.compiler.work import LimitExceeded, Refusal
 
 _LAST_TEXT_BYTE = 0xF4
@@ -73,7 +73,8 @@ class Grammar:
         self.memo = factory.scope.memo
         self.key = ""
         """Its key in Redis, computed on first use."""
-        self.size = factory.size + length
+        self.warnings = tuple(compiler.schemas.warnings)
+        self.size = factory.size + length + sum(map(len, self.warnings))
 
 
 def _sources(constraint: Constraint) -> Iterator[tuple[int, str]]:
@@ -100,6 +101,7 @@ class _ConstraintCompiler:
     def __init__(self, factory: RuleFactory) -> None:
         self._factory = factory
         self._lexicon = factory.lexicon
+        self.schemas = SchemaCompiler(factory)
         self._known: dict[Constraint, Symbol] = {}
 
     def symbol(self, constraint: Constraint, is_last: bool = False) -> Symbol:
@@ -150,7 +152,7 @@ class _ConstraintCompiler:
 
     def _user_constraint(self, constraint: JsonSchema | Choice) -> Symbol:
         if isinstance(constraint, JsonSchema):
-            return RuleBuilder(constraint, self._factory).build()
+            return self.schemas.compile(constraint)
         if not constraint.options:
             raise Refusal("must hold at least one string")
         self._factory.meter.spend(len(constraint.options) // 2)

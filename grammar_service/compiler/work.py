@@ -18,6 +18,7 @@ class LimitExceeded(Refusal):
 
     def __init__(self, what: str, name: str, value: int) -> None:
         super().__init__(f"{what}; simplify it, or raise the grammar limit {name} ({value:,})")
+        self.name = name
 
 
 @contextmanager
@@ -46,6 +47,14 @@ class Meter:
         self._name = name
         self._limit = limit
         self._next_check = 0
+
+    @property
+    def left(self) -> int:
+        return self._limit - self.spent
+
+    def require(self, steps: int) -> None:
+        """Raise now if so many steps, which will be spent later, are more than are left."""
+        self.spend(steps if steps > self.left else 0)
 
     def spend(self, steps: int = 1) -> None:
         self.spent += steps

@@ -25,6 +25,8 @@ class Answer(NamedTuple):
     """One for the next token, then one for the token after each drafted one."""
     complete: tuple[bool, ...]
     steered: tuple[bool, ...]
+    warnings: tuple[str, ...] = ()
+    """The keywords that were relaxed in the grammar. Set in a session's first answer."""
 
 
 class Failure(NamedTuple):

@@ -58,6 +58,9 @@ class AnswerWriter:
                 message.failures.append(failure := _failure_to_message(outcome))
                 size += failure.ByteSize()
             else:
+                if outcome.warnings:
+                    added = message.warnings.add(position=len(answers), warnings=outcome.warnings)
+                    size += added.ByteSize()
                 answers.append(outcome)
                 for key, packed, _ in outcome.masks:
                     slot, is_new = place(key)
@@ -69,7 +72,7 @@ class AnswerWriter:
             if size >= _MESSAGE_BYTES:
                 break
         if answers:
-            sessions, drafts, _, complete, steered = zip(*answers, strict=True)
+            sessions, drafts, _, complete, steered, _ = zip(*answers, strict=True)
             message.sessions.extend(sessions)
             message.draft_counts.extend(map(len, drafts))
             message.drafts.extend(chain.from_iterable(drafts))
@@ -99,6 +102,7 @@ class AnswerReader:
             _split(self._look_up(message), mask_counts),
             _split(message.complete[:], mask_counts),
             _split(message.steered[:], mask_counts),
+            _warnings(message, len(draft_counts)),
         )
         return [*answers, *map(_failure_from_message, message.failures)]
 
@@ -112,6 +116,15 @@ class AnswerReader:
                 raise ValueError(f"slot {slot} was never written, or is outside the table")
             masks.append(known[slot])
         return masks
+
+
+def _warnings(message: messages.Answers, answers: int) -> list[tuple[str, ...]]:
+    column: list[tuple[str, ...]] = [()] * answers
+    for each in message.warnings:
+        if each.position >= answers:
+            raise ValueError("warnings belong to no answer")
+        column[each.position] = tuple(each.warnings)
+    return column
 
 
 def _split(joined: list[_Item], counts: list[int]) -> Iterable[tuple[_Item, ...]]:

@@ -58,7 +58,7 @@ class RowTable:
         return self._size - len(self._pinned) - self._draft_rows
 
     def _pin(self, answer: Answer, update: MaskUpdate) -> None:
-        session, draft, masks, complete, steered = answer
+        session, draft, masks, complete, steered, warnings = answer
         if draft:
             kept = self._masks_that_fit(answer)
             draft, masks = draft[: kept - 1], masks[:kept]
@@ -73,7 +73,7 @@ class RowTable:
         self._pinned[session] = pinned = tuple(rows)
         if draft:
             self._draft_rows += len(set(pinned)) - 1
-        update.ready.append(SessionMasks(session, draft, pinned, complete, steered))
+        update.ready.append(SessionMasks(session, draft, pinned, complete, steered, warnings))
 
     def _masks_that_fit(self, answer: Answer) -> int:
         for_drafts = self._size // 2 - self._draft_rows

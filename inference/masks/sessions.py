@@ -68,6 +68,11 @@ class GrammarSessions:
         compiled, self._compiled, self._failed = self._compiled, [], {}
         return compiled, failed
 
+    def warnings(self, sequence: Sequence) -> tuple[str, ...]:
+        """Those of a grammar that has just compiled."""
+        masks = self.ready.get(sequence.number)
+        return masks.warnings if masks else ()
+
     def allowed(self, drafts: Drafts) -> Drafts:
         """A constrained sequence's draft is the one that came back with its masks, if any."""
         if not self._open:

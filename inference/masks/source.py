@@ -33,6 +33,8 @@ class SessionMasks(NamedTuple):
     """For each row, whether the output may end there."""
     steered: tuple[bool, ...]
     """For each row, whether `finish_within` narrowed it."""
+    warnings: tuple[str, ...] = ()
+    """The keywords that were relaxed in the grammar. Set in the answer to `open`."""
 
 
 @dataclass(slots=True)

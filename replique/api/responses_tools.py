@@ -171,7 +171,7 @@ def _is_hosted(tool: Json) -> bool:
 def _within(namespace: str | None, offered: OfferedTool) -> OfferedTool:
     name = function_name(offered.tool.name, namespace)
     definition = offered.definition | {"name": name}
-    return OfferedTool(definition, offered.tool._replace(name=name), offered.path)
+    return offered._replace(definition=definition, tool=offered.tool._replace(name=name))
 
 
 def _custom(custom: _Custom, path: str) -> OfferedTool:

@@ -22,6 +22,10 @@ class JsonSchema:
     """
     plain_integers: bool = False
     """Write an integer as `1`, never as `1.0`."""
+    any_key_order: bool = False
+    """Keys come in any order, each at most once, instead of in the schema's order."""
+    relax: bool = False
+    """A keyword that cannot be enforced is left out with a warning, instead of being refused."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -111,6 +111,8 @@ class TokenEvent:
     """Prompt tokens found in the prefix cache. Set from the first output token on."""
     steered: bool = False
     """Whether `finish_within` has narrowed a mask so far."""
+    warnings: Sequence[str] = ()
+    """The schema keywords that were relaxed, each as "path: reason". Set in the first event."""
     queue_seconds: float = field(default=0.0, compare=False)
     """From reaching the worker to the first step. Set in the event with the first output token."""
 

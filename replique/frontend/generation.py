@@ -118,6 +118,8 @@ class Generation:
                 async for event in events:
                     if not accepted:
                         accepted = True
+                        warnings = dict.fromkeys([*completion.warnings, *event.warnings])
+                        completion.warnings[:] = warnings
                         self._accept(completion, event.fingerprint)
                     if event.token_ids or event.finish_reason:
                         self._publish(completion.feed(event, choice))

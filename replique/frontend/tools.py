@@ -1,13 +1,14 @@
 """A request's tools and `tool_choice`, nested as in chat or flat as in the Responses API."""
 
+import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated, Any, NamedTuple
 
 from pydantic import Field
 
 from replique.errors import RequestError
-from replique.frontend.fields import Fields, Text, check_names
+from replique.frontend.fields import Fields, Flag, Text, check_names
 from replique.frontend.structured import json_schema
 from replique.text.replies.tools import Tool, ToolChoice
 
@@ -16,6 +17,7 @@ MAX_TOOLS = 512
 ToolName = Annotated[Text, Field(min_length=1, max_length=256)]
 
 _NO_PARAMETERS = {"type": "object", "properties": {}, "additionalProperties": False}
+_OBJECT_TYPE = re.compile(r"(object|dict|mapping|any)\b", re.IGNORECASE)
 _OTHER_SCHEMA_NAMES = dict.fromkeys(
     ("input_schema", "inputSchema", "schema"), "is not a known option; did you mean parameters?"
 )
@@ -25,6 +27,7 @@ class _Definition(Fields):
     name: ToolName
     description: Text | None = None
     parameters: dict[str, Any] | None = None
+    strict: Flag = False
 
 
 class OfferedTool(NamedTuple):
@@ -32,6 +35,7 @@ class OfferedTool(NamedTuple):
     """The function that the prompt shows, with its keys in the caller's order."""
     tool: Tool
     path: str
+    warnings: tuple[str, ...] = ()
 
     @classmethod
     def function(
@@ -41,11 +45,20 @@ class OfferedTool(NamedTuple):
         check_names(definition, _Definition.model_fields, _OTHER_SCHEMA_NAMES, path)
         parsed = _Definition.parse(definition, path)
         schema, field = parsed.parameters or _NO_PARAMETERS, f"{path}.{schema_key}"
-        kinds = schema.get("type", "object")
-        if kinds != "object" and not (isinstance(kinds, list) and "object" in kinds):
-            raise RequestError(f"{field}.type", 'must be "object"')
+        warnings = []
+        if not _may_be_object(schema.get("type")):
+            if parsed.strict:
+                raise RequestError(f"{field}.type", 'must be "object"')
+            warnings.append(f"{field}.type: is not enforced (arguments are always an object)")
+        schema = {key: item for key, item in schema.items() if key != "nullable"}
         arguments = json_schema({**schema, "type": "object"}, field)
-        return cls(definition, Tool(parsed.name, arguments), path)
+        arguments = replace(arguments, any_key_order=True, relax=not parsed.strict)
+        return cls(definition, Tool(parsed.name, arguments), path, tuple(warnings))
+
+
+def _may_be_object(types: Any) -> bool:
+    names = types if isinstance(types, list) else ["object" if types is None else types]
+    return any(isinstance(name, str) and _OBJECT_TYPE.match(name) for name in names)
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,13 +75,14 @@ class Toolbox:
 
     @classmethod
     def of(cls, tools: Iterable[OfferedTool], choice: Any, parallel: bool) -> "Toolbox":
-        definitions, by_name = [], {}
-        for definition, tool, path in tools:
+        definitions, by_name, warnings = [], {}, list[str]()
+        for definition, tool, path, its_warnings in tools:
             if tool.name in by_name:
                 raise RequestError(f"{path}.name", f"{tool.name!r} names an earlier tool too")
             by_name[tool.name] = tool
+            warnings += its_warnings
             definitions.append({"type": "function", "function": definition})
-        return cls(definitions, _tool_choice(choice, by_name, parallel), [])
+        return cls(definitions, _tool_choice(choice, by_name, parallel), warnings)
 
 
 def _tool_choice(choice: Any, tools: Mapping[str, Tool], parallel: bool) -> ToolChoice:

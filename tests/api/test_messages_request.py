@@ -209,7 +209,7 @@ REFUSALS = [
     ({"tools": [ADD]}, "tools[0].function", "input_schema"),
     ({"tools": [offer(ADD), offer(ADD)]}, "tools[1].name", "earlier tool"),
     (
-        {"tools": [{"name": "a", "input_schema": {"type": "null"}}]},
+        {"tools": [{"name": "a", "input_schema": {"type": "null"}, "strict": True}]},
         "tools[0].input_schema.type",
         "object",
     ),

@@ -7,7 +7,7 @@ from replique.frontend.frontend import TEXT_VERSION
 from tests.support.scripted import ScriptedStream, smol_folder, smol_tokenizer
 from tests.support.templates import call, say, tool
 
-DIGESTS = {1: "b4ceef7f87439fbf", 2: "69ecd182664e8c0a"}
+DIGESTS = {1: "b4ceef7f87439fbf", 2: "fe3641d66ba828f0"}
 
 MESSAGES = [
     say("developer", "Be brief."),

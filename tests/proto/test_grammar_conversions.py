@@ -42,6 +42,8 @@ def nested(depth):
     [
         JsonSchema('{"title": "日本語"}', "tools[0]", listed_keys_only=True),
         JsonSchema("", "", plain_integers=True),
+        JsonSchema("{}", any_key_order=True),
+        JsonSchema("{}", relax=True),
         Regex(""),
         Choice(()),
         Ebnf('root ::= "é"'),

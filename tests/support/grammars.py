@@ -7,6 +7,7 @@ from fractions import Fraction
 
 import jsonschema
 import numpy as np
+import pytest
 
 from replique.core.constraints import GrammarSpec, JsonSchema
 from replique.core.vocabulary import Vocabulary
@@ -48,6 +49,19 @@ def spec_of(schema, finish_within=None, **options):
     return GrammarSpec(JsonSchema(json.dumps(schema), **options), finish_within)
 
 
+def seeds(quick, slow):
+    """A quick run, and a long one from another seed."""
+    long = pytest.param(range(10_000, 10_000 + slow), marks=pytest.mark.slow, id="long")
+    return pytest.mark.parametrize("seeds", [pytest.param(range(quick), id="quick"), long])
+
+
+def is_exact(schema):
+    """False where docs/grammar.md says that valid values may be left out."""
+    source = json.dumps(schema)
+    negates = re.search('"(not|if|oneOf|maxContains)"', source)
+    return not (negates and re.search("additionalProp|patternProp|propertyNames|uneval", source))
+
+
 def allowed(matcher):
     bits = np.unpackbits(matcher.mask().view(np.uint8), bitorder="little")
     return np.flatnonzero(bits).tolist()
@@ -61,6 +75,39 @@ def accepts(matcher, text):
             return False
         matcher.advance(token)
     return True
+
+
+def verdicts(schema, texts, **options):
+    matcher = compiler().compile(spec_of(schema, **options))
+    return {text: accepts(matcher, text) for text in texts}
+
+
+def expected(good, bad):
+    return dict.fromkeys(good, True) | dict.fromkeys(bad, False)
+
+
+def finished(schema, rng, spare=30, **options):
+    """The text of one random walk, steered to its end."""
+    spec = spec_of(schema, **options)
+    limit = fewest_tokens(spec.constraint) + spare
+    matcher = compiler().compile(GrammarSpec(spec.constraint, limit))
+    return list(walk(matcher, rng, limit + 1))[-1].decode()
+
+
+def subschemas(schema, path="schema"):
+    """Each subschema of a `random_schema` that is an object, with its path."""
+    if not isinstance(schema, dict):
+        return
+    yield path, schema
+    for name, value in schema.items():
+        if name in ("properties", "patternProperties", "dependentSchemas"):
+            for key, inner in value.items():
+                yield from subschemas(inner, f"{path}.{name}.{key}")
+        elif name in ("allOf", "anyOf", "oneOf", "prefixItems"):
+            for index, inner in enumerate(value):
+                yield from subschemas(inner, f"{path}.{name}[{index}]")
+        elif name not in ("const", "dependentRequired"):
+            yield from subschemas(value, f"{path}.{name}")
 
 
 def tokens_by_trial(matcher):
@@ -219,10 +266,23 @@ def random_schema(rng, depth=3, nested=False):
     if kind in _TYPES and rng.random() < 0.7:
         schema["type"] = kind
     if "uniqueItems" in schema:
-        schema["items"] = {**random_schema(rng, 0), "type": ["string", "null"]}
+        schema["items"] = {**random_schema(rng, 0), "type": ["string", "integer", "null"]}
     if depth and rng.random() < 0.15:
         schema[rng.choice(["anyOf", "oneOf", "allOf"])] = [same(), same()]
     return schema
+
+
+def spoil(value, rng):
+    """Put something arbitrary in one place."""
+    if not (isinstance(value, dict | list) and value and rng.random() < 0.8):
+        odd = [1e308, -1e308, 5e-324, 10**400, 2**70, -3, "\ud800", "#/", "#/%", "//[", {"$ref": 1}]
+        return rng.choice([random_value(rng), rng.choice(odd), {"$ref": rng.choice(odd)}])
+    key = rng.choice(list(value) if isinstance(value, dict) else range(len(value)))
+    value[key] = spoil(value[key], rng)
+    if isinstance(value, dict) and rng.random() < 0.1:
+        names = ["$id", "$ref", "$schema", "format", "items", "dependencies", "enum", "\ud800"]
+        value[rng.choice(names)] = value.pop(key)
+    return value
 
 
 def random_pattern(rng, depth=3, assertions=True):

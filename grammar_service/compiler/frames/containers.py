@@ -12,6 +12,7 @@ from replique.grammar_service.compiler.frames.rule import (
     Rule,
     Scope,
     Symbol,
+    distance_of,
 )
 
 _OUTSIDE, _OPENED, _AFTER_ENTRY = range(3)
@@ -29,6 +30,8 @@ class Container(Rule, Symbol):
         self.start = self, (_OUTSIDE, progress)
         self._brackets = brackets
         self._comma = comma
+        self._opening_length = distance_of((brackets.opening,))
+        self._closing_length = distance_of((brackets.closing,))
 
     def entries(self, progress: Any) -> Sequence[Frames]:
         """The ways to write one more entry. Each ends with an `after_entry` frame."""
@@ -46,7 +49,8 @@ class Container(Rule, Symbol):
 
     def min_total_length(self) -> int:
         """Two brackets, and one comma fewer than there are entries."""
-        return min(max(self.min_remaining(self.start[1][1]), 1) + 1, INFINITE)
+        entries = max(self.min_remaining(self.start[1][1]) - distance_of((self._comma,)), 0)
+        return min(self._opening_length + entries + self._closing_length, INFINITE)
 
     def expansions(self, position: tuple[int, Any]) -> Sequence[Frames]:
         if (expansions := self.memo.get(key := (self.serial, position, "options"))) is None:
@@ -71,5 +75,5 @@ class Container(Rule, Symbol):
     def distance(self, position: tuple[int, Any]) -> int:
         phase, progress = position
         if phase == _AFTER_ENTRY:
-            return self.min_remaining(progress) + 1
-        return self.min_length - (phase == _OPENED)
+            return self.min_remaining(progress) + self._closing_length
+        return self.min_length - self._opening_length * (phase == _OPENED)

@@ -37,13 +37,16 @@ _SEEN_BYTES = 100
 
 
 class Owner(Protocol):
+    separators: bytes
+    """Bytes that come, in this order, between one of its strings and the next."""
+
     def seen(self, progress: Any) -> Seen:
-        """The strings written so far that may not come again, each with its closing quote."""
+        """The texts that may not come again. A string has its closing quote only."""
 
     def remembers(self, progress: Any) -> bool:
         """Whether the next string will be added to `seen`."""
 
-    def after_string(self, progress: Any, number: int, text: bytes) -> Frames:
+    def after_text(self, progress: Any, number: int, text: bytes) -> Frames:
         """The frames that follow `text`, which came from the pool with this number."""
 
 
@@ -53,8 +56,8 @@ def charge_seen(seen: Seen, memo: Memo) -> None:
         memo.put(("seen", seen), True, _SEEN_BYTES * len(seen))
 
 
-class StringPool(NamedTuple):
-    """The strings to choose from."""
+class Pool(NamedTuple):
+    """The strings or integers to choose from."""
 
     lexeme: lexemes.Lexeme
     start: lexemes.Position
@@ -62,21 +65,22 @@ class StringPool(NamedTuple):
     """Sorted, each with its closing quote."""
     available: int
     size: int
-    """There are `available` strings of at most `size` bytes, quotes included."""
+    """There are `available` of them with at most `size` bytes, quotes included."""
 
 
-def count_strings(
+def count_texts(
     text: lexemes.Lexeme,
     start: lexemes.Position,
     excluded: Sequence[bytes],
     needed: int,
     meter: Meter,
-) -> StringPool:
-    """Count strings, shortest first, until there are `needed` of them or no more."""
-    if needed <= 1:
+) -> Pool:
+    """Count the lexeme's texts, shortest first, until there are `needed` of them or no more."""
+    if needed <= 1 and text.is_quoted:
         weight = _shortest_ending(text, start, b"", excluded, meter)
-        return StringPool(text, start, excluded, weight is not None, (weight or 0) % CHARACTER + 1)
+        return Pool(text, start, excluded, weight is not None, (weight or 0) % CHARACTER + 1)
     automaton, (state, _, chars_left) = text.automaton, start
+    needed, quotes = max(needed, 1), 2 * text.is_quoted
     lengths = _encoded_lengths(text)
     order = count()
     ways = Counter({(state, 0): 1})
@@ -86,7 +90,7 @@ def count_strings(
         _, weight, _, state = heapq.heappop(pending)
         number = ways.pop((state, weight))
         if state.accepting:
-            available, size = available + number, max(size, weight % CHARACTER + 2)
+            available, size = available + number, max(size, weight % CHARACTER + quotes)
         row = automaton.row(state)
         meter.spend(row.work + len(lengths))
         for (found, length), members in lengths.items():
@@ -97,7 +101,7 @@ def count_strings(
                 if (target, after) not in ways:
                     heapq.heappush(pending, (after + target.weight, after, next(order), target))
                 ways[target, after] += number * members
-    return StringPool(text, start, excluded, min(max(available, 0), needed), size)
+    return Pool(text, start, excluded, min(max(available, 0), needed), size)
 
 
 def _encoded_lengths(text: lexemes.Lexeme) -> Counter[tuple[int, int]]:
@@ -151,9 +155,9 @@ class DistinctString(Rule):
     the owner needs to remember it.
     """
 
-    def __init__(
-        self, scope: Scope, name: object, owner: Owner, number: int, pool: StringPool
-    ) -> None:
+    caches_feeds = False  # Positions hold the text so far, so few recur.
+
+    def __init__(self, scope: Scope, name: object, owner: Owner, number: int, pool: Pool) -> None:
         super().__init__(scope, (name, number))
         self._owner = owner
         self._number = number
@@ -171,7 +175,7 @@ class DistinctString(Rule):
                 frames = self._frames((frames[0][1], prefix + text, progress))
                 return [(frames, b"")] if frames else []
             whole = prefix + text[: len(text) - len(rest)]
-            if not self._excluded(whole, progress):
+            if not self._excluded(whole, self._owner.seen(progress)):
                 return [(self._after(progress, whole), rest)]
         return []
 
@@ -180,17 +184,19 @@ class DistinctString(Rule):
             # The excluded strings are the same at most of the owner's positions.
             key = self.serial, position[1], frontier, self._owner.seen(position[2])
             if (token_sets := self.memo.get(key)) is None:
-                token_sets = self._split(position, frontier)[:2]
+                token_sets = self._split_unbounded(position, frontier)
                 self.memo.put(key, token_sets, 0, (*token_sets, frontier))
             # This string's text matters only to a token that also closes the next string.
-            return token_sets, self._continuations(position, frontier, token_sets[1], b'""')
+            separators = self._owner.separators + b'""'
+            return token_sets, self._continuations(position, frontier, token_sets[1], separators)
         body, ends, passed = self._split(position, frontier)
         dead = [node for node, text in passed if self._ending(position, text) is None]
         body = without(self.scope.trie, body, pack(dead))
-        return (body, ends), self._continuations(position, frontier, ends, b",")
+        return (body, ends), self._continuations(position, frontier, ends, self._owner.separators)
 
     def continuations(self, position: Position, frontier: Nodes) -> Continuations:
-        return self._continuations(position, frontier, self._split(position, frontier)[1], b",")
+        ends = self._split(position, frontier)[1]
+        return self._continuations(position, frontier, ends, self._owner.separators)
 
     def distance(self, position: Position) -> int:
         return (self._ending(position, position[1]) or 0) + self._distance_after(position[2])
@@ -239,7 +245,9 @@ class DistinctString(Rule):
     def _frames(self, position: Position) -> Frames:
         """The frames for `position`. Empty at a dead end."""
         inside, prefix, progress = position
-        if not self._excluded(prefix, progress) and not self._owner.remembers(progress):
+        if not self._owner.remembers(progress) and not self._excluded(
+            prefix, self._owner.seen(progress)
+        ):
             return (self.lexeme, inside), *self._after_any(progress)
         return ((self, position),) if self._is_unbounded or self._ending(position, prefix) else ()
 
@@ -250,15 +258,34 @@ class DistinctString(Rule):
         inside, prefix, progress = position
         body, ends = self.lexeme.split(self.lexeme.simplify(inside), frontier)
         passed, closed = self.scope.trie.follow(
-            self._excluded(prefix, progress), len(prefix), frontier
+            self._excluded(prefix, self._owner.seen(progress)), len(prefix), frontier
         )
         if not closed:
             return body, ends, passed
         banned = frozenset([node for node, _ in closed])
+        return body, self._without(ends, banned), [each for each in passed if each[0] not in banned]
+
+    def _split_unbounded(self, position: Position, frontier: Nodes) -> tuple[TokenSet, Nodes]:
+        """No token is a dead end here, so only the few that close the string are looked at."""
+        inside, prefix, progress = position
+        memo, trie = self.lexeme.memo, self.scope.trie
+        if (known := memo.get(key := (inside, frontier, "closers"))) is None:
+            body, ends = self.lexeme.split(inside, frontier)
+            by_text: dict[bytes, list[int]] = {}
+            for node in unpack(ends):
+                by_text.setdefault(trie.text_between(frontier, node), []).append(node)
+            memo.put(key, known := (body, ends, by_text), 40 * len(ends), (body, frontier))
+        body, ends, by_text = known
+        banned: list[int] = []
+        for word in self._excluded(prefix, self._owner.seen(progress)):
+            banned += by_text.get(word[len(prefix) :], ())
+        return body, self._without(ends, frozenset(banned)) if banned else ends
+
+    def _without(self, ends: Nodes, banned: frozenset[int]) -> Nodes:
         if (kept := self.lexeme.memo.get((ends, banned))) is None:
             kept = pack([node for node in unpack(ends) if node not in banned])
             self.lexeme.memo.put((ends, banned), kept, 300, (ends, kept))
-        return body, kept, [(node, text) for node, text in passed if node not in banned]
+        return kept
 
     def _ending(self, position: Position, text: bytes) -> int | None:
         """How many bytes finish the string after `text`, or None at a dead end."""
@@ -267,26 +294,29 @@ class DistinctString(Rule):
             if not (continuations := self.lexeme.feed(inside, text[len(prefix) :])):
                 return None
             inside = continuations[0][0][0][1]
-        key = self, text, self._owner.seen(progress), "ending"
-        if (known := self.memo.get(key)) is None:
+        ending, seen = self._search(inside, text, ()), self._owner.seen(progress)
+        # Only an earlier string of this very length can take the shortest ending away.
+        if ending and any(len(each) == len(text) + ending for each in seen):
+            return self._search(inside, text, seen)
+        return ending
+
+    def _search(self, inside: lexemes.Position, text: bytes, seen: Seen) -> int | None:
+        if not (excluded := self._excluded(text, seen)):
+            return self.lexeme.distance(inside)
+        if (known := self.memo.get(key := (self.serial, text, seen, "ending"))) is None:
             checkpoint()
             meter = Meter("mask_work", self.scope.limits.mask_work)
-            excluded = self._excluded(text, progress)
             known = _shortest_ending(self.lexeme, inside, text, excluded, meter) or 0
             self.memo.put(key, known, len(text))
         return known % CHARACTER or None
 
-    def _excluded(self, prefix: bytes, progress: Any) -> Sequence[bytes]:
+    def _excluded(self, prefix: bytes, seen: Seen) -> Sequence[bytes]:
         words = with_prefix(self._pool.excluded, prefix)
-        seen = [
-            text
-            for text in self._owner.seen(progress)
-            if text.startswith(prefix) and text[-1] == _QUOTE
-        ]
-        return sorted([*words, *seen]) if seen else words
+        earlier = [text for text in seen if text.startswith(prefix) and text[-1] == _QUOTE]
+        return sorted([*words, *earlier]) if earlier else words
 
     def _after(self, progress: Any, text: bytes) -> Frames:
-        return self._owner.after_string(progress, self._number, text)
+        return self._owner.after_text(progress, self._number, text)
 
     def _after_any(self, progress: Any) -> Frames:
         """The frames after a placeholder. It has no closing quote, so no real string equals it."""

@@ -1,6 +1,8 @@
 """Creates one grammar's rules, and finds their minimum lengths by a worklist fixed point."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from types import SimpleNamespace
 from typing import Any, TypeVar
 
 from replique.grammar_service.compiler.cycles import CycleBreaker
@@ -51,6 +53,18 @@ class RuleFactory:
             text = self._shared[spec.name] = self.lexicon.shared(spec, self.meter)
             self.size += size_of(text)
         return text
+
+    @contextmanager
+    def attempt(self, meter: Meter) -> Iterator[None]:
+        """Charge the block to another meter, and discard its rules if it fails."""
+        self.compute_min_lengths()
+        outer_meter, outer_rules = self.meter, self.rules
+        self.meter, self.rules = meter, CycleBreaker()
+        try:
+            yield
+            outer_rules.add(SimpleNamespace(rules=self.rules))
+        finally:
+            self.meter, self.rules, self._unmeasured = outer_meter, outer_rules, []
 
     def compute_min_lengths(self) -> None:
         """Set the new rules' minimum lengths. One that can only recurse stays INFINITE."""

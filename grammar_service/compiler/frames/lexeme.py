@@ -48,19 +48,13 @@ class Lexeme(Rule):
         self.automaton = automaton
         self.any_text_state = any_text_state
         self._walker = Walker(scope.trie, automaton, scope.limits.mask_work, is_last)
-        self._quoted = is_quoted(automaton.encoding)
-        self._idle = (any_text_state, 0, None) if is_last or self._quoted else None
+        self.is_quoted = is_quoted(automaton.encoding)
+        self._idle = (any_text_state, 0, None) if is_last or self.is_quoted else None
 
     def begin(self, chars_left: int | None = None) -> Position | None:
         """The start position, or None if no text of at most `chars_left` is accepted."""
-        start, max_count = self.automaton.start, self.automaton.most
-        chars_left = (
-            chars_left
-            if max_count is None
-            else max_count
-            if chars_left is None
-            else min(chars_left, max_count)
-        )
+        start, bounds = self.automaton.start, (chars_left, self.automaton.most)
+        chars_left = min([bound for bound in bounds if bound is not None], default=None)
         fits = start is not None and (chars_left is None or start.weight // CHARACTER <= chars_left)
         return (start, 0, chars_left) if start is not None and fits else None
 
@@ -72,12 +66,12 @@ class Lexeme(Rule):
         automaton = self.automaton
         continuations: list[tuple[Frames, bytes]] = []
         offset = 0
-        if state is self.any_text_state and self._quoted and not pending:
+        if state is self.any_text_state and self.is_quoted and not pending:
             offset = len(text) - len(text.lstrip(_PLAIN))
             if chars_left is not None and (chars_left := chars_left - offset) < 0:
                 return continuations
         for byte in text[offset:]:
-            if state.accepting and not (pending or self._quoted):
+            if state.accepting and not (pending or self.is_quoted):
                 continuations.append(((), text[offset:]))
             offset += 1
             pending, character = read_byte(automaton.encoding, pending, byte)
@@ -97,15 +91,12 @@ class Lexeme(Rule):
 
     def simplify(self, position: Position) -> Position:
         state, chars_left = self.automaton.simplify(position[0], position[2], False)
-        return (
-            position
-            if state is position[0] and chars_left == position[2]
-            else (state, position[1], chars_left)
-        )
+        is_same = state is position[0] and chars_left == position[2]
+        return position if is_same else (state, position[1], chars_left)
 
     def scan(self, position: Position, frontier: Nodes) -> tuple[Sequence[TokenSet], Continuations]:
         body, ends = self.split(self.simplify(position), frontier)
-        return (body, ends) if self._quoted else (body,), [((), ends)] if ends else []
+        return (body, ends) if self.is_quoted else (body,), [((), ends)] if ends else []
 
     def split(self, position: Position, frontier: Nodes) -> tuple[TokenSet, Nodes]:
         """The tokens that end inside the text, and the nodes at which the text may end."""
@@ -119,19 +110,15 @@ class Lexeme(Rule):
     def walk_at(self, position: Position, frontier: Nodes, is_steered: bool) -> dict[object, int]:
         """The trie walk that a mask needs here, with its steps when nothing is cached."""
         state, chars_left = self.automaton.simplify(position[0], position[2], is_steered)
-        walk = (
-            state,
-            position[1],
-            frontier,
-            (MIN_CHARACTERS, DISTANCE) if is_steered else self._columns(chars_left),
-        )
+        columns = (MIN_CHARACTERS, DISTANCE) if is_steered else self._columns(chars_left)
+        walk = state, position[1], frontier, columns
         if (work := self.memo.get(key := (*walk, "work"))) is None:
             self.memo.put(key, work := self._walk(*walk)[0].work, 0, [frontier])
         return {walk: work}
 
     def weight(self, position: Position) -> int:
         """The weight of the shortest ending, with its quote."""
-        return (self.automaton.lightest_ending(position[0], position[1]) or 0) + self._quoted
+        return (self.automaton.lightest_ending(position[0], position[1]) or 0) + self.is_quoted
 
     def distance(self, position: Position) -> int:
         return min(self.weight(position) % CHARACTER, INFINITE)
@@ -142,7 +129,9 @@ class Lexeme(Rule):
 
     def tokens_within(self, position: Position, frontier: Nodes, budget: int) -> Sequence[TokenSet]:
         body = self.body_within(position, frontier, budget)
-        return (body, self.split(self.simplify(position), frontier)[1]) if self._quoted else (body,)
+        return (
+            (body, self.split(self.simplify(position), frontier)[1]) if self.is_quoted else (body,)
+        )
 
     def body_within(self, position: Position, frontier: Nodes, budget: int) -> TokenSet:
         (state, pending, chars_left), extra = self._simplify_for_steering(position)
@@ -155,14 +144,11 @@ class Lexeme(Rule):
         if not state.accepting or pending:
             return [((), text)] if text else []
         is_over = chars_left == 0 or not any(self.automaton.row(state).targets)
-        return [((), b'"' if self._quoted else b"")] if is_over else []
+        return [((), b'"' if self.is_quoted else b"")] if is_over else []
 
     def _columns(self, chars_left: int | None) -> tuple[int, ...]:
-        return (
-            (MIN_CHARACTERS,)
-            if chars_left is not None and chars_left < self.scope.trie.lookahead
-            else ()
-        )
+        is_near = chars_left is not None and chars_left < self.scope.trie.lookahead
+        return (MIN_CHARACTERS,) if is_near else ()
 
     def _simplify_for_steering(self, position: Position) -> tuple[Position, int]:
         """A canonical position, and how many bytes nearer to the end it is."""

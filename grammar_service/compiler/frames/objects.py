@@ -1,24 +1,30 @@
-"""JSON objects: the listed keys in the schema's order, with unlisted keys among or after them."""
+"""JSON objects. A bitset in the position tracks the listed keys, so any order builds no states."""
 
-from bisect import bisect_left
-from collections.abc import Iterable, Sequence
-from itertools import accumulate, islice
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from replique.grammar_service.compiler.frames.containers import Container
 from replique.grammar_service.compiler.frames.distinct import (
     DistinctString,
-    StringPool,
+    Pool,
     charge_seen,
 )
 from replique.grammar_service.compiler.frames.lexicon import Punctuation
 from replique.grammar_service.compiler.frames.literals import LiteralChoice, with_prefix
-from replique.grammar_service.compiler.frames.rule import INFINITE, Frames, Scope, Symbol
+from replique.grammar_service.compiler.frames.rule import (
+    INFINITE,
+    Frames,
+    Scope,
+    Symbol,
+    distance_of,
+)
 
 Progress = tuple[int, int, bool, tuple[bytes, ...]]
-"""The next listed key's index, the key count, whether an unlisted key is owed, and those seen.
+"""(closed, count, needs_unlisted, seen).
 
-Unlisted keys are remembered only until `minProperties` is met, since a repeat does not count.
+`closed` has a bit for each listed key that was written or skipped. `count` is the number of keys,
+as far as a bound depends on it. `seen` holds the unlisted keys that may not be repeated.
 """
 
 
@@ -29,26 +35,36 @@ class Property(NamedTuple):
     required: bool
 
 
+class KeyOptions(NamedTuple):
+    min_count: int = 0
+    max_count: int | None = None
+    needs_unlisted: bool = False
+    """At least one key is unlisted."""
+    required_first: bool = False
+    """Unlisted keys come only after all the required ones."""
+    any_order: bool = False
+    """Listed keys come in any order, and no unlisted key is repeated either."""
+
+
 class Object(Container):
+    separators = b":,"
+
     def __init__(
         self,
         scope: Scope,
         name: object,
         punctuation: Punctuation,
         properties: Sequence[Property],
-        others: Sequence[tuple[StringPool, Symbol]],
-        counts: tuple[int, int | None],
-        needs_unlisted: bool,
-        required_first: bool,
+        others: Sequence[tuple[Pool, Symbol]],
+        options: KeyOptions,
     ) -> None:
-        """With `required_first`, unlisted keys come only after all the required ones."""
-        super().__init__(
-            scope, name, punctuation.braces, punctuation.comma, (0, 0, needs_unlisted, ())
-        )
+        """`others` pairs each set of unlisted keys with their value."""
+        start = 0, 0, options.needs_unlisted, ()
+        super().__init__(scope, name, punctuation.braces, punctuation.comma, start)
         self._colon, self._quote = punctuation.colon, punctuation.quote
         self._all_properties = properties
-        self._required_first = required_first
-        self._min_count, self._max_count = counts
+        self._min_count, self._max_count, _, self._required_first, self._any_order = options
+        self._is_counted = self._min_count > 0 or self._max_count is not None
         self._listed = _ListedKeys(self)
         self._others = others
         self._unlisted = [
@@ -60,110 +76,119 @@ class Object(Container):
         return [each.value for each in self._all_properties] + [value for _, value in self._others]
 
     def update_min_length(self) -> int:
-        properties = [
+        self._properties = [
             each
             for each in self._all_properties
             if each.required or each.value.min_length < INFINITE
         ]
-        self._properties = properties
-        self._indices = {prop.word: index for index, prop in enumerate(properties)}
-        costs = [len(prop.word) + prop.value.min_length + 2 for prop in properties]
-        optional: dict[int, list[int]] = {}
-        for index, prop in enumerate(properties if self._min_count else ()):
-            if not prop.required:
-                optional.setdefault(costs[index], []).append(index)
-        self._optional = sorted(optional.items())  # Each cost, with the indices that have it.
-        # From each index on: how many keys are required, and what they cost.
-        due = [cost * each.required for cost, each in zip(costs, properties, strict=True)][::-1]
-        self._due_costs = [0, *accumulate(due)][::-1]
-        self._words = [prop.word for prop in properties]
-        self._stops = [len(properties)] * (len(properties) + 1)  # Just past the next required key.
-        for index in reversed(range(len(properties))):
-            self._stops[index] = index + 1 if properties[index].required else self._stops[index + 1]
-        self._due_counts = [0, *accumulate(map(bool, due))][::-1]
+        self._words = [each.word for each in self._properties]
+        self._indices = {word: index for index, word in enumerate(self._words)}
+        separators = distance_of((self._colon, self._comma))
+        # For each length of an entry, the keys that have it, as bits.
+        required: defaultdict[int, int] = defaultdict(int)
+        optional: defaultdict[int, int] = defaultdict(int)
+        for index, (word, value, is_required) in enumerate(self._properties):
+            by_length = required if is_required else optional
+            by_length[len(word) + value.min_length + separators] |= 1 << index
+        self._required = sum(required.values())
+        self._required_lengths = list(required.items())
+        self._optional_lengths = sorted(optional.items())
 
-        # How many distinct unlisted keys exist, counted up to the need, and the dearest one's cost.
-        self._available = self._other_cost = 0
-        offers = [
-            (pool.size + value.min_length + 2, pool.available) for pool, value in self._others
-        ]
-        for cost, available in sorted(offers):
-            if available and cost < INFINITE and self._available < max(self._min_count, 1):
-                self._available, self._other_cost = self._available + available, cost
+        # How many distinct unlisted keys exist, counted up to the need, and the longest of those.
+        self._available = self._unlisted_length = 0
+        for length, available in sorted(
+            (pool.size + value.min_length + separators, pool.available)
+            for pool, value in self._others
+        ):
+            if available and length < INFINITE and self._available < max(self._min_count, 1):
+                self._available, self._unlisted_length = self._available + available, length
         return self.min_total_length() if self._fits(self.start[1][1]) else INFINITE
 
     def entries(self, progress: Progress) -> Sequence[Frames]:
         entries: list[Frames] = []
-        if self.next_words(progress, limit=1):
+        if next(self.next_words(progress), None) is not None:
             entries.append(((self._listed, (progress, b"")),))
-        must_wait = self._required_first and self._due_counts[progress[0]]
-        if self._others and not must_wait and self._fits(self._past(progress, b"any")):
+        must_wait = self._required_first and self._required & ~progress[0]
+        if self._others and not must_wait and self._fits(self._after_unlisted(progress, b"any")):
             charge_seen(progress[3], self.memo)
-            begun = [
-                rule.begin(progress)
-                for rule, value in self._unlisted
-                if value.min_length < INFINITE
-            ]
-            entries += [(self._quote, *frames) for frames in begun if frames]
+            for rule, value in self._unlisted:
+                if value.min_length < INFINITE and (frames := rule.begin(progress)):
+                    entries.append((self._quote, *frames))
         return entries
 
     def may_close(self, progress: Progress) -> bool:
-        index, count, needs_unlisted, _ = progress
-        return not self._due_counts[index] and count >= self._min_count and not needs_unlisted
+        closed, count, needs_unlisted, _ = progress
+        return not self._required & ~closed and count >= self._min_count and not needs_unlisted
 
     def min_remaining(self, progress: Progress) -> int:
-        index, count, needs_unlisted, seen = progress
-        total = self._due_costs[index] + self._other_cost * needs_unlisted
-        if (short := self._min_count - count - self._due_counts[index] - needs_unlisted) > 0:
+        closed, count, needs_unlisted, seen = progress
+        missing = self._required & ~closed
+        total = self._unlisted_length * needs_unlisted
+        for length, keys in self._required_lengths if missing else ():
+            total += length * (keys & missing).bit_count()
+        # Make up `minProperties` from the shortest keys, listed or not.
+        if (short := self._min_count - count - missing.bit_count() - needs_unlisted) > 0:
             spare = max(self._available - len(seen) - needs_unlisted, 0)
-            for cost, indices in self._optional:
-                if (needed := short if cost < self._other_cost else short - spare) <= 0:
+            for length, keys in self._optional_lengths:
+                if (needed := short if length < self._unlisted_length else short - spare) <= 0:
                     break
-                taken = min(needed, len(indices) - bisect_left(indices, index))
-                total, short = total + taken * cost, short - taken
-            total += short * self._other_cost
+                taken = min(needed, (keys & ~closed).bit_count())
+                total, short = total + taken * length, short - taken
+            total += short * self._unlisted_length
         return total
 
-    def next_words(self, progress: Progress, limit: int = INFINITE) -> list[bytes]:
+    def next_words(self, progress: Progress) -> Iterator[bytes]:
         """The listed keys that may come next."""
-        start = progress[0]
-        if not self._min_count and self._max_count is None:
-            return self._words[start : min(self._stops[start], start + limit)]
-        indices = range(start, self._stops[start])
-        fitting = (index for index in indices if self._fits(self._moved(progress, index + 1)))
-        return [self._words[index] for index in islice(fitting, limit)]
+        closed, words = progress[0], self._words
+        indices: Iterable[int]
+        if self._any_order:
+            indices = (index for index in range(len(words)) if not closed >> index & 1)
+        else:  # Up to the next required key, which is the lowest bit.
+            missing = self._required & ~closed
+            indices = range(closed.bit_length(), (missing & -missing).bit_length() or len(words))
+        if self._is_counted:
+            indices = (each for each in indices if self._fits(self._after_listed(progress, each)))
+        return map(words.__getitem__, indices)
 
-    def after_listed(self, progress: Progress, word: bytes) -> Frames:
+    def after_word(self, progress: Progress, word: bytes) -> Frames:
         index = self._indices[word]
-        after = self.after_entry(self._moved(progress, index + 1))
+        after = self.after_entry(self._after_listed(progress, index))
         return self._colon, self._properties[index].value.start, after
 
-    def after_string(self, progress: Progress, number: int, text: bytes) -> Frames:
-        after = self.after_entry(self._past(progress, text))
+    def after_text(self, progress: Progress, number: int, text: bytes) -> Frames:
+        after = self.after_entry(self._after_unlisted(progress, text))
         return self._colon, self._others[number][1].start, after
 
     def seen(self, progress: Progress) -> tuple[bytes, ...]:
         return progress[3]
 
     def remembers(self, progress: Progress) -> bool:
-        return progress[1] + 1 < self._min_count
+        # In the schema's order a repeat is harmless, unless it would count towards the minimum.
+        return self._any_order or progress[1] + 1 < self._min_count
 
-    def _past(self, progress: Progress, key: bytes) -> Progress:
-        index, count, _, seen = self._moved(progress, progress[0])
-        return index, count, False, (*seen, key) if count < self._min_count else ()
+    def _after_listed(self, progress: Progress, index: int) -> Progress:
+        closed, count, needs_unlisted, seen = progress
+        closed = closed | 1 << index if self._any_order else (2 << index) - 1
+        seen = seen if self.remembers(progress) else ()
+        return closed, self._plus_one(count), needs_unlisted, seen
 
-    def _moved(self, progress: Progress, index: int) -> Progress:
-        _, count, needs_unlisted, seen = progress
-        count += self._max_count is not None or count < self._min_count
-        return index, count, needs_unlisted, seen if count < self._min_count else ()
+    def _after_unlisted(self, progress: Progress, key: bytes) -> Progress:
+        closed, count, _, seen = progress
+        seen = (*seen, key) if self.remembers(progress) else ()
+        return closed, self._plus_one(count), False, seen
+
+    def _plus_one(self, count: int) -> int:
+        return count + (self._max_count is not None or count < self._min_count)
 
     def _fits(self, progress: Progress) -> bool:
-        index, count, needs_unlisted, seen = progress
-        fewest = max(count + self._due_counts[index] + needs_unlisted, self._min_count)
+        """Whether the object can still be finished within its bounds on the number of keys."""
+        closed, count, needs_unlisted, seen = progress
+        missing = (self._required & ~closed).bit_count()
+        fewest = max(count + missing + needs_unlisted, self._min_count)
         spare = max(self._available - len(seen), 0)
         if spare < needs_unlisted or (self._max_count is not None and fewest > self._max_count):
             return False
-        return count + len(self._properties) - index + spare >= self._min_count
+        return count + len(self._words) - closed.bit_count() + spare >= self._min_count
 
 
 class _ListedKeys(LiteralChoice):
@@ -174,8 +199,8 @@ class _ListedKeys(LiteralChoice):
     def words(self, progress: Progress, prefix: bytes) -> Sequence[bytes]:
         if (words := self.memo.get(key := (self.serial, progress))) is None:
             words = tuple(sorted(self._owner.next_words(progress)))
-            self.memo.put(key, words, 8 * len(words))
+            self.memo.put(key, words, 8 * len(words) + progress[0].bit_length() // 8)
         return with_prefix(words, prefix)
 
     def after(self, progress: Progress, word: bytes) -> Frames:
-        return self._owner.after_listed(progress, word)
+        return self._owner.after_word(progress, word)

@@ -5,9 +5,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from replique.grammar_service.compiler.frames.containers import Container
 from replique.grammar_service.compiler.frames.distinct import (
     DistinctString,
-    StringPool,
+    Pool,
     charge_seen,
 )
+from replique.grammar_service.compiler.frames.distinct_integers import DistinctInteger
 from replique.grammar_service.compiler.frames.lexicon import Punctuation
 from replique.grammar_service.compiler.frames.literals import LiteralChoice, with_prefix
 from replique.grammar_service.compiler.frames.rule import INFINITE, Frames, Scope
@@ -17,7 +18,9 @@ Seen = frozenset[bytes]
 
 
 class UniqueArray(Container):
-    """Items are listed scalars, or strings from pools that are too large to list."""
+    """Items are listed scalars, or strings and integers from pools that are too large to list."""
+
+    separators = b","
 
     def __init__(
         self,
@@ -25,7 +28,8 @@ class UniqueArray(Container):
         name: object,
         punctuation: Punctuation,
         values: Sequence[Sequence[bytes]],
-        pools: Sequence[StringPool],
+        strings: Sequence[Pool | None],
+        integers: Sequence[Pool | None],
         counts: tuple[int, int | None],
     ) -> None:
         """Each value is a list of its encodings, such as `1` and `1.0`."""
@@ -35,7 +39,13 @@ class UniqueArray(Container):
         self._min_count, self._max_count = counts
         names = {word: words[0].removeprefix(b'"') for words in values for word in words}
         self._listed = _UnseenItems(self, names)
-        self._strings = [DistinctString(scope, name, self, *each) for each in enumerate(pools)]
+        pools = [pool for pool in (*strings, *integers) if pool]
+        self._pools = [
+            (DistinctString if pool.lexeme.is_quoted else DistinctInteger)(
+                scope, name, self, number, pool
+            )
+            for number, pool in enumerate(pools)
+        ]
         costs = [(min(map(len, words)) + 1, names[words[0]]) for words in values]
         self._cheapest = sorted(costs)[: self._min_count]
         enough = [pool.size + 1 for pool in pools if pool.available >= self._min_count]
@@ -50,23 +60,25 @@ class UniqueArray(Container):
         if len(seen) == self._max_count:
             return []
         charge_seen(seen, self.memo)
-        begun = [rule.begin(seen) for rule in self._strings]
-        entries = [(self._quote, *frames) for frames in begun if frames]
-        return [*entries, *self._listed.begin(seen)]
+        entries = self._listed.begin(seen)
+        for rule in self._pools:
+            if frames := rule.begin(seen):
+                entries.append((self._quote, *frames) if rule.lexeme.is_quoted else frames)
+        return entries
 
     def may_close(self, seen: Seen) -> bool:
         return len(seen) >= self._min_count
 
     def min_remaining(self, seen: Seen) -> int:
         due = max(self._min_count - len(seen), 0)
-        if self._strings or self._cost == INFINITE:
+        if self._pools or self._cost == INFINITE:
             return due * self._cost
         return sum([cost for cost, name in self._cheapest if name not in seen][:due])
 
     def min_remaining_after(self, seen: Seen, names: Iterable[bytes]) -> list[int]:
         """For each of `names`, the `min_remaining` after that item."""
         due = max(self._min_count - len(seen), 0)
-        if self._strings or not due:
+        if self._pools or not due:
             return [max(due - 1, 0) * self._cost for _ in names]
         costs = dict([(name, cost) for cost, name in self._cheapest if name not in seen][:due])
         total, dearest = sum(costs.values()), max(costs.values())
@@ -78,7 +90,7 @@ class UniqueArray(Container):
     def remembers(self, progress: Seen) -> bool:
         return True
 
-    def after_string(self, progress: Seen, number: int, text: bytes) -> Frames:
+    def after_text(self, progress: Seen, number: int, text: bytes) -> Frames:
         return (self.after_entry(progress | {text}),)
 
 
@@ -97,7 +109,7 @@ class _UnseenItems(LiteralChoice):
         return [word for word in words if self._names[word] not in seen]
 
     def after(self, seen: Seen, word: bytes) -> Frames:
-        return self._array.after_string(seen, 0, self._names[word])
+        return self._array.after_text(seen, 0, self._names[word])
 
     def _distances(self, seen: Seen, prefix: bytes) -> Iterable[int]:
         words = self.words(seen, prefix)

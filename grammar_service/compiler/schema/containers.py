@@ -19,13 +19,13 @@ from replique.grammar_service.compiler.schema.shapes import (
 if TYPE_CHECKING:
     from replique.grammar_service.compiler.schema.normalizer import Normalizer
 
+_NOT_NEGATED = "cannot be enforced where it must fail, as under not, if or oneOf; drop it"
+
 
 def _with_items(shape: Arrays, prefix: list[Conditions], rest: Conditions) -> Arrays:
     length = max(len(prefix), len(shape.prefix))
     given = [*prefix, *[rest] * (length - len(prefix))]
-    merged = tuple(
-        [conjoin(shape.item(index), conditions) for index, conditions in enumerate(given)]
-    )
+    merged = tuple([conjoin(shape.item(index), each) for index, each in enumerate(given)])
     return shape._replace(prefix=merged, rest=conjoin(shape.rest, rest))
 
 
@@ -59,10 +59,8 @@ def _items(
         return shapes if positive else []
     if node.key == "items" and positive and normalizer.document.draft <= 2019:
         earlier = None  # In these drafts, prefixItems exempts no item.
-    start, conditions = (
-        len(earlier) if isinstance(earlier, list) else 0,
-        normalizer.conditions(node, positive),
-    )
+    start = len(earlier) if isinstance(earlier, list) else 0
+    conditions = normalizer.conditions(node, positive)
 
     def change(shape: Arrays) -> list[Shape]:
         if positive:
@@ -80,8 +78,8 @@ def _contains(
 ) -> list[Shape]:
     schema = node.parent
     assert schema is not None
-    min_count = count_at(schema["minContains"]) if "minContains" in schema.value else 1
-    max_count = count_at(schema["maxContains"]) if "maxContains" in schema.value else None
+    min_count = count_at(schema["minContains"]) if schema.has("minContains") else 1
+    max_count = count_at(schema["maxContains"]) if schema.has("maxContains") else None
     min_count = max(min_count, 1) if positive and normalizer.document.draft <= 7 else min_count
     ranges = [(min_count, max_count)] if max_count is None or min_count <= max_count else []
     if not positive:
@@ -108,13 +106,16 @@ def _unique_items(
     if positive:
         return narrow(shapes, Arrays, True, lambda shape: [shape._replace(unique=node)])
     if any(isinstance(shape, Arrays) and not shape.unique for shape in shapes):
-        node.refuse("cannot be enforced where it must fail, as under not, if or oneOf; drop it")
+        node.refuse(_NOT_NEGATED)
     return []
 
 
 def _unevaluated_items(
-    normalizer: "Normalizer", node: Node, shapes: list[Shape], _: bool
+    normalizer: "Normalizer", node: Node, shapes: list[Shape], positive: bool
 ) -> list[Shape]:
+    if not positive:
+        node.refuse(_NOT_NEGATED)
+
     def change(shape: Arrays) -> list[Shape]:
         start = max((each for each in shape.evaluated if not isinstance(each, Node)), default=0)
         if start == math.inf:
@@ -152,31 +153,38 @@ def _properties(
     def change(shape: Objects) -> list[Shape]:
         normalizer.meter.spend((len(given) + len(shape.properties)) // 2)
         if not positive:
-            possible = [
-                (name, conditions) for name, conditions in given if conditions != IMPOSSIBLE
-            ]
             return [
                 with_property(with_required(shape, [name]), name, conditions)
-                for name, conditions in possible
+                for name, conditions in given
+                if conditions != IMPOSSIBLE
             ]
         properties = dict(shape.properties)
         for name, conditions in given:
-            properties[name] = (
-                conjoin(properties[name], conditions) if name in properties else conditions
-            )
+            properties[name] = conjoin(properties.get(name, ()), conditions)
         listing = shape._replace(properties=tuple(properties.items()), has_properties=True)
         return [normalizer.mark_evaluated(listing, *node.value)]
 
-    return narrow(shapes, Objects, positive, change)
+    found = narrow(shapes, Objects, positive, change)
+    # Draft 3, and many tools since, put `required: true` on the property.
+    schemas = {name: each for name, each in node.value.items() if isinstance(each, dict)}
+    if not (required := [name for name, each in schemas.items() if each.get("required") is True]):
+        return found
+    if positive:
+        return _require(normalizer, required, found, True)
+    return found + _require(normalizer, required, shapes, False)
 
 
 def _required(
     normalizer: "Normalizer", node: Node, shapes: list[Shape], positive: bool
 ) -> list[Shape]:
-    if isinstance(node.value, bool) and normalizer.document.draft <= 4 and not node.value:
+    if isinstance(node.value, bool):  # The enclosing `properties` reads it.
         return shapes if positive else []
-    names = names_at(node)
+    return _require(normalizer, names_at(node), shapes, positive)
 
+
+def _require(
+    normalizer: "Normalizer", names: list[str], shapes: list[Shape], positive: bool
+) -> list[Shape]:
     def change(shape: Objects) -> list[Shape]:
         normalizer.meter.spend((len(names) + len(shape.required)) // 16)
         if positive:
@@ -198,7 +206,7 @@ def _with_key_rules(shape: Objects, rules: list[KeyRule], positive: bool) -> lis
 
 def _patterns_of(schema: Node) -> list[tuple[Node, Node]]:
     """Each pattern of `patternProperties`, as a node, with its subschema."""
-    given = schema["patternProperties"].items() if "patternProperties" in schema.value else []
+    given = schema["patternProperties"].items() if schema.has("patternProperties") else []
     return [(child.derived("pattern", pattern), child) for pattern, child in given]
 
 
@@ -224,7 +232,7 @@ def _additional_properties(
 ) -> list[Shape]:
     schema = node.parent
     assert schema is not None
-    listed = schema["properties"].expect(dict, "an object") if "properties" in schema.value else ()
+    listed = schema["properties"].expect(dict, "an object") if schema.has("properties") else ()
     tests = tuple([(pattern, False) for pattern, _ in _patterns_of(schema)])
     rule = KeyRule(frozenset(listed), tests, normalizer.conditions(node, positive))
 
@@ -244,8 +252,11 @@ def _property_names(
 
 
 def _unevaluated_properties(
-    normalizer: "Normalizer", node: Node, shapes: list[Shape], _: bool
+    normalizer: "Normalizer", node: Node, shapes: list[Shape], positive: bool
 ) -> list[Shape]:
+    if not positive:
+        node.refuse(_NOT_NEGATED)
+
     def change(shape: Objects) -> list[Objects]:
         if None in shape.evaluated:
             return [shape]

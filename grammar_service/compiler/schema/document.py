@@ -2,13 +2,15 @@
 
 import json
 import re
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
 from functools import cached_property
 from typing import Any, NoReturn
 from urllib.parse import unquote, urljoin
 
 from replique.errors import GrammarError, encodable
 from replique.grammar_service.compiler.limits import Limits
-from replique.grammar_service.compiler.work import LimitExceeded, Meter
+from replique.grammar_service.compiler.work import LimitExceeded, Meter, Refusal
 
 _DRAFT = re.compile(r"json-schema\.org/draft-0([3-7])/")
 _LATEST_DRAFT = 2020
@@ -32,6 +34,10 @@ class Node:
     def __getitem__(self, key: str | int) -> "Node":
         return self._child(key, self.value[key], key)
 
+    def has(self, keyword: str) -> bool:
+        """Generators write null for a keyword that they leave out. Only `const` can mean it."""
+        return self.value.get(keyword) is not None or (keyword == "const" and keyword in self.value)
+
     def derived(self, name: object, schema: Any) -> "Node":
         """A subschema that we made from this node. Errors in it are reported at this node."""
         return self._child((name,), schema, None)
@@ -48,11 +54,21 @@ class Node:
         return self.value if type(self.value) is kind else self.refuse(f"must be {description}")
 
     def refuse(self, reason: object) -> NoReturn:
+        raise SchemaError(self, reason) from None
+
+    def path(self) -> str:
         path, node = "", self
         while node.parent:
             step = f"[{node.key}]" if isinstance(node.key, int) else f".{node.key}"
             path, node = step + path if node.key is not None else "", node.parent
-        raise GrammarError(encodable(f"{node.key}{path}"), encodable(str(reason))) from None
+        return encodable(f"{node.key}{path}")
+
+    def release(self) -> None:
+        """Break the tree's reference cycles, which a pod does not collect. Paths stay valid."""
+        pending = [self]
+        for node in pending:
+            pending += (node._children or {}).values()
+            node._children = None
 
     def _child(self, name: object, value: Any, key: str | int | None) -> "Node":
         if self._children is None:
@@ -62,9 +78,45 @@ class Node:
         return child
 
 
+class SchemaError(Exception):
+    """A refusal, with what attempts.py needs in order to find a keyword to relax."""
+
+    def __init__(self, node: Node, reason: object) -> None:
+        super().__init__()
+        self.node = node
+        self.reason = encodable(str(reason))
+        self.limit = reason.name if isinstance(reason, LimitExceeded) else ""
+        self.suspects: list[Node] = []
+        """The keywords that were being read, from the innermost out."""
+        self.lexeme: Hashable = None
+        """The name of a lexeme that took most of the work."""
+
+
+class Unsatisfiable(SchemaError):
+    def __init__(self, node: Node, reason: str, suspects: list[Node]) -> None:
+        super().__init__(node, reason)
+        self.suspects = suspects
+
+
+def blamed(keyword: Node, error: Refusal | SchemaError) -> SchemaError:
+    """The error with `keyword` among its suspects, and as its path if it had none."""
+    found = error if isinstance(error, SchemaError) else SchemaError(keyword, error)
+    found.suspects.append(keyword)
+    return found
+
+
+@contextmanager
+def blaming(keyword: Node) -> Iterator[None]:
+    try:
+        yield
+    except (Refusal, SchemaError) as error:
+        raise blamed(keyword, error) from None
+
+
 class Document:
     def __init__(self, source: str, field: str, limits: Limits, meter: Meter) -> None:
-        self._meter = meter
+        self.limits = limits
+        self.meter = meter
         try:
             self.root = Node(json.loads(source, parse_constant=_no_constant), None, field)
         except ValueError as error:
@@ -82,9 +134,7 @@ class Document:
         if reference not in self._targets:
             try:
                 self._targets[reference] = self._resolve(reference)
-            except ValueError as error:
-                if isinstance(error, GrammarError):
-                    raise
+            except ValueError:
                 reference.refuse("is not a valid URI, or stands under an $id that is not")
         return self._targets[reference]
 
@@ -110,7 +160,7 @@ class Document:
 
     def _own_address(self, node: Node) -> str:
         value = node.value
-        if not isinstance(value, dict) or (self.draft <= 7 and "$ref" in value and node.parent):
+        if not isinstance(value, dict) or (self.draft <= 7 and node.has("$ref") and node.parent):
             return ""
         named = value.get(self._id)
         return named.partition("#")[0] if isinstance(named, str) else ""
@@ -121,7 +171,7 @@ class Document:
         return node
 
     def _address_of(self, node: Node) -> str:
-        self._meter.spend(5)
+        self.meter.spend(5)
         resource = self._resource_of(node)
         outer = self._address_of(resource.parent) if resource.parent else _BASE
         return urljoin(outer, self._own_address(resource))
@@ -132,9 +182,7 @@ class Document:
         index: dict[object, Any] = {self._address_of(self.root): self.root}
         found = [self.root]
         for node in found:
-            self._meter.spend(
-                1 + len(node.value) // 2 if isinstance(node.value, list | dict) else 1
-            )
+            self.meter.spend(1 + len(node.value) // 2 if isinstance(node.value, list | dict) else 1)
             if isinstance(node.value, list):
                 found += node.elements()
             if not isinstance(node.value, dict):

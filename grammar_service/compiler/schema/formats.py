@@ -1,5 +1,6 @@
-"""The formats that are enforced, as patterns written from their RFCs."""
+"""The values of `format`, as patterns written from their RFCs."""
 
+import unicodedata
 from typing import NamedTuple
 
 
@@ -46,25 +47,78 @@ _WORD = "[A-Za-z0-9]+(?:-+[A-Za-z0-9]+)*"
 _ATOM = "[A-Za-z0-9!#$%&'*+/=?^_`{|}~-]+"
 
 
-def _uri_character(extra: str) -> str:
-    return f"(?:[A-Za-z0-9._~!$&'()*+,;={extra}-]|%{_HEX}{{2}})"
-
-
 _SCHEME = "[A-Za-z][A-Za-z0-9+.-]*:"
-_HOST = rf"(?:\[(?:{_IPV6})\]|{_uri_character('')}*)"
-_PATH = f"{_uri_character(':@/')}*"
-_NETWORK = f"//(?:{_uri_character(':')}*@)?{_HOST}(?::[0-9]{{0,5}})?(?:/{_PATH})?"
-_ROOTED = f"/(?:{_uri_character(':@')}{_PATH})?"
-_TAIL = rf"(?:\?{_uri_character(':@/?')}*)?(?:#{_uri_character(':@/?')}*)?"
-_ROOTLESS = f"{_uri_character(':@')}{_PATH}"
-_RELATIVE = f"{_uri_character('@')}+(?:/{_PATH})?"
+_PLANES = "".join(f"{chr(plane << 16)}-{chr(plane << 16 | 0xFFFD)}" for plane in range(1, 14))
+_UCS = f"\xa0-\ud7ff\uf900-\ufdcf\ufdf0-\uffef{_PLANES}\U000e1000-\U000efffd"
+"""RFC 3987's `ucschar`: the characters that an IRI has beyond a URI's."""
+
+
+def _uri(more: str, is_reference: bool) -> str:
+    """RFC 3986, with `more` characters wherever a letter may stand."""
+
+    def character(extra: str) -> str:
+        return f"(?:[A-Za-z0-9._~!$&'()*+,;={more}{extra}-]|%{_HEX}{{2}})"
+
+    host = rf"(?:\[(?:{_IPV6})\]|{character('')}*)"
+    path = f"{character(':@/')}*"
+    network = f"//(?:{character(':')}*@)?{host}(?::[0-9]{{0,5}})?(?:/{path})?"
+    rootless = f"{character(':@')}{path}"
+    rooted = f"/(?:{rootless})?"
+    tail = rf"(?:\?{character(':@/?')}*)?(?:#{character(':@/?')}*)?"
+    if not is_reference:
+        return f"{_SCHEME}(?:{network}|{rooted}|{rootless})?{tail}"
+    relative = f"{character('@')}+(?:/{path})?"
+    return f"(?:(?:{_SCHEME})?(?:{network}|{rooted})?|{_SCHEME}{rootless}|{relative}){tail}"
+
+
+def _idn_label(letters: str, longest: int) -> str:
+    """IDNA forbids a hyphen at either end, and two of them as the third and fourth characters."""
+    letter, inner = f"[a-z0-9{letters}]", f"[a-z0-9{letters}-]"
+    start = f"{inner}(?:{letter}{inner}|-{letter})"
+    return f"{letter}(?:{inner}{{0,2}}{letter}|{start}{inner}{{0,{longest - 5}}}{letter})?"
+
+
+# Letters that IDNA 2008 allows anywhere. The lengths keep a label's Punycode to 62 characters.
+_LATIN_EXTENDED = "".join(
+    letter
+    for letter in map(chr, range(0x100, 0x180))
+    if letter.islower() and unicodedata.normalize("NFKC", letter).casefold() == letter
+)
+_ALPHABETS = f"\xdf-\xf6\xf8-\xff{_LATIN_EXTENDED}\u03ac-\u03ce\u0430-\u045f"
+_EAST_ASIAN = "\u3041-\u3096\u30a1-\u30fa\u30fc\u4e00-\u9fa5\uac00-\ud7a3"
+_IDN_LABEL = "(?:{})".format(
+    "|".join([_idn_label("A-Z", 62), _idn_label(_ALPHABETS, 14), _idn_label(_EAST_ASIAN, 9)])
+)
+_IDN_ATOM = f"[{_ALPHABETS}{_EAST_ASIAN}{_ATOM[1:]}"
+
+_POINTER = "(?:/(?:[^/~]|~[01])*)*"
+
+_VARIABLE_PART = "[A-Za-z0-9_]+"
+_VARIABLE = rf"{_VARIABLE_PART}(?:\.{_VARIABLE_PART})*(?::[1-9][0-9]{{0,2}}|\*)?"
+_TEMPLATE_TEXT = rf"[!#$&(-;=?-\[\]_a-z~{_UCS}]|%{_HEX}{{2}}"
+_TEMPLATE = rf"(?:{_TEMPLATE_TEXT}|\{{[+#./;?&]?{_VARIABLE}(?:,{_VARIABLE})*\}})*"
+
+
+def _regex(depth: int) -> str:
+    """Patterns that both Python and ECMAScript accept, with groups nested `depth` deep at most."""
+    escape = r"\\(?:[dDsSwWfnrtv^$\\.*+?()\[\]{}|/]|x[0-9A-Fa-f]{2}|u[0-9A-Fa-f]{4})"
+    spans = "0-[0-9]|[0-9]-9|A-[A-Z]|[A-Z]-Z|a-[a-z]|[a-z]-z"  # Sure to run forwards.
+    members = rf"\[\^?(?:{spans}|[^\\\[\]^-]|\\-|{escape})+-?\]"
+    counts = "|".join(f"{digit},[{digit}-9]" for digit in range(10))
+    counts += "|[0-9],[1-9][0-9]{1,3}|[1-9][0-9],[1-9][0-9]{2,3}|[0-9]{1,4},?"
+    quantifier = rf"(?:(?:[*+?]|\{{(?:{counts})\}})\??)?"
+    atom = rf"[^\\^$*+?()\[\]{{}}|]|{escape}|{members}"
+    plain = pattern = rf"(?:(?:{atom}){quantifier}|[|^$]|\\[bB])"
+    for _ in range(depth):
+        pattern = rf"(?:{plain}|\((?:\?:)?{pattern}*\){quantifier}|\(\?[=!]{plain}*\))"
+    return f"{pattern}*"
 
 
 def _whole(pattern: str) -> str:
     return f"^(?:{pattern})$"
 
 
-ENFORCED = {
+FORMATS = {
     "date": Format(_whole(_DATE), r"^\d{4}-\d\d-\d\d$"),
     "time": Format(_whole(_TIME), r"^\d\d:\d\d:\d\d"),
     "date-time": Format(_whole(f"{_DATE}[Tt]{_TIME}"), r"^\d{4}-\d\d-\d\d[Tt\s]\d\d:"),
@@ -73,26 +127,19 @@ ENFORCED = {
     "hostname": Format(_whole(rf"{_LABEL}(?:\.{_LABEL})*"), r"^[\w.-]+$", max_length=253),
     "ipv4": Format(_whole(_IPV4), r"^\d+\.\d+\.\d+\.\d+$"),
     "ipv6": Format(_whole(_IPV6), "^[0-9A-Fa-f]*:[0-9A-Fa-f]*:"),
-    "uri": Format(_whole(f"{_SCHEME}(?:{_NETWORK}|{_ROOTED}|{_ROOTLESS})?{_TAIL}"), f"^{_SCHEME}"),
-    "uri-reference": Format(
-        _whole(
-            f"(?:(?:{_SCHEME})?(?:{_NETWORK}|{_ROOTED})?|{_SCHEME}{_ROOTLESS}|{_RELATIVE}){_TAIL}"
-        ),
-        "^[^ ]*$",
+    "uri": Format(_whole(_uri("", is_reference=False)), f"^{_SCHEME}"),
+    "uri-reference": Format(_whole(_uri("", is_reference=True)), "^[^ ]*$"),
+    "iri": Format(_whole(_uri(_UCS, is_reference=False)), f"^{_SCHEME}"),
+    "iri-reference": Format(_whole(_uri(_UCS, is_reference=True)), "^[^ ]*$"),
+    "uri-template": Format(_whole(_TEMPLATE), ""),
+    "idn-hostname": Format(_whole(rf"{_IDN_LABEL}(?:\.{_IDN_LABEL}){{0,3}}"), "^[^ ]+$"),
+    "idn-email": Format(
+        _whole(rf"{_IDN_ATOM}(?:\.{_IDN_ATOM})*@{_IDN_LABEL}(?:\.{_IDN_LABEL}){{1,3}}"), "@"
     ),
+    "json-pointer": Format(_whole(_POINTER), "^(?:/|$)"),
+    # Python's jsonschema takes any 0 before another digit for a leading zero.
+    "relative-json-pointer": Format(_whole(f"(?:0|[1-9]{{1,8}}0?)(?:#|{_POINTER})"), r"^\d"),
+    "regex": Format(_whole(_regex(depth=3)), ""),
     "uuid": Format(_whole(f"{_HEX}{{8}}(?:-{_HEX}{{4}}){{3}}-{_HEX}{{12}}"), "^.{8}-.{4}-.{4}-"),
 }
-
-REFUSED = frozenset(
-    [
-        "idn-email",
-        "idn-hostname",
-        "iri",
-        "iri-reference",
-        "json-pointer",
-        "regex",
-        "relative-json-pointer",
-        "uri-template",
-    ]
-)
-"""The specification's other formats. A name that it does not define is an annotation."""
+"""Every format of the specification. Any other name is an annotation."""

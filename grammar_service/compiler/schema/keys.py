@@ -29,9 +29,11 @@ class KeyLayout(NamedTuple):
 
 
 class KeyPlanner:
-    def __init__(self, normalizer: Normalizer, values: ScalarRules, listed_keys_only: bool) -> None:
+    def __init__(
+        self, normalizer: Normalizer, scalars: ScalarRules, listed_keys_only: bool
+    ) -> None:
         self._normalizer = normalizer
-        self._scalars = values
+        self._scalars = scalars
         self._listed_keys_only = listed_keys_only
         self._matchers: dict[Strings, Callable[[str], bool]] = {}
 

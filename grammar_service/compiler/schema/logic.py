@@ -8,6 +8,11 @@ from replique.grammar_service.compiler.schema.containers import (
     with_property,
     with_required,
 )
+from replique.grammar_service.compiler.schema.discriminators import (
+    discriminator,
+    tag_of,
+    tagged_arms,
+)
 from replique.grammar_service.compiler.schema.document import Node
 from replique.grammar_service.compiler.schema.scalars import Keyword, narrow
 from replique.grammar_service.compiler.schema.shapes import IMPOSSIBLE, Condition, Objects, Shape
@@ -53,6 +58,26 @@ def _all_of(
 def _any_of(
     normalizer: "Normalizer", node: Node, shapes: list[Shape], positive: bool
 ) -> list[Shape]:
+    tagged, shapes = _split_tagged(normalizer, node, shapes, positive)
+    found = [shape for arm in tagged for shape in arm]
+    return found + _any_of_untagged(normalizer, node, shapes, positive)
+
+
+def _split_tagged(
+    normalizer: "Normalizer", union: Node, shapes: list[Shape], positive: bool
+) -> tuple[list[list[Shape]], list[Shape]]:
+    """Each arm's objects if the union has a discriminator, and the shapes that are left."""
+    assert union.parent is not None
+    if not positive or (tag := tag_of(normalizer, union.parent)) is None:
+        return [], shapes
+    objects: list[Shape] = [shape for shape in shapes if isinstance(shape, Objects)]
+    others: list[Shape] = [shape for shape in shapes if not isinstance(shape, Objects)]
+    return tagged_arms(normalizer, union, tag, objects), others
+
+
+def _any_of_untagged(
+    normalizer: "Normalizer", node: Node, shapes: list[Shape], positive: bool
+) -> list[Shape]:
     conditions = [(branch, positive) for branch in normalizer.branches(node)]
     if not (positive and normalizer.annotating):
         return (_satisfy_any if positive else _satisfy_all)(normalizer, shapes, conditions)
@@ -75,23 +100,29 @@ def _one_of(
                 _satisfy_all(normalizer, shapes, [(each, True) for each in pair])
             )
         return found
-    found = []
-    matches = [normalizer.refine(shapes, (branch, True)) for branch in branches]
-    for index, overlaps in enumerate(normalizer.overlaps(matches)):
-        found += _satisfy_all(
-            normalizer, matches[index], [(branches[other], False) for other in overlaps]
-        )
+    tagged, shapes = _split_tagged(normalizer, node, shapes, True)
+    untagged = [normalizer.refine(shapes, (branch, True)) for branch in branches]
+    return _exclusive(normalizer, branches, tagged) + _exclusive(normalizer, branches, untagged)
+
+
+def _exclusive(
+    normalizer: "Normalizer", branches: list[Node], matches: list[list[Shape]]
+) -> list[Shape]:
+    """The part of each branch's matches that fails every other branch."""
+    found: list[Shape] = []
+    for shapes, overlaps in zip(matches, normalizer.overlaps(matches), strict=True):
+        found += _satisfy_all(normalizer, shapes, [(branches[other], False) for other in overlaps])
     return found
 
 
 def _if(normalizer: "Normalizer", node: Node, shapes: list[Shape], positive: bool) -> list[Shape]:
     schema = node.parent
     assert schema is not None
-    if not (normalizer.annotating or "then" in schema.value or "else" in schema.value):
+    if not (normalizer.annotating or schema.has("then") or schema.has("else")):
         return shapes if positive else []
     found: list[Shape] = []
     for holds, name in ((True, "then"), (False, "else")):
-        if name in schema.value:
+        if schema.has(name):
             found += _satisfy_all(normalizer, shapes, [(node, holds), (schema[name], positive)])
         elif positive:
             found += normalizer.refine(shapes, (node, holds))
@@ -103,6 +134,8 @@ def _dependencies(
 ) -> list[Shape]:
     failing: list[Shape] = []
     for name, given in node.items():
+        if given.value is None:
+            continue
         if node.key == "dependentRequired" or isinstance(given.value, list):
             given = given.derived("required", {"required": names_at(given)})
 
@@ -136,5 +169,6 @@ SPLITTING: dict[str, Keyword] = {
     "dependentRequired": _dependencies,
     "dependentSchemas": _dependencies,
     "not": _not,
+    "discriminator": discriminator,
 }
 """These are applied late, when the other keywords have ruled out most of their cases."""

@@ -7,18 +7,22 @@ from fractions import Fraction
 
 from replique.grammar_service.compiler.automata.automaton import State
 from replique.grammar_service.compiler.automata.numbers import Numerals
+from replique.grammar_service.compiler.frames.distinct import Pool, count_texts
 from replique.grammar_service.compiler.frames.factory import RuleFactory
 from replique.grammar_service.compiler.frames.lexeme import Lexeme
 from replique.grammar_service.compiler.frames.lexicon import Search
 from replique.grammar_service.compiler.frames.rule import Frame
 from replique.grammar_service.compiler.schema import formats
-from replique.grammar_service.compiler.schema.document import Node
+from replique.grammar_service.compiler.schema.document import Node, SchemaError
+from replique.grammar_service.compiler.schema.relaxer import TOO_COSTLY, Relaxer
 from replique.grammar_service.compiler.schema.shapes import (
     Bound,
     Condition,
+    Conditions,
     Literal,
     Number,
     Numbers,
+    Shape,
     Strings,
     tighter_max,
 )
@@ -30,11 +34,14 @@ _EXACT_INTEGERS = 10**15
 
 
 class ScalarRules:
-    def __init__(self, factory: RuleFactory, plain_integers: bool) -> None:
+    def __init__(self, factory: RuleFactory, relaxer: Relaxer, plain_integers: bool) -> None:
+        self._relaxer = relaxer
         self._factory = factory
         self._lexicon = factory.lexicon
         self._plain_integers = plain_integers
         self._met: set[State] = set()
+        self._unusable: set[Node] = set()
+        """Patterns that were relaxed because they cannot be compiled even alone."""
 
     def quoted(self, text: str) -> bytes | None:
         """`text` as a JSON string, or None if the vocabulary cannot write it."""
@@ -83,14 +90,54 @@ class ScalarRules:
             position = self._lexicon.with_min_length(text, shape.min_count), 0, max_count
         return (text, position) if position else None
 
+    def string_pool(self, shape: Strings, listed: dict[str, bytes], needed: int) -> Pool | None:
+        """The strings of `shape` other than those `listed`, or None if there are none."""
+        if not (frame := self.string(shape, is_key=True)):
+            return None
+        taken = listed if shape == Strings() else filter(self.matcher(shape), listed)
+        return self._pool(frame, sorted([listed[name] for name in taken]), needed)
+
+    def integer_pool(self, shape: Numbers, needed: int) -> Pool | None:
+        frame = self.number(shape, plain=True)
+        return frame and self._pool(frame, [], needed)
+
     def may_both_match(self, first: Node, second: Node) -> bool:
         """Whether any string might match these two patterns."""
-        searches = tuple(
-            Search(node.value, True, in_both_dialects=False) for node in (first, second)
-        )
-        return self._factory.lexeme(self._lexicon.string(searches, 0, ())).begin() is not None
+        if self._unusable.intersection((first, second)):
+            return True
+        searches = [Search(node.value, True, in_both_dialects=False) for node in (first, second)]
+        spec = self._lexicon.string(tuple(searches), 0, ())
+        return self._factory.lexeme(spec).begin() is not None
 
-    def number(self, shape: Numbers) -> Frame | None:
+    def without_contradicted_formats(
+        self, conditions: Conditions, shapes: list[Shape]
+    ) -> list[Shape]:
+        """If relaxing is enabled, relax a format that leaves a value with no string at all.
+
+        Where conditions meet, as under `if`, an empty case is usually meant. So there only a
+        pattern counts as contradicting the format.
+        """
+        if not (self._relaxer.is_enabled and all(positive for _, positive in conditions)):
+            return shapes
+        strings = [shape for shape in shapes if isinstance(shape, Strings)]
+        tests = [node for shape in strings for node, positive in shape.tests if positive]
+        blamed = [node for node in tests if node.key == "format"]
+        if not blamed or (len(conditions) > 1 and len(blamed) == len(tests)):
+            return shapes
+        if not all(map(self._is_empty, strings)):
+            return shapes
+        relaxed = {
+            shape: shape._replace(tests=tuple([x for x in shape.tests if x[0] not in blamed]))
+            for shape in strings
+        }
+        if all(map(self._is_empty, relaxed.values())):
+            return shapes
+        for node in blamed:
+            self._relaxer.relax(node, "no string satisfies it together with the keywords beside it")
+        return [relaxed[shape] if isinstance(shape, Strings) else shape for shape in shapes]
+
+    def number(self, shape: Numbers, plain: bool = False) -> Frame | None:
+        """With `plain`, an integer is never written as `1.0`."""
         self._factory.meter.spend(2)
         if shape == Numbers():
             return self._lexicon.any_number.start
@@ -101,7 +148,7 @@ class ScalarRules:
             shape.high and _inclusive(shape.high, -1),
             shape.step,
             shape.avoided,
-            point=not (is_whole and self._plain_integers),
+            point=not (is_whole and (plain or self._plain_integers)),
         )
         text = self._factory.lexeme(self._lexicon.number(numerals))
         return (text, position) if (position := text.begin()) else None
@@ -120,33 +167,56 @@ class ScalarRules:
     def _max_length(self, shape: Strings) -> int | None:
         max_count = shape.max_count
         for node, positive in shape.tests:
-            if positive and node.key == "format" and node.value in formats.ENFORCED:
-                max_count = tighter_max(max_count, formats.ENFORCED[node.value].max_length)
+            if positive and node.key == "format":
+                max_count = tighter_max(max_count, formats.FORMATS[node.value].max_length)
         return max_count
+
+    def _is_empty(self, shape: Strings) -> bool:
+        return not (self.string(shape) if shape.values is None else self.encodings(shape))
+
+    def _pool(self, frame: Frame, excluded: list[bytes], needed: int) -> Pool | None:
+        lexeme, start = frame
+        assert isinstance(lexeme, Lexeme)
+        pool = count_texts(lexeme, start, excluded, needed, self._factory.meter)
+        return pool if pool.available else None
 
     def _text(
         self, tests: tuple[Condition, ...], min_count: int, excluded: tuple[str, ...]
     ) -> Lexeme:
-        searches = tuple(dict.fromkeys(map(_search, tests)))
+        """The lexeme for strings that pass `tests`, less any of those that have to be relaxed."""
+        tests = tuple([test for test in tests if test[0] not in self._unusable])
+        spec = self._lexicon.string(tuple(dict.fromkeys(map(_search, tests))), min_count, excluded)
+        if not tests:
+            return self._factory.lexeme(spec)
+        if self._relaxer.is_enabled and spec.name in self._relaxer.costly_lexemes:
+            dropped = next((test for test in tests if test[0].key == "format"), tests[-1])
+            self._relaxer.relax(dropped[0], TOO_COSTLY)
+            if len(tests) == 1 and not (min_count or excluded):
+                self._unusable.add(dropped[0])
+            return self._text(tuple([x for x in tests if x != dropped]), min_count, excluded)
+        meter = self._factory.meter
+        has_most_of_the_budget = meter.left > meter.spent
         try:
-            return self._factory.lexeme(self._lexicon.string(searches, min_count, excluded))
-        except Refusal as error:
-            if not tests:
-                raise
-            is_invalid = len(tests) > 1 and not isinstance(error, LimitExceeded)
-            for test in tests if is_invalid else ():  # Finds the one at fault.
+            return self._factory.lexeme(spec)
+        except LimitExceeded as exceeded:
+            error = SchemaError(tests[-1][0], exceeded)
+            error.lexeme = spec.name if has_most_of_the_budget else None
+            raise error from None
+        except Refusal as refusal:
+            known = len(self._unusable)
+            for test in tests if len(tests) > 1 else ():  # Finds the one at fault.
                 self._text((test,), 0, ())
-            tests[-1][0].refuse(error)
+            if len(self._unusable) == known:
+                self._relaxer.relax(tests[-1][0], str(refusal))
+                self._unusable.add(tests[-1][0])
+            return self._text(tests, min_count, excluded)
 
 
 def _search(test: Condition) -> Search:
     node, positive = test
     if node.key != "format":
         return Search(node.value, positive)
-    if node.value not in formats.ENFORCED:
-        enforced = ", ".join(formats.ENFORCED)
-        node.refuse(f"{node.value!r} is not enforced; give a pattern instead, or one of {enforced}")
-    found = formats.ENFORCED[node.value]
+    found = formats.FORMATS[node.value]
     return Search(found.pattern if positive else found.superset, positive)
 
 

@@ -23,6 +23,7 @@ from replique.grammar_service.compiler.schema.shapes import (
     common_multiple,
     tighter_max,
 )
+from replique.grammar_service.compiler.schema.type_names import JSON_TYPES, schema_for
 from replique.grammar_service.compiler.work import Refusal
 
 if TYPE_CHECKING:
@@ -31,7 +32,6 @@ if TYPE_CHECKING:
 Keyword = Callable[["Normalizer", Node, list[Shape], bool], list[Shape]]
 
 _TYPES = {"object": Objects, "array": Arrays, "string": Strings, "number": Numbers}
-_TYPE_NAMES = (*_TYPES, "integer", "boolean", "null")
 _LARGEST_NUMBER = 10**309
 _MAX_STEP_BITS = 4096
 _LARGEST_MINIMUM = 10**10
@@ -69,9 +69,13 @@ def count_at(node: Node) -> int:
 
 def _type(normalizer: "Normalizer", node: Node, shapes: list[Shape], positive: bool) -> list[Shape]:
     names = node.value if isinstance(node.value, list) else [node.value]
-    for name in names:
-        if name not in _TYPE_NAMES:
-            node.refuse(f"{name!r} is not a type; use {', '.join(_TYPE_NAMES)}")
+    if not all(name in JSON_TYPES for name in names):
+        normalizer.meter.spend(20 * len(names))
+        schemas = list(map(schema_for, names))
+        if None in schemas:
+            unknown = names[schemas.index(None)]
+            node.refuse(f"{unknown!r:.60} is not a type; use {', '.join(JSON_TYPES)}")
+        return normalizer.refine(shapes, (node.derived("types", {"anyOf": schemas}), positive))
     kinds = [_TYPES.get(name) for name in names]
     result: list[Shape] = []
     for shape in shapes:
@@ -199,16 +203,16 @@ def _multiple_of(
 def _count(
     kind: type, normalizer: "Normalizer", node: Node, shapes: list[Shape], positive: bool
 ) -> list[Shape]:
-    count, is_least = count_at(node), str(node.key).startswith("min")
+    count, is_minimum = count_at(node), str(node.key).startswith("min")
     if not positive:
-        count, is_least = count - 1 if is_least else count + 1, not is_least
-    if is_least and count > _LARGEST_MINIMUM:
+        count, is_minimum = count - 1 if is_minimum else count + 1, not is_minimum
+    if is_minimum and count > _LARGEST_MINIMUM:
         if not positive:
             return []  # Nothing that long could be written.
         node.refuse(f"must be at most {_LARGEST_MINIMUM:,}")
 
     def change(shape: Any) -> list[Shape]:
-        if is_least:
+        if is_minimum:
             return [shape._replace(min_count=max(shape.min_count, count))]
         return [shape._replace(max_count=tighter_max(shape.max_count, count))]
 
@@ -217,7 +221,7 @@ def _count(
 
 def _test(normalizer: "Normalizer", node: Node, shapes: list[Shape], positive: bool) -> list[Shape]:
     name = node.expect(str, "a string")
-    if node.key == "format" and name not in formats.ENFORCED and name not in formats.REFUSED:
+    if node.key == "format" and name not in formats.FORMATS:
         return shapes if positive else []
     test = node, positive
     return narrow(

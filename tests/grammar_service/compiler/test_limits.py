@@ -22,8 +22,8 @@ from tests.support.grammars import (
     compiler,
     random_pattern,
     random_schema,
-    random_value,
     spec_of,
+    spoil,
     walk,
 )
 
@@ -211,19 +211,6 @@ def test_fuzzed_patterns_are_refused_or_agree_with_re(rounds):
             found = accepts(compiler().regex(pattern), text)
             assert found == bool(oracle.fullmatch(text.decode())), (pattern, text)
     assert compared > rounds / 10
-
-
-def spoil(value, rng):
-    """Put something arbitrary in one place."""
-    if not (isinstance(value, dict | list) and value and rng.random() < 0.8):
-        odd = [1e308, -1e308, 5e-324, 10**400, 2**70, -3, "\ud800", "#/", "#/%", "//[", {"$ref": 1}]
-        return rng.choice([random_value(rng), rng.choice(odd), {"$ref": rng.choice(odd)}])
-    key = rng.choice(list(value) if isinstance(value, dict) else range(len(value)))
-    value[key] = spoil(value[key], rng)
-    if isinstance(value, dict) and rng.random() < 0.1:
-        names = ["$id", "$ref", "$schema", "format", "items", "dependencies", "enum", "\ud800"]
-        value[rng.choice(names)] = value.pop(key)
-    return value
 
 
 @ROUNDS

@@ -32,26 +32,15 @@ from tests.support.grammars import (
     allowed,
     compiler,
     fewest_tokens,
+    is_exact,
     random_pattern,
     random_schema,
     random_value,
+    seeds,
     spec_of,
     tokens_by_trial,
     walk,
 )
-
-
-def seeds(quick, slow):
-    """A quick run, and a long one from another seed."""
-    long = pytest.param(range(10_000, 10_000 + slow), marks=pytest.mark.slow, id="long")
-    return pytest.mark.parametrize("seeds", [pytest.param(range(quick), id="quick"), long])
-
-
-def is_exact(schema):
-    """False where docs/grammar.md says that valid values may be left out."""
-    source = json.dumps(schema)
-    negates = re.search('"(not|if|oneOf|maxContains)"', source)
-    return not (negates and re.search("additionalProp|patternProp|propertyNames|uneval", source))
 
 
 def compiled(seeds, make):
@@ -75,7 +64,8 @@ def compiled(seeds, make):
 
 def a_schema(rng):
     schema, is_served = random_schema(rng), rng.random() < 0.3
-    return schema, spec_of(schema, listed_keys_only=is_served, plain_integers=is_served).constraint
+    options = {"listed_keys_only": is_served, "plain_integers": is_served}
+    return schema, spec_of(schema, any_key_order=rng.random() < 0.4, **options).constraint
 
 
 def a_library_schema(rng):
@@ -246,8 +236,47 @@ def test_values_are_accepted_in_some_key_order_exactly_when_they_are_valid(seeds
         for value in (random_value(rng) for _ in range(12)):
             texts = (json.dumps(each, ensure_ascii=False) for each in orders(value))
             is_accepted = any(accepts(matcher, text) for text in texts)
-            if is_accepted or (is_exact(schema) and r"\n" not in json.dumps(value)):
+            if is_accepted or can_be_written(schema, value):
                 assert is_accepted == Validator(schema).is_valid(value), value
+
+
+def can_be_written(schema, value):
+    """Python's `$` matches before a last newline, and a unique integer is never `1.0`."""
+    text, is_unique = json.dumps(value), "uniqueItems" in json.dumps(schema)
+    return is_exact(schema) and r"\n" not in text and not (is_unique and "1.0" in text)
+
+
+def an_unordered_schema(rng):
+    schema = random_schema(rng)
+    while "properties" not in schema:
+        schema = random_schema(rng)
+    return schema, spec_of(schema, any_key_order=True).constraint
+
+
+@seeds(80, 4000)
+def test_with_any_key_order_every_order_of_a_valid_value_is_accepted(seeds):
+    reordered = 0
+    for rng, schema, constraint in compiled(seeds, an_unordered_schema):
+        matcher = compiler().compile(GrammarSpec(constraint))
+        for _ in range(4):
+            names = [name for name in (*schema["properties"], "c") if rng.random() < 0.7]
+            value = {name: random_value(rng, 1) for name in names + schema.get("required", [])}
+            is_valid = Validator(schema).is_valid(value)
+            for each in itertools.islice(orders(value), 0, 40, 1 + len(value) // 3):
+                is_accepted = accepts(matcher, json.dumps(each, ensure_ascii=False))
+                assert is_accepted == is_valid or not (is_accepted or can_be_written(schema, value))
+                reordered += is_accepted and list(each) != list(value)
+    assert reordered > len(seeds) / 3
+
+
+@seeds(80, 4000)
+def test_with_any_key_order_no_key_is_written_twice(seeds):
+    def check(pairs):
+        assert len(dict(pairs)) == len(pairs), pairs
+
+    for rng, _, constraint in compiled(seeds, an_unordered_schema):
+        matcher = compiler().compile(GrammarSpec(constraint, fewest_tokens(constraint) + 40))
+        json.loads(list(walk(matcher, rng, 1000))[-1], object_pairs_hook=check)
 
 
 @seeds(100, 3000)

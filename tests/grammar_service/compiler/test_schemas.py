@@ -6,21 +6,13 @@ from pathlib import Path
 import pytest
 
 from replique.errors import GrammarError
-from tests.support.grammars import accepts, compiler, spec_of
+from tests.support.grammars import compiler, expected, verdicts
 
 SHARED = Path(__file__).parents[4] / "shared" / "grammar"
 DRAFT_4 = {"$schema": "http://json-schema.org/draft-04/schema#"}
 INTEGER, STRING = {"type": "integer"}, {"type": "string"}
+EMPTY = {"type": "object", "properties": {}}
 PAIR = {"type": "object", "properties": {"a": INTEGER, "b": STRING}, "required": ["b"]}
-
-
-def verdicts(schema, texts, **options):
-    matcher = compiler().compile(spec_of(schema, **options))
-    return {text: accepts(matcher, text) for text in texts}
-
-
-def expected(good, bad):
-    return dict.fromkeys(good, True) | dict.fromkeys(bad, False)
 
 
 @pytest.mark.parametrize(
@@ -59,27 +51,6 @@ def test_keyword_is_enforced(schema, good, bad):
 
 
 @pytest.mark.parametrize(
-    ("name", "good", "bad"),
-    [
-        ("date", ["2024-02-29", "2000-02-29", "0001-12-31"], ["2100-02-29", "2023-04-31"]),
-        ("time", ["23:59:59.5+05:30", "00:00:00z"], ["24:00:00Z", "12:00:00", "12:00:60Z"]),
-        ("date-time", ["1999-01-01T10:00:00Z"], ["1999-01-01 10:00:00Z", "0000-01-01T10:00:00Z"]),
-        ("duration", ["P1Y2M3DT4H5M6S", "PT5M", "P2W"], ["P", "PT", "P1W2D", "P1H"]),
-        ("email", ["a.b+c@d-e.org"], ["a..b@c.org", "a@-b.org", "a", "a@b@c.org"]),
-        ("hostname", ["a-1.b", "a" * 63], ["a" * 64, "-a", "a_b", ".".join(["a" * 63] * 4)]),
-        ("ipv4", ["0.10.199.255"], ["256.0.0.1", "01.0.0.1", "1.2.3"]),
-        ("ipv6", ["::", "1::", "1:2:3:4:5:6:7:8", "::ffff:1.2.3.4"], ["1::2::3", "1:2", ":1::"]),
-        ("uri", ["https://u@[::1]:80/a%20b?c#d", "urn:a:b"], ["/a", "a://b c", "a:%zz"]),
-        ("uri-reference", ["", "../a?b", "//host", "#a", "a:b"], ["a b", "\\a", "#a#b"]),
-        ("uuid", ["123e4567-e89b-12d3-A456-426614174000"], ["123e4567e89b12d3a456426614174000"]),
-    ],
-)
-def test_format_is_enforced(name, good, bad):
-    good, bad = (list(map(json.dumps, texts)) for texts in (good, bad))
-    assert verdicts({"format": name}, good + bad) == expected(good, bad)
-
-
-@pytest.mark.parametrize(
     ("schema", "good", "bad"),
     [
         (PAIR, ['{"a":1,"b":""}'], ['{"b":"","c":1}', '{"a":1.0,"b":""}']),
@@ -88,11 +59,38 @@ def test_format_is_enforced(name, good, bad):
         (PAIR | {"patternProperties": {"^x": {}}}, ['{"b":"","x":1}'], ['{"b":"","y":1}']),
         (PAIR | {"minProperties": 3}, ['{"a":1,"b":"","c":1}'], ['{"a":1,"b":""}']),
         ({"type": "object"}, ['{"c":1.0}'], []),
+        (EMPTY, ["{}"], ['{"c":1}']),
+        ({"$ref": "#/$defs/a", "$defs": {"a": EMPTY}}, ["{}"], ['{"c":1}']),
+        ({"properties": {"a": EMPTY}}, ['{"a":{}}', '{"a":{"c":{"d":1}}}'], ['{"a":1}']),
+        ({"items": {"anyOf": [EMPTY | {"required": ["c"]}]}}, ['[{"c":1,"d":1}]'], ['[{"d":1}]']),
+        ({"items": EMPTY | {"additionalProperties": False}}, ["[{}]"], ['[{"c":1}]']),
     ],
 )
 def test_the_server_writes_listed_keys_and_plain_integers(schema, good, bad):
     found = verdicts(schema, good + bad, listed_keys_only=True, plain_integers=True)
     assert found == expected(good, bad)
+
+
+@pytest.mark.parametrize(
+    ("schema", "good", "bad"),
+    [
+        (PAIR, ['{"b":"","a":1}', '{"c":1,"b":""}'], ['{"a":1}', '{"a":1,"b":"","a":1}']),
+        ({"items": PAIR}, ['[{"b":"","a":1},{"a":1,"b":""}]'], ['[{"b":"","b":""}]']),
+        ({}, ['{"a":{"a":0},"ab":0}'], ['{"a":0,"a":0}', '{"a":0,"b":0,"a":0}']),
+        (PAIR | {"maxProperties": 1}, ['{"b":""}'], ['{"a":1,"b":""}', '{"b":"","a":1}']),
+        ({"const": {"a": 1, "b": 2}}, ['{"b":2,"a":1}'], ['{"b":2}']),
+    ],
+)
+def test_any_key_order_takes_each_key_once(schema, good, bad):
+    assert verdicts(schema, good + bad, any_key_order=True) == expected(good, bad)
+
+
+def test_any_order_of_many_keys_builds_nothing_up_front():
+    names = [f"k{number}" for number in range(300)]
+    schema = {"properties": dict.fromkeys(names, INTEGER), "required": names}
+    matcher = compiler().json_schema(schema, any_key_order=True)
+    assert takes(matcher.copy(), json.dumps(dict.fromkeys(names[::-1], 1)))
+    assert not takes(matcher, json.dumps(dict.fromkeys(names[:0:-1], 1)))
 
 
 def test_only_the_server_allows_no_whitespace_before_a_colon_or_comma():
@@ -108,7 +106,6 @@ def test_only_the_server_allows_no_whitespace_before_a_colon_or_comma():
         ({"$ref": "#/$defs/none"}, ".$ref", "leads to nothing"),
         ({"$ref": "#/properties/a"}, "", "too deeply"),
         ({"type": "text"}, ".type", "not a type"),
-        ({"format": "iri"}, ".format", "not enforced"),
         ({"pattern": "(a"}, ".pattern", "missing )"),
         ({"pattern": r"(a)\1", "format": "uri"}, ".pattern", "backreferences"),
         ({"patternProperties": {"[": {}}}, ".patternProperties.[", "missing ]"),
@@ -139,17 +136,25 @@ def test_alternatives_that_nest_do_not_multiply():
 
 
 @pytest.mark.parametrize(
-    ("name", "least"), [("maskbench", 285), ("json-schema-suite", 300), ("hard", 15)]
+    ("name", "any_key_order", "least"),
+    [
+        ("maskbench", False, 286),
+        ("maskbench", True, 299),
+        ("json-schema-suite", False, 303),
+        ("hard", False, 15),
+    ],
 )
-def test_published_cases_pass_and_no_invalid_instance_does(name, least):
+def test_published_cases_pass_and_no_invalid_instance_does(name, any_key_order, least):
     if not SHARED.is_dir():
         pytest.skip(f"{SHARED} holds other people's cases, and is not part of the repository")
     passes = 0
     for line in (SHARED / f"{name}.jsonl").read_bytes().splitlines():
         case = json.loads(line)
         try:
-            kind = "regex" if "regex" in case else "schema"
-            start = (compiler().regex if kind == "regex" else compiler().json_schema)(case[kind])
+            if "regex" in case:
+                start = compiler().regex(case["regex"])
+            else:
+                start = compiler().json_schema(case["schema"], any_key_order=any_key_order)
         except GrammarError:
             continue
         right = True

@@ -54,6 +54,18 @@ def test_reader_sees_the_writers_masks_however_few_the_slots(slots):
     assert travelled == 20 if slots >= 20 else travelled > 20
 
 
+def test_warnings_stay_with_their_answer():
+    masks, message = [Mask.of(np.ones(1, np.int32))], grammar_pb2.Answers()
+    sent = [
+        answer(1, masks),
+        answer(3, masks)._replace(warnings=("a: b", "c: é")),
+        answer(4, masks),
+    ]
+    AnswerWriter(1).write(iter([Failure(2, UnavailableError("full")), *sent]), message)
+    received = AnswerReader(1, 32).read(message)[:3]
+    assert [each.warnings for each in received] == [each.warnings for each in sent]
+
+
 def test_failures_keep_their_kind_and_field():
     message, writer = grammar_pb2.Answers(), AnswerWriter(1)
     errors = [GrammarError("schema.\ud800", "is odd"), UnavailableError("full")]
@@ -80,6 +92,7 @@ def test_answers_that_would_make_a_huge_message_are_left_for_the_next():
         {"sessions": [0, 1]},
         {"steered": []},
         {"drafts": [1]},
+        {"warnings": [{"position": 1}]},
         {"draft_counts": [1], "drafts": [32]}
         | dict.fromkeys(["slots", "complete", "steered"], (0, 0)),
     ],
@@ -88,5 +101,5 @@ def test_contradictory_answer_is_rejected(fields):
     sound = {name: [0] for name in ("sessions", "draft_counts", "slots", "complete", "steered")}
     sound["writes"] = [{"position": 0}]
     assert AnswerReader(4, 32).read(grammar_pb2.Answers(**sound))
-    with pytest.raises(ValueError, match=r"slot|draft|column|shorter"):
+    with pytest.raises(ValueError, match=r"slot|draft|column|shorter|warnings"):
         AnswerReader(4, 32).read(grammar_pb2.Answers(**sound | fields))
