@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 from pydantic import Field
 
 from replique.api.encoding import Json
-from replique.core.constraints import Regex
+from replique.core.constraints import Ebnf, Regex
 from replique.errors import RequestError
 from replique.frontend.fields import Fields, Text
 from replique.frontend.tools import MAX_TOOLS, OfferedTool, Toolbox, ToolName, unwrap
@@ -176,14 +176,12 @@ def _within(namespace: str | None, offered: OfferedTool) -> OfferedTool:
 
 def _custom(custom: _Custom, path: str) -> OfferedTool:
     form, field, parameters = custom.format, f"{path}.format.definition", text_input_schema()
-    grammar = None
+    grammar: Regex | Ebnf | None = None
     if form.type == "grammar":
         if form.syntax is None or form.definition is None:
             missing = "syntax" if form.syntax is None else "definition"
             raise RequestError(f"{path}.format.{missing}", "is required")
-        if form.syntax == "lark":
-            raise RequestError(f"{path}.format.syntax", "Lark grammars are not supported")
-        grammar = Regex(form.definition, field)
+        grammar = (Regex if form.syntax == "regex" else Ebnf)(form.definition, field)
         # Codex describes its patches nowhere else.
         what = "regex" if form.syntax == "regex" else "Lark grammar"
         described = f"Text that matches this {what}:\n{form.definition}"
