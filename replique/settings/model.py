@@ -138,7 +138,7 @@ ENGINE_FLAGS = (
         4096,
     ),
     Flag(
-        "--gpu-memory-utilization --mem-fraction-static",
+        "--gpu-memory-utilization --device-memory-utilization --mem-fraction-static",
         "The share of the device's memory for weights, activations and the KV cache.",
         number_between(0.01, 1),
         _DEFAULTS.memory_fraction,

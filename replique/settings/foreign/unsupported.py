@@ -69,7 +69,8 @@ UNSUPPORTED_FLAGS = (
         ", or use a quantised checkpoint.",
     ),
     *unsupported(
-        "--pipeline-parallel-size|--pp-size|-pp=1 --nnodes=1 --node-rank=0 --headless "
+        "--pipeline-parallel-size|--pp-size|-pp=1 --nnodes|-n=1 --node-rank|-r=0 "
+        "--headless --headless-client-handshake-address= "
         "--decode-context-parallel-size|-dcp=1 --prefill-context-parallel-size|-pcp=1",
         "a replica is split by ",
         Setting("--tp-size"),
@@ -147,7 +148,7 @@ UNSUPPORTED_FLAGS = (
         "end HTTPS at a proxy in front of the gateway.",
     ),
     *unsupported(
-        "--uds= --root-path= --grpc-port= --sse-keep-alive-interval=0 --allow-credentials "
+        "--uds= --root-path= --sse-keep-alive-interval=0 --allow-credentials "
         "--allowed-methods= --allowed-headers=",
         "do this at a proxy in front of the gateway.",
     ),
@@ -156,6 +157,7 @@ UNSUPPORTED_FLAGS = (
         "--cohere-is-reasoning-model --anthropic-disabled-thinking-effort=",
         "the routes have no such setting; drop it.",
     ),
+    *unsupported("--grpc --grpc-port=", "clients are served over HTTP; drop it."),
     *unsupported("--shutdown-timeout=", "use ", Setting("--drain-timeout"), "."),
     *unsupported("--watchdog-config=", "use ", Setting("--stall-timeout"), "."),
     *unsupported(
