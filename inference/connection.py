@@ -55,9 +55,20 @@ class Connection:
             logger.exception("request not queued", extra={"request_id": request_id})
             self.refuse(request_id, UnavailableError("the worker could not queue the request"))
         else:
-            self._live.add(request_id)
-            facts = {"prompt_tokens": len(request.prompt_ids), "resumed": len(request.resume_ids)}
-            logger.info("request queued", extra={"request_id": request_id, **facts})
+            self._queued(request)
+
+    def submit_together(self, requests: list[GenerationRequest]) -> None:
+        """The step loop takes them in one turn, so it sends a shared constraint to a pod once."""
+        if self._finished or not requests:
+            return
+        try:
+            self._channel.submit(*requests)
+        except Exception:  # None was queued. Each gets its own answer.
+            for request in requests:
+                self.submit(request)
+        else:
+            for request in requests:
+                self._queued(request)
 
     def refuse(self, request_id: str, error: RepliqueError) -> None:
         self.abort(request_id)  # An id used twice ends both requests, since one event answers it.
@@ -99,6 +110,11 @@ class Connection:
     def close(self) -> None:
         self.finish()
         self._on_close(self)
+
+    def _queued(self, request: GenerationRequest) -> None:
+        self._live.add(request.request_id)
+        facts = {"prompt_tokens": len(request.prompt_ids), "resumed": len(request.resume_ids)}
+        logger.info("request queued", extra={"request_id": request.request_id, **facts})
 
     def _hand_over(self, events: list[TokenEvent]) -> None:
         with suppress(RuntimeError):  # The event loop has closed.

@@ -38,6 +38,7 @@ HEARTBEAT_SECONDS = 0.5
 
 _POLL_SECONDS = 0.1
 _SUBMISSIONS_PER_TURN = 64
+_SUBMISSIONS_TOGETHER = 1024
 _MAX_STATUS_CHARACTERS = 600  # A status travels in a header, which clients limit to 8 KiB.
 
 logger = logging.getLogger(__name__)
@@ -112,7 +113,7 @@ class WorkerServer:
         except RequestError as error:
             await _abort(context, error)
         with closing(self._connect()) as connection:
-            self._submit(connection, generation)
+            self._submit(connection, [generation])
             while (events := await connection.take()) is not None:
                 for event in events:
                     if event.error:
@@ -141,13 +142,7 @@ class WorkerServer:
         try:
             async for request in requests:
                 commands = CommandsReader(request or b"", self._worker.info.max_model_len)
-                for count, (request_id, submission) in enumerate(commands.submissions(), 1):
-                    if isinstance(submission, RepliqueError):
-                        connection.refuse(request_id, submission)
-                    else:
-                        self._submit(connection, submission)
-                    if count % _SUBMISSIONS_PER_TURN == 0:
-                        await asyncio.sleep(0)  # Other requests' tokens are waiting to be sent.
+                await self._submit_all(connection, commands)
                 for request_id in commands.aborts():
                     connection.abort(request_id)
         except DecodeError:
@@ -180,11 +175,26 @@ class WorkerServer:
         self._connections.add(connection)
         return connection
 
-    def _submit(self, connection: Connection, request: GenerationRequest) -> None:
-        if self._draining:
+    async def _submit_all(self, connection: Connection, commands: CommandsReader) -> None:
+        requests: list[GenerationRequest] = []
+        for count, (request_id, submission) in enumerate(commands.submissions(), 1):
+            if isinstance(submission, RepliqueError) or len(requests) == _SUBMISSIONS_TOGETHER:
+                self._submit(connection, requests)  # A refusal must not overtake them.
+                requests = []
+            if isinstance(submission, RepliqueError):
+                connection.refuse(request_id, submission)
+            else:
+                requests.append(submission)
+            if count % _SUBMISSIONS_PER_TURN == 0:
+                await asyncio.sleep(0)  # Other requests' tokens are waiting to be sent.
+        self._submit(connection, requests)
+
+    def _submit(self, connection: Connection, requests: list[GenerationRequest]) -> None:
+        if not self._draining:
+            connection.submit_together(requests)
+            return
+        for request in requests:
             connection.refuse(request.request_id, UnavailableError("the worker is shutting down"))
-        else:
-            connection.submit(request)
 
     def _state(self) -> messages.WorkerStatus.State:
         if self._worker.failure or self._worker.stalled_for() > self._stall_timeout:

@@ -107,6 +107,18 @@ async def test_no_message_carries_two_scored_prompts(worker):
     assert max(counts) == 1
 
 
+async def test_a_messages_requests_are_queued_together_or_else_as_far_as_there_is_room(worker):
+    worker.hold_at, worker.places = 0, 300
+    call = worker.stub.Multiplex()
+    await call.write(Commands(submit=[message(f"a{index}") for index in range(200)]))
+    await until(lambda: len(worker.live) == 200)
+    assert worker.submissions == 1
+    await call.write(Commands(submit=[message(f"b{index}") for index in range(200)]))
+    await until(lambda: worker.refusals == 100)
+    assert len(worker.live) == 300
+    call.cancel()
+
+
 async def test_bug_in_one_submission_spares_the_stream(worker):
     worker.on_submit = lambda request: 1 / (request.request_id != "bad")
     call = worker.stub.Multiplex()

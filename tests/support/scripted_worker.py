@@ -27,6 +27,10 @@ def scripted_output(request):
     return [scripted_token(request, position) for position in range(request.sampling.max_tokens)]
 
 
+def _top(count):
+    return tuple((other, -1 / (other + 3)) for other in range(count))
+
+
 class ScriptedWorker:
     def __init__(
         self,
@@ -35,31 +39,37 @@ class ScriptedWorker:
         places=10_000,
         step_seconds=0.001,
         hold_at=None,
+        max_model_len=2**20,
+        longest_output=2**20,
     ):
-        self.info = WorkerInfo(fingerprint, vocab_size, max_model_len=2**20, eos_token_ids=(2,))
+        self.info = WorkerInfo(fingerprint, vocab_size, max_model_len, eos_token_ids=(2,))
         self.failure = None
         self.places = places
         self.stall = 0.0
         self.has_masks = True
-        self.refusals = 0
+        self.submissions = self.refusals = 0
         self.hold_at = hold_at
         """Requests stop at this many output tokens, until it is raised."""
         self.on_submit = lambda request: None
         self.live = {}
+        self._longest_output = longest_output
         self._step_seconds = step_seconds
         self._lock = threading.Lock()
         self._closed = False
         threading.Thread(target=self._run, daemon=True).start()
 
     def connect(self, sink):
-        def submit(request):
-            validate(request, self.info)
-            if len(self.live) >= self.places:
-                self.refusals += 1
+        def submit(*requests):
+            for request in requests:
+                validate(request, self.info)
+            if len(self.live) + len(requests) > self.places:
+                self.refusals += len(requests) == 1
                 raise OverloadedError("the queue is full")
-            self.on_submit(request)
+            for request in requests:
+                self.on_submit(request)
+            self.submissions += 1
             with self._lock:
-                self.live[sink, request.request_id] = self._events(request)
+                self.live |= {(sink, each.request_id): self._events(each) for each in requests}
 
         def abort(request_id):
             with self._lock:
@@ -107,17 +117,20 @@ class ScriptedWorker:
     def _events(self, request):
         yield TokenEvent(request.request_id, fingerprint=self.info.fingerprint)
         sampling, start = request.sampling, len(request.resume_ids)
-        limit = output_limit(request, self.info.max_model_len)
+        limit = min(output_limit(request, self.info.max_model_len), start + self._longest_output)
+        if limit == 0:
+            yield TokenEvent(request.request_id, finish_reason="length")
         for position in range(start, limit):
             while self.hold_at is not None and position >= self.hold_at:
                 yield None
             token = scripted_token(request, position, self.info.vocab_size)
             event = TokenEvent(request.request_id, (token,), cached_tokens=start)
             if sampling.logprobs is not None:
-                top = tuple((other, -1 / (other + 3)) for other in range(sampling.logprobs))
-                event.logprobs = [TokenLogprobs(token, -1 / token, top)]
+                event.logprobs = [TokenLogprobs(token, -1 / token, _top(sampling.logprobs))]
             if sampling.prompt_logprobs is not None and position == start:
-                event.prompt_logprobs = [TokenLogprobs(t, -0.5) for t in request.prompt_ids[1:]]
+                top = _top(sampling.prompt_logprobs)
+                scored = request.prompt_ids[sampling.prompt_logprobs_start :]
+                event.prompt_logprobs = [TokenLogprobs(each, -0.5, top) for each in scored]
             event.finish_reason = "length" if position == limit - 1 else None
             yield event
 
@@ -150,6 +163,8 @@ async def _main():
     parser.add_argument("--places", type=int, default=10_000)
     parser.add_argument("--step-seconds", type=float, default=0.001)
     parser.add_argument("--hold-at", type=int)
+    parser.add_argument("--max-model-len", type=int, default=2**20)
+    parser.add_argument("--longest-output", type=int, default=2**20)
     options = vars(parser.parse_args())
     async with AsyncExitStack() as stack:
         for address in options.pop("listen").split(","):
