@@ -1,9 +1,9 @@
 """/v1/chat/completions"""
 
 from collections.abc import Mapping, Sequence
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, ClassVar, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from replique.api.encoding import Json
 from replique.api.exchange import (
@@ -16,7 +16,7 @@ from replique.api.logprobs import LogprobsWriter
 from replique.core.request import TokenLogprobs
 from replique.errors import RequestError
 from replique.frontend import Chat, Completion, Delta, LogprobOptions
-from replique.frontend.fields import Flag
+from replique.frontend.fields import Fields, Flag, Integer, Text
 from replique.frontend.options import TopCount
 from replique.text.replies.parts import PartDelta
 
@@ -24,9 +24,19 @@ from replique.text.replies.parts import PartDelta
 _FIELDS = {"text": ("content",), "reasoning": ("reasoning", "reasoning_content")}
 
 
+class _Reasoning(Fields):
+    """OpenRouter's shape for the reasoning options, which SGLang reads too."""
+
+    effort: Text | None = None
+    enabled: Flag | None = None
+    max_tokens: Annotated[Integer, Field(ge=0, lt=2**31)] | None = None
+    exclude: Flag | None = None
+
+
 class ChatRequest(ChoicesRequest, Chat):
     logprobs: Flag = False
     top_logprobs: TopCount = 0
+    reasoning: _Reasoning | None = None
     return_prompt_text: Flag = False
     return_prompt_token_ids: Flag = False
     modalities: Annotated[list[Literal["text"]], Field(fail_fast=True)] | None = None
@@ -40,6 +50,21 @@ class ChatRequest(ChoicesRequest, Chat):
         "function_call": "is not supported; use tool_choice",
         "web_search_options": "web search is not supported",
     }
+
+    @model_validator(mode="after")
+    def _read_reasoning(self) -> Self:
+        if (given := self.reasoning) is None:
+            return self
+        self.reasoning_effort = (
+            "none" if given.enabled is False else given.effort or self.reasoning_effort
+        )
+        if given.enabled and not self.reasoning_effort:
+            self.reasoning_effort = "medium"
+        if given.max_tokens is not None:
+            self.thinking_token_budget = given.max_tokens
+        if given.exclude is not None:
+            self.include_reasoning = not given.exclude
+        return self
 
 
 class ChatExchange(ChoicesExchange):

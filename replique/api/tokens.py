@@ -12,7 +12,16 @@ from replique.api.exchange import Context
 from replique.core.validation import check_token_ids
 from replique.errors import RequestError
 from replique.frontend import Chat
-from replique.frontend.fields import Fields, Flag, Text, check_names, token_id_lists, wrap_string
+from replique.frontend.fields import (
+    Fields,
+    Flag,
+    Integer,
+    Text,
+    check_names,
+    token_id_lists,
+    wrap_string,
+)
+from replique.frontend.structured import ConstraintFields
 
 MAX_BATCH = 32_768
 MAX_DETOKENIZED_BYTES = 16 * 2**20
@@ -23,10 +32,13 @@ _Prompts = Annotated[
 ]
 
 
-class TokenizeRequest(Fields):
+class TokenizeRequest(ConstraintFields):
+    """A constraint or a budget decides whether a chat's prompt closes its reasoning."""
+
     prompt: _Prompts | None = None
     add_special_tokens: Flag | None = None
     return_token_strs: Flag = False
+    thinking_token_budget: Integer | None = None
 
 
 class DetokenizeRequest(Fields):
@@ -45,7 +57,8 @@ def tokenize(context: Context, body: Json) -> Json:
         special = request.add_special_tokens is not False
         tokens = [tokenizer.encode(each, add_special_tokens=special) for each in request.prompt]
     else:
-        prompt = frontend.render_chat(Chat.parse(body)).prompt
+        answer, budget = request.answer(), request.thinking_token_budget
+        prompt = frontend.render_chat(Chat.parse(body), answer, budget).prompt
         frontend.check_overlong([prompt], "messages")
         special = bool(request.add_special_tokens)
         tokens = [tokenizer.encode_escaped(prompt, add_special_tokens=special)]

@@ -44,12 +44,22 @@ class ConversationAdapter:
         both = {"content": "So", self._reasoning_key or _REASONING: "Hm"}
         self._refuses_both = bool(self._render_calls(1)) and not self._render_calls(1, **both)
         """Whether it refuses calls that come with both text and reasoning."""
+        cut_short = probe_call({"name": "probe_call", "arguments": '{"probe_key'})
+        self._prints_text_arguments = "probe_key" in try_render(
+            template, [probe_message("user"), cut_short, probe_message("tool")]
+        )
+        bare_tool = {"type": "function", "function": {"name": "probe_tool"}}
+        self._prints_bare_tools = bool(try_render(template, [probe_message("user")], [bare_tool]))
 
     def adapt(
         self, messages: Sequence[Message], tools: _Tools, opens_reply: bool
     ) -> tuple[list[Message], _Tools, list[Message]]:
         """The messages and tools to render, and the messages whose text cannot be made to show."""
         adapted = self._with_reasoning_printed(with_results_in_order(messages))
+        if self._prints_calls and not self._prints_text_arguments:
+            adapted = list(map(_with_object_arguments, adapted))
+        if self._prints_tools and not self._prints_bare_tools:
+            tools = list(map(_with_every_field, tools))
         if not self._prints_calls:
             adapted = [self._with_calls_as_text(message) for message in adapted]
         elif not self._prints_parallel_calls:
@@ -130,6 +140,24 @@ class ConversationAdapter:
 
 def _probe_function(number: int) -> dict[str, Any]:
     return {"name": f"probe_call_{number}", "arguments": {}}
+
+
+def _with_object_arguments(message: Message) -> Message:
+    """Arguments that are not JSON, as when a limit cut them short, become one string argument."""
+    if "tool_calls" not in message:
+        return message
+    calls = []
+    for call in message["tool_calls"]:
+        if isinstance(text := call["function"]["arguments"], str):
+            call = {**call, "function": {**call["function"], "arguments": {"arguments": text}}}
+        calls.append(call)
+    return {**message, "tool_calls": calls}
+
+
+def _with_every_field(tool: Mapping[str, Any]) -> Mapping[str, Any]:
+    defaults = {"description": "", "parameters": {"type": "object", "properties": {}}}
+    missing = {name: value for name, value in defaults.items() if name not in tool["function"]}
+    return {**tool, "function": {**tool["function"], **missing}}
 
 
 def _with_one_call_a_message(messages: list[Message]) -> list[Message]:

@@ -3,7 +3,10 @@
 import openai
 import pytest
 
-from replique.frontend import Frontend, FrontendConfig
+from replique.api.chat import ChatRequest
+from replique.api.exchange import Context
+from replique.api.tokens import tokenize
+from replique.frontend import Chat, Frontend, FrontendConfig, Options
 from tests.support.scripted import ScriptedStream, serve_gateway, smol_folder, smol_tokenizer
 from tests.support.templates import say, tool
 
@@ -50,3 +53,25 @@ def test_a_reply_without_the_flag_keeps_its_shape(http, stream):
     message = {"role": "assistant", "content": "<think>a</think>b", "refusal": None}
     assert reply["choices"][0]["message"] == message
     assert "completion_tokens_details" not in reply["usage"]
+
+
+def test_openrouters_object_sets_the_same_options():
+    def options(**reasoning):
+        request = ChatRequest.parse({**ASKED, "reasoning": reasoning})
+        return request.reasoning_effort, request.thinking_token_budget, request.include_reasoning
+
+    assert options(effort="low", max_tokens=0, exclude=True) == ("low", 0, False)
+    assert options(enabled=True) == ("medium", None, None)
+    assert options(enabled=False, effort="low") == ("none", None, None)
+
+
+def test_tokenize_counts_the_reasoning_that_a_constraint_closes():
+    config = FrontendConfig(chat_template="{{ messages[0].content }}<think>")
+    frontend = Frontend(smol_folder(), ScriptedStream(), config, tokenizer=smol_tokenizer())
+    prompts = set()
+    for fields in ({}, {"regex": "a"}, {"regex": "a", "thinking_token_budget": 5}):
+        body = {"messages": ASKED["messages"], **fields}
+        (completion,) = frontend.prepare_chat(Chat.parse(body), Options.parse(body))
+        assert tokenize(Context(frontend, "", "", False), body)["tokens"] == completion.prompt_ids
+        prompts.add(tuple(completion.prompt_ids))
+    assert len(prompts) == 2

@@ -123,6 +123,15 @@ def test_no_text_vanishes(render, template):
         assert not rendered.warnings
 
 
+@pytest.mark.parametrize("template", TEMPLATES)
+def test_a_call_cut_short_and_a_tool_with_only_a_name_are_printed(render, template):
+    cut = say("assistant", None, tool_calls=[call("a", "depth", '{"pier": "half_a_na')])
+    prompt = render(
+        template, [say("user", "Go"), cut, result("a")], tools=[{"name": "bare"}]
+    ).prompt
+    assert "half_a_na" in prompt and "bare" in prompt
+
+
 def test_a_result_without_a_call_is_printed(render):
     assert "depth_x" in render("gemma4", [say("user", "Go"), result("x")], tools=TOOLS).prompt
 
