@@ -21,6 +21,7 @@ from replique.core.constraints import (
 from replique.core.vocabulary import Vocabulary
 from replique.errors import GrammarError, RequestError
 from replique.proto import grammar_pb2 as messages
+from replique.proto.notation_conversions import count_entries, read_notation, write_notation
 
 # Protobuf parsers stop at 100 nested messages, and a constraint takes up to two a level.
 MAX_CONSTRAINT_DEPTH = 32
@@ -90,6 +91,7 @@ def _write(constraint: Constraint, message: messages.Constraint, depth: int) -> 
             message.json_schema.field = field
             for flag in _SCHEMA_FLAGS:
                 setattr(message.json_schema, flag, getattr(constraint, flag))
+            write_notation(constraint.notation, message.json_schema)
         case Regex(pattern, field):
             message.regex.pattern = _text(field, pattern)
             message.regex.field = field
@@ -136,7 +138,7 @@ def _read(message: messages.Constraint, depth: int) -> Constraint:
             schema = message.json_schema
             field = _field(schema, "schema")
             flags = {flag: getattr(schema, flag) for flag in _SCHEMA_FLAGS}
-            return JsonSchema(schema.source, field, **flags)
+            return JsonSchema(schema.source, field, notation=read_notation(schema), **flags)
         case "regex":
             return Regex(message.regex.pattern, _field(message.regex, "regex"))
         case "choice":
@@ -215,6 +217,8 @@ def _message_contents(message: messages.Constraint) -> tuple[Sequence[messages.C
             return [message.repeat], 0
         case "free_text":
             return [message.free_text.then], 0
+        case "json_schema":
+            return (), count_entries(message.json_schema)
     return (), len(message.choice.options)
 
 

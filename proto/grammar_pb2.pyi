@@ -48,20 +48,66 @@ class Constraints(_message.Message):
     def __init__(self, parts: _Optional[_Iterable[_Union[Constraint, _Mapping]]] = ...) -> None: ...
 
 class JsonSchema(_message.Message):
-    __slots__ = ("source", "field", "listed_keys_only", "plain_integers", "any_key_order", "relax")
+    __slots__ = ("source", "field", "listed_keys_only", "plain_integers", "any_key_order", "relax", "tagged_arguments", "bare_keys")
     SOURCE_FIELD_NUMBER: _ClassVar[int]
     FIELD_FIELD_NUMBER: _ClassVar[int]
     LISTED_KEYS_ONLY_FIELD_NUMBER: _ClassVar[int]
     PLAIN_INTEGERS_FIELD_NUMBER: _ClassVar[int]
     ANY_KEY_ORDER_FIELD_NUMBER: _ClassVar[int]
     RELAX_FIELD_NUMBER: _ClassVar[int]
+    TAGGED_ARGUMENTS_FIELD_NUMBER: _ClassVar[int]
+    BARE_KEYS_FIELD_NUMBER: _ClassVar[int]
     source: str
     field: str
     listed_keys_only: bool
     plain_integers: bool
     any_key_order: bool
     relax: bool
-    def __init__(self, source: _Optional[str] = ..., field: _Optional[str] = ..., listed_keys_only: _Optional[bool] = ..., plain_integers: _Optional[bool] = ..., any_key_order: _Optional[bool] = ..., relax: _Optional[bool] = ...) -> None: ...
+    tagged_arguments: TaggedArguments
+    bare_keys: BareKeys
+    def __init__(self, source: _Optional[str] = ..., field: _Optional[str] = ..., listed_keys_only: _Optional[bool] = ..., plain_integers: _Optional[bool] = ..., any_key_order: _Optional[bool] = ..., relax: _Optional[bool] = ..., tagged_arguments: _Optional[_Union[TaggedArguments, _Mapping]] = ..., bare_keys: _Optional[_Union[BareKeys, _Mapping]] = ...) -> None: ...
+
+class TaggedArguments(_message.Message):
+    __slots__ = ("before_key", "after_key", "value_end", "after_value", "types", "other_types")
+    class KeyTypes(_message.Message):
+        __slots__ = ("key", "types")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        TYPES_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        types: _containers.RepeatedScalarFieldContainer[str]
+        def __init__(self, key: _Optional[str] = ..., types: _Optional[_Iterable[str]] = ...) -> None: ...
+    BEFORE_KEY_FIELD_NUMBER: _ClassVar[int]
+    AFTER_KEY_FIELD_NUMBER: _ClassVar[int]
+    VALUE_END_FIELD_NUMBER: _ClassVar[int]
+    AFTER_VALUE_FIELD_NUMBER: _ClassVar[int]
+    TYPES_FIELD_NUMBER: _ClassVar[int]
+    OTHER_TYPES_FIELD_NUMBER: _ClassVar[int]
+    before_key: Marker
+    after_key: Marker
+    value_end: Marker
+    after_value: Marker
+    types: _containers.RepeatedCompositeFieldContainer[TaggedArguments.KeyTypes]
+    other_types: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, before_key: _Optional[_Union[Marker, _Mapping]] = ..., after_key: _Optional[_Union[Marker, _Mapping]] = ..., value_end: _Optional[_Union[Marker, _Mapping]] = ..., after_value: _Optional[_Union[Marker, _Mapping]] = ..., types: _Optional[_Iterable[_Union[TaggedArguments.KeyTypes, _Mapping]]] = ..., other_types: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class BareKeys(_message.Message):
+    __slots__ = ("quote",)
+    QUOTE_FIELD_NUMBER: _ClassVar[int]
+    quote: Marker
+    def __init__(self, quote: _Optional[_Union[Marker, _Mapping]] = ...) -> None: ...
+
+class Marker(_message.Message):
+    __slots__ = ("pieces",)
+    class Piece(_message.Message):
+        __slots__ = ("text", "control_token")
+        TEXT_FIELD_NUMBER: _ClassVar[int]
+        CONTROL_TOKEN_FIELD_NUMBER: _ClassVar[int]
+        text: str
+        control_token: int
+        def __init__(self, text: _Optional[str] = ..., control_token: _Optional[int] = ...) -> None: ...
+    PIECES_FIELD_NUMBER: _ClassVar[int]
+    pieces: _containers.RepeatedCompositeFieldContainer[Marker.Piece]
+    def __init__(self, pieces: _Optional[_Iterable[_Union[Marker.Piece, _Mapping]]] = ...) -> None: ...
 
 class Regex(_message.Message):
     __slots__ = ("pattern", "field")

@@ -7,6 +7,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from replique.core.notation import Notation
+
 
 @dataclass(frozen=True, slots=True)
 class JsonSchema:
@@ -26,6 +28,8 @@ class JsonSchema:
     """Keys come in any order, each at most once, instead of in the schema's order."""
     relax: bool = False
     """A keyword that cannot be enforced is left out with a warning, instead of being refused."""
+    notation: Notation | None = None
+    """How the value is written, if not as JSON."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -9,10 +9,11 @@ import pytest
 
 from replique import Engine
 from replique.frontend import Chat, Options
-from tests.support.families import write_family
+from tests.support.families import TAGS, write_family
 from tests.support.offline import CITY, LIGHT_KEYWORDS, TOOL, user
 
 FORCED = {"tools": [TOOL], "tool_choice": "required", "parallel_tool_calls": False}
+NOTES = {"type": "array", "items": {"type": "string", "maxLength": 9}, "minItems": 1}
 SAMPLING = {"seed": 1, "max_new_tokens": 300, "thinking_token_budget": 12}
 
 
@@ -70,3 +71,28 @@ def test_a_reply_resumes_at_any_token_as_it_does_after_a_failover(thinker):
         assert resumed == [whole] * 12
 
     asyncio.run(check())
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "gemma4",
+        *(pytest.param(name, marks=pytest.mark.slow) for name in TAGS if name != "gemma4"),
+    ],
+)
+def test_forced_calls_are_valid_in_every_familys_format(tmp_path, name):
+    schema = {**CITY, "properties": {**CITY["properties"], "notes": NOTES}}
+    schema["required"] = list(schema["properties"])
+    tools = [{"name": "forecast", "parameters": schema}, {"name": "rest"}]
+    sampling = {**SAMPLING, "n": 4, "finish_within_limit": True}
+    folder = write_family(tmp_path, name)
+    with Engine(model_path=folder, reasoning_parser="auto", **LIGHT_KEYWORDS) as engine:
+        for choice in (tools[0], "required"):
+            results = engine.chat(user("Go"), sampling, tools=tools, tool_choice=choice)
+            for result in results:
+                assert result["meta_info"]["finish_reason"]["type"] == "stop"
+                for call in (each["function"] for each in result["tool_calls"]):
+                    expected = schema if call["name"] == "forecast" else {"const": {}}
+                    jsonschema.validate(json.loads(call["arguments"]), expected)
+        alone = engine.chat(user("Go"), {**sampling, "n": 1}, tools=tools, tool_choice=choice)
+    assert essence(alone) == essence(results[0])

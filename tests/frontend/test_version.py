@@ -7,7 +7,7 @@ from replique.frontend.frontend import TEXT_VERSION
 from tests.support.scripted import ScriptedStream, smol_folder, smol_tokenizer
 from tests.support.templates import call, say, tool
 
-DIGESTS = {1: "b4ceef7f87439fbf", 2: "fe3641d66ba828f0"}
+DIGESTS = {1: "b4ceef7f87439fbf", 2: "1f8ad93dd6770349"}
 
 MESSAGES = [
     say("developer", "Be brief."),
@@ -16,7 +16,7 @@ MESSAGES = [
     say("tool", "3", tool_call_id="x"),
 ]
 TOOLS = [tool("add", a={"type": "integer"}), tool("stop")]
-PARSERS = ["hermes", "llama3", "mistral", "granite", "openai"]
+PARSERS = ["hermes", "llama3", "mistral", "granite", "openai", "qwen3_xml", "glm", "gemma4"]
 CASES = [
     ("auto", {}),
     ("auto", {"response_format": {"type": "json_object"}}),

@@ -31,8 +31,7 @@ Position = tuple[lexemes.Position, bytes, Any]
 
 Seen = frozenset[bytes] | tuple[bytes, ...]
 
-_LIKELIEST_FIRST = [bytes([byte]) for byte in (*b'"', *range(0x23, 0xF5), *b" !")]
-_QUOTE = ord('"')
+_LIKELIEST_FIRST = [bytes([byte]) for byte in (*range(0x23, 0xF5), *b" !")]
 _SEEN_BYTES = 100
 
 
@@ -66,6 +65,8 @@ class Pool(NamedTuple):
     available: int
     size: int
     """There are `available` of them with at most `size` bytes, quotes included."""
+    after_quote: Frames = ()
+    """The rest of a marker whose first byte closes a raw string."""
 
 
 def count_texts(
@@ -132,10 +133,10 @@ def _shortest_ending(
         if not with_prefix(excluded, prefix):
             return total
         meter.spend(2)
-        if tried + 1 < len(_LIKELIEST_FIRST):
+        if tried < len(_LIKELIEST_FIRST):
             total = max(total, weight + CHARACTER + 2)  # The quote is tried first.
             heapq.heappush(pending, (total, tried + 1, next(order), weight, prefix, position))
-        byte = _LIKELIEST_FIRST[tried]
+        byte = _LIKELIEST_FIRST[tried - 1] if tried else text.closing_quote
         for frames, _ in text.feed(position, byte):
             if not frames:
                 if not with_prefix(excluded, prefix + byte):
@@ -162,6 +163,7 @@ class DistinctString(Rule):
         self._owner = owner
         self._number = number
         self._pool = pool
+        self._separators = owner.separators.removeprefix(pool.lexeme.closing_quote)
         self.lexeme = pool.lexeme
         self._is_unbounded = pool.start == (pool.lexeme.any_text_state, 0, None)
 
@@ -187,16 +189,16 @@ class DistinctString(Rule):
                 token_sets = self._split_unbounded(position, frontier)
                 self.memo.put(key, token_sets, 0, (*token_sets, frontier))
             # This string's text matters only to a token that also closes the next string.
-            separators = self._owner.separators + b'""'
+            separators = self._separators + 2 * self.lexeme.closing_quote
             return token_sets, self._continuations(position, frontier, token_sets[1], separators)
         body, ends, passed = self._split(position, frontier)
         dead = [node for node, text in passed if self._ending(position, text) is None]
         body = without(self.scope.trie, body, pack(dead))
-        return (body, ends), self._continuations(position, frontier, ends, self._owner.separators)
+        return (body, ends), self._continuations(position, frontier, ends, self._separators)
 
     def continuations(self, position: Position, frontier: Nodes) -> Continuations:
         ends = self._split(position, frontier)[1]
-        return self._continuations(position, frontier, ends, self._owner.separators)
+        return self._continuations(position, frontier, ends, self._separators)
 
     def distance(self, position: Position) -> int:
         return (self._ending(position, position[1]) or 0) + self._distance_after(position[2])
@@ -312,11 +314,12 @@ class DistinctString(Rule):
 
     def _excluded(self, prefix: bytes, seen: Seen) -> Sequence[bytes]:
         words = with_prefix(self._pool.excluded, prefix)
-        earlier = [text for text in seen if text.startswith(prefix) and text[-1] == _QUOTE]
+        quote = self.lexeme.closing_quote
+        earlier = [text for text in seen if text.startswith(prefix) and text.endswith(quote)]
         return sorted([*words, *earlier]) if earlier else words
 
     def _after(self, progress: Any, text: bytes) -> Frames:
-        return self._owner.after_text(progress, self._number, text)
+        return *self._pool.after_quote, *self._owner.after_text(progress, self._number, text)
 
     def _after_any(self, progress: Any) -> Frames:
         """The frames after a placeholder. It has no closing quote, so no real string equals it."""

@@ -35,6 +35,7 @@ class Lexeme(Rule):
     """A JSON string ends at its closing quote. Other text may end at any accepting state."""
 
     caches_feeds = False  # There are too many tokens to cache, and each is quick to read.
+    closing_quote = b'"'
 
     def __init__(
         self,
@@ -144,7 +145,7 @@ class Lexeme(Rule):
         if not state.accepting or pending:
             return [((), text)] if text else []
         is_over = chars_left == 0 or not any(self.automaton.row(state).targets)
-        return [((), b'"' if self.is_quoted else b"")] if is_over else []
+        return [((), self.closing_quote * self.is_quoted)] if is_over else []
 
     def _columns(self, chars_left: int | None) -> tuple[int, ...]:
         is_near = chars_left is not None and chars_left < self.scope.trie.lookahead

@@ -21,6 +21,7 @@ from replique.grammar_service.compiler.cycles import CycleBreaker
 from replique.grammar_service.compiler.frames.lexeme import Lexeme, NumberLexeme
 from replique.grammar_service.compiler.frames.literals import EndOfSequence, Literals
 from replique.grammar_service.compiler.frames.punctuation import WHITESPACE, Punctuator, Whitespace
+from replique.grammar_service.compiler.frames.raw_strings import RawString
 from replique.grammar_service.compiler.frames.rule import (
     INFINITE,
     Concatenation,
@@ -162,6 +163,28 @@ class Lexicon:
     def string(
         self, searches: tuple[Search, ...], min_count: int, excluded: tuple[str, ...]
     ) -> LexemeSpec:
+        term = self._string_term(searches, min_count, excluded)
+        return self._pattern(("string", searches, min_count, excluded), CANONICAL, term)
+
+    def raw_string(
+        self,
+        searches: tuple[Search, ...],
+        min_count: int,
+        excluded: tuple[str, ...],
+        kind: type[RawString],
+        follower: bytes,
+    ) -> LexemeSpec:
+        name = kind.__name__, searches, min_count, excluded, follower
+        term = self._string_term(searches, min_count, excluded)
+
+        def build(scope: Scope, meter: Meter) -> Lexeme:
+            return kind(scope, self._automaton(scope, name, RAW, term, meter)[0], follower)
+
+        return LexemeSpec(name, build)
+
+    def _string_term(
+        self, searches: tuple[Search, ...], min_count: int, excluded: tuple[str, ...]
+    ) -> _MakeTerm:
         def term(terms: Terms, meter: Meter) -> Term:
             conditions = []
             for pattern, positive, in_both_dialects in searches:
@@ -178,7 +201,7 @@ class Lexicon:
             conditions.append((terms.union(map(terms.literal, excluded)), False))
             return terms.concat(terms.lookahead(conditions), terms.any_text)
 
-        return self._pattern(("string", searches, min_count, excluded), CANONICAL, term)
+        return term
 
     def number(self, numerals: Numerals) -> LexemeSpec:
         def build(scope: Scope, meter: Meter) -> Lexeme:

@@ -7,6 +7,7 @@ own, so a mask with few lexemes skips this check.
 from replique.grammar_service.compiler.frames.distinct import DistinctString
 from replique.grammar_service.compiler.frames.lexeme import Lexeme
 from replique.grammar_service.compiler.frames.machine import scan
+from replique.grammar_service.compiler.frames.raw_strings import RawString
 from replique.grammar_service.compiler.frames.rule import Frame
 from replique.grammar_service.compiler.frames.stacks import Stacks, reached
 from replique.grammar_service.compiler.tokens.trie import Nodes
@@ -43,7 +44,8 @@ def check_work(stacks: Stacks, limit: int, is_steered: bool) -> None:
 def _walks_of(frame: Frame, frontier: Nodes, limit: int, is_steered: bool) -> dict[object, int]:
     rule, position = frame
     if isinstance(rule, Lexeme):  # Whitespace and numbers cost little.
-        return rule.walk_at(position, frontier, is_steered) if type(rule) is Lexeme else {}
+        is_costly = type(rule) is Lexeme or isinstance(rule, RawString)
+        return rule.walk_at(position, frontier, is_steered) if is_costly else {}
     position = rule.simplify(position)
     key = rule.serial, position, frontier, limit, is_steered, "walks"
     if (known := rule.memo.get(key)) is None:

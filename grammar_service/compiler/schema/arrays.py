@@ -88,12 +88,13 @@ class ArrayBuilder:
             ]
             if len(finite) + len(strings) + len(integers) < len(shapes):
                 return None
+            listed = [each for each in values if isinstance(each, str)]
             self._factory.has_many_lexemes |= len(strings) > FEW_LEXEMES
             return self._factory.make(
                 UniqueArray,
                 self._punctuation,
                 list(values.values()),
-                [self._scalars.string_pool(each, {}, shape.min_count) for each in strings],
+                [self._scalars.item_pool(each, listed, shape.min_count) for each in strings],
                 [self._scalars.integer_pool(each, shape.min_count) for each in integers],
                 (shape.min_count, shape.max_count),
             )

@@ -14,13 +14,13 @@ from replique.core.constraints import JsonSchema
 from replique.errors import GrammarError
 from replique.grammar_service.compiler.frames.factory import RuleFactory
 from replique.grammar_service.compiler.frames.rule import Symbol
-from replique.grammar_service.compiler.schema.builder import RuleBuilder
 from replique.grammar_service.compiler.schema.document import (
     Document,
     Node,
     SchemaError,
     Unsatisfiable,
 )
+from replique.grammar_service.compiler.schema.notations import builder_for
 from replique.grammar_service.compiler.schema.relaxer import TOO_COSTLY, Relaxer
 from replique.grammar_service.compiler.work import LimitExceeded, Meter
 
@@ -56,7 +56,7 @@ class SchemaCompiler:
         relaxer = Relaxer(schema.relax, self._costly_lexemes)
         try:
             if not schema.relax:
-                return RuleBuilder(schema, document, factory, relaxer).build()
+                return builder_for(schema, document, factory, relaxer).build()
             symbol = _Attempts(self, schema, document, relaxer).run()
             self._warn(relaxer.warnings)
             return symbol
@@ -105,7 +105,7 @@ class _Attempts:
         try:
             with factory.attempt(meter):
                 try:
-                    builder = RuleBuilder(self._schema, self._document, factory, self._relaxer)
+                    builder = builder_for(self._schema, self._document, factory, self._relaxer)
                     symbol = builder.build()
                 except LimitExceeded as error:
                     self._document.root.refuse(error)

@@ -1,10 +1,13 @@
 """Builds a grammar rule for every shape that a schema can reach."""
 
-from typing import NoReturn
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import NamedTuple, NoReturn
 
 from replique.core.constraints import JsonSchema
 from replique.grammar_service.compiler.cycles import CycleBreaker
 from replique.grammar_service.compiler.frames.factory import RuleFactory
+from replique.grammar_service.compiler.frames.lexicon import Punctuation
 from replique.grammar_service.compiler.frames.mask_work import FEW_LEXEMES
 from replique.grammar_service.compiler.frames.objects import KeyOptions, Object, Property
 from replique.grammar_service.compiler.frames.rule import (
@@ -34,6 +37,14 @@ from replique.grammar_service.compiler.schema.shapes import (
 from replique.grammar_service.compiler.work import Refusal
 
 
+class ObjectStyle(NamedTuple):
+    """How objects are written. notations.py has the styles other than JSON's."""
+
+    punctuation: Punctuation
+    listed_key: Callable[[str], bytes | None]
+    unlisted_keys: ScalarRules
+
+
 class RuleBuilder:
     def __init__(
         self, schema: JsonSchema, document: Document, factory: RuleFactory, relaxer: Relaxer
@@ -51,25 +62,37 @@ class RuleBuilder:
         self._scalars = ScalarRules(factory, relaxer, schema.plain_integers or document.draft <= 4)
         self._keys = KeyPlanner(self._normalizer, self._scalars, schema.listed_keys_only)
         self._arrays = ArrayBuilder(factory, self._normalizer, self._scalars, self._punctuation)
+        self._style = ObjectStyle(self._punctuation, self._scalars.quoted, self._scalars)
         self._by_conditions: dict[Conditions, Alternation] = {}
         self._by_shape: dict[object, list[Symbol]] = {}
         self._pending: list[Conditions] = []
 
     def build(self) -> Symbol:
         whole = self._normalizer.conditions(self._root, True)
-        root = self._value(whole)
+        root = self._outermost(whole)
         for conditions in self._pending:
-            try:
-                shapes = self._normalizer.shapes(conditions)
-                shapes = self._scalars.without_contradicted_formats(conditions, shapes)
-                shapes = shapes if conditions == whole else list(map(_nested, shapes))
+            with self._refusing_at(conditions):
+                shapes = self._shapes(conditions, is_root=conditions == whole)
                 self._by_conditions[conditions].choices = self._symbols(shapes)
-            except Refusal as error:
-                (conditions[0][0] if conditions else self._root).refuse(error)
         self._factory.compute_min_lengths()
         if root.min_length == INFINITE:
             self._explain(whole)
         return root
+
+    def _outermost(self, whole: Conditions) -> Symbol:
+        return self._value(whole)
+
+    def _shapes(self, conditions: Conditions, is_root: bool = False) -> list[Shape]:
+        shapes = self._normalizer.shapes(conditions)
+        shapes = self._scalars.without_contradicted_formats(conditions, shapes)
+        return shapes if is_root else list(map(_nested, shapes))
+
+    @contextmanager
+    def _refusing_at(self, conditions: Conditions) -> Iterator[None]:
+        try:
+            yield
+        except Refusal as error:
+            (conditions[0][0] if conditions else self._root).refuse(error)
 
     def _explain(self, conditions: Conditions) -> NoReturn:
         """Refuse a schema that nothing satisfies, naming the innermost required value at fault."""
@@ -117,33 +140,48 @@ class RuleBuilder:
 
     def _rules(self, shape: Shape) -> list[Symbol]:
         if isinstance(shape, Objects):
-            return [self._object(shape, layout) for layout in self._keys.layouts(shape)]
+            return [
+                self._object(shape, each, self._style, self._member)
+                for each in self._keys.layouts(shape)
+            ]
         if isinstance(shape, Arrays):
             return [self._arrays.build(shape, self._value)]
         if isinstance(shape, Numbers):
             return [Terminal(frame)] if (frame := self._scalars.number(shape)) else []
         assert isinstance(shape, Strings)
+        return self._string(shape)
+
+    def _string(self, shape: Strings) -> list[Symbol]:
         if shape == Strings():
             return [self._lexicon.whole_string]
         if not (frame := self._scalars.string(shape)):
             return []
         return [self._factory.make(Concatenation, [Terminal(self._lexicon.quote), Terminal(frame)])]
 
-    def _object(self, shape: Objects, layout: KeyLayout) -> Symbol:
-        properties, words = [], {}
+    def _member(self, key: str | None, conditions: Conditions) -> Symbol:
+        return self._value(conditions)
+
+    def _object(
+        self,
+        shape: Objects,
+        layout: KeyLayout,
+        style: ObjectStyle,
+        member: Callable[[str | None, Conditions], Symbol],
+    ) -> Symbol:
+        """`member` gives the symbol for the value of a key, or of any unlisted one."""
+        properties = []
         self._factory.meter.spend(12 + len(layout.listed))
         for name, conditions in layout.listed.items():
-            if word := self._scalars.quoted(name):
-                words[name] = word[1:]
+            word = style.listed_key(name)
             if (word and conditions != IMPOSSIBLE) or name in layout.required:
-                value = self._value(conditions if word else IMPOSSIBLE)
+                value = member(name, conditions if word else IMPOSSIBLE)
                 properties.append(Property(word or b"", value, name in layout.required))
         others = []
         for number, (names, conditions) in enumerate(layout.unlisted):
-            if keys := self._scalars.string_pool(names, words, shape.min_count):
+            if keys := style.unlisted_keys.string_pool(names, layout.listed, shape.min_count):
                 # A set that may overlap earlier ones cannot be counted on for `minProperties`.
                 keys = keys if number < layout.disjoint else keys._replace(available=0)
-                others.append((keys, self._value(conditions)))
+                others.append((keys, member(None, conditions)))
         self._factory.has_many_lexemes |= len(others) > FEW_LEXEMES
         options = KeyOptions(
             shape.min_count,
@@ -152,7 +190,7 @@ class RuleBuilder:
             required_first=self._schema.listed_keys_only,
             any_order=self._schema.any_key_order,
         )
-        return self._factory.make(Object, self._punctuation, properties, others, options)
+        return self._factory.make(Object, style.punctuation, properties, others, options)
 
 
 def _nested(shape: Shape) -> Shape:

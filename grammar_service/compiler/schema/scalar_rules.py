@@ -1,7 +1,7 @@
 """Builds the lexemes for string and number shapes, and the literals for enums."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from decimal import Decimal
 from fractions import Fraction
 
@@ -10,7 +10,7 @@ from replique.grammar_service.compiler.automata.numbers import Numerals
 from replique.grammar_service.compiler.frames.distinct import Pool, count_texts
 from replique.grammar_service.compiler.frames.factory import RuleFactory
 from replique.grammar_service.compiler.frames.lexeme import Lexeme
-from replique.grammar_service.compiler.frames.lexicon import Search
+from replique.grammar_service.compiler.frames.lexicon import LexemeSpec, Search
 from replique.grammar_service.compiler.frames.rule import Frame
 from replique.grammar_service.compiler.schema import formats
 from replique.grammar_service.compiler.schema.document import Node, SchemaError
@@ -90,12 +90,17 @@ class ScalarRules:
             position = self._lexicon.with_min_length(text, shape.min_count), 0, max_count
         return (text, position) if position else None
 
-    def string_pool(self, shape: Strings, listed: dict[str, bytes], needed: int) -> Pool | None:
+    def string_pool(self, shape: Strings, listed: Iterable[str], needed: int) -> Pool | None:
         """The strings of `shape` other than those `listed`, or None if there are none."""
         if not (frame := self.string(shape, is_key=True)):
             return None
         taken = listed if shape == Strings() else filter(self.matcher(shape), listed)
-        return self._pool(frame, sorted([listed[name] for name in taken]), needed)
+        words = filter(None, map(self.quoted, taken))
+        return self._pool(frame, sorted([word[1:] for word in words]), needed)
+
+    def item_pool(self, shape: Strings, listed: Iterable[str], needed: int) -> Pool | None:
+        """The strings of `shape` for a unique array, which can also hold those `listed`."""
+        return self.string_pool(shape, (), needed)
 
     def integer_pool(self, shape: Numbers, needed: int) -> Pool | None:
         frame = self.number(shape, plain=True)
@@ -180,12 +185,17 @@ class ScalarRules:
         pool = count_texts(lexeme, start, excluded, needed, self._factory.meter)
         return pool if pool.available else None
 
+    def _string_spec(
+        self, searches: tuple[Search, ...], min_count: int, excluded: tuple[str, ...]
+    ) -> LexemeSpec:
+        return self._lexicon.string(searches, min_count, excluded)
+
     def _text(
         self, tests: tuple[Condition, ...], min_count: int, excluded: tuple[str, ...]
     ) -> Lexeme:
         """The lexeme for strings that pass `tests`, less any of those that have to be relaxed."""
         tests = tuple([test for test in tests if test[0] not in self._unusable])
-        spec = self._lexicon.string(tuple(dict.fromkeys(map(_search, tests))), min_count, excluded)
+        spec = self._string_spec(tuple(dict.fromkeys(map(_search, tests))), min_count, excluded)
         if not tests:
             return self._factory.lexeme(spec)
         if self._relaxer.is_enabled and spec.name in self._relaxer.costly_lexemes:

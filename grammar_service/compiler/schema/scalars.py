@@ -9,6 +9,8 @@ from fractions import Fraction
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from replique.core.notation import JSON_TYPES
+from replique.core.type_names import schema_for
 from replique.grammar_service.compiler.schema import formats
 from replique.grammar_service.compiler.schema.document import Node
 from replique.grammar_service.compiler.schema.shapes import (
@@ -23,7 +25,6 @@ from replique.grammar_service.compiler.schema.shapes import (
     common_multiple,
     tighter_max,
 )
-from replique.grammar_service.compiler.schema.type_names import JSON_TYPES, schema_for
 from replique.grammar_service.compiler.work import Refusal
 
 if TYPE_CHECKING:

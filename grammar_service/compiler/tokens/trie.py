@@ -126,15 +126,17 @@ class Trie:
         return bytes(text[::-1])
 
     def tokenize_greedy(self, text: bytes) -> list[int]:
-        """Tokenize by longest match. Every byte of `text` must be a token."""
+        """Tokenize by longest match. It stops at bytes that begin no token."""
         tokens, start = [], 0
         while start < len(text):
-            node = 0
+            node, token = 0, -1
             for position in range(start, len(text)):
                 if (node := self.child(node, text[position])) < 0:
                     break
                 if self._tokens[node] >= 0:
                     token, start = self._tokens[node], position + 1
+            if token < 0:
+                break
             tokens.append(token)
         return tokens
 

@@ -25,8 +25,7 @@ from replique.text.tokenizer import Tokenizer
 _CHANNEL, _MESSAGE, _START = "<|channel|>", "<|message|>", "<|start|>assistant"
 _NEXT_MESSAGE = f"<|end|>{_START}"
 _RECIPIENT = " to=functions."
-_CALL_CHANNELS = (f"{_CHANNEL}commentary", f"{_CHANNEL}analysis")
-_CONTENT_TYPES = ("", " json", " <|constrain|>json", "<|constrain|>json")
+_COMMENTARY, _CONSTRAIN = f"{_CHANNEL}commentary", "<|constrain|>"
 _NAME_ENDS = (" ", "<")
 _ANY_TEXT = Regex("(?s).*", "tools")
 
@@ -98,7 +97,7 @@ class Harmony(ReplyFormat):
     def _prefilled_calls(self, tools: Sequence[Tool], parallel: bool) -> ReplyGrammar:
         if len(tools) > 1:
             return self._calls(tools, parallel)
-        before, after = _CALL_CHANNELS[0] + _RECIPIENT, _CONTENT_TYPES[2] + _MESSAGE
+        before, after = _COMMENTARY + _RECIPIENT, f" {_CONSTRAIN}json{_MESSAGE}"
         name, scanned = tools[0].name, self._markers.scanned
 
         def parse(scanner: Scanner) -> Reading[None]:
@@ -110,7 +109,7 @@ class Harmony(ReplyFormat):
 
     def _calls_or_text(self, tools: Sequence[Tool], parallel: bool) -> ReplyGrammar:
         last = Either((self._all_calls(tools, parallel), self._final(_ANY_TEXT)))
-        header = self._markers.constraints(_CALL_CHANNELS[0] + _MESSAGE)
+        header = self._markers.constraints(_COMMENTARY + _MESSAGE)
         preamble = Concat((*header, self._markers.free_text(_NEXT_MESSAGE, last)))
         parse = partial(self._parse, tools=tools)
         return ReplyGrammar(Either((last, preamble)), parse, allows_free_text=True)
@@ -135,7 +134,8 @@ class Harmony(ReplyFormat):
         return [*more, self._markers.optional("<|call|>")]
 
     def _call(self, tools: Sequence[Tool]) -> Constraint:
-        channel = self._markers.any_of(["", *_CALL_CHANNELS])
+        name = Choice(("commentary", "analysis"), "tools")
+        channel = Either((literal(""), Concat((*self._markers.constraints(_CHANNEL), name))))
         named = (
             Concat((literal(tool.name), channel, *self._up_to_content(), tool.json_arguments))
             for tool in tools
@@ -143,7 +143,10 @@ class Harmony(ReplyFormat):
         return Concat((channel, literal(_RECIPIENT), either(named)))
 
     def _up_to_content(self) -> list[Constraint]:
-        return [self._markers.any_of(_CONTENT_TYPES), *self._markers.constraints(_MESSAGE)]
+        """An optional content type, such as ` <|constrain|>json`, and the end of the header."""
+        space, kind = Choice(("", " "), "tools"), Choice(("", "json"), "tools")
+        constrain = Either((literal(""), *self._markers.constraints(_CONSTRAIN)))
+        return [space, constrain, kind, *self._markers.constraints(_MESSAGE)]
 
     def _parse(self, scanner: Scanner, tools: Sequence[Tool]) -> Reading[None]:
         scanned = self._markers.scanned
@@ -152,7 +155,7 @@ class Harmony(ReplyFormat):
             yield from scanner.accept(scanned(_MESSAGE))
             if tools and _RECIPIENT in header:
                 name = header.partition(_RECIPIENT)[2]
-                for ending in (*_NAME_ENDS, scanned(_CHANNEL), scanned("<|constrain|>")):
+                for ending in (*_NAME_ENDS, scanned(_CHANNEL), scanned(_CONSTRAIN)):
                     name = name.partition(ending)[0]
                 yield from scanner.copy_json(start_call(scanner, name, tools))
                 yield from scanner.skip_past(scanned(_START))

@@ -8,6 +8,7 @@ import re
 from collections.abc import Iterable
 
 from replique.core.constraints import Choice, Concat, Constraint, ControlToken, Either, FreeText
+from replique.core.notation import Marker
 from replique.errors import StartupError
 from replique.text.tokenizer import Tokenizer
 
@@ -37,6 +38,11 @@ class Markers:
             for piece in _TAG.split(marker)
             if piece
         )
+
+    def pieces(self, marker: str) -> Marker:
+        """Its control tokens' ids, and the whole runs of text between them."""
+        parts = re.split(f"({SYMBOL.pattern})", self.scanned(marker))
+        return tuple(token_of(each) if at % 2 else each for at, each in enumerate(parts) if each)
 
     def constraints(self, marker: str) -> list[Constraint]:
         """The constraints that, in turn, match the marker."""

@@ -9,12 +9,15 @@ from typing import Any, TypeVar
 from replique.errors import Setting, StartupError
 from replique.text.probes import probe_call, probe_message, try_render
 from replique.text.replies.base import ReplyFormat
+from replique.text.replies.gemma4 import Gemma4
+from replique.text.replies.glm import Glm45, Glm47
 from replique.text.replies.granite import Granite
 from replique.text.replies.harmony import ANALYSIS, Harmony
 from replique.text.replies.hermes import Hermes
 from replique.text.replies.llama3 import Llama3
 from replique.text.replies.mistral import Mistral
 from replique.text.replies.mistral_args import MistralArgs
+from replique.text.replies.qwen_xml import QwenXml
 from replique.text.replies.reasoning import ReasoningMarkers
 from replique.text.template import ChatTemplate
 from replique.text.tokenizer import Tokenizer
@@ -24,6 +27,10 @@ logger = logging.getLogger(__name__)
 _Entry = TypeVar("_Entry")
 
 _FORMATS: dict[type[ReplyFormat], str] = {
+    QwenXml: "qwen3_coder qwen3_xml mimo nanbeige step3p5 step5",
+    Glm47: "glm47 glm45 glm",
+    Glm45: "glm47 glm45 glm",
+    Gemma4: "gemma4",
     Harmony: "openai gpt-oss harmony",
     Mistral: "mistral",
     MistralArgs: "mistral",

@@ -1,5 +1,6 @@
 """The formats that write each call as a marker, the tool's bare name, and its arguments."""
 
+import json
 from abc import abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
@@ -38,11 +39,14 @@ class TaggedCalls(ReplyFormat):
 
     @classmethod
     def write_calls(cls, calls: Iterable[Mapping[str, Any]]) -> str:
-        return cls.separator.join(
-            f"{cls.call_markers[0]}{cls.before_name}{call['name']}{cls.after_name}"
-            f"{cls._write_arguments(call['arguments'])}{cls.after_arguments}"
-            for call in calls
-        )
+        return cls.separator.join(map(cls._write_call, calls))
+
+    @classmethod
+    def _write_call(cls, call: Mapping[str, Any]) -> str:
+        given = call["arguments"]  # Text, if an earlier call was cut short.
+        arguments = given if isinstance(given, str) else cls._write_arguments(given)
+        head = cls.call_markers[0] + cls.before_name + call["name"] + cls.after_name
+        return head + arguments + cls.after_arguments
 
     def _calls(self, tools: Sequence[Tool], parallel: bool) -> ReplyGrammar:
         marker = self._markers.constraints(self.call_markers[0])
@@ -120,6 +124,18 @@ class TaggedCalls(ReplyFormat):
             name = yield from scanner.read_before(*map(scanned, self.name_ends))
             if tool := by_name.get(name):
                 yield from self._parse_arguments(scanner, tool, start_call(scanner, name, tools))
+
+
+def copy_raw_string(scanner: Scanner, end: str, write: Write) -> Reading[None]:
+    """Pass on an unescaped string as a JSON string, and consume the marker that ends it."""
+
+    def write_escaped(text: str) -> None:
+        if not scanner.has_ended:  # Then it is the start of the marker, cut short.
+            write(json.dumps(text, ensure_ascii=False)[1:-1])
+
+    write('"')
+    yield from scanner.copy_until([end], write_escaped)
+    write('"')
 
 
 def check_names(tools: Sequence[Tool], name_ends: Iterable[str]) -> None:

@@ -4,7 +4,7 @@ import ast
 import re
 from typing import Any
 
-JSON_TYPES = ("object", "array", "string", "number", "integer", "boolean", "null")
+from replique.core.notation import JSON_TYPES
 
 _ALIASES = {
     **{name: name for name in JSON_TYPES},
