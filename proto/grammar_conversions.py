@@ -1,6 +1,7 @@
 """Constraints and vocabularies to and from their protobuf messages."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import fields
 from itertools import accumulate, pairwise
 from typing import TypeVar
 
@@ -31,6 +32,8 @@ MAX_VOCABULARY_SIZE = 2**20
 MAX_VOCABULARY_BYTES = 6 * 2**20
 MAX_TOKEN_BYTES = 4096
 
+_LIMITS = [each.name for each in fields(GrammarSpec) if each.name != "constraint"]
+
 _SCHEMA_FLAGS = ("listed_keys_only", "plain_integers", "any_key_order", "relax")
 
 _Part = TypeVar("_Part")
@@ -40,10 +43,7 @@ def spec_to_message(spec: GrammarSpec) -> messages.GrammarSpec:
     """Raise a `GrammarError` for what no message can hold."""
     _check_size(spec.constraint, _contents)
     message = messages.GrammarSpec()
-    if spec.finish_within is not None:
-        message.finish_within = _unsigned("finish_within", spec.finish_within)
-    if spec.thinking_budget is not None:
-        message.thinking_budget = _unsigned("thinking_budget", spec.thinking_budget)
+    write_limits(spec, message)
     _write(spec.constraint, message.constraint, depth=1)
     return message
 
@@ -51,9 +51,19 @@ def spec_to_message(spec: GrammarSpec) -> messages.GrammarSpec:
 def spec_from_message(message: messages.GrammarSpec) -> GrammarSpec:
     """Raise a `GrammarError` if a constraint is missing, too large or nested too deeply."""
     _check_size(message.constraint, _message_contents)
-    finish_within = message.finish_within if message.HasField("finish_within") else None
-    budget = message.thinking_budget if message.HasField("thinking_budget") else None
-    return GrammarSpec(_read(message.constraint, depth=1), finish_within, budget)
+    return with_limits(_read(message.constraint, depth=1), message)
+
+
+def write_limits(spec: GrammarSpec, message: messages.GrammarSpec) -> None:
+    """All of a spec but its constraint, which requests may share."""
+    for name in _LIMITS:
+        if (value := getattr(spec, name)) is not None:
+            setattr(message, name, _unsigned(name, value))
+
+
+def with_limits(constraint: Constraint, message: messages.GrammarSpec) -> GrammarSpec:
+    limits = {name: getattr(message, name) for name in _LIMITS if message.HasField(name)}
+    return GrammarSpec(constraint, **limits)
 
 
 def vocabulary_to_message(vocabulary: Vocabulary) -> messages.Vocabulary:
@@ -206,6 +216,8 @@ def _contents(constraint: Constraint) -> tuple[Sequence[Constraint], int]:
             return parts, 0
         case Repeat(part) | FreeText(_, part):
             return [part], 0
+        case Thinking(separator=separator, then=then):
+            return [separator, *filter(None, [then])], 0
     return (), len(constraint.options) if isinstance(constraint, Choice) else 0
 
 
@@ -217,6 +229,10 @@ def _message_contents(message: messages.Constraint) -> tuple[Sequence[messages.C
             return [message.repeat], 0
         case "free_text":
             return [message.free_text.then], 0
+        case "thinking":
+            thinking = message.thinking
+            entries = len(thinking.start_ids) + len(thinking.end_ids) + len(thinking.leads)
+            return [thinking.separator, thinking.then], entries
         case "json_schema":
             return (), count_entries(message.json_schema)
     return (), len(message.choice.options)

@@ -11,7 +11,7 @@ from replique.core.request import GenerationRequest
 from replique.core.shared import is_shared
 from replique.errors import RepliqueError, RequestError
 from replique.proto import worker_pb2 as messages
-from replique.proto.grammar_conversions import spec_to_message
+from replique.proto.grammar_conversions import spec_to_message, write_limits
 from replique.proto.worker_conversions import (
     SHARED_OPTIONS,
     SHARED_TOKEN_LISTS,
@@ -55,8 +55,8 @@ class CommandsWriter:
         shared = _worth_sharing(request)
         parts = [self._part(name, value) for name, value in shared.items()]
         message = request_to_message(_without(request, shared))
-        if request.grammar and request.grammar.finish_within is not None:
-            message.grammar.finish_within = request.grammar.finish_within
+        if request.grammar:
+            write_limits(request.grammar, message.grammar)
         own = _Part(message, message.ByteSize())
         if (size := own.size + sum(part.size for part in parts)) > MAX_REQUEST_BYTES:
             raise _too_large(size)

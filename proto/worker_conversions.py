@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from replique.core.constraints import GrammarSpec
 from replique.core.options import INT32_MAX
 from replique.core.request import (
     SAMPLING_FIELDS,
@@ -26,7 +25,7 @@ from replique.errors import (
     encodable,
 )
 from replique.proto import worker_pb2 as messages
-from replique.proto.grammar_conversions import spec_from_message, spec_to_message
+from replique.proto.grammar_conversions import spec_from_message, spec_to_message, with_limits
 
 MAX_REQUEST_ID_LENGTH = 512
 SHARED_TOKEN_LISTS = ("prompt_ids", "draft_ids")
@@ -73,10 +72,7 @@ def request_from_message(
     values = {**shareable_values(message, max_model_len), **(shared or {})}
     grammar = None
     if "constraint" in values:
-        has_limit = message.grammar.HasField("finish_within")
-        grammar = GrammarSpec(
-            values["constraint"], message.grammar.finish_within if has_limit else None
-        )
+        grammar = with_limits(values["constraint"], message.grammar)
     elif message.HasField("grammar"):
         grammar = spec_from_message(message.grammar)  # It names what is missing.
     options = {name: values[name] for name in SHARED_OPTIONS if name in values}

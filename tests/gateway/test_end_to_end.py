@@ -165,3 +165,12 @@ def test_calls_that_the_model_opens_by_itself_are_enforced(http, folder):
         assert choice["finish_reason"] == "tool_calls"
         for call in choice["message"]["tool_calls"]:
             assert json.loads(call["function"]["arguments"]) in ({"level": 1}, {"level": 12})
+
+
+@pytest.mark.parametrize("budget", [0, 9])
+def test_a_thinking_budget_reaches_the_pod(http, folder, budget):
+    start, end = Tokenizer(folder).encode("<think></think>")
+    asked = {**GO, "logit_bias": {start: 100}, "max_tokens": 12, "return_token_ids": True}
+    reply = post(http, CHAT, **asked, thinking_token_budget=budget)
+    assert reply["choices"][0]["token_ids"][: budget + 2] == [start] * (budget + 1) + [end]
+    assert reply["usage"]["completion_tokens_details"] == {"reasoning_tokens": budget}

@@ -83,6 +83,8 @@ def reply_to(client, gateway, body):
                 gather((choice["index"], "call", call["index"]), call["function"])
             gather((choice["index"],), choice)
     assert joined[0, "finish_reason"]
+    thoughts = event["usage"].get("completion_tokens_details", {}).get("reasoning_tokens")
+    assert thoughts == body.get("thinking_token_budget", thoughts)
     ending = event["system_fingerprint"], event["usage"]
     return {path: value for path, value in joined.items() if value}, ending
 

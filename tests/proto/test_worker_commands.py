@@ -24,7 +24,7 @@ LARGE = GenerationRequest(
     SamplingParams(
         logit_bias=SharedDict.fromkeys(range(3000), 1.5), stop_token_ids=SharedTuple(range(900))
     ),
-    GrammarSpec(Choice(tuple(map(str, range(5000)))), finish_within=9),
+    GrammarSpec(Choice(tuple(map(str, range(5000)))), finish_within=9, thinking_budget=0),
     resume_ids=[7],
     draft_ids=SharedList(range(4000)),
 )

@@ -6,7 +6,11 @@ import pytest
 
 from replique.core.constraints import Choice, Concat, GrammarSpec, JsonSchema, Regex, Thinking
 from replique.errors import GrammarError
-from replique.proto.grammar_conversions import spec_from_message, spec_to_message
+from replique.proto.grammar_conversions import (
+    MAX_CONSTRAINT_PARTS,
+    spec_from_message,
+    spec_to_message,
+)
 from tests.support.grammars import (
     CONTROL,
     END,
@@ -81,3 +85,14 @@ def test_text_that_begins_with_the_start_marker_is_reasoning():
 def test_a_marker_that_cannot_be_found_is_refused(end):
     with pytest.raises(GrammarError):
         compiler().compile(GrammarSpec(Thinking(TOOL, end, (), SPACE, None)))
+
+
+def test_what_follows_the_reasoning_counts_towards_a_messages_limits():
+    many = Concat((SPACE,) * MAX_CONSTRAINT_PARTS)
+    with pytest.raises(GrammarError, match="parts at most"):
+        spec_to_message(GrammarSpec(Thinking(TOOL, TOOL, (), SPACE, many)))
+    message = spec_to_message(GrammarSpec(Thinking(TOOL, TOOL, (), SPACE, Concat(()))))
+    for _ in range(MAX_CONSTRAINT_PARTS):
+        message.constraint.thinking.then.concat.parts.add()
+    with pytest.raises(GrammarError, match="parts at most"):
+        spec_from_message(message)
