@@ -11,9 +11,10 @@ DEV := .venv/dev-installed
 endif
 INSTALL := $(PYTHON) -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 # Named, so that a GPU host's Python does not need the clients that other tests import.
-GPU_TESTS := tests/mesh/test_same_bits_on_gpu.py tests/inference/test_invariance.py \
-	tests/inference/execution tests/inference/masks/test_step.py tests/inference/models \
-	tests/kernels tests/golden
+GPU_TESTS := tests/mesh/test_same_bits_on_gpu.py tests/mesh/test_recurrent_failover.py \
+	tests/inference/test_invariance.py tests/inference/test_recurrent_cache.py \
+	tests/inference/test_commands.py tests/inference/execution tests/inference/masks/test_step.py \
+	tests/inference/models tests/kernels tests/golden
 
 .PHONY: serve test lint test-slow test-gpu format stubs pins redis-server
 

@@ -23,6 +23,7 @@ from replique.kernels.attention import AttentionShape
 from replique.kernels.cuda.attention import CudaAttention
 from replique.kernels.cuda.backend import CudaKernels
 from replique.kernels.cuda.selftest import Gpu
+from replique.kernels.cuda.weights import Matrix
 from replique.kernels.layout import TokenLayout
 from replique.kernels.linear import DenseWeight, Epilogue
 
@@ -37,14 +38,15 @@ class StockKernels(CudaKernels):
 
 
 class StockLinear:
-    def pack(self, parts: Sequence[DenseWeight], epilogue: Epilogue) -> tuple[Tensor, Epilogue]:
-        return torch.cat([part.values for part in parts]), epilogue
+    def pack(self, parts: Sequence[DenseWeight], epilogue: Epilogue) -> Matrix:
+        values = torch.cat([part.values for part in parts])
+        return Matrix(values, values.shape[1], epilogue)
 
     def embed(self, token_ids: Tensor, table: Any, scale: float = 1.0) -> Tensor:
-        return table[0].index_select(0, token_ids)
+        return table.values.index_select(0, token_ids)
 
     def multiply(self, x: Tensor, weight: Any, residual: Tensor | None = None) -> Tensor:
-        values, epilogue = weight
+        values, epilogue = weight.values, weight.epilogue
         if epilogue.activation:
             return flashinfer.activation.silu_and_mul(x @ values.T)
         if epilogue.float32:
@@ -83,9 +85,7 @@ class StockAttention(CudaAttention):
 
     def attend(self, queries: Tensor, cache: Any, plan: Any) -> Any:
         shape, singles = plan.shape, plan.layout.single_rows
-        pages = tuple(
-            part.view(-1, shape.kv_heads, self.page_size, shape.head_dim) for part in cache[:2]
-        )
+        pages = cache.by_page()
         heads = queries.view(-1, shape.query_heads, shape.head_dim)
         out = torch.empty_like(heads)
         if singles:
@@ -145,10 +145,10 @@ def stock_kernels() -> Iterator[None]:
         current[0].step = step
         return forward(self, step, top_count)
 
-    def replay_planned(self: Graphs, slots: Tensor, positions: Tensor) -> Tensor:
+    def replay_planned(self: Graphs, *inputs: Tensor) -> Tensor:
         padded = self.pad(current[0].step)
         current[0].plan_replay(padded.slots, padded.positions)
-        return replay(self, slots, positions)
+        return replay(self, *inputs)
 
     with (
         patch.object(shard, "load_kernels", load),

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from benchmarks.shapes import write_shape
+from benchmarks.shapes import SHAPES, write_shape
 from replique.core.request import GenerationRequest, SamplingParams, TokenEvent
 from replique.inference.config import WorkerConfig
 from replique.inference.masks.source import MaskSourceFactory
@@ -37,7 +37,9 @@ class Run:
 
 
 def add_model_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--model", help="default: Llama-3.1-8B's shape with random weights")
+    parser.add_argument("--model", help="default: a shape with random weights")
+    parser.add_argument("--shape", choices=SHAPES, default="llama-3.1-8b")
+    parser.add_argument("--fp8", action="store_true", help="that shape as FP8 in blocks")
     parser.add_argument("--int4", action="store_true", help="that shape as GPTQ int4")
     parser.add_argument("--tokenizer", type=Path, help="a tokenizer folder for that shape")
     parser.add_argument("--repeats", type=int, default=3, help="the median of these is reported")
@@ -53,7 +55,11 @@ def start_worker(
             config = WorkerConfig(arguments.model, **settings)
         else:
             write_shape(
-                "llama-3.1-8b", Path(scratch), int4=arguments.int4, tokenizer=arguments.tokenizer
+                arguments.shape,
+                Path(scratch),
+                int4=arguments.int4,
+                fp8=arguments.fp8,
+                tokenizer=arguments.tokenizer,
             )
             config = WorkerConfig(scratch, load_format="dummy", **settings)
         started = time.perf_counter()

@@ -26,7 +26,14 @@ from replique.kernels.cuda.backend import CudaKernels
 from replique.kernels.cuda.cache import PAGE
 from replique.kernels.experts import Routing
 from replique.kernels.layout import TokenLayout
-from replique.kernels.linear import Activation, DenseWeight, Epilogue, QuantizedWeight, Weight
+from replique.kernels.linear import (
+    Activation,
+    DenseWeight,
+    Epilogue,
+    Fp8Weight,
+    QuantizedWeight,
+    Weight,
+)
 from replique.kernels.sampling import LOGIT_BIAS, SAMPLING_ROW
 
 HIDDEN, INNER, VOCABULARY = 4096, 14336, 128256
@@ -61,17 +68,21 @@ def random(*shape: int, scale: float = 1.0) -> Tensor:
     return torch.empty(shape, dtype=torch.bfloat16, device="cuda").normal_(std=scale)
 
 
-def random_weight(outputs: int, inputs: int, int4: bool = False) -> Weight:
-    if not int4:
+def random_weight(outputs: int, inputs: int, kind: str = "bf16") -> Weight:
+    if kind == "bf16":
         return DenseWeight(random(outputs, inputs, scale=inputs**-0.5))
+    if kind == "fp8":
+        codes = random(outputs, inputs, scale=64).to(torch.float8_e4m3fn).view(torch.uint8)
+        scales = torch.full((outputs // 128, inputs // 128), inputs**-0.5 / 64, device="cuda")
+        return Fp8Weight(codes, scales, 128, fp8_inputs=True)
     codes = torch.randint(16, (outputs, inputs), dtype=torch.uint8, device="cuda")
     scales = random(outputs, inputs // 128, scale=0.2 * inputs**-0.5)
     return QuantizedWeight(codes, scales, torch.full_like(scales, 8, dtype=torch.int16), 4, 128)
 
 
-def random_layer(kernels: CudaKernels, int4: bool) -> list[Any]:
+def random_layer(kernels: CudaKernels, kind: str) -> list[Any]:
     """The weights for qkv, the attention output, gate and up, and down."""
-    weight, pack = partial(random_weight, int4=int4), kernels.linear.pack
+    weight, pack = partial(random_weight, kind=kind), kernels.linear.pack
     return [
         pack([weight(HIDDEN + 2 * SHAPE.kv_heads * SHAPE.head_dim, HIDDEN)], Epilogue()),
         pack([weight(HIDDEN, HIDDEN)], ADDED),
@@ -104,14 +115,18 @@ def matmul(kernels: CudaKernels) -> None:
         for operand, weight in zip((x, x, x, inner), layer, strict=True):
             functional.linear(operand, weight.values)
 
-    dense, int4 = ([random_layer(kernels, each) for _ in range(4)] for each in (False, True))
+    kinds = {
+        name: [random_layer(kernels, name) for _ in range(4)] for name in ("bf16", "int4", "fp8")
+    }
     kernels.compile(8192)
-    print("A layer's four products. Ours include SwiGLU and the residuals; cuBLAS's do not.")
-    print(f"{'rows':>6}{'cuBLAS':>9}{'bf16':>9}{'int4':>9}")
+    print("A layer's four products. Ours include SwiGLU, the residuals and quantising to FP8.")
+    print(f"{'rows':>6}{'cuBLAS':>9}" + "".join(f"{name:>9}" for name in kinds))
     for rows in (1, 16, 32, 64, 128, 256, 512, 1024, 2048, 8192):
         x, inner = random(rows, HIDDEN), random(rows, INNER)
-        times = [microseconds([partial(cublas, x, inner, layer) for layer in dense])]
-        times += [microseconds([partial(ours, x, each) for each in kind]) for kind in (dense, int4)]
+        times = [microseconds([partial(cublas, x, inner, layer) for layer in kinds["bf16"]])]
+        times += [
+            microseconds([partial(ours, x, each) for each in kind]) for kind in kinds.values()
+        ]
         print(f"{rows:>6}" + "".join(f"{time:>9.0f}" for time in times))
 
 
@@ -126,17 +141,15 @@ def attention(kernels: CudaKernels) -> None:
         layout = random_layout(sequences, tokens, single)
         copies = max(4, (1 << 16) // (sequences * tokens))
         spec, pages = AttentionSpec(SHAPE, SHAPE.head_dim**-0.5), layout.page_table.numel()
-        caches = [kernels.attention.allocate(spec, pages) for _ in range(copies)]
+        memory = random(copies, pages, PAGE.value * spec.values_per_token).view(torch.uint8)
+        caches = [kernels.attention.attach(spec, each) for each in memory]
         queries, plan = random(len(layout.slots), HIDDEN), kernels.attention.plan(layout, SHAPE)
         unpaged = queries.view(sequences, SHAPE.query_heads, -1, SHAPE.head_dim)
         sdpa = partial(
             functional.scaled_dot_product_attention, is_causal=not single, enable_gqa=True
         )
         size = (sequences, SHAPE.kv_heads, tokens, SHAPE.head_dim)
-        theirs = [
-            partial(sdpa, unpaged, *(half.normal_().view(size) for half in each[:2]))
-            for each in caches
-        ]
+        theirs = [partial(sdpa, unpaged, *(random(*size) for _ in "kv")) for _ in caches]
         ours = [partial(kernels.attention.attend, queries, each, plan) for each in caches]
         name = f"{'decode' if single else 'prefill'} {sequences} x {tokens}"
         print(f"{name:<20}{microseconds(theirs):>9.1f}{microseconds(ours):>9.1f}")
@@ -169,7 +182,7 @@ def experts(kernels: CudaKernels) -> None:
     print(f"{'tokens':>6}{'cuBLAS':>9}{'ours':>9}  active weights / time, of the copy's rate")
     for tokens in (1, 32, 256, 1024, 4096):
         x, inner = random(tokens, HIDDEN), random(tokens, INNER)
-        counts = mixture.route(linear.multiply(x, router), ROUTING)[0].flatten()
+        counts = mixture.route(linear.multiply(x, router), ROUTING).experts.flatten()
         counts = counts.bincount(minlength=EXPERTS).tolist()
         active = np.count_nonzero(counts) * (up.values.nbytes + down.values.nbytes) / EXPERTS
         theirs = microseconds([partial(cublas, x, inner, counts)] * 4)

@@ -1,6 +1,6 @@
 """Where the GPU's time goes on the workloads of serving.py, kernel by kernel.
 
-python benchmarks/profile_steps.py [--only latency throughput]
+python benchmarks/profile_steps.py [--shape SHAPE] [--fp8] [--only latency throughput]
 
 A kernel starts while the one before it still runs, so each is charged from the end of the one
 before to its own end, idle time included. The charges add up to the step.
@@ -18,14 +18,25 @@ from torch.profiler import ProfilerActivity, profile
 
 sys.path.insert(0, str(Path(__file__).parents[1]))  # So that it runs from a bare checkout.
 
-from benchmarks.harness import random_requests, run, start_worker
+from benchmarks.harness import add_model_arguments, random_requests, run, start_worker
 from benchmarks.serving import WORKLOADS
-from benchmarks.shapes import SHAPES
+from replique.inference.models.spec import ModelSpec
+from replique.inference.models.weights import ExpertProducts, Product
 from replique.inference.worker import Worker
 
 STEPS = 8
 LAST_KERNEL = "_commit"
-PRODUCTS = ["qkv", "attention output", "gate and up", "down"]
+
+
+def product_names(model: ModelSpec) -> list[str]:
+    """Of a step's matmuls. Layers declare their products in the order of use."""
+    names = [
+        f"{type(layer).__name__} {name}"
+        for layer in model.layers
+        for name, weight in layer.weights().items()
+        if isinstance(weight, Product | ExpertProducts)
+    ]
+    return [*names, "LM head"]
 
 
 def report(worker: Worker, name: str) -> None:
@@ -43,9 +54,9 @@ def report(worker: Worker, name: str) -> None:
     first, last = commits[last - STEPS], commits[last]
 
     charges, calls = Counter(), Counter()
-    products = cycle([*PRODUCTS * SHAPES["llama-3.1-8b"]["num_hidden_layers"], "LM head"])
+    products = cycle(product_names(worker.model))
     for (before, _), (end, kernel) in pairwise(ends[first : last + 1]):
-        label = kernel.strip("_") if kernel.startswith("_") else "copies and indexing"
+        label = kernel.strip("_") if kernel.isidentifier() else "copies and indexing"
         if "matmul" in kernel:
             label = next(products)
         charges[label] += (end - before) / STEPS
@@ -57,7 +68,7 @@ def report(worker: Worker, name: str) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.set_defaults(model=None, int4=False, tokenizer=None)
+    add_model_arguments(parser)
     parser.add_argument("--only", nargs="+", choices=WORKLOADS, default=["latency", "throughput"])
     arguments = parser.parse_args()
     with start_worker(arguments, speculation=False) as worker:

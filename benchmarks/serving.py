@@ -1,6 +1,6 @@
 """Offline speed on six workloads, in output tokens a second over the whole wall time.
 
-python benchmarks/serving.py --json FILE [--only latency throughput]
+python benchmarks/serving.py --json FILE [--shape SHAPE] [--fp8] [--only latency throughput]
 
 `prefill` counts prompt tokens. Sampling is greedy, and end tokens are ignored. With
 FlashInfer installed, the baseline in baseline.py is measured afterwards and printed.
@@ -68,7 +68,8 @@ def main() -> None:
     figures = measure_all(arguments, names)
     if arguments.json:
         arguments.json.write_text(json.dumps(figures, indent=2) + "\n")
-    if arguments.no_baseline or arguments.model or arguments.int4:
+    is_plain_llama = not (arguments.model or arguments.int4 or arguments.fp8)
+    if arguments.no_baseline or not is_plain_llama or arguments.shape != "llama-3.1-8b":
         return
     if not find_spec("flashinfer"):
         print("No baseline: it needs the flashinfer extra.")

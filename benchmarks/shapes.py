@@ -1,6 +1,6 @@
 """config.json files with the shapes of well-known models, to serve with `--load-format dummy`.
 
-python benchmarks/shapes.py llama-3.1-8b FOLDER [--layers N] [--int4] [--tokenizer FOLDER]
+python benchmarks/shapes.py llama-3.1-8b FOLDER [--layers N] [--int4 | --fp8] [--tokenizer FOLDER]
 """
 
 import argparse
@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 GPTQ_INT4 = {"quant_method": "gptq", "bits": 4, "group_size": 128, "sym": True, "desc_act": False}
+BLOCK_FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
 
 SHAPES: dict[str, dict[str, Any]] = {
     "llama-3.1-8b": {
@@ -32,6 +33,23 @@ SHAPES: dict[str, dict[str, Any]] = {
             "high_freq_factor": 4.0,
             "original_max_position_embeddings": 8192,
         },
+    },
+    # transformers' defaults for these two types are their shapes.
+    "qwen3.5-9b": {"model_type": "qwen3_5_text", "torch_dtype": "bfloat16"},
+    "qwen3.5-35b-a3b": {"model_type": "qwen3_5_moe_text", "torch_dtype": "bfloat16"},
+    "qwen3-32b": {
+        "architectures": ["Qwen3ForCausalLM"],
+        "model_type": "qwen3",
+        "torch_dtype": "bfloat16",
+        "vocab_size": 151936,
+        "hidden_size": 5120,
+        "intermediate_size": 25600,
+        "num_hidden_layers": 64,
+        "num_attention_heads": 64,
+        "num_key_value_heads": 8,
+        "head_dim": 128,
+        "max_position_embeddings": 40960,
+        "rope_theta": 1000000.0,
     },
     "mixtral-8x7b": {
         "architectures": ["MixtralForCausalLM"],
@@ -80,6 +98,7 @@ def write_shape(
     *,
     layers: int | None = None,
     int4: bool = False,
+    fp8: bool = False,
     tokenizer: Path | None = None,
     **overrides: Any,
 ) -> Path:
@@ -87,8 +106,8 @@ def write_shape(
     config = {**SHAPES[name], **overrides}
     if layers:
         config["num_hidden_layers"] = layers
-    if int4:
-        config["quantization_config"] = GPTQ_INT4
+    if int4 or fp8:
+        config["quantization_config"] = GPTQ_INT4 if int4 else BLOCK_FP8
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "config.json").write_text(json.dumps(config, indent=2))
     for file in _TOKENIZER_FILES:
@@ -103,6 +122,7 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("--layers", type=int, help="fewer layers than the model has")
     parser.add_argument("--int4", action="store_true", help="quantise as GPTQ in groups of 128")
+    parser.add_argument("--fp8", action="store_true", help="quantise as FP8 in blocks")
     parser.add_argument("--tokenizer", type=Path, help="a folder to copy the tokenizer from")
     print(write_shape(**vars(parser.parse_args())))
 

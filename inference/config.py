@@ -22,7 +22,7 @@ class WorkerConfig(ModelSource):
     """CPU threads for all ranks together. None follows the CPUs that the job was given."""
 
     max_model_len: int | None = None
-    """None takes the model's own context length."""
+    """None takes the model's own context length, or the longest that fits."""
     max_num_seqs: int = 256
     max_num_batched_tokens: int | None = None
     """One step's token budget. None picks one for the device."""

@@ -32,7 +32,7 @@ class Replica:
         model = read_model_spec(self.folder, *settings)
         warn_of_unknown_overrides(self.folder, config.hf_overrides)
         model.check_tp_size(config.tp_size)
-        max_model_len = context_length(config, model)
+        context_length(config, model)
         self.device = choose_device(config)
         if config.tp_size > 1:
             require_tested("torch")
@@ -42,6 +42,7 @@ class Replica:
             model = read_model_spec(self.folder, *settings)
         make_current(self.device)
 
+        self.model = model
         self.group = Group()
         self.shard: Shard | None = None
         self.followers = Followers(config, self.folder) if config.tp_size > 1 else None
@@ -67,7 +68,7 @@ class Replica:
             raise
         finally:
             background.shutdown(wait=False)
-        self.info = WorkerInfo(fingerprint, model.vocab_size, max_model_len, ends)
+        self.info = WorkerInfo(fingerprint, model.vocab_size, shard.max_model_len, ends)
 
     def check_weights_unchanged(self) -> None:
         """Before they are loaded again under the same fingerprint."""

@@ -90,8 +90,8 @@ class Worker:
         use_build_caches()
         self._config = config
         self._replica = replica = Replica(config, progress)
-        self.info, self.folder = replica.info, replica.folder
         self.tokenizer_source = replica.tokenizer_source
+        self.info, self.folder, self.model = replica.info, replica.folder, replica.model
         self.failure: BaseException | None = None
 
         self._lock = threading.Lock()

@@ -6,7 +6,7 @@ from typing import Any, Protocol, TypeAlias
 from torch import Tensor
 
 from replique.kernels.layout import TokenLayout
-from replique.kernels.norm import Gains
+from replique.kernels.norm import Gains, NormSpec
 
 KVCache: TypeAlias = Any
 """One layer's pages of keys and values, in the backend's layout. It has its `spec`."""
@@ -29,8 +29,22 @@ class AttentionSpec:
     scale: float
     window: int = 0
     """How many positions a query sees, its own included. 0 means all."""
-    head_norms: bool = False
-    """Whether each query and key head has an RMS norm before it is rotated."""
+    head_norm: NormSpec | None = None
+    """Of each query and key head, before it is rotated."""
+    unrotated: int = 0
+    """The last dimensions of each head, which carry no position."""
+    gated: bool = False
+    """Whether each query head is followed by a gate, whose sigmoid multiplies the head's output."""
+
+    @property
+    def rotary_dim(self) -> int:
+        return self.shape.head_dim - self.unrotated
+
+    @property
+    def qkv_width(self) -> int:
+        return (
+            1 + self.gated
+        ) * self.shape.query_heads * self.shape.head_dim + self.values_per_token
 
     @property
     def values_per_token(self) -> int:
@@ -41,7 +55,12 @@ class AttentionKernels(Protocol):
     page_size: int
     """Tokens in a page of the KV cache."""
 
-    def allocate(self, spec: AttentionSpec, pages: int) -> KVCache: ...
+    def attach(self, spec: AttentionSpec, pages: Tensor) -> KVCache:
+        """`pages` is uint8 [blocks, bytes of a page], and may be some columns of a wider matrix.
+
+        A page must hold zeros, or keys and values, before it is first written.
+        """
+        ...
 
     def plan(self, layout: TokenLayout, shape: AttentionShape) -> AttentionPlan: ...
 
@@ -56,11 +75,15 @@ class AttentionKernels(Protocol):
         """Rotate queries and keys, write keys and values to their pages, and return the queries.
 
         `qkv` holds query, key and value heads side by side and may be overwritten. `rotary` is fp32
-        [positions, head_dim]: cosines, then sines, for pairs (i, i + head_dim / 2). `head_norms`
-        are those of queries and keys. The result is for `attend` alone.
+        [positions, rotary_dim]: cosines, then sines, for pairs (i, i + rotary_dim / 2).
+        `head_norms` are those of queries and keys. The result is for `attend` alone.
         """
         ...
 
     def attend(self, queries: Tensor, cache: KVCache, plan: AttentionPlan) -> Tensor:
-        """[rows, query_heads * head_dim], under the spec that the cache was allocated for."""
+        """[rows, query_heads * head_dim], under the spec that the cache was attached for."""
+        ...
+
+    def gate(self, heads: Tensor, qkv: Tensor, spec: AttentionSpec) -> Tensor:
+        """What `attend` gave, times the sigmoid of the gates in `qkv`. It may be overwritten."""
         ...

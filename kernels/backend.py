@@ -8,8 +8,8 @@ Activations are contiguous `[rows, width]` tensors of the model's dtype, indices
 live on `Kernels.device` unless their type is a NumPy array. No method waits for the device.
 """
 
-from collections.abc import Mapping
-from typing import Protocol
+from collections.abc import Callable, Mapping
+from typing import Protocol, TypeVar
 
 import torch
 
@@ -17,11 +17,15 @@ from replique.kernels.attention import AttentionKernels
 from replique.kernels.experts import ExpertKernels
 from replique.kernels.linear import LinearKernels
 from replique.kernels.norm import NormKernels
+from replique.kernels.recurrent import RecurrentKernels
 from replique.kernels.sampling import SamplingKernels
+
+Minor = TypeVar("Minor")
+Major = TypeVar("Major")
 
 
 class Kernels(Protocol):
-    """Each part remembers the specs of what it packs or allocates, and `prepare` checks those."""
+    """Each part remembers the specs of what it packs or attaches, and `prepare` checks those."""
 
     device: torch.device
     dtype: torch.dtype
@@ -29,7 +33,18 @@ class Kernels(Protocol):
     norm: NormKernels
     experts: ExpertKernels
     attention: AttentionKernels
+    recurrent: RecurrentKernels
     sampling: SamplingKernels
+
+    def allocate(self, size: int) -> torch.Tensor:
+        """Zeroed bytes for the cache."""
+        ...
+
+    def concurrently(
+        self, minor: Callable[[], Minor], major: Callable[[], Major]
+    ) -> tuple[Minor, Major]:
+        """Run two independent pieces of work, without collectives. They may overlap."""
+        return minor(), major()
 
     def identity(self) -> Mapping[str, str]:
         """Whatever here may change bits, for the fingerprint."""

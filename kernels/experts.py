@@ -1,12 +1,12 @@
 """Mixture of experts: routing, and each row's products with its own experts."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from dataclasses import dataclass, field
+from typing import Any, Protocol
 
 from torch import Tensor
 
-from replique.kernels.linear import Packed
+from replique.kernels.linear import Operand, Packed
 
 
 @dataclass(frozen=True, slots=True)
@@ -17,13 +17,18 @@ class Routing:
     top_k: int
     renormalize: bool
     """Whether the chosen experts' weights are scaled to sum to one."""
+    shared: bool = False
+    """Whether one more logit follows the experts'. Its sigmoid weighs a shared expert."""
 
 
-class Routes(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Routes:
     experts: Tensor
     """int32 [rows, top_k], likeliest first."""
     weights: Tensor
-    """fp32 [rows, top_k]."""
+    """fp32 [rows, top_k], and then a column for a shared expert."""
+    grouped: dict[int, Any] = field(default_factory=dict)
+    """The backend's sorting of rows by expert, which `up` leaves for `down`."""
 
 
 class ExpertKernels(Protocol):
@@ -33,12 +38,21 @@ class ExpertKernels(Protocol):
 
     def route(self, logits: Tensor, routing: Routing) -> Routes: ...
 
-    def up(self, x: Tensor, routes: Routes, weight: Packed) -> Tensor:
+    def up(self, x: Operand, routes: Routes, weight: Packed) -> Tensor:
         """Each row times each of its experts: [rows * top_k, outputs]."""
         ...
 
     def down(
-        self, x: Tensor, routes: Routes, weight: Packed, residual: Tensor, scale: float = 1.0
+        self,
+        x: Tensor,
+        routes: Routes,
+        weight: Packed,
+        residual: Tensor,
+        scale: float = 1.0,
+        shared: Tensor | None = None,
     ) -> Tensor:
-        """`residual + scale * sum(routes.weights * (x @ expert.T))`, likeliest expert first."""
+        """`residual + scale * sum(routes.weights * (x @ expert.T))`, likeliest expert first.
+
+        `shared` is a shared expert's fp32 output, which is added last.
+        """
         ...

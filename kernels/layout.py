@@ -6,6 +6,8 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
+SPAN_FIELDS = 6
+
 
 @dataclass(frozen=True, slots=True)
 class TokenLayout:
@@ -25,3 +27,9 @@ class TokenLayout:
     single_rows: int
     chunks: NDArray[np.int32]
     """[chunks, 4]: first row, row count, slot and first position."""
+    spans: Tensor | None = None
+    """For recurrent layers, one for each sequence, with those of `chunks` last:
+
+    [first row, slot, folded, start, end, fold_to]. The rows are positions `start` to `end`. The
+    stored state is at `folded`, and the step moves it to `fold_to`. Zeros pad a graph.
+    """

@@ -8,6 +8,10 @@ from torch import Tensor
 
 Packed: TypeAlias = Any
 """A weight with its epilogue, in the layout that one backend reads fastest."""
+Operand: TypeAlias = Any
+"""Rows to multiply: a tensor, or what `NormKernels.normalize` made for certain weights."""
+
+FP8_BLOCK = 128
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,7 +44,25 @@ class QuantizedWeight:
     bias: Tensor | None = None
 
 
-Weight: TypeAlias = DenseWeight | QuantizedWeight
+@dataclass(frozen=True, slots=True)
+class Fp8Weight:
+    """The same in E4M3: `weight[n, j] = codes[n, j] * scales[n // block_rows, j // FP8_BLOCK]`."""
+
+    codes: Tensor
+    """uint8 [N, K]"""
+    scales: Tensor
+    """fp32"""
+    block_rows: int
+    """`FP8_BLOCK` if that divides N, or else 1."""
+    fp8_inputs: bool
+    """Whether the inputs may be quantised too, as the checkpoint was made for."""
+    bias: Tensor | None = None
+
+    def row_scales(self) -> Tensor:
+        return self.scales.repeat_interleave(self.block_rows, 0)
+
+
+Weight: TypeAlias = DenseWeight | QuantizedWeight | Fp8Weight
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,7 +90,7 @@ class LinearKernels(Protocol):
         """One weight that has the outputs of all parts, side by side."""
         ...
 
-    def multiply(self, x: Tensor, weight: Packed, residual: Tensor | None = None) -> Tensor:
+    def multiply(self, x: Operand, weight: Packed, residual: Tensor | None = None) -> Tensor:
         """`x @ weight.T + bias`, then the epilogue. The residual may be a slice of columns."""
         ...
 

@@ -5,11 +5,15 @@ from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
+from replique.kernels.linear import Operand, Packed
+
 
 @dataclass(frozen=True, slots=True)
 class NormSpec:
     width: int
     epsilon: float
+    zero_centered: bool = False
+    """Whether each gain is stored less one."""
 
 
 class Gains(NamedTuple):
@@ -21,6 +25,9 @@ class Gains(NamedTuple):
 class NormKernels(Protocol):
     def pack(self, spec: NormSpec, values: Tensor) -> Gains: ...
 
-    def normalize(self, x: Tensor, gains: Gains) -> Tensor:
-        """`x / sqrt(mean(x ** 2) + epsilon) * gains` for each row, computed in fp32."""
+    def normalize(self, x: Tensor, gains: Gains, *readers: Packed) -> Operand:
+        """`x / sqrt(mean(x ** 2) + epsilon) * gains` for each row, computed in fp32.
+
+        Given all the weights that will multiply it, the result is in the form that they take.
+        """
         ...

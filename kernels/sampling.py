@@ -21,7 +21,8 @@ SAMPLING_ROW = np.dtype(
         ("repetition_penalty", np.float32),
         ("frequency_penalty", np.float32),
         ("presence_penalty", np.float32),
-    ]
+    ],
+    align=True,  # A GPU reads the seed as one word.
 )
 LOGIT_BIAS = np.dtype([("row", np.int32), ("token", np.int32), ("bias", np.float32)])
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from replique.inference.execution.step import Step
+from replique.kernels.layout import SPAN_FIELDS
 
 MAX_GRAPH_ROWS = 512
 _CHEAP_KEYS = 1 << 16
@@ -25,29 +26,30 @@ class Graphs:
 
     def __init__(
         self,
-        run: Callable[[Tensor, Tensor], Tensor],
+        run: Callable[[Tensor, Tensor, Tensor], Tensor],
         device: torch.device,
         most_rows: int,
         spare_slot: int,
     ) -> None:
-        """`run` maps slots and positions to hidden states."""
+        """`run` maps slots, positions and spans to hidden states."""
         self._sizes = graph_sizes(most_rows)
         self.most_rows = self._sizes[-1]
         self._spare_slot = spare_slot
         self._slots = torch.full((self.most_rows,), spare_slot, dtype=torch.int32, device=device)
         self._positions = torch.zeros_like(self._slots)
+        self._spans = self._slots.new_zeros(self.most_rows, SPAN_FIELDS)
         self._captured: dict[int, tuple[torch.cuda.CUDAGraph, Tensor]] = {}
 
         pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream(device)
         stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(stream):
             for size in reversed(self._sizes):  # The smaller ones reuse the largest one's memory.
-                slots, positions = self._slots[:size], self._positions[:size]
-                run(slots, positions)
+                inputs = self._slots[:size], self._positions[:size], self._spans[:size]
+                run(*inputs)
                 stream.synchronize()
                 graph = torch.cuda.CUDAGraph()
                 graph.capture_begin(pool, capture_error_mode="thread_local")
-                hidden = run(slots, positions)
+                hidden = run(*inputs)
                 graph.capture_end()
                 self._captured[size] = graph, hidden
         stream.synchronize()
@@ -58,18 +60,26 @@ class Graphs:
         if rows > self.most_rows or step.positions[step.single_rows :].sum() > _CHEAP_KEYS:
             return None
         padding = np.zeros(self._sizes[bisect_left(self._sizes, rows)] - rows, np.int32)
+        spans = step.spans
+        if len(spans):
+            spans = np.concatenate(
+                [spans, np.zeros((rows + len(padding)) * SPAN_FIELDS - len(spans), np.int32)]
+            )
         return step._replace(
             slots=np.concatenate([step.slots, padding + np.int32(self._spare_slot)]),
             positions=np.concatenate([step.positions, padding]),
             chunks=step.chunks[:0],
+            spans=spans,
         )
 
-    def replay(self, slots: Tensor, positions: Tensor) -> Tensor:
+    def replay(self, slots: Tensor, positions: Tensor, spans: Tensor) -> Tensor:
         """The hidden states, valid until the next replay."""
         size = len(slots)
         graph, hidden = self._captured[size]
         self._slots[:size].copy_(slots)
         self._positions[:size].copy_(positions)
+        if len(spans):
+            self._spans[:size].copy_(spans)
         graph.replay()
         return hidden
 

@@ -1,9 +1,10 @@
-"""How much fits: the step's token budget, and the KV cache in what memory is left."""
+"""How much fits: the step's token budget, and the context and the cache in what memory is left."""
 
 import torch
 
 from replique.errors import Setting, StartupError
 from replique.inference.config import WorkerConfig
+from replique.inference.execution.cache import BlockLayout
 from replique.inference.models.spec import ModelSpec
 from replique.runtime.host import available_memory
 
@@ -19,11 +20,8 @@ _CPU_CACHE_BYTES = 4 * GIB
 class MemoryBudget:
     """One rank's share of a device. Create it before any rank loads weights."""
 
-    def __init__(
-        self, config: WorkerConfig, model: ModelSpec, device: torch.device, max_model_len: int
-    ) -> None:
+    def __init__(self, config: WorkerConfig, model: ModelSpec, device: torch.device) -> None:
         self._config, self._model, self._device = config, model, device
-        self._max_model_len = max_model_len
         if device.type == "cuda":
             torch.cuda.empty_cache()
             free, total = torch.cuda.mem_get_info(device)
@@ -52,38 +50,50 @@ class MemoryBudget:
                 ", or use a quantised checkpoint.",
             )
 
-    def cache_tokens(self) -> int:
-        """The size of the KV cache, once the weights are loaded."""
-        config = self._config
-        specs = self._model.cache_specs(config.tp_size)
-        token_bytes = sum(spec.values_per_token for spec in specs if spec)
-        token_bytes *= self._model.dtype.itemsize
-        room = max(0, self._allowed - self._weight_bytes() - self._working_bytes()) // token_bytes
+    def longest_context(self, layout: BlockLayout) -> int:
+        """The most tokens that one sequence can have, once the weights are loaded."""
+        room = self._room(layout) - (1 + layout.state_blocks) * layout.block_bytes
+        page_bytes = layout.block_bytes + self._history_bytes(layout.page_size)
+        return max(0, room // page_bytes) * layout.page_size
 
+    def cache_blocks(self, layout: BlockLayout, context: int) -> int:
+        """The size of the pool, without the block that pads graphs."""
+        config, one_sequence = self._config, layout.blocks_for(context)
+        room = max(0, self._room(layout) - self._history_bytes(context)) // layout.block_bytes - 1
         wanted = config.kv_cache_tokens
-        if wanted is not None and wanted < self._max_model_len:
+        if wanted is not None and wanted < context:
             raise StartupError(
-                Setting("--kv-cache-tokens"),
-                f" {wanted} cannot hold one context of {self._max_model_len} tokens; raise it or "
-                "lower ",
+                Setting("--kv-cache-tokens", str(wanted)),
+                f" cannot hold one context of {context} tokens; raise it or lower ",
                 Setting("--max-model-len"),
                 ".",
             )
-        if room < (wanted or self._max_model_len):
-            flag = "--kv-cache-tokens" if wanted else "--max-model-len"
+        if room < layout.blocks_for(wanted or context):
+            tokens = (
+                (room - layout.state_blocks) * layout.page_size
+                if wanted
+                else self.longest_context(layout)
+            )
             raise StartupError(
-                f"Memory is left for a KV cache of {room} tokens, not "
-                f"{wanted or self._max_model_len}; lower ",
-                Setting(flag),
+                f"Memory is left for a cache of {max(tokens, 0)} tokens, not "
+                f"{wanted or context}; lower ",
+                Setting("--kv-cache-tokens" if wanted else "--max-model-len"),
                 " to that, free memory or raise ",
                 Setting("--gpu-memory-utilization"),
                 ".",
             )
         if wanted:
-            return wanted
+            return layout.blocks_for(wanted)
         if self._device.type == "cpu":
-            room = min(room, max(self._max_model_len, _CPU_CACHE_BYTES // token_bytes))
-        return min(room, 4 * config.max_num_seqs * self._max_model_len)
+            room = min(room, max(one_sequence, _CPU_CACHE_BYTES // layout.block_bytes))
+        return min(room, 4 * config.max_num_seqs * one_sequence)
+
+    def _room(self, layout: BlockLayout) -> int:
+        copied_state = layout.state_blocks * layout.block_bytes
+        return self._allowed - self._weight_bytes() - self._working_bytes() - copied_state
+
+    def _history_bytes(self, context: int) -> int:
+        return self._config.max_num_seqs * context * 4
 
     def _weight_bytes(self) -> int:
         if self._device.type == "cpu":
@@ -92,17 +102,15 @@ class MemoryBudget:
         return torch.cuda.memory_reserved(self._device) - self._reserved_before
 
     def _working_bytes(self) -> int:
-        """A bound on a step's activations, its logits with the sampler's copy, and the history."""
+        """A bound on a step's activations, and its logits with the sampler's copy."""
         model, slots = self._model, self._config.max_num_seqs
         activations = 8 * model.hidden_size + 2 * model.widest_row
         logit_rows = min(self.step_tokens, slots + STEP_DRAFTS)
         # For a long step, a GPU dequantises one weight at a time.
         unpacked = 2 * model.widest_row * model.hidden_size if model.quantization else 0
         return (
-            (self.step_tokens * activations + unpacked) * model.dtype.itemsize
-            + 2 * logit_rows * model.vocab_size * 4
-            + slots * self._max_model_len * 4
-        )
+            self.step_tokens * activations + unpacked
+        ) * model.dtype.itemsize + 2 * logit_rows * model.vocab_size * 4
 
 
 def _gib(size: int) -> str:

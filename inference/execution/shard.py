@@ -1,9 +1,10 @@
 """One rank's part of the model: its weights, its cache and its CUDA graphs."""
 
 import gc
+import logging
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor
 
 from replique.errors import Setting, StartupError
 from replique.inference.config import WorkerConfig
+from replique.inference.execution.cache import BlockLayout, Cache
 from replique.inference.execution.commands import Command, Rebuild, Release
 from replique.inference.execution.device import load_kernels, upload
 from replique.inference.execution.graphs import Graphs
@@ -21,11 +23,15 @@ from replique.inference.models.decoder import Decoder
 from replique.inference.models.loading import load_decoder
 from replique.inference.models.spec import ModelSpec
 from replique.inference.scheduling.plan import Capacity
-from replique.kernels.layout import TokenLayout
+from replique.kernels.layout import SPAN_FIELDS, TokenLayout
 from replique.kernels.sampling import Logprobs
+
+logger = logging.getLogger(__name__)
 
 _SCORED_BLOCK = 256
 """Prompt positions whose logits exist at one time."""
+_MAX_TABLE_TOKENS = 2**31 * 7 // 8
+"""Tables have int32 indices, and the blocks take a part of them."""
 _NO_CHUNKS = np.empty((0, 4), np.int32)
 
 
@@ -61,8 +67,8 @@ class Shard:
         progress: bool = False,
     ) -> None:
         self.device, self._group, self._model = device, group, model
-        self.max_model_len = context_length(config, model)
-        memory = MemoryBudget(config, model, device, self.max_model_len)
+        longest = context_length(config, model)
+        memory = MemoryBudget(config, model, device)
         memory.check_weights()
         self.step_tokens = group.least(memory.step_tokens)  # Also: all have measured free memory.
 
@@ -73,18 +79,28 @@ class Shard:
             folder,
             self.kernels,
             group,
-            max_model_len=self.max_model_len,
+            max_model_len=longest,
             dummy=config.load_format == "dummy",
             progress=progress,
         )
         self._decoder: Decoder | None = self._load_weights()
 
-        page_size, slots = self.kernels.attention.page_size, config.max_num_seqs
-        blocks = 1 + -(-group.least(memory.cache_tokens()) // page_size)
-        self.capacity = Capacity(blocks, page_size, slots, self.step_tokens, STEP_DRAFTS)
-        self._caches: list[Any] | None = self._allocate_caches()
-
-        self.tables = Tables(slots, -(-self.max_model_len // page_size), self.max_model_len)
+        self._layout = layout = BlockLayout.of(model.cache_specs(group.size), self.kernels)
+        self.max_model_len = config.max_model_len or self._longest_that_fits(
+            config, memory, longest
+        )
+        blocks = 1 + group.least(memory.cache_blocks(layout, self.max_model_len))
+        slots, pages = config.max_num_seqs, -(-self.max_model_len // layout.page_size)
+        self.capacity = Capacity(
+            blocks,
+            layout.page_size,
+            slots,
+            self.step_tokens,
+            STEP_DRAFTS,
+            pages,
+            layout.state_blocks,
+        )
+        self.tables = Tables(slots, pages + layout.state_blocks, self.max_model_len)
         if self.tables.size >= 2**31:
             raise StartupError(
                 f"{slots} sequences of {self.max_model_len} tokens are too many to index; lower ",
@@ -94,8 +110,10 @@ class Shard:
                 ".",
             )
         self._buffer = torch.zeros(self.tables.size, dtype=torch.int32, device=device)
-        self._page_table = self._buffer[: self.tables.history_start].view(slots + 1, -1)
+        block_table = self._buffer[: self.tables.history_start].view(slots + 1, -1)
+        self._page_table, self._state_table = block_table[:, :pages], block_table[:, pages:]
         self.history = self._buffer[self.tables.history_start :].view(slots + 1, -1)
+        self._cache: Cache | None = self._allocate_cache()
 
         self.kernels.prepare(self.step_tokens)
         self._uses_graphs = device.type == "cuda" and config.cuda_graphs and group.capturable
@@ -103,7 +121,7 @@ class Shard:
 
     @property
     def can_step(self) -> bool:
-        return self._decoder is not None and self._caches is not None
+        return self._decoder is not None and self._cache is not None
 
     def execute(self, command: Command) -> None:
         match command:
@@ -114,15 +132,15 @@ class Shard:
                 if "weights" in resources:
                     self._decoder = None
                 if "cache" in resources:
-                    self._caches = None
+                    self._cache = None
                 if self.device.type == "cuda":
                     gc.collect()
                     torch.cuda.empty_cache()
             case Rebuild(resources):
                 if "weights" in resources and self._decoder is None:
                     self._decoder = self._load_weights()
-                if "cache" in resources and self._caches is None:
-                    self._caches = self._allocate_caches()
+                if "cache" in resources and self._cache is None:
+                    self._cache = self._allocate_cache()
                 if "graphs" in resources and self._graphs is None and self.can_step:
                     self._graphs = self._capture_graphs()
 
@@ -138,20 +156,26 @@ class Shard:
 
     def forward(self, step: Step, top_count: int = 0) -> Outputs:
         """`top_count` is how many alternatives each scored row reports."""
-        assert self._decoder
+        assert self._decoder and self._cache
         padded = self._graphs.pad(step) if self._graphs else None
-        indices, values, slots, positions, _, sampled, scored = upload(
+        indices, values, slots, positions, _, sampled, scored, spans, copies, cleared = upload(
             self.device, *(padded or step)
         )
         if len(indices):
             self._buffer[indices] = values
+        if len(copies):
+            for sources, targets in copies.view(-1, 2, self._layout.state_blocks):
+                self._cache.copy(sources, targets)
+        if len(cleared):
+            self._cache.clear(cleared)
+        spans = spans.view(-1, SPAN_FIELDS)
         wanted = torch.cat([scored, sampled]) if len(scored) else sampled
         if self._graphs and padded:
-            hidden = self._graphs.replay(slots, positions).index_select(0, wanted)
+            hidden = self._graphs.replay(slots, positions, spans).index_select(0, wanted)
         else:
             rows = wanted if len(wanted) else slots.new_zeros(1)  # Kernels need at least one.
             chunks = step.chunks.reshape(-1, 4)
-            hidden = self._hidden(slots, positions, step.single_rows, chunks, rows)
+            hidden = self._hidden(slots, positions, spans, step.single_rows, chunks, rows)
 
         scores = []
         for start in range(0, len(scored), _SCORED_BLOCK):
@@ -163,11 +187,20 @@ class Shard:
         logits = self._decoder.logits(hidden[len(scored) :]) if len(sampled) else None
         return Outputs(logits, scores)
 
-    def _allocate_caches(self) -> list[Any]:
-        specs = self._model.cache_specs(self._group.size)
-        return [
-            spec and self.kernels.attention.allocate(spec, self.capacity.blocks) for spec in specs
-        ]
+    def _longest_that_fits(self, config: WorkerConfig, memory: MemoryBudget, longest: int) -> int:
+        fitting = config.kv_cache_tokens or self._group.least(memory.longest_context(self._layout))
+        # With no room at all, sizing the cache gives the error.
+        context = max(min(longest, fitting, _MAX_TABLE_TOKENS // (config.max_num_seqs + 1)), 1)
+        if 1 < context < longest and self._group.rank == 0:
+            logger.warning(
+                "The context is %d tokens, the longest that fits; the model allows %d.",
+                context,
+                longest,
+            )
+        return context
+
+    def _allocate_cache(self) -> Cache:
+        return Cache(self._layout, self.capacity.blocks, self.kernels, self._state_table)
 
     def _capture_graphs(self) -> Graphs | None:
         if not self._uses_graphs:
@@ -180,13 +213,14 @@ class Shard:
         self,
         slots: Tensor,
         positions: Tensor,
+        spans: Tensor,
         single_rows: int | None = None,
         chunks: Ints = _NO_CHUNKS,
         rows: Tensor | None = None,
     ) -> Tensor:
-        assert self._decoder and self._caches
+        assert self._decoder and self._cache
         # Only rank 0 samples, so only its history is whole.
         token_ids = self._group.broadcast(self.history[slots, positions])
         single_rows = len(slots) if single_rows is None else single_rows
-        layout = TokenLayout(slots, positions, self._page_table, single_rows, chunks)
-        return self._decoder.forward(token_ids, layout, self._caches, rows)
+        layout = TokenLayout(slots, positions, self._page_table, single_rows, chunks, spans)
+        return self._decoder.forward(token_ids, layout, self._cache.layers, rows)

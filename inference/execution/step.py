@@ -53,17 +53,25 @@ class Step(NamedTuple):
     """Rows whose logits go to the sampler, in the plan's order."""
     scored_rows: Ints
     """Rows that predict a prompt token whose logprob is wanted, in the plan's order."""
+    spans: Ints
+    """`TokenLayout.spans`, flattened. A model without recurrent layers has none."""
+    copies: Ints
+    """`Plan.copies`, flattened."""
+    cleared: Ints
 
     @classmethod
     def from_plan(cls, plan: Plan, tables: Tables) -> "Step":
         ordered = sorted(plan.pieces, key=lambda piece: piece.size > MAX_SINGLE_ROWS)
         origins: dict[int, int] = {}  # By slot: the row that position 0 would have.
         chunks: list[int] = []
+        spans: list[int] = []
         row = 0
         for piece in ordered:
             origins[piece.slot] = row - piece.start
             if piece.size > MAX_SINGLE_ROWS:
                 chunks += (row, piece.size, piece.slot, piece.start)
+            if fold := plan.folds.get(piece.slot):
+                spans += (row, piece.slot, fold.since, piece.start, piece.end, fold.to)
             row += piece.size
 
         sampled: list[int] = []
@@ -78,7 +86,9 @@ class Step(NamedTuple):
         slots = np.repeat(_ints(list(origins)), counts)
         positions = np.arange(row, dtype=np.int32) - np.repeat(_ints([*origins.values()]), counts)
         indices, values = _table_writes(plan, tables)
-        return cls(indices, values, slots, positions, _ints(chunks), _ints(sampled), _ints(scored))
+        copies = [block for pair in plan.copies for blocks in pair for block in blocks]
+        lists = (chunks, sampled, scored, spans, copies, plan.cleared)
+        return cls(indices, values, slots, positions, *map(_ints, lists))
 
     @property
     def single_rows(self) -> int:

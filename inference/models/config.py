@@ -36,7 +36,9 @@ def read_model_spec(
     from transformers import AutoConfig
 
     try:
-        scheme = read_quantization(folder, stored.pop("quantization_config", None), quantization)
+        declared = stored.pop("quantization_config", None)
+        declared = (stored.get("text_config") or {}).pop("quantization_config", None) or declared
+        scheme = read_quantization(folder, declared, quantization, family.tensor_names)
         config = AutoConfig.for_model(**stored)
         model = family.build(config)
         return ModelSpec(
@@ -60,7 +62,7 @@ def read_model_spec(
 
 
 def _own_dtype(config: Any, folder: Path, names: TensorNames) -> torch.dtype:
-    dtype = config.dtype
+    dtype = config.dtype or config.get_text_config().dtype
     files = weight_files(folder)
     if dtype is None and files and all(path.exists() for path in files):
         dtype = TensorFiles(folder, names).dtype("model.norm.weight")

@@ -44,23 +44,31 @@ class Builder:
     A config keeps keys that its architecture never reads, so a family passes on the rest itself.
     """
 
-    def __init__(self, config: Config) -> None:
+    def __init__(
+        self, config: Config, zero_centered: bool = False, partial_rotary: bool = False
+    ) -> None:
         self._config = config
         _check(config)
         heads = config.num_attention_heads
         self.head_dim: int = getattr(config, "head_dim", None) or config.hidden_size // heads
         if self.head_dim <= 0 or self.head_dim % 2:
             raise ValueError("head_dim must be positive and even")
-        self.norm = NormSpec(config.hidden_size, config.rms_norm_eps)
-        self.head_norm = NormSpec(self.head_dim, config.rms_norm_eps)
+        self.norm = NormSpec(config.hidden_size, config.rms_norm_eps, zero_centered)
+        self.head_norm = NormSpec(self.head_dim, config.rms_norm_eps, zero_centered)
+        share = config.rope_parameters.get("partial_rotary_factor") or 1
+        if share != 1 and not partial_rotary:
+            raise StartupError("partial_rotary_factor is not supported in this family.")
+        rotary_dim = int(self.head_dim * share)
+        if not 0 < rotary_dim <= self.head_dim or rotary_dim % 2:
+            raise ValueError("partial_rotary_factor must leave an even part of a head")
         self.rotary, self._max_positions = read_rotary(
-            config.rope_parameters, self.head_dim, config.max_position_embeddings
+            config.rope_parameters, rotary_dim, config.max_position_embeddings
         )
 
     def attention(self, index: int, **fields: Any) -> Attention:
         heads = self._config.num_attention_heads, self._config.num_key_value_heads, self.head_dim
         fields = {"rotary": self.rotary, "scale": self.head_dim**-0.5, **fields}
-        return Attention(_block_name(index), self.norm, *heads, **fields)
+        return Attention(block_name(index), self.norm, *heads, **fields)
 
     def window(self, index: int) -> int:
         """The config's `sliding_window`, in the layers that `layer_types` names, or else in all."""
@@ -70,13 +78,15 @@ class Builder:
         return window if not kinds or kinds[index] == "sliding_attention" else 0
 
     def mlp(self, index: int, **fields: Any) -> MLP:
-        return MLP(_block_name(index), self.norm, self._config.intermediate_size, **fields)
+        return MLP(block_name(index), self.norm, self._config.intermediate_size, **fields)
 
     def experts(
         self, index: int, count: int, width: int, renormalize: bool, **fields: Any
     ) -> Experts:
-        routing = Routing(count, self._config.num_experts_per_tok, renormalize)
-        return Experts(_block_name(index), self.norm, width, routing, **fields)
+        routing = Routing(
+            count, self._config.num_experts_per_tok, renormalize, bool(fields.get("shared_width"))
+        )
+        return Experts(block_name(index), self.norm, width, routing, **fields)
 
     def decoder(self, block: Callable[[int], tuple[Layer, ...]], **fields: Any) -> Architecture:
         """`block` gives the layers at one index, and `fields` are the head's."""
@@ -86,7 +96,7 @@ class Builder:
         return Architecture(head, tuple(layers), self._max_positions)
 
 
-def _block_name(index: int) -> str:
+def block_name(index: int) -> str:
     return f"model.layers.{index}"
 
 

@@ -19,7 +19,9 @@ from replique.runtime.hub import weight_files
 Index: TypeAlias = tuple[int | slice, ...]
 
 _FLOATS = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
-_DTYPES = {**_FLOATS, "I32": torch.int32, "I64": torch.int64}
+_INTEGERS = {"I32": torch.int32, "I64": torch.int64}
+_FP8 = {"F8_E4M3": torch.float8_e4m3fn}
+_DTYPES = _FLOATS | _INTEGERS | _FP8
 _MAPPED_BYTES = 32 << 20
 _HASH_THREADS = 8
 
@@ -30,6 +32,8 @@ class TensorNames:
 
     renamed: tuple[tuple[str, str], ...] = ()
     """Parts of stored names and their replacements, applied in order."""
+    unused: tuple[str, ...] = ()
+    """The starts of the names of tensors that are never read, nor fingerprinted."""
 
     def canonical(self, name: str) -> str:
         for stored, replacement in self.renamed:
@@ -87,11 +91,13 @@ class TensorFiles:
         for path in paths:
             file = _open(path)
             for stored in file.offset_keys():
+                if stored.startswith(names.unused):
+                    continue
                 header = file.get_slice(stored)
                 entry = _Entry(path, stored, header.get_dtype(), tuple(header.get_shape()))
                 self._add(names.canonical(stored), entry)
 
-    def __contains__(self, name: str) -> bool:
+    def __contains__(self, name: object) -> bool:
         return name in self._entries
 
     def names(self) -> list[str]:
@@ -107,6 +113,14 @@ class TensorFiles:
     def dtype(self, name: str) -> torch.dtype | None:
         return _DTYPES.get(self._entry(name).dtype)
 
+    def check_shape(self, name: str, shape: tuple[int, ...]) -> None:
+        entry = self._entry(name)
+        if entry.shape != shape:
+            raise StartupError(
+                f"{entry.name} in {entry.path} has shape {list(entry.shape)} where config.json "
+                f"implies {list(shape)}; use the config that belongs to these weights."
+            )
+
     def read(
         self,
         name: str,
@@ -117,17 +131,12 @@ class TensorFiles:
     ) -> Tensor:
         """A copy of `tensor[index]`, whose whole must have `shape`. Only that part is read."""
         entry = self._entry(name)
-        if entry.shape != shape:
+        self.check_shape(name, shape)
+        kinds = next(each for each in (_FLOATS, _INTEGERS, _FP8) if dtype in each.values())
+        if (stored := kinds.get(entry.dtype)) is None:
             raise StartupError(
-                f"{entry.name} in {entry.path} has shape {list(entry.shape)} where config.json "
-                f"implies {list(shape)}; use the config that belongs to these weights."
-            )
-        stored = _DTYPES.get(entry.dtype)
-        if stored is None or stored.is_floating_point != dtype.is_floating_point:
-            expected = ", ".join(_FLOATS) if dtype.is_floating_point else "I32"
-            raise StartupError(
-                f"{entry.name} in {entry.path} is stored as {entry.dtype}; "
-                f"use a copy in {expected}."
+                f"{entry.name} in {entry.path} is stored as {entry.dtype}, where config.json "
+                f"implies {' or '.join(kinds)}; use the config that belongs to these weights."
             )
         part = self._mappings.tensor(entry)[index]
         self._mappings.count_read(part.nbytes)

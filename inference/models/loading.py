@@ -11,6 +11,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 from replique.errors import StartupError
+from replique.inference.models.compaction import Compactor
 from replique.inference.models.decoder import Decoder
 from replique.inference.models.formats.dense import dequantize
 from replique.inference.models.group import RankGroup
@@ -18,9 +19,17 @@ from replique.inference.models.layers.layer import Weights
 from replique.inference.models.rotary import Rotary
 from replique.inference.models.sources import Checkpoint, RandomWeights, WeightSource
 from replique.inference.models.spec import ModelSpec
-from replique.inference.models.weights import Declared, ExpertProducts, Norm, Product, Split, Table
+from replique.inference.models.weights import (
+    Declared,
+    ExpertProducts,
+    Norm,
+    Parameter,
+    Product,
+    Split,
+    Table,
+)
 from replique.kernels.backend import Kernels
-from replique.kernels.linear import DenseWeight, Packed, Weight
+from replique.kernels.linear import DenseWeight, Packed, QuantizedWeight, Weight
 
 logger = logging.getLogger(__name__)
 
@@ -64,9 +73,17 @@ class _Loader:
         self._source, self._kernels, self._group = source, kernels, group
         self._positions = positions
         self._rotary_tables: dict[Rotary, Tensor] = {}
+        self._compactor = Compactor(kernels.device) if kernels.device.type == "cuda" else None
 
     def load(self, declared: Mapping[str, Declared]) -> Weights:
+        shared = set(self._rotary_tables)
         weights = {key: self._load(weight) for key, weight in declared.items()}
+        if self._compactor:
+            self._compactor.compact(
+                weights[key]
+                for key, weight in declared.items()
+                if not (isinstance(weight, Rotary) and weight in shared)
+            )
         _return_freed_host_memory()
         return weights
 
@@ -74,6 +91,10 @@ class _Loader:
         match weight:
             case Norm():
                 return self._kernels.norm.pack(weight.spec, self._source.norm(weight))
+            case Parameter():
+                whole = self._source.parameter(weight)
+                share = torch.cat([whole[self._share(each)] for each in weight.sections])
+                return share if share.ndim == 1 else share.flatten(1).T.contiguous()
             case Product():
                 return self._kernels.linear.pack(self._read(weight), weight.epilogue)
             case ExpertProducts():
@@ -96,7 +117,7 @@ class _Loader:
         if len(parts) == 1 or len({(_format(part), _input_order(part)) for part in parts}) == 1:
             return parts
         _report_unlike(name)
-        return list(map(dequantize, parts))
+        return self._dequantize(parts)
 
     def _experts(self, weight: ExpertProducts) -> Packed:
         pack, packed, formats = self._kernels.linear.pack, [], set()
@@ -107,8 +128,7 @@ class _Loader:
         if len(formats) > 1:
             _report_unlike(_name(weight.experts[0]).partition(".experts.")[0])
             packed = [
-                pack(list(map(dequantize, self._read(each))), each.epilogue)
-                for each in weight.experts
+                pack(self._dequantize(self._read(each)), each.epilogue) for each in weight.experts
             ]
         return self._kernels.experts.pack(packed, weight.routing)
 
@@ -126,6 +146,9 @@ class _Loader:
             return embedding, embedding
         return embedding, pack(self._share(table.head.parts[0].outputs), _ALL)
 
+    def _dequantize(self, parts: list[Weight]) -> list[Weight]:
+        return [dequantize(part, self._kernels.dtype) for part in parts]
+
     def _share(self, split: Split) -> slice:
         return split.share(self._group.rank, self._group.size)
 
@@ -136,12 +159,12 @@ def _name(product: Product) -> str:
     return name if len(product.parts) == 1 else name.rpartition(".")[0]
 
 
-def _format(weight: Weight) -> tuple[int, int] | None:
-    return None if isinstance(weight, DenseWeight) else (weight.bits, weight.group_size)
+def _format(weight: Weight) -> object:
+    return (weight.bits, weight.group_size) if isinstance(weight, QuantizedWeight) else type(weight)
 
 
 def _input_order(weight: Weight) -> bytes | None:
-    if isinstance(weight, DenseWeight) or weight.order is None:
+    if not isinstance(weight, QuantizedWeight) or weight.order is None:
         return None
     return weight.order.cpu().numpy().tobytes()
 

@@ -21,12 +21,12 @@ class Rotary:
     amplitude: float = 1.0
 
     @classmethod
-    def none(cls, head_dim: int) -> "Rotary":
+    def none(cls, dims: int) -> "Rotary":
         """For a layer without positions. A turn of zero radians leaves each pair as it is."""
-        return cls((0.0,) * (head_dim // 2))
+        return cls((0.0,) * (dims // 2))
 
     def table(self, positions: int) -> torch.Tensor:
-        """fp32 [positions, head_dim]: cosines, then sines.
+        """fp32 [positions, dims]: cosines, then sines.
 
         A library's cosine differs in its last bit between CPUs. This takes only fp64 sums and
         products, which do not: rows [n, 2n) are rows [0, n) turned by n positions.
@@ -52,14 +52,12 @@ def _cosine_and_sine(angles: NDArray[np.float64]) -> tuple[NDArray[Any], NDArray
     return cosine, sine
 
 
-def read_rotary(rope: Mapping[str, Any], head_dim: int, max_positions: int) -> tuple[Rotary, int]:
+def read_rotary(rope: Mapping[str, Any], dims: int, max_positions: int) -> tuple[Rotary, int]:
     """From transformers' `rope_parameters`: the rotation, and the context length it allows."""
     kind, factor, amplitude = rope["rope_type"], rope.get("factor") or 1.0, 1.0
-    if rope.get("partial_rotary_factor") not in (None, 1):
-        raise StartupError("partial_rotary_factor is not supported; only whole heads are rotated.")
     if factor < 1 or rope["rope_theta"] <= 1:
         raise ValueError("rope_theta must be above 1, and a rope scaling factor at least 1")
-    plain = [rope["rope_theta"] ** (-index / head_dim) for index in range(0, head_dim, 2)]
+    plain = [rope["rope_theta"] ** (-index / dims) for index in range(0, dims, 2)]
 
     # Each kind of scaling slows some pairs by `factor`: 1 is fully, 0 not at all.
     if kind == "default":
@@ -73,7 +71,7 @@ def read_rotary(rope: Mapping[str, Any], head_dim: int, max_positions: int) -> t
     elif kind == "yarn":
         trained = rope["original_max_position_embeddings"]
         factor = rope.get("factor") or max_positions / trained
-        slowed, amplitude = _yarn_ramp(rope, head_dim), _yarn_amplitude(rope, factor)
+        slowed, amplitude = _yarn_ramp(rope, dims), _yarn_amplitude(rope, factor)
         max_positions = max(max_positions, int(trained * factor))
     else:
         raise StartupError(
@@ -89,16 +87,16 @@ def _ramp(value: float, start: float, end: float) -> float:
     return min(1.0, max(0.0, (value - start) / ((end - start) or 0.001)))
 
 
-def _yarn_ramp(rope: Mapping[str, Any], head_dim: int) -> list[float]:
+def _yarn_ramp(rope: Mapping[str, Any], dims: int) -> list[float]:
     def pair_that_makes(turns: float) -> float:
         wavelength = rope["original_max_position_embeddings"] / turns
-        return head_dim / 2 * math.log(wavelength / math.tau, rope["rope_theta"])
+        return dims / 2 * math.log(wavelength / math.tau, rope["rope_theta"])
 
     start = pair_that_makes(rope.get("beta_fast") or 32)
     end = pair_that_makes(rope.get("beta_slow") or 1)
     if rope.get("truncate", True):
         start, end = math.floor(start), math.ceil(end)
-    return [_ramp(pair, max(start, 0), min(end, head_dim - 1)) for pair in range(head_dim // 2)]
+    return [_ramp(pair, max(start, 0), min(end, dims - 1)) for pair in range(dims // 2)]
 
 
 def _yarn_amplitude(rope: Mapping[str, Any], factor: float) -> float:

@@ -14,7 +14,7 @@ from replique.inference.models.formats import dense
 from replique.inference.models.formats.format import Reader
 from replique.inference.models.random_tensors import RandomTensors
 from replique.inference.models.spec import ModelSpec
-from replique.inference.models.weights import Linear, Norm, Random, Table
+from replique.inference.models.weights import Linear, Norm, Parameter, Random, Table
 from replique.kernels.linear import Weight
 
 logger = logging.getLogger(__name__)
@@ -22,6 +22,10 @@ logger = logging.getLogger(__name__)
 
 class WeightSource(Protocol):
     def norm(self, norm: Norm) -> Tensor: ...
+
+    def parameter(self, parameter: Parameter) -> Tensor:
+        """Whole, in fp32."""
+        ...
 
     def embedding(self, table: Table, index: Index) -> Tensor: ...
 
@@ -46,6 +50,9 @@ class Checkpoint:
 
     def norm(self, norm: Norm) -> Tensor:
         return self._reader.floats(f"{norm.name}.weight", (norm.spec.width,))
+
+    def parameter(self, parameter: Parameter) -> Tensor:
+        return replace(self._reader, dtype=torch.float32).floats(parameter.name, parameter.shape)
 
     def embedding(self, table: Table, index: Index) -> Tensor:
         (head,), name = table.head.parts, f"{table.name}.weight"
@@ -87,7 +94,12 @@ class RandomWeights:
         self._draw = RandomTensors(spec.dtype, device)
 
     def norm(self, norm: Norm) -> Tensor:
-        return self._draw.floats(norm.name, (norm.spec.width,), norm.random)
+        gains = self._draw.floats(norm.name, (norm.spec.width,), norm.random)
+        return gains - 1 if norm.spec.zero_centered else gains
+
+    def parameter(self, parameter: Parameter) -> Tensor:
+        draw = replace(self._draw, dtype=torch.float32)
+        return draw.floats(parameter.name, parameter.shape, parameter.random)
 
     def embedding(self, table: Table, index: Index) -> Tensor:
         shape = (table.vocab_size, table.width.size)
@@ -97,7 +109,7 @@ class RandomWeights:
         return table.tied
 
     def linear(self, linear: Linear, rows: slice, product: str) -> Weight:
-        if self._format and linear.quantizable:
+        if self._format and linear.quantizable and self._format.covers(linear):
             weight = self._format.random(self._draw, linear, rows, product)
         else:
             weight = dense.random(self._draw, linear, rows)

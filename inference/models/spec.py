@@ -1,5 +1,6 @@
 """A model as data: its layers, and what follows from their weights."""
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -14,6 +15,7 @@ from replique.inference.models.weights import (
     Declared,
     Linear,
     Norm,
+    Parameter,
     Table,
     linears,
     row_width,
@@ -79,6 +81,8 @@ class ModelSpec:
             total += sum(self._linear_bytes(each, tp_size) for each in linears(weight))
             if isinstance(weight, Norm):
                 total += weight.spec.width * self.dtype.itemsize
+            elif isinstance(weight, Parameter):
+                total += 4 * math.prod(weight.shape) / tp_size
             elif isinstance(weight, Table):
                 copies = 1 if weight.tied and tp_size == 1 else 2
                 total += copies * self._linear_bytes(weight.head.parts[0], tp_size)
@@ -86,6 +90,6 @@ class ModelSpec:
 
     def _linear_bytes(self, linear: Linear, tp_size: int) -> float:
         row_bytes: float = linear.inputs * self.dtype.itemsize
-        if self.quantization and linear.quantizable:
+        if self.quantization and linear.quantizable and self.quantization.covers(linear):
             row_bytes = self.quantization.row_bytes(linear, self.dtype)
         return linear.outputs.widest_share(tp_size) * row_bytes

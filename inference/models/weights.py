@@ -4,11 +4,12 @@ Loading, random weights, memory estimates and tensor-parallel checks all read th
 Names are transformers' own; a family maps other spellings onto them.
 """
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import TypeAlias
 
+from replique.inference.models.files import Index
 from replique.inference.models.rotary import Rotary
 from replique.kernels.experts import Routing
 from replique.kernels.linear import Epilogue
@@ -42,6 +43,8 @@ class Split:
     unit: int = 1
     """Outputs that stay together, such as a head's."""
     sharding: Sharding = Sharding.EVEN
+    start: int = 0
+    """Where they begin, in a tensor that holds other outputs too."""
 
     def fits(self, ranks: int) -> bool:
         units = self.size // self.unit
@@ -51,14 +54,15 @@ class Split:
 
     def share(self, rank: int, ranks: int) -> slice:
         if self.sharding is Sharding.NONE:
-            return slice(0, self.size)
+            return slice(self.start, self.start + self.size)
         units = self.size // self.unit
         each = -(-units // ranks)
         first = rank * units // ranks if self.sharding is Sharding.REPLICATED else rank * each
-        return slice(first * self.unit, min(units, first + each) * self.unit)
+        stop = min(units, first + each)
+        return slice(self.start + first * self.unit, self.start + stop * self.unit)
 
     def widest_share(self, ranks: int) -> int:
-        return self.share(0, ranks).stop
+        return self.share(0, ranks).stop - self.start
 
 
 @dataclass(frozen=True, slots=True)
@@ -83,10 +87,20 @@ class Linear:
     quantizable: bool = True
     """False for those that quantisers leave alone. A checkpoint's own tensors overrule it."""
     stacked_in: StackedIn | None = None
+    stored_outputs: int = 0
+    """Of the whole layer, if `outputs` are only some of them."""
 
     @property
     def shape(self) -> tuple[int, int]:
-        return self.outputs.size, self.inputs
+        return self.stored_outputs or self.outputs.size, self.inputs
+
+    def stored_in(self, names: Container[str], rows: slice) -> tuple[str, tuple[int, ...], Index]:
+        """The tensor of a checkpoint that has these outputs, its shape, and their place in it."""
+        stack = self.stacked_in
+        if stack is None or stack.name not in names:
+            return f"{self.name}.weight", self.shape, (rows,)
+        rows = slice(stack.first_row + rows.start, stack.first_row + rows.stop)
+        return stack.name, stack.shape, (stack.expert, rows)
 
 
 @dataclass(frozen=True, slots=True)
@@ -111,6 +125,19 @@ class Norm:
 
 
 @dataclass(frozen=True, slots=True)
+class Parameter:
+    """A small tensor, held in fp32. A rank has its share of each section of the first axis.
+
+    Once loaded, that axis comes last: a convolution is [taps, channels].
+    """
+
+    name: str
+    shape: tuple[int, ...]
+    sections: tuple[Split, ...]
+    random: Random
+
+
+@dataclass(frozen=True, slots=True)
 class Table:
     """An embedding, of which each rank holds some columns, and the LM head that may share it."""
 
@@ -122,7 +149,7 @@ class Table:
     tied: bool
 
 
-Declared: TypeAlias = Product | ExpertProducts | Norm | Table | Rotary
+Declared: TypeAlias = Product | ExpertProducts | Norm | Parameter | Table | Rotary
 
 
 def linears(weight: Declared) -> Iterator[Linear]:
@@ -135,9 +162,12 @@ def linears(weight: Declared) -> Iterator[Linear]:
 
 
 def splits(weight: Declared) -> set[Split]:
-    return (
-        {weight.width} if isinstance(weight, Table) else {each.outputs for each in linears(weight)}
-    )
+    match weight:
+        case Table():
+            return {weight.width}
+        case Parameter():
+            return set(weight.sections)
+    return {each.outputs for each in linears(weight)}
 
 
 def row_width(weight: Declared) -> int:

@@ -19,6 +19,10 @@ class Capacity:
     step_tokens: int
     step_drafts: int
     """Drafted tokens in a step. Each costs a row of logits."""
+    pages_per_slot: int = 0
+    """The first columns of a slot's block table. Its state's blocks come after them."""
+    state_blocks: int = 0
+    """What one sequence's recurrent state takes of the pool."""
 
 
 class Piece(NamedTuple):
@@ -62,12 +66,25 @@ class NewBlocks(NamedTuple):
     blocks: list[int]
 
 
+class Fold(NamedTuple):
+    """The position of a slot's recurrent state before a step, and after it."""
+
+    since: int
+    to: int
+
+
 @dataclass(slots=True)
 class Plan:
     pieces: list[Piece] = field(default_factory=list)
     admissions: list[Admission] = field(default_factory=list)
     new_blocks: list[NewBlocks] = field(default_factory=list)
     drafted: int = 0
+    folds: dict[int, Fold] = field(default_factory=dict)
+    """By slot."""
+    copies: list[tuple[list[int], list[int]]] = field(default_factory=list)
+    """States to copy before the step, in this order: from some blocks to others."""
+    cleared: list[int] = field(default_factory=list)
+    """New pages to zero after the copies, because they last held a state."""
 
 
 @dataclass(slots=True)

@@ -69,8 +69,7 @@ class Scheduler:
             if budget and ready and self._make_room(sequence, plan):
                 budget -= self._schedule(sequence, budget, drafts, plan)
         if self.counters.preemptions == preemptions:
-            while budget and self.waiting and self._admit(self.waiting[0], plan):
-                budget -= self._schedule(self.waiting.popleft(), budget, drafts, plan)
+            self._admit_waiting(budget, drafts, plan)
         return plan
 
     def commit(self, plan: Plan, sampled: Sampled) -> StepEvents:
@@ -81,7 +80,7 @@ class Scheduler:
                 continue
             event = sequence.extend(sampled, piece.draft)
             if piece.draft:
-                sequence.computed = len(sequence.tokens) - 1
+                sequence.computed = self.cache.rewind(sequence, len(sequence.tokens) - 1)
                 self.counters.accepted_tokens += len(event.token_ids) - 1
             self.counters.output_tokens += len(event.token_ids)
             if event.finish_reason:
@@ -122,13 +121,22 @@ class Scheduler:
         self.counters.preemptions += 1
         return last
 
-    def _admit(self, sequence: Sequence, plan: Plan) -> bool:
-        if not self._free_slots:
-            return False
-        hit = self.cache.match(sequence)
-        # Leave a block for each running sequence, or the newcomer would soon be preempted.
-        if not self.cache.has_room(sequence, hit, spare=len(self.running)):
-            return False
+    def _admit_waiting(self, budget: int, drafts: Drafts, plan: Plan) -> None:
+        passed_over = []
+        while budget and self.waiting and self._free_slots:
+            sequence = self.waiting[0]
+            hit = self.cache.match(sequence)
+            if self.cache.should_wait(sequence, hit):
+                passed_over.append(self.waiting.popleft())
+            # Leave a block for each running sequence, or the newcomer would soon be preempted.
+            elif self.cache.has_room(sequence, hit, spare=len(self.running)):
+                self._admit(self.waiting.popleft(), hit, plan)
+                budget -= self._schedule(sequence, budget, drafts, plan)
+            else:
+                break
+        self.waiting.extendleft(reversed(passed_over))
+
+    def _admit(self, sequence: Sequence, hit: int, plan: Plan) -> None:
         sequence.slot, sequence.computed = self._free_slots.pop(), hit
         self.cache.start(sequence, hit, plan)
         if sequence.cached_tokens is None:
@@ -139,12 +147,13 @@ class Scheduler:
         plan.admissions.append(
             Admission(sequence.slot, sequence.request, sequence.tokens[:], sequence.stop_ids)
         )
-        return True
 
     def _schedule(self, sequence: Sequence, budget: int, drafts: Drafts, plan: Plan) -> int:
         """Add the sequence's next piece to the plan, and return its size."""
         start, known = sequence.computed, sequence.known
         end, samples, scored = min(known, start + budget), 0, range(0)
+        if end > start + 1:
+            end = min(end, self.cache.step_limit(sequence))
         draft: tuple[int, ...] = ()
         if end == known < sequence.max_length:
             if sequence.number in drafts and not sequence.pending:

@@ -17,8 +17,11 @@ from replique.kernels.norm import Gains
 class CpuAttention(Part):
     page_size = paged_attention.PAGE
 
-    def allocate(self, spec: AttentionSpec, pages: int) -> LayerCache:
-        return caches.allocate(spec, pages, self._dtype)
+    def attach(self, spec: AttentionSpec, pages: Tensor) -> LayerCache:
+        keys, values = pages.view(self._dtype).split(
+            [self.page_size * spec.values_per_token // 2] * 2, 1
+        )
+        return LayerCache(keys, values, spec)
 
     def plan(self, layout: TokenLayout, shape: AttentionShape) -> StepPlan:
         return caches.plan(layout, shape)
@@ -32,15 +35,16 @@ class CpuAttention(Part):
         head_norms: tuple[Gains, Gains] | None = None,
     ) -> Tensor:
         size = plan.shape.head_dim
-        if count_rows(rotary, size) < plan.context:
+        if count_rows(rotary, cache.spec.rotary_dim) < plan.context:
             raise IndexError(f"position {plan.context - 1} is past the rotary table")
-        query_norm, key_norm, epsilon = 0, 0, 0.0
+        query_norm, key_norm, epsilon, zero_centered = 0, 0, 0.0, False
         if head_norms is not None:
             query_norm, key_norm = (address_of(each.values, self._dtype) for each in head_norms)
-            epsilon = head_norms[0].spec.epsilon
+            epsilon, zero_centered = head_norms[0].spec.epsilon, head_norms[0].spec.zero_centered
         job = rows.Rotation(
             *self._heads(qkv, cache, plan),
             address_of(rotary, torch.float32),
+            cache.spec.rotary_dim,
             plan.positions.data_ptr(),
             plan.pages.data_ptr(),
             cache.keys.data_ptr(),
@@ -48,6 +52,7 @@ class CpuAttention(Part):
             query_norm,
             key_norm,
             epsilon,
+            zero_centered,
         )
         self._run(rows.rotate_and_store, job, plan.rows, 4 * (size + LANES))
         return qkv
@@ -70,14 +75,24 @@ class CpuAttention(Part):
         self._run(paged_attention.attend, job, plan.span_count * shape.kv_heads, scratch_bytes)
         return out
 
+    def gate(self, heads: Tensor, qkv: Tensor, spec: AttentionSpec) -> Tensor:
+        shape = spec.shape
+        if heads.shape != (count_rows(qkv, spec.qkv_width), shape.query_heads * shape.head_dim):
+            raise ValueError(f"heads of {heads.shape} do not fit {len(qkv)} rows of {shape}")
+        addresses = address_of(heads, self._dtype), address_of(qkv, self._dtype)
+        job = rows.Gating(*addresses, self._kind, shape.query_heads, shape.head_dim, spec.qkv_width)
+        self._run(rows.gate, job, len(heads))
+        return heads
+
     def _heads(
         self, qkv: Tensor, cache: LayerCache, plan: StepPlan
-    ) -> tuple[int, int, int, int, int]:
+    ) -> tuple[int, int, int, int, int, int, int]:
         """The fields that rotation and attention jobs start with."""
         shape = plan.shape
-        if qkv.shape != (plan.rows, (shape.query_heads + 2 * shape.kv_heads) * shape.head_dim):
+        if qkv.shape != (plan.rows, cache.spec.qkv_width):
             raise ValueError(f"qkv of {qkv.shape} is not {plan.rows} rows of {shape}")
-        if plan.pages_needed > cache.pages or cache.spec.shape != shape:
+        if plan.pages_needed > len(cache.keys) or cache.spec.shape != shape:
             raise IndexError(f"the cache has no page {plan.pages_needed - 1} of {shape}")
         address = address_of(qkv, self._dtype)
-        return address, self._kind, shape.query_heads, shape.kv_heads, shape.head_dim
+        heads = shape.query_heads, shape.kv_heads, shape.head_dim
+        return address, self._kind, *heads, 1 + cache.spec.gated, cache.keys.stride(0)

@@ -1,5 +1,6 @@
 """`Kernels` on a CPU. Each part checks its tensors, describes a job, and hands it to the pool."""
 
+import mmap
 from collections.abc import Mapping
 
 import numba
@@ -12,8 +13,9 @@ from replique.kernels.cpu.linear import CpuLinear
 from replique.kernels.cpu.native import TASKS
 from replique.kernels.cpu.norm import CpuNorm
 from replique.kernels.cpu.pool import Pool
+from replique.kernels.cpu.recurrent import CpuRecurrent
 from replique.kernels.cpu.sampling import CpuSampling
-from replique.kernels.cpu.vectors import KINDS
+from replique.kernels.cpu.vectors import KINDS, LANES
 from replique.runtime.build_caches import use_build_caches
 
 NUMERICS_VERSION = "1"
@@ -34,7 +36,14 @@ class CpuKernels(Kernels):
         self.norm = CpuNorm(pool, dtype)
         self.experts = CpuExperts(pool, dtype)
         self.attention = CpuAttention(pool, dtype)
+        self.recurrent = CpuRecurrent(pool, dtype)
         self.sampling = CpuSampling(pool, dtype)
+
+    def allocate(self, size: int) -> torch.Tensor:
+        """An anonymous mapping, which takes memory only where it is written."""
+        # Values are read 16 at a time, which may run past the last head.
+        mapping = mmap.mmap(-1, size + 4 * LANES, flags=mmap.MAP_PRIVATE)
+        return torch.frombuffer(mapping, dtype=torch.uint8)[:size]
 
     def identity(self) -> Mapping[str, str]:
         """The processor is not here: IEEE 754 fixes every operation, on any vector width."""

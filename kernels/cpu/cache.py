@@ -1,6 +1,5 @@
 """The KV cache, and where a step's rows lie in it."""
 
-import mmap
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,7 +10,6 @@ from torch import Tensor
 from replique.kernels.attention import AttentionShape, AttentionSpec
 from replique.kernels.cpu.native import rows_of
 from replique.kernels.cpu.paged_attention import PAGE
-from replique.kernels.cpu.vectors import LANES
 from replique.kernels.layout import TokenLayout
 
 _SPAN_ROWS = 16
@@ -20,26 +18,10 @@ _SPAN_ROWS = 16
 @dataclass(frozen=True, slots=True)
 class LayerCache:
     keys: Tensor
-    """[pages, kv_heads, head_dim, 16]: a vector holds one dimension of a page's keys."""
+    """A row a page: [kv_heads, head_dim, 16], so a vector holds one dimension of its keys."""
     values: Tensor
-    """[pages, kv_heads, 16, head_dim]."""
-    pages: int
+    """Likewise [kv_heads, 16, head_dim]."""
     spec: AttentionSpec
-
-
-def allocate(spec: AttentionSpec, pages: int, dtype: torch.dtype) -> LayerCache:
-    """An anonymous mapping, which takes memory only where it is written."""
-    elements, heads, size = (
-        pages * PAGE * spec.values_per_token,
-        spec.shape.kv_heads,
-        spec.shape.head_dim,
-    )
-    # Values are read 16 at a time, which may run past the last head.
-    mapping = mmap.mmap(-1, (elements + LANES) * dtype.itemsize, flags=mmap.MAP_PRIVATE)
-    keys, values = torch.frombuffer(mapping, dtype=dtype)[:elements].view(
-        2, pages, heads, PAGE, size
-    )
-    return LayerCache(keys.view(pages, heads, size, PAGE), values, pages, spec)
 
 
 @dataclass(frozen=True, slots=True)

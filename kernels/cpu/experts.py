@@ -22,10 +22,10 @@ class CpuExperts(Part):
         return weights.pack_experts(experts)
 
     def route(self, logits: Tensor, routing: Routing) -> Routes:
-        count, top_k = count_rows(logits, routing.experts), routing.top_k
+        count, top_k = count_rows(logits, routing.experts + routing.shared), routing.top_k
         routes = Routes(
             torch.empty(count, top_k, dtype=torch.int32),
-            torch.empty(count, top_k, dtype=torch.float32),
+            torch.empty(count, top_k + routing.shared, dtype=torch.float32),
         )
         job = ranking.Ranking(
             *rows_of(logits, torch.float32),
@@ -34,6 +34,7 @@ class CpuExperts(Part):
             top_k,
             routes.experts.data_ptr(),
             routes.weights.data_ptr(),
+            shared=routing.shared,
         )
         self._run(ranking.rank, job, count)
         return routes
@@ -42,15 +43,25 @@ class CpuExperts(Part):
         return self._multiply(x, routes.experts, weight, self._dtype, routes.experts.shape[1])
 
     def down(
-        self, x: Tensor, routes: Routes, weight: PackedWeight, residual: Tensor, scale: float = 1.0
+        self,
+        x: Tensor,
+        routes: Routes,
+        weight: PackedWeight,
+        residual: Tensor,
+        scale: float = 1.0,
+        shared: Tensor | None = None,
     ) -> Tensor:
         products = self._multiply(x, routes.experts, weight, torch.float32, 1)
-        count, top_k = routes.weights.shape
-        if count * top_k != len(products):
+        count, top_k = routes.experts.shape
+        if routes.weights.shape != (count, top_k + (shared is not None)):
             raise ValueError(
                 f"weights of {routes.weights.shape} do not fit {len(products)} experts"
             )
         out = torch.empty(count, weight.outputs, dtype=self._dtype)
+        if shared is not None and shared.shape != out.shape:
+            raise ValueError(
+                f"expected a shared expert's output of {out.shape}, got {shared.shape}"
+            )
         job = Mixture(
             products.data_ptr(),
             address_of(routes.weights, torch.float32),
@@ -60,6 +71,7 @@ class CpuExperts(Part):
             self._kind,
             *residual_rows(residual, out, self._dtype),
             out.data_ptr(),
+            0 if shared is None else address_of(shared, torch.float32),
         )
         self._run(matmul.mix, job, count)
         return out

@@ -50,6 +50,11 @@ def exp(x: Vector) -> Vector:
     return where(x < -87.0, 0.0, series * power_of_two(larger(exponent, -126.0)))
 
 
+@helper
+def sigmoid(x: Vector) -> Vector:
+    return 1.0 / (1.0 + exp(0.0 - x))
+
+
 @instruction(types.int64, types.float64)
 def _bits_of(builder: Builder, value: Value) -> Value:
     return builder.bitcast(value, I64)

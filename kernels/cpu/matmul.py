@@ -150,17 +150,23 @@ class Mixture(NamedTuple):
     residual: int
     residual_stride: int
     out: int
+    shared: int
+    """fp32 [rows, width], or 0."""
 
 
 @task(Mixture)
 def mix(jobs: Any, row: int, scratch: int) -> None:
     """One row: a chain of fused multiply-adds over its experts, in the order they were chosen."""
     job = jobs[0]
+    weights = floats(job.weights + 4 * row * (job.top_k + (job.shared != 0)))
     for column in range(0, job.width, LANES):
         left = job.width - column
         total = splat(0.0)
-        for pick in range(row * job.top_k, (row + 1) * job.top_k):
-            product = load_as(FLOAT32, job.products, pick * job.width + column, left)
-            total = fma(product, floats(job.weights)[pick], total)
+        for place in range(job.top_k):
+            start = (row * job.top_k + place) * job.width
+            total = fma(load_as(FLOAT32, job.products, start + column, left), weights[place], total)
+        if job.shared:
+            product = load_as(FLOAT32, job.shared, row * job.width + column, left)
+            total = fma(product, weights[job.top_k], total)
         residual = load_as(job.kind, job.residual, row * job.residual_stride + column, left)
         store_as(job.kind, job.out, row * job.width + column, left, fma(total, job.scale, residual))

@@ -14,10 +14,12 @@ class CpuNorm(Part):
     def pack(self, spec: NormSpec, values: Tensor) -> Gains:
         return Gains(spec, values.view(spec.width))
 
-    def normalize(self, x: Tensor, gains: Gains) -> Tensor:
+    def normalize(self, x: Tensor, gains: Gains, *readers: object) -> Tensor:
         spec = gains.spec
         out = torch.empty_like(x)
         source, values = address_of(x, self._dtype), address_of(gains.values, self._dtype)
-        job = rows.Norm(source, self._kind, spec.width, values, spec.epsilon, out.data_ptr())
+        job = rows.Norm(
+            source, self._kind, spec.width, values, spec.epsilon, spec.zero_centered, out.data_ptr()
+        )
         self._run(rows.normalize, job, count_rows(x, spec.width), 4 * (spec.width + LANES))
         return out

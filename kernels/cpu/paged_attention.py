@@ -45,6 +45,9 @@ class Attention(NamedTuple):
     query_heads: int
     kv_heads: int
     head_dim: int
+    query_step: int
+    """Heads from one query to the next: 2 if each has a gate after it."""
+    block_stride: int
     spans: int
     page_table: int
     page_stride: int
@@ -78,7 +81,7 @@ def scratch_bytes(head_dim: int, context: int) -> int:
 @helper
 def _page_start(job: Attention, visible: _KeyRange, position: int) -> int:
     page = ints(visible.pages)[position // PAGE]
-    return (page * job.kv_heads + visible.kv_head) * PAGE * job.head_dim
+    return page * job.block_stride + visible.kv_head * PAGE * job.head_dim
 
 
 @helper
@@ -142,6 +145,7 @@ def attend(jobs: Any, index: int, scratch: int) -> None:
     first_row, rows, slot, first_position = span[0], span[1], span[2], span[3]
     size, group = job.head_dim, job.query_heads // job.kv_heads
     heads = scratch + _HEADER
+    row_heads = job.query_heads * job.query_step + 2 * job.kv_heads
     for first in range(0, rows * group, _TALL):
         count = min(_TALL, rows * group - first)
         height = _SHORT if count <= _SHORT else _TALL
@@ -161,8 +165,8 @@ def attend(jobs: Any, index: int, scratch: int) -> None:
 
         for number in range(height):
             query = first + min(number, count - 1)
-            head = (first_row + query // group) * (job.query_heads + 2 * job.kv_heads)
-            head += kv_head * group + query % group
+            head = (first_row + query // group) * row_heads
+            head += (kv_head * group + query % group) * job.query_step
             for column in range(0, size, LANES):
                 values = load_as(job.kind, job.qkv, head * size + column, size - column)
                 store(heads, _TALL * column + number * LANES, values)

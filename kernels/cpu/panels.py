@@ -16,11 +16,13 @@ from numba.core import cgutils, types
 from replique.kernels.cpu.native import helper, instruction
 from replique.kernels.cpu.vectors import (
     BFLOAT16,
+    E4M3,
     F16,
     F32,
     FLOAT16,
     FLOAT32,
     I8,
+    I16,
     I32,
     I64,
     INT4,
@@ -38,8 +40,9 @@ from replique.kernels.cpu.vectors import (
 PANEL = 2 * LANES
 STRIP = 32
 """Inputs in one strip of a tile. Quantisation groups are whole strips."""
-STEP_BYTES = {FLOAT32: 128, BFLOAT16: 64, FLOAT16: 64, INT8: 32, INT4: 16}
+STEP_BYTES = {FLOAT32: 128, BFLOAT16: 64, FLOAT16: 64, INT8: 32, INT4: 16, E4M3: 32}
 """What a panel holds for one input."""
+_SCALED = (INT8, INT4, E4M3)
 SLABS = 8
 """Input k of every panel lies in slab k % 8: a core reads eight streams faster than one."""
 
@@ -88,6 +91,13 @@ def _decode(builder: Builder, kind: int, step: Value, lane: int, width: int) -> 
         low = builder.shl(pairs, words([16] * width))
         high = builder.and_(pairs, words([-0x10000] * width))
         return [builder.bitcast(bits, floats) for bits in (low, high)]
+    if kind == E4M3:
+        # Moved to their places in an fp16, sign, exponent and mantissa give the value over 256.
+        shorts, halves_type = ir.VectorType(I16, width), ir.VectorType(F16, width)
+        signed = [builder.sext(_read(builder, step, half, I8, width), shorts) for half in halves]
+        moved = [builder.shl(each, shorts([7] * width)) for each in signed]
+        bits = [builder.and_(each, shorts([~0x4000] * width)) for each in moved]
+        return [builder.fpext(builder.bitcast(each, halves_type), floats) for each in bits]
     if kind == INT8:
         codes = [builder.zext(_read(builder, step, half, I8, width), words) for half in halves]
     else:
@@ -112,7 +122,7 @@ def _emit_pass(
     with cgutils.for_range(builder, strips) as strip:
         rows = _offset(builder, tile, strip.index, 4 * STRIP * height)
         steps = _offset(builder, panel, strip.index, STRIP // SLABS * STEP_BYTES[kind])
-        if kind in (INT8, INT4):
+        if kind in _SCALED:
             group = _offset(builder, scales, builder.udiv(strip.index, group_strips), 8 * PANEL)
             slopes = [_read(builder, group, half, F32, width) for half in halves]
             offsets = [_read(builder, group, PANEL + half, F32, width) for half in halves]
@@ -123,7 +133,7 @@ def _emit_pass(
             for line in range(0, STEP_BYTES[kind], 64):
                 _prefetch(builder, step, _PREFETCH_BYTES + line, locality=3)
             weights = _decode(builder, kind, step, lane, width)
-            if kind in (INT8, INT4):
+            if kind in _SCALED:
                 terms = zip(weights, slopes, offsets, strict=True)
                 weights = [emit_fma(builder, *term) for term in terms]
             for row in range(height):

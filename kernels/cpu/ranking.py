@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from replique.kernels.cpu.functions import exp, load_scores, log, row_max
+from replique.kernels.cpu.functions import exp, load_scores, log, row_max, sigmoid
 from replique.kernels.cpu.native import floats, helper, ints, task
 from replique.kernels.cpu.vectors import LANES, any_lane, lane_max, lane_sum, splat
 
@@ -20,6 +20,8 @@ class Ranking(NamedTuple):
     token_ids: int = 0
     chosen: int = 0
     ranks: int = 0
+    shared: int = 0
+    """1 if a shared expert's logit follows each row, and its weight the top values."""
 
 
 @helper
@@ -55,7 +57,7 @@ def rank(jobs: Any, row: int, scratch: int) -> None:
     """One row. Lane i adds up the exponentials of entries i, i + 16, ...; `lane_sum` ends it."""
     job = jobs[0]
     logits = job.logits + 4 * row * job.stride
-    top_values = job.top_values + 4 * row * job.top
+    top_values = job.top_values + 4 * row * (job.top + job.shared)
     if job.top:
         _select(logits, job.width, job.top, job.top_ids + 4 * row * job.top, top_values)
 
@@ -79,3 +81,5 @@ def rank(jobs: Any, row: int, scratch: int) -> None:
     else:
         for place in range(job.top):
             values[place] = lane_max(exp(splat(values[place]) - highest)) / total
+        if job.shared:
+            values[job.top] = lane_max(sigmoid(splat(floats(logits)[job.width])))

@@ -1,9 +1,9 @@
-"""Kernels that treat one row at a time: embedding, RMS norm, and rotary with the KV write."""
+"""Kernels for one row at a time: embedding, RMS norm, rotary with the KV write, gates."""
 
 import math
 from typing import Any, NamedTuple
 
-from replique.kernels.cpu.functions import copy_element, widen
+from replique.kernels.cpu.functions import copy_element, sigmoid, widen
 from replique.kernels.cpu.native import helper, ints, task
 from replique.kernels.cpu.paged_attention import PAGE
 from replique.kernels.cpu.panels import PANEL, SLABS
@@ -47,7 +47,9 @@ def embed(jobs: Any, row: int, scratch: int) -> None:
 
 
 @helper
-def _normalize(values: int, width: int, kind: int, weight: int, epsilon: float) -> None:
+def normalize_widened(
+    values: int, width: int, kind: int, weight: int, epsilon: float, zero_centered: int
+) -> None:
     """In widened scratch. Lane i sums the squares of columns i, i + 16, ...; `lane_sum` ends it."""
     squares = splat(0.0)
     for column in range(0, width, LANES):
@@ -55,6 +57,8 @@ def _normalize(values: int, width: int, kind: int, weight: int, epsilon: float) 
     factor = 1.0 / math.sqrt(lane_sum(squares) / width + epsilon)
     for column in range(0, width, LANES):
         gain = load_as(kind, weight, column, width - column)
+        if zero_centered:
+            gain += 1.0
         store(values, column, load(values, column) * factor * gain)
 
 
@@ -64,6 +68,7 @@ class Norm(NamedTuple):
     width: int
     weight: int
     epsilon: float
+    zero_centered: int
     out: int
 
 
@@ -71,7 +76,7 @@ class Norm(NamedTuple):
 def normalize(jobs: Any, row: int, scratch: int) -> None:
     job = jobs[0]
     widen(job.kind, job.x, row * job.width, job.width, scratch)
-    _normalize(scratch, job.width, job.kind, job.weight, job.epsilon)
+    normalize_widened(scratch, job.width, job.kind, job.weight, job.epsilon, job.zero_centered)
     for column in range(0, job.width, LANES):
         place = row * job.width + column
         store_as(job.kind, job.out, place, job.width - column, load(scratch, column))
@@ -83,7 +88,11 @@ class Rotation(NamedTuple):
     query_heads: int
     kv_heads: int
     head_dim: int
+    query_step: int
+    """Heads from one query to the next: 2 if each has a gate after it."""
+    block_stride: int
     rotary: int
+    rotary_dim: int
     positions: int
     pages: int
     """int32 [rows]: the page that holds each row's position."""
@@ -92,35 +101,64 @@ class Rotation(NamedTuple):
     query_norm: int = 0
     key_norm: int = 0
     epsilon: float = 0.0
+    zero_centered: int = 0
 
 
 @task(Rotation)
 def rotate_and_store(jobs: Any, row: int, scratch: int) -> None:
     """Rotate one row's queries and keys in place, then copy its keys and values to their page."""
     job = jobs[0]
-    kind, size, half = job.kind, job.head_dim, job.head_dim // 2
+    kind, size, half = job.kind, job.head_dim, job.rotary_dim // 2
     position = ints(job.positions)[row]
-    queries = row * (job.query_heads + 2 * job.kv_heads) * size
+    query_width = job.query_heads * job.query_step * size
+    queries = row * (query_width + 2 * job.kv_heads * size)
     for head in range(job.query_heads + job.kv_heads):
-        start = queries + head * size
+        start = queries + (head + min(head, job.query_heads) * (job.query_step - 1)) * size
         widen(kind, job.qkv, start, size, scratch)
         if job.query_norm:
             weight = job.query_norm if head < job.query_heads else job.key_norm
-            _normalize(scratch, size, kind, weight, job.epsilon)
+            normalize_widened(scratch, size, kind, weight, job.epsilon, job.zero_centered)
         for column in range(0, half, LANES):
             left = half - column
-            cosine = load_as(FLOAT32, job.rotary, position * size + column, left)
-            sine = load_as(FLOAT32, job.rotary, position * size + half + column, left)
+            cosine = load_as(FLOAT32, job.rotary, position * 2 * half + column, left)
+            sine = load_as(FLOAT32, job.rotary, position * 2 * half + half + column, left)
             low = load_as(FLOAT32, scratch, column, left)
             high = load_as(FLOAT32, scratch, half + column, left)
             store_as(kind, job.qkv, start + column, left, low * cosine - high * sine)
             store_as(kind, job.qkv, start + half + column, left, high * cosine + low * sine)
+        for column in range(2 * half, size, LANES):
+            left = size - column
+            store_as(kind, job.qkv, start + column, left, load_as(FLOAT32, scratch, column, left))
 
     offset = position % PAGE
     for head in range(job.kv_heads):
-        key = queries + (job.query_heads + head) * size
+        key = queries + query_width + head * size
         value = key + job.kv_heads * size
-        page = (ints(job.pages)[row] * job.kv_heads + head) * PAGE * size
+        page = ints(job.pages)[row] * job.block_stride + head * PAGE * size
         for column in range(size):
             copy_element(kind, job.qkv, key + column, job.keys, page + column * PAGE + offset)
             copy_element(kind, job.qkv, value + column, job.values, page + offset * size + column)
+
+
+class Gating(NamedTuple):
+    heads: int
+    qkv: int
+    kind: int
+    query_heads: int
+    head_dim: int
+    qkv_width: int
+
+
+@task(Gating)
+def gate(jobs: Any, row: int, scratch: int) -> None:
+    job = jobs[0]
+    kind, size = job.kind, job.head_dim
+    for head in range(job.query_heads):
+        for column in range(0, size, LANES):
+            place, left = (row * job.query_heads + head) * size + column, size - column
+            gates = load_as(
+                kind, job.qkv, row * job.qkv_width + (2 * head + 1) * size + column, left
+            )
+            store_as(
+                kind, job.heads, place, left, load_as(kind, job.heads, place, left) * sigmoid(gates)
+            )

@@ -8,14 +8,14 @@ from torch import Tensor
 
 from replique.errors import Setting, StartupError
 from replique.kernels.attention import AttentionShape, AttentionSpec
-from replique.kernels.cuda import attention_plan, paged_attention
+from replique.kernels.cuda import attention_plan, paged_attention, rowwise
 from replique.kernels.cuda import cache as caches
 from replique.kernels.cuda.attention_plan import Plan
 from replique.kernels.cuda.cache import PAGE, Pages
-from replique.kernels.cuda.selftest import Comparison, Gpu, Inputs, Part
+from replique.kernels.cuda.selftest import SKIPPED, Comparison, Gpu, Inputs, Part
 from replique.kernels.cuda.tiles import Tiles
 from replique.kernels.layout import TokenLayout
-from replique.kernels.norm import Gains, NormSpec
+from replique.kernels.norm import Gains
 
 _TESTED_PAGES = 11
 """Three segments."""
@@ -28,7 +28,7 @@ class CudaAttention(Part):
         super().__init__(gpu)
         self._specs: set[AttentionSpec] = set()
 
-    def allocate(self, spec: AttentionSpec, pages: int) -> Pages:
+    def attach(self, spec: AttentionSpec, pages: Tensor) -> Pages:
         if spec.shape.head_dim % 8 or spec.shape.head_dim > 256:
             raise StartupError(
                 "The GPU kernels need a head size that is a multiple of 8 up to 256, not "
@@ -37,10 +37,12 @@ class CudaAttention(Part):
                 ".",
             )
         self._specs.add(spec)
-        return caches.allocate(self._launch.device, self._gpu.dtype, pages, spec)
+        return caches.attach(spec, pages.view(self._gpu.dtype))
 
     def plan(self, layout: TokenLayout, shape: AttentionShape) -> Plan:
-        return attention_plan.plan(self._launch, layout, shape, self._gpu.tiles.chunks)
+        return attention_plan.plan(
+            self._launch, layout, shape, self._gpu.tiles.attention(shape).chunks
+        )
 
     def rotate_and_store(
         self,
@@ -55,6 +57,9 @@ class CudaAttention(Part):
     def attend(self, queries: Tensor, cache: Pages, plan: Plan) -> Tensor:
         return paged_attention.attend(self._launch, self._gpu.tiles, queries, cache, plan)
 
+    def gate(self, heads: Tensor, qkv: Tensor, spec: AttentionSpec) -> Tensor:
+        return rowwise.gate(self._launch, heads, qkv, spec.shape.head_dim)
+
     def self_test(self, inputs: Inputs) -> Iterator[Comparison]:
         for spec in self._specs:
             yield from self._compare_decode_with_prefill(spec, inputs)
@@ -64,18 +69,21 @@ class CudaAttention(Part):
     ) -> Iterator[Comparison]:
         """Many single rows run whole, and two alone are split by segment."""
         launch, shape, length = self._launch, spec.shape, _TESTED_PAGES * PAGE.value - 5
-        cache = caches.allocate(launch.device, self._gpu.dtype, _TESTED_PAGES, spec)
+        cache = caches.attach(
+            spec, inputs.random(_TESTED_PAGES, PAGE.value * spec.values_per_token)
+        )
         positions, table = inputs.arange(length), inputs.arange(_TESTED_PAGES)[None]
         slots, chunks = torch.zeros_like(positions), np.array([[0, length, 0, 0]], np.int32)
         prefill = TokenLayout(slots, positions, table, 0, chunks)
-        qkv = inputs.random(length, (shape.query_heads + 2 * shape.kv_heads) * shape.head_dim)
-        rotary = inputs.random(length, shape.head_dim).float()
-        gains = Gains(NormSpec(shape.head_dim, 1e-6), inputs.random(shape.head_dim))
-        norms = (gains, gains) if spec.head_norms else None
+        qkv = inputs.random(length, spec.qkv_width)
+        rotary = inputs.random(length, spec.rotary_dim).float()
+        norms = None
+        if spec.head_norm:
+            norms = (Gains(spec.head_norm, inputs.random(shape.head_dim)),) * 2
         queries = caches.rotate_and_store(launch, qkv, rotary, cache, prefill, norms)
 
         def attend(tiles: Tiles, layout: TokenLayout, rows: Tensor) -> Tensor:
-            plan = attention_plan.plan(launch, layout, shape, tiles.chunks)
+            plan = attention_plan.plan(launch, layout, shape, tiles.attention(shape).chunks)
             return paged_attention.attend(launch, tiles, rows, cache, plan)
 
         fault, tiles = "attention differs between prefill and decode", self._gpu.tiles
@@ -85,3 +93,8 @@ class CudaAttention(Part):
             rows = length - first
             decode = TokenLayout(slots[first:], positions[first:], table, rows, chunks[:0])
             yield Comparison(fault, expected[first:], attend(tiles, decode, queries[first:]))
+        if spec.gated:
+            whole, rest = (
+                self.gate(expected[first:].clone(), qkv[first:], spec) for first in (0, SKIPPED)
+            )
+            yield Comparison("attention's gate follows its row's place", whole[SKIPPED:], rest)

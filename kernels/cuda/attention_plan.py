@@ -133,7 +133,8 @@ def tile_rows(tile: AttentionTile, shape: AttentionShape) -> int:
 
 def wave_jobs(launch: Launcher, shape: AttentionShape) -> int:
     """Jobs that fill the chip, each with a program for every KV head."""
-    return ceil_div(2 * launch.chip.processors, shape.kv_heads)
+    resident = 2 if shape.head_dim <= 128 else 1  # What a processor's shared memory holds.
+    return ceil_div(resident * launch.chip.processors, shape.kv_heads)
 
 
 def plan(launch: Launcher, layout: TokenLayout, shape: AttentionShape, tile: AttentionTile) -> Plan:

@@ -1,19 +1,20 @@
 """`Kernels` on an NVIDIA GPU."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import torch
 import triton
 
 from replique.errors import Setting, StartupError
-from replique.kernels.backend import Kernels
+from replique.kernels.backend import Kernels, Major, Minor
 from replique.kernels.cuda import selftest, tiles
 from replique.kernels.cuda.attention import CudaAttention
 from replique.kernels.cuda.experts import CudaExperts
 from replique.kernels.cuda.launch import Chip, Launcher
 from replique.kernels.cuda.linear import CudaLinear
 from replique.kernels.cuda.norm import CudaNorm
+from replique.kernels.cuda.recurrent import CudaRecurrent
 from replique.kernels.cuda.sampling import CudaSampling
 from replique.kernels.cuda.selftest import Gpu, Part
 
@@ -54,7 +55,26 @@ class CudaKernels(Kernels):
         self.norm = CudaNorm(gpu)
         self.experts = CudaExperts(gpu)
         self.attention = CudaAttention(gpu)
+        self.recurrent = CudaRecurrent(gpu)
         self.sampling = CudaSampling(gpu)
+        self._branch = torch.cuda.Stream(self.device) if self.device.type == "cuda" else None
+
+    def allocate(self, size: int) -> torch.Tensor:
+        return torch.zeros(size, dtype=torch.uint8, device=self.device)
+
+    def concurrently(
+        self, minor: Callable[[], Minor], major: Callable[[], Major]
+    ) -> tuple[Minor, Major]:
+        """Only in a graph: its few rows leave processors idle, and a branch costs no host time."""
+        if self._branch is None or not torch.cuda.is_current_stream_capturing():
+            return minor(), major()
+        trunk = torch.cuda.current_stream()
+        self._branch.wait_stream(trunk)
+        second = major()
+        with torch.cuda.stream(self._branch):
+            first = minor()
+        trunk.wait_stream(self._branch)
+        return first, second
 
     def identity(self) -> Mapping[str, str]:
         # The tiles are no part of it: all that pass the self-test give the bits of the fixed one.

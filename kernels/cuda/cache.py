@@ -9,7 +9,7 @@ from torch import Tensor
 
 from replique.kernels.attention import AttentionSpec
 from replique.kernels.cuda.launch import Launcher, aligned, power_of_two
-from replique.kernels.cuda.primitives import await_inputs
+from replique.kernels.cuda.primitives import await_inputs, finite
 from replique.kernels.layout import TokenLayout
 from replique.kernels.norm import Gains
 
@@ -18,7 +18,7 @@ PAGE = tl.constexpr(64)
 
 
 class Pages(NamedTuple):
-    """Keys and values are [pages * kv_heads * PAGE, head_dim].
+    """Keys and values are rows of `head_dim`. A page is [kv_heads, PAGE] rows of each.
 
     Values are always finite. Attention gives stale ones a weight of zero, which would not hide a
     NaN that another request left behind.
@@ -27,40 +27,78 @@ class Pages(NamedTuple):
     keys: Tensor
     values: Tensor
     spec: AttentionSpec
+    page_rows: int
+    """From one page to the next."""
+
+    def by_page(self) -> tuple[Tensor, Tensor]:
+        """Keys and values as [pages, kv_heads, PAGE, head_dim]."""
+        heads, size = self.spec.shape.kv_heads, self.spec.shape.head_dim
+        shape = (-(-len(self.keys) // self.page_rows), heads, PAGE.value, size)
+        strides = (self.page_rows * size, PAGE.value * size, size, 1)
+        return self.keys.as_strided(shape, strides), self.values.as_strided(shape, strides)
 
 
-def allocate(device: torch.device, dtype: torch.dtype, pages: int, spec: AttentionSpec) -> Pages:
-    size = (pages * spec.shape.kv_heads * PAGE.value, spec.shape.head_dim)
-    keys = torch.zeros(size, dtype=dtype, device=device)
-    return Pages(keys, torch.zeros_like(keys), spec)
+def attach(spec: AttentionSpec, pages: Tensor) -> Pages:
+    size, rows = spec.shape.head_dim, spec.shape.kv_heads * PAGE.value
+    page_rows = pages.stride(0) // size
+    shape = ((len(pages) - 1) * page_rows + rows, size)
+    keys, values = (half.as_strided(shape, (size, 1)) for half in pages.chunk(2, 1))
+    return Pages(keys, values, spec, page_rows)
+
+
+@triton.jit
+def _load_dims(
+    source: tl.tensor,
+    gains: tl.tensor,
+    factor: tl.tensor,
+    dims: tl.tensor,
+    wanted: tl.tensor,
+    live: tl.tensor,
+    NORM: tl.constexpr,
+) -> tl.tensor:
+    x = tl.load(source + dims, live & wanted, 0.0).to(tl.float32)
+    if gains is not None:
+        gain = tl.load(gains + dims, wanted, 0.0).to(tl.float32)
+        x = x * factor * (gain + 1.0 if NORM.zero_centered else gain)
+    return x
 
 
 @triton.jit
 def _rotate(
     source: tl.tensor,
+    source_stride: tl.constexpr,
     target: tl.tensor,
     target_stride: tl.constexpr,
     angles: tl.tensor,
     gains: tl.tensor,
-    eps: tl.tensor,
     HEADS: tl.constexpr,
     DIM: tl.constexpr,
+    ROTARY: tl.constexpr,
+    NORM: tl.constexpr,
 ) -> None:
-    HALF: tl.constexpr = DIM // 2
     heads = tl.arange(0, triton.next_power_of_2(HEADS))[:, None]
+    source += heads * source_stride
+    target += heads * target_stride
+    live = heads < HEADS
+    factor = 1.0
+    if gains is not None:
+        dims = tl.arange(0, triton.next_power_of_2(DIM // 2))[None, :]
+        low = _load_dims(source, None, factor, dims, dims < DIM // 2, live, NORM)
+        high = _load_dims(source, None, factor, DIM // 2 + dims, dims < DIM // 2, live, NORM)
+        factor = tl.rsqrt(_sum_of_halves(low * low + high * high) / DIM + NORM.epsilon)
+
+    HALF: tl.constexpr = ROTARY // 2
     dims = tl.arange(0, triton.next_power_of_2(HALF))[None, :]
-    inside = (heads < HEADS) & (dims < HALF)
-    low = tl.load(source + heads * DIM + dims, inside, 0.0).to(tl.float32)
-    high = tl.load(source + heads * DIM + HALF + dims, inside, 0.0).to(tl.float32)
+    low = _load_dims(source, gains, factor, dims, dims < HALF, live, NORM)
+    high = _load_dims(source, gains, factor, HALF + dims, dims < HALF, live, NORM)
     cosines = tl.load(angles + dims, dims < HALF, 0.0)
     sines = tl.load(angles + HALF + dims, dims < HALF, 0.0)
-    if gains is not None:
-        factor = tl.rsqrt(_sum_of_halves(low * low + high * high) / DIM + eps)
-        low = low * factor * tl.load(gains + dims, dims < HALF, 0.0).to(tl.float32)
-        high = high * factor * tl.load(gains + HALF + dims, dims < HALF, 0.0).to(tl.float32)
-    target += heads * target_stride + dims
-    tl.store(target, low * cosines - high * sines, inside)
-    tl.store(target + HALF, high * cosines + low * sines, inside)
+    if ROTARY < DIM:
+        rest = ROTARY + tl.arange(0, triton.next_power_of_2(DIM - ROTARY))[None, :]
+        unrotated = _load_dims(source, gains, factor, rest, rest < DIM, live, NORM)
+        tl.store(target + rest, unrotated, live & (rest < DIM))
+    tl.store(target + dims, low * cosines - high * sines, live & (dims < HALF))
+    tl.store(target + HALF + dims, high * cosines + low * sines, live & (dims < HALF))
 
 
 @triton.jit
@@ -72,7 +110,7 @@ def _sum_of_halves(values: tl.tensor) -> tl.tensor:
     return values
 
 
-@triton.jit(do_not_specialize=["slots", "positions", "page_table", "table_stride"])
+@triton.jit(do_not_specialize=["slots", "positions", "page_table", "table_stride", "page_rows"])
 def _rotate_and_store(
     qkv: tl.tensor,
     rotary: tl.tensor,
@@ -85,8 +123,11 @@ def _rotate_and_store(
     positions: tl.tensor,
     page_table: tl.tensor,
     table_stride: tl.tensor,
-    eps: tl.tensor,
+    page_rows: tl.tensor,
     SHAPE: tl.constexpr,
+    ROTARY: tl.constexpr,
+    QUERY_STRIDE: tl.constexpr,
+    NORM: tl.constexpr,
     LARGEST: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ) -> None:
@@ -98,24 +139,24 @@ def _rotate_and_store(
     position = tl.load(positions + row)
     slot = tl.load(slots + row).to(tl.int64)
     page = tl.load(page_table + slot * table_stride + position // PAGE).to(tl.int64)
-    place = (page * KV_HEADS * PAGE + position % PAGE) * DIM
-    angles = rotary + position.to(tl.int64) * DIM
-    qkv += row * (QUERY_HEADS + 2 * KV_HEADS) * DIM
+    place = (page * page_rows + position % PAGE) * DIM
+    angles = rotary + position.to(tl.int64) * ROTARY
+    qkv += row * (QUERY_HEADS * QUERY_STRIDE + 2 * KV_HEADS * DIM)
+    key_source = qkv + QUERY_HEADS * QUERY_STRIDE
 
     # Three programs to a row, so that their loads do not wait for one another's stores.
     if tl.program_id(1) == 0:
         target = queries + row * QUERY_HEADS * DIM
-        _rotate(qkv, target, DIM, angles, query_gains, eps, QUERY_HEADS, DIM)
+        _rotate(qkv, QUERY_STRIDE, target, DIM, angles, query_gains, QUERY_HEADS, DIM, ROTARY, NORM)
     elif tl.program_id(1) == 1:
-        source = qkv + QUERY_HEADS * DIM
-        _rotate(source, keys + place, PAGE * DIM, angles, key_gains, eps, KV_HEADS, DIM)
+        target = keys + place
+        _rotate(key_source, DIM, target, PAGE * DIM, angles, key_gains, KV_HEADS, DIM, ROTARY, NORM)
     else:
         heads = tl.arange(0, triton.next_power_of_2(KV_HEADS))[:, None]
         dims = tl.arange(0, triton.next_power_of_2(DIM))[None, :]
         inside = (heads < KV_HEADS) & (dims < DIM)
-        value = tl.load(qkv + (QUERY_HEADS + KV_HEADS + heads) * DIM + dims, inside).to(tl.float32)
-        value = tl.minimum(tl.maximum(tl.where(value == value, value, 0.0), -LARGEST), LARGEST)
-        tl.store(values + place + heads * PAGE * DIM + dims, value, inside)
+        value = tl.load(key_source + (KV_HEADS + heads) * DIM + dims, inside).to(tl.float32)
+        tl.store(values + place + heads * PAGE * DIM + dims, finite(value, LARGEST), inside)
 
 
 def rotate_and_store(
@@ -142,9 +183,12 @@ def rotate_and_store(
         layout.positions,
         layout.page_table,
         layout.page_table.stride(0),
-        float(head_norms[0].spec.epsilon) if head_norms else 0.0,
+        cache.page_rows,
         warps=min(max(power_of_two(queries.shape[1]) // 2048, 1), 8),
         SHAPE=shape,
+        ROTARY=cache.spec.rotary_dim,
+        QUERY_STRIDE=(1 + cache.spec.gated) * shape.head_dim,
+        NORM=cache.spec.head_norm,
         LARGEST=torch.finfo(qkv.dtype).max,
     )
     return queries

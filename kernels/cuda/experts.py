@@ -11,6 +11,7 @@ from replique.kernels.cuda.routing import combine, route
 from replique.kernels.cuda.selftest import ROWS, SKIPPED, Comparison, Gpu, Inputs, Part
 from replique.kernels.cuda.weights import Matrix, one_of_each_form
 from replique.kernels.experts import Routes, Routing
+from replique.kernels.linear import Operand
 
 
 class CudaExperts(Part):
@@ -26,14 +27,20 @@ class CudaExperts(Part):
     def route(self, logits: Tensor, routing: Routing) -> Routes:
         return route(self._launch, logits, routing)
 
-    def up(self, x: Tensor, routes: Routes, weight: Matrix) -> Tensor:
-        return multiply(self._gpu, x, weight, experts=routes.experts.contiguous())
+    def up(self, x: Operand, routes: Routes, weight: Matrix) -> Tensor:
+        return multiply(self._gpu, x, weight, routes=routes)
 
     def down(
-        self, x: Tensor, routes: Routes, weight: Matrix, residual: Tensor, scale: float = 1.0
+        self,
+        x: Tensor,
+        routes: Routes,
+        weight: Matrix,
+        residual: Tensor,
+        scale: float = 1.0,
+        shared: Tensor | None = None,
     ) -> Tensor:
-        products = multiply(self._gpu, x, weight, experts=routes.experts.contiguous())
-        return combine(self._launch, products, routes.weights, residual, scale)
+        products = multiply(self._gpu, x, weight, routes=routes)
+        return combine(self._launch, products, routes, residual, scale, shared)
 
     def self_test(self, inputs: Inputs) -> Iterator[Comparison]:
         for matrix in one_of_each_form(self._routings):
@@ -42,13 +49,17 @@ class CudaExperts(Part):
                 yield self._compare_mixing(self._routings[matrix], matrix.outputs, inputs)
 
     def _compare_mixing(self, routing: Routing, width: int, inputs: Inputs) -> Comparison:
-        logits, residual = inputs.random(ROWS, routing.experts).float(), inputs.random(ROWS, width)
+        logits, residual = (
+            inputs.random(ROWS, routing.experts + routing.shared).float(),
+            inputs.random(ROWS, width),
+        )
         products = inputs.random(ROWS, routing.top_k, width).float()
 
         def mix(first: int) -> Tensor:
             routes = self.route(logits[first:], routing)
+            shared = residual[first:].float() if routing.shared else None
             return combine(
-                self._launch, products[first:].clone(), routes.weights, residual[first:], 0.3
+                self._launch, products[first:].clone(), routes, residual[first:], 0.3, shared
             )
 
         return Comparison(

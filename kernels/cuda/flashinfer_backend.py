@@ -62,13 +62,13 @@ class FlashInferAttention(CudaAttention):
         _require(gpu.dtype != torch.float32, "a 16-bit dtype")
         self._kernels: dict[int, Any] = {}
 
-    def allocate(self, spec: AttentionSpec, pages: int) -> Pages:
+    def attach(self, spec: AttentionSpec, pages: Tensor) -> Pages:
         head_dim = spec.shape.head_dim
         _require(head_dim in _TILE_ROWS, "a head size of 64, 128 or 256")
         _require(not spec.window, "a model without a sliding window")
         if head_dim not in self._kernels:
             self._kernels[head_dim] = _build(self._gpu.dtype, head_dim)
-        return super().allocate(spec, pages)
+        return super().attach(spec, pages)
 
     def plan(self, layout: TokenLayout, shape: AttentionShape) -> Any:
         singles = self._list_singles(layout, shape) if layout.single_rows else None
@@ -78,8 +78,7 @@ class FlashInferAttention(CudaAttention):
     def attend(self, queries: Tensor, cache: Pages, plan: Any) -> Tensor:
         shape, scale = plan.shape, cache.spec.scale
         out = self._launch.activations(len(queries), queries.shape[1], queries.dtype)
-        size = (-1, shape.kv_heads, self.page_size, shape.head_dim)
-        pages = cache.keys.view(size), cache.values.view(size)
+        pages = cache.by_page()
         table = plan.layout.page_table.view(-1)
 
         def run(work: WorkList, source: Tensor, target: Tensor, causal: bool) -> None:

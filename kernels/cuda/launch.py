@@ -7,6 +7,7 @@ without running it and then compile all that the pass needs at once, for this ch
 import hashlib
 import logging
 import os
+import re
 import threading
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -23,6 +24,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
+from triton.experimental.gluon._runtime import GluonASTSource
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor as GluonDescriptor
 from triton.runtime.jit import mangle_type
 from triton.tools.tensor_descriptor import TensorDescriptor
 
@@ -58,6 +61,10 @@ class Source(ASTSource):  # type: ignore[misc]
     def make_ir(self, *arguments: Any, **named: Any) -> Any:
         with self.parsing:
             return super().make_ir(*arguments, **named)
+
+
+class GluonSource(Source, GluonASTSource):  # type: ignore[misc]
+    pass
 
 
 class Variant(NamedTuple):
@@ -177,12 +184,12 @@ def power_of_two(least: int) -> int:
 
 @cache
 def _code_digest() -> str:
-    """Of all device code, and of the interface whose records it reads."""
+    """Of all device code, and of the interfaces whose records it reads."""
     folder = Path(__file__).parent
     texts = [path.read_bytes() for path in sorted(folder.glob("*.py"))]
-    texts = [text for text in texts if b"\n@triton.jit" in text]
+    texts = [text for text in texts if re.search(rb"\n@(triton|gluon)\.jit", text)]
     return hashlib.sha256(
-        b"".join([*texts, (folder.parent / "sampling.py").read_bytes()])
+        b"".join([*texts, *(path.read_bytes() for path in sorted(folder.parent.glob("*.py")))])
     ).hexdigest()
 
 
@@ -191,7 +198,7 @@ def _traits(parameter: Any, argument: Any) -> tuple[Any, bool]:
     kind = type(argument)
     if kind is int:
         return kind, not parameter.do_not_specialize and argument % ALIGNMENT == 0
-    if kind is TensorDescriptor:
+    if kind is TensorDescriptor or kind is GluonDescriptor:
         return (argument.base.dtype, *argument.block_shape), False
     if isinstance(argument, Tensor):
         is_aligned = not parameter.do_not_specialize and argument.data_ptr() % ALIGNMENT == 0
@@ -210,4 +217,4 @@ def _source(kernel: Any, arguments: tuple[Any, ...], constants: dict[str, Any]) 
             signature[parameter.name] = mangle_type(argument)
         if _traits(parameter, argument)[1]:
             attributes[(parameter.num,)] = [["tt.divisibility", ALIGNMENT]]
-    return Source(kernel, signature, constants, attributes)
+    return (GluonSource if kernel.is_gluon() else Source)(kernel, signature, constants, attributes)

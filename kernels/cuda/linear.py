@@ -9,7 +9,7 @@ from replique.kernels.cuda import rowwise, weights
 from replique.kernels.cuda.products import compare_tiles, multiply
 from replique.kernels.cuda.selftest import Comparison, Gpu, Inputs, Part
 from replique.kernels.cuda.weights import Matrix, one_of_each_form
-from replique.kernels.linear import Epilogue, Weight
+from replique.kernels.linear import Epilogue, Operand, Weight
 
 
 class CudaLinear(Part):
@@ -18,11 +18,14 @@ class CudaLinear(Part):
         self._matrices: WeakSet[Matrix] = WeakSet()
 
     def pack(self, parts: Sequence[Weight], epilogue: Epilogue) -> Matrix:
-        matrix = weights.pack(parts, epilogue, self._launch.device)
+        gpu = self._gpu
+        fp8_cores = gpu.launch.chip.capability >= 89 and gpu.dtype.itemsize == 2
+        matrix = weights.pack(parts, epilogue, gpu.launch.device, fp8_cores)
+        gpu.has_fp8_inputs |= matrix.fp8_inputs
         self._matrices.add(matrix)
         return matrix
 
-    def multiply(self, x: Tensor, weight: Matrix, residual: Tensor | None = None) -> Tensor:
+    def multiply(self, x: Operand, weight: Matrix, residual: Tensor | None = None) -> Tensor:
         return multiply(self._gpu, x, weight, residual)
 
     def embed(self, token_ids: Tensor, table: Matrix, scale: float = 1.0) -> Tensor:
@@ -31,6 +34,6 @@ class CudaLinear(Part):
     def self_test(self, inputs: Inputs) -> Iterator[Comparison]:
         for matrix in one_of_each_form(self._matrices):
             yield from compare_tiles(self._gpu, matrix, inputs)
-            if not matrix.bits:
+            if matrix.epilogue.float32 and not matrix.bits and not matrix.fp8_inputs:
                 rows = self.embed(inputs.arange(1), matrix)
                 yield Comparison("an embedding differs from its table", matrix.values[:1], rows)

@@ -7,7 +7,7 @@ its dequantised copy.
 import triton
 import triton.language as tl
 
-from replique.kernels.cuda.primitives import await_inputs, release, wait
+from replique.kernels.cuda.primitives import await_inputs, release, silu, wait
 from replique.kernels.cuda.unpack import BLOCK_WORDS, load_unpacked
 
 BAND = tl.constexpr(16)
@@ -15,7 +15,7 @@ BAND = tl.constexpr(16)
 
 
 @triton.jit
-def _locate(
+def locate_tile(
     index: tl.tensor, row_tiles: tl.tensor, output_tiles: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
     first = index // (output_tiles * BAND) * BAND
@@ -34,7 +34,7 @@ def _multiply(x: tl.tensor, weight: tl.tensor, sums: tl.tensor, TILE: tl.constex
 
 
 @triton.jit
-def _zeros(TILE: tl.constexpr) -> tl.tensor:
+def zeros_tile(TILE: tl.constexpr) -> tl.tensor:
     HEIGHT: tl.constexpr = TILE.outputs if TILE.transposed else TILE.rows
     WIDTH: tl.constexpr = TILE.rows if TILE.transposed else TILE.outputs
     return tl.zeros((HEIGHT, WIDTH), tl.float32)
@@ -52,7 +52,7 @@ def _strips(sums: tl.tensor, COUNT: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def _finish(
+def finish_tile(
     sums: tl.tensor,
     out: tl.tensor,
     bias: tl.tensor,
@@ -74,9 +74,7 @@ def _finish(
         sums += tl.load(bias + columns, columns < outputs, 0.0)[None, :]
     if GATED:
         gate, up = sums.reshape(sums.shape[0], WIDTH // 2, 2).split()
-        # The sigmoid as a square, since a division costs four times the instructions.
-        root = tl.rsqrt(1.0 + tl.exp2(gate * -1.4426950408889634))
-        result = gate * root * root * up
+        result = silu(gate) * up
         first = tl.multiple_of(first // 2, WIDTH // 2)
         outputs //= 2
     else:
@@ -91,7 +89,7 @@ def _finish(
         out.store([first_row, first], result.to(out.dtype))
 
 
-@triton.jit(do_not_specialize=["row_count", "fanout"])
+@triton.jit(do_not_specialize=["row_count", "fanout", "tile_experts"])
 def pointer_matmul(
     x: tl.tensor,
     weight: tl.tensor,
@@ -116,7 +114,7 @@ def pointer_matmul(
 
     With `pairs`, row r of the result is row `r // fanout` of x times the expert of r's tile.
     """
-    row_tile, output_tile = _locate(
+    row_tile, output_tile = locate_tile(
         tl.program_id(0), tl.cdiv(row_count, TILE.rows), tl.cdiv(outputs, TILE.outputs)
     )
     first = output_tile * TILE.outputs
@@ -141,7 +139,7 @@ def pointer_matmul(
     if isinstance(weight, tl.tensor):
         weight += weight_rows.to(tl.int64) * (BLOCK_WORDS if FORMAT.bits else inputs)
 
-    sums = _zeros(TILE)
+    sums = zeros_tile(TILE)
     for step in range(tl.cdiv(inputs, TILE.depth)):
         start = step * TILE.depth
         columns = start + tl.arange(0, TILE.depth)[None, :]
@@ -168,7 +166,7 @@ def pointer_matmul(
             weight_tile = tl.load(weight[:, None] + columns)
         sums = _multiply(x_tile, weight_tile, sums, TILE)
     release(DEPENDENT)
-    _finish(
+    finish_tile(
         sums.T if TILE.transposed else sums,
         out,
         bias,
@@ -213,8 +211,8 @@ def tma_matmul(
     for index in tl.range(
         program, row_tiles * output_tiles, tl.num_programs(0), flatten=TILE.persistent
     ):
-        row_tile, output_tile = _locate(index, row_tiles, output_tiles)
-        sums = _zeros(TILE)
+        row_tile, output_tile = locate_tile(index, row_tiles, output_tiles)
+        sums = zeros_tile(TILE)
         for step in range(tl.cdiv(inputs, TILE.depth)):
             x_tile = x.load([row_tile * TILE.rows, step * TILE.depth])
             weight_tile = weight.load([output_tile * TILE.outputs, step * TILE.depth])
@@ -224,11 +222,11 @@ def tma_matmul(
 
         # A counter of its own keeps the store from holding up the next tile's loads.
         stored += tl.num_programs(0)
-        row_tile, output_tile = _locate(stored, row_tiles, output_tiles)
+        row_tile, output_tile = locate_tile(stored, row_tiles, output_tiles)
         rows = row_tile * TILE.rows + tl.arange(0, TILE.rows)
         strips = _strips(sums.T if TILE.transposed else sums, TILE.strips)
         for strip in tl.static_range(len(strips)):
-            _finish(
+            finish_tile(
                 strips[strip],
                 out,
                 bias,

@@ -1,14 +1,17 @@
 """`NormKernels` on a GPU. One binary serves every row count."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from replique.kernels.cuda.fp8 import BLOCK, Fp8Rows, store_quantized
 from replique.kernels.cuda.launch import aligned, power_of_two
 from replique.kernels.cuda.primitives import await_inputs
 from replique.kernels.cuda.selftest import ROWS, SKIPPED, Comparison, Gpu, Inputs, Part
+from replique.kernels.cuda.weights import Matrix
 from replique.kernels.norm import Gains, NormSpec
 
 
@@ -17,9 +20,13 @@ def _rms_norm(
     x: tl.tensor,
     weight: tl.tensor,
     out: tl.tensor,
+    codes: tl.tensor,
+    scales: tl.tensor,
+    scale_stride: tl.tensor,
     width: tl.tensor,
     eps: tl.tensor,
     WIDTH: tl.constexpr,
+    ZERO_CENTERED: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ) -> None:
     """The squares are summed in a tree whose shape follows the width alone."""
@@ -29,7 +36,14 @@ def _rms_norm(
     values = tl.load(x + offsets, columns < width, 0.0).to(tl.float32)
     gains = tl.load(weight + columns, columns < width, 0.0).to(tl.float32)
     factor = tl.rsqrt(tl.sum(values * values) / width + eps)
-    tl.store(out + offsets, values * factor * gains, columns < width)
+    result = (values * factor * (gains + 1.0 if ZERO_CENTERED else gains)).to(x.dtype.element_ty)
+    if out is not None:
+        tl.store(out + offsets, result, columns < width)
+    if codes is not None:
+        blocks = result.to(tl.float32).reshape(WIDTH // BLOCK, BLOCK)
+        store_quantized(
+            blocks, codes, scales, scale_stride, tl.program_id(0).to(tl.int64), 0, width
+        )
 
 
 class CudaNorm(Part):
@@ -41,17 +55,36 @@ class CudaNorm(Part):
         self._specs.add(spec)
         return Gains(spec, aligned(values))
 
-    def normalize(self, x: Tensor, gains: Gains) -> Tensor:
-        rows, width = x.shape
-        out = self._launch.activations(rows, width, x.dtype)
-        padded = power_of_two(width)
-        arguments = (aligned(x), gains.values, out, width, float(gains.spec.epsilon))
-        warps = min(max(padded // 512, 1), 16)
-        self._launch(_rms_norm, (rows,), *arguments, warps=warps, WIDTH=padded)
-        return out
+    def normalize(self, x: Tensor, gains: Gains, *readers: Matrix) -> Tensor | Fp8Rows:
+        """Quantising here saves an FP8 product a launch, and a pass over the rows."""
+        fp8 = [each.fp8_inputs for each in readers]
+        return self._normalize(x, gains, plain=not fp8 or not all(fp8), fp8=any(fp8))
+
+    def _normalize(self, x: Tensor, gains: Gains, plain: bool, fp8: bool) -> Any:
+        (rows, width), launch = x.shape, self._launch
+        out = launch.activations(rows, width, x.dtype) if plain else None
+        quantized = Fp8Rows.empty(launch, rows, width, out) if fp8 else None
+        targets = (*quantized[:2], quantized.scales.stride(0)) if quantized else (None, None, 0)
+        padded = power_of_two(max(width, BLOCK.value) if fp8 else width)
+        launch(
+            _rms_norm,
+            (rows,),
+            *(aligned(x), gains.values, out, *targets, width, float(gains.spec.epsilon)),
+            warps=min(max(padded // 512, 1), 16),
+            WIDTH=padded,
+            ZERO_CENTERED=gains.spec.zero_centered,
+        )
+        return quantized or out
 
     def self_test(self, inputs: Inputs) -> Iterator[Comparison]:
         for spec in self._specs:
             x, gains = inputs.random(ROWS, spec.width), Gains(spec, inputs.random(spec.width))
-            whole, rest = self.normalize(x, gains), self.normalize(x[SKIPPED:], gains)
+            whole, rest = (self._normalize(x[first:], gains, True, False) for first in (0, SKIPPED))
             yield Comparison("a norm follows its row's place", whole[SKIPPED:], rest)
+            for plain in (False, True) if self._gpu.has_fp8_inputs else ():
+                whole, rest = (
+                    self._normalize(x[first:], gains, plain, True) for first in (0, SKIPPED)
+                )
+                yield Comparison(
+                    "a norm in FP8 follows its row's place", whole.codes[SKIPPED:], rest.codes
+                )

@@ -88,7 +88,14 @@ def _load_page(
 
 
 @triton.jit(
-    do_not_specialize=["page_table", "table_stride", "job_count", "split_programs", "window"]
+    do_not_specialize=[
+        "page_table",
+        "table_stride",
+        "page_rows",
+        "job_count",
+        "split_programs",
+        "window",
+    ]
 )
 def _attend(
     queries: tl.tensor,
@@ -100,6 +107,7 @@ def _attend(
     split_count: tl.tensor,
     page_table: tl.tensor,
     table_stride: tl.tensor,
+    page_rows: tl.tensor,
     job_count: tl.tensor,
     split_programs: tl.tensor,
     window: tl.tensor,
@@ -144,7 +152,7 @@ def _attend(
         row_max, row_sum, acc = _empty_softmax(ROWS, WIDTH)
         next_page = tl.load(pages + first_page, first_page < end_page, 0)
         for page in range(first_page, end_page):
-            first = (next_page * SHAPE.kv_heads + kv_head) * PAGE
+            first = next_page * page_rows + kv_head * PAGE
             next_page = tl.load(pages + page + 1, page + 1 < end_page, 0)
             start = page * PAGE
             written = position + count - start
@@ -246,6 +254,7 @@ def attend(
             None if partials is None else plan.split_count,
             table,
             table.stride(0),
+            cache.page_rows,
             count,
             split_programs,
             spec.window or 1 << 30,
@@ -259,13 +268,13 @@ def attend(
         )
 
     if plan.chunk_jobs is not None:
-        run(tiles.chunks, plan.chunk_jobs, plan.chunk_jobs.shape[0], 0, None)
+        run(tiles.attention(shape).chunks, plan.chunk_jobs, plan.chunk_jobs.shape[0], 0, None)
     if plan.single_jobs is not None:
         rows = plan.layout.single_rows
         size = (plan.max_splits, shape.query_heads, shape.head_dim + STATISTICS.value)
         partials = launch.empty(*size, dtype=torch.float32)
         split_programs = min(wave_jobs(launch, shape), plan.max_splits)
-        run(tiles.single_rows, plan.single_jobs, rows, split_programs, partials)
+        run(tiles.attention(shape).single_rows, plan.single_jobs, rows, split_programs, partials)
         grid = (rows, -(-shape.query_heads // 4))
         launch(_merge_splits, grid, partials, plan.single_jobs, out, SHAPE=shape, WIDTH=width)
     return out

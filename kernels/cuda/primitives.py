@@ -30,6 +30,33 @@ def release(DEPENDENT: tl.constexpr) -> None:
 
 
 @triton.jit
+def prefetch(
+    rows: tl.tensor, row_bytes: tl.tensor, BYTES: tl.constexpr, DEPENDENT: tl.constexpr
+) -> None:
+    """Start the first BYTES of a weight's rows towards the L2 cache, ahead of `wait`.
+
+    No kernel writes a weight, and memory is idle while the small kernels before a matmul run.
+    """
+    if DEPENDENT:
+        lines = tl.minimum(tl.arange(0, BYTES // 128) * 128, row_bytes - 1)
+        addresses = rows.to(tl.int64)[:, None] + lines[None, :]
+        assembly: tl.constexpr = "prefetch.global.L2 [$1]; mov.b32 $0, 0;"
+        tl.inline_asm_elementwise(assembly, "=r,l", [addresses], tl.int32, is_pure=False, pack=1)
+
+
+@triton.jit
+def silu(x: tl.tensor) -> tl.tensor:
+    # The sigmoid as a square, since a division costs four times the instructions.
+    root = tl.rsqrt(1.0 + tl.exp2(x * -1.4426950408889634))
+    return x * root * root
+
+
+@triton.jit
+def finite(x: tl.tensor, LARGEST: tl.constexpr) -> tl.tensor:
+    return tl.minimum(tl.maximum(tl.where(x == x, x, 0.0), -LARGEST), LARGEST)
+
+
+@triton.jit
 def ordered(values: tl.tensor) -> tl.tensor:
     """Unsigned integers in the order of the floats. The two zeros are equal."""
     bits = (values + 0.0).to(tl.int32, bitcast=True)

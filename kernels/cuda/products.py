@@ -9,12 +9,15 @@ import torch
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from replique.kernels.cuda import routing, rowwise
+from replique.kernels.cuda import fp8_hopper, routing, rowwise
+from replique.kernels.cuda.fp8 import Fp8Rows, fp8_matmul, quantize
 from replique.kernels.cuda.launch import ALIGNMENT, aligned, ceil_div
 from replique.kernels.cuda.matmul import dequantize, pointer_matmul, tma_matmul
 from replique.kernels.cuda.selftest import ROWS, SKIPPED, Comparison, Gpu, Inputs
-from replique.kernels.cuda.tiles import PORTABLE, Table, Tile, choose
+from replique.kernels.cuda.tiles import HOPPER, PORTABLE, Table, Tile, Tiles, choose
 from replique.kernels.cuda.weights import Matrix
+from replique.kernels.experts import Routes
+from replique.kernels.linear import FP8_BLOCK
 
 DEQUANTIZE_TILE = Tile(rows=0, outputs=16, depth=512, stages=1)
 
@@ -31,11 +34,14 @@ class Format:
     span: int
     """Inputs of a step that are sure to share a group."""
     assembly: bool
+    e4m3: bool
 
 
-def _table(gpu: Gpu, matrix: Matrix) -> Table:
-    tiles = gpu.tiles
-    if tiles.chunks.tma and matrix.inputs * gpu.dtype.itemsize % ALIGNMENT:
+def _table(tiles: Tiles, matrix: Matrix) -> Table:
+    if matrix.fp8_inputs:
+        table = tiles.fp8_experts if matrix.routed else tiles.fp8
+        return tuple(line for line in table if matrix.shares_scales or not line[2].persistent)
+    if tiles is HOPPER and matrix.inputs % (ALIGNMENT // 2):
         tiles = PORTABLE  # The copy engine needs aligned rows.
     if matrix.routed:
         return tiles.quantized_experts if matrix.bits else tiles.dense_experts
@@ -44,14 +50,16 @@ def _table(gpu: Gpu, matrix: Matrix) -> Table:
 
 def multiply(
     gpu: Gpu,
-    x: Tensor,
+    x: Tensor | Fp8Rows,
     weight: Matrix,
     residual: Tensor | None = None,
-    experts: Tensor | None = None,
+    routes: Routes | None = None,
     tile: Tile | None = None,
 ) -> Tensor:
-    """A row for each row of x, or with `experts` for each of its entries."""
-    rows = x.shape[0] if experts is None else experts.numel()
+    """A row for each row of x, or with `routes` for each of its experts."""
+    rows = (
+        len(x.codes if isinstance(x, Fp8Rows) else x) if routes is None else routes.experts.numel()
+    )
     dtype = torch.float32 if weight.epilogue.float32 else gpu.dtype
     if weight.gated:
         out = gpu.launch.activations(rows, weight.outputs // 2, dtype)
@@ -60,16 +68,25 @@ def multiply(
     if not rows:
         return out
     if tile is None:
-        tile = choose(_table(gpu, weight), ceil_div(rows, weight.experts), weight.outputs)
-    x = aligned(x)
-    if weight.order is not None:
-        x = rowwise.permute(gpu.launch, x, weight.order, experts)
+        tile = choose(_table(gpu.tiles, weight), ceil_div(rows, weight.experts), weight.outputs)
     if residual is not None and not _fits_kernel(residual):
         residual = residual.clone(memory_format=torch.contiguous_format)
-    if tile.tma and experts is None:
-        _tma(gpu, x, _dense(gpu, weight), out, residual, tile)
+    if weight.fp8_inputs:
+        quantized = x if isinstance(x, Fp8Rows) else quantize(gpu.launch, x)
+        if tile.persistent and not gpu.launch.interpreted:
+            fp8_hopper.multiply(gpu.launch, quantized, weight, out, residual, tile.stages)
+        else:
+            _fp8(gpu, quantized, weight, out, residual, routes, tile)
+        return out
+    plain = x.values if isinstance(x, Fp8Rows) else aligned(x)
+    assert plain is not None
+    if weight.order is not None:
+        experts = None if routes is None else routes.experts.contiguous()
+        plain = rowwise.permute(gpu.launch, plain, weight.order, experts)
+    if tile.tma and routes is None:
+        _tma(gpu, plain, _dense(gpu, weight), out, residual, tile)
     else:
-        _pointer(gpu, x, weight, out, residual, experts, tile)
+        _pointer(gpu, plain, weight, out, residual, routes, tile)
     return out
 
 
@@ -77,16 +94,70 @@ def compare_tiles(gpu: Gpu, matrix: Matrix, inputs: Inputs) -> Iterator[Comparis
     """Every tile that serving can reach, against the fixed one."""
     x = inputs.random(ROWS, matrix.inputs)
     residual = inputs.random(ROWS, matrix.outputs) if matrix.epilogue.residual else None
-    experts = inputs.arange(ROWS) % matrix.experts if matrix.routed else None
-    fixed = gpu.fixed_tiles.quantized if matrix.bits else gpu.fixed_tiles.dense
-    expected = multiply(gpu, x, matrix, residual, experts, choose(fixed, 1, 1))[SKIPPED:]
-    residual, experts = (None if each is None else each[SKIPPED:] for each in (residual, experts))
-    table = _table(gpu, matrix)
+    experts = inputs.arange(ROWS)[:, None] % matrix.experts
+
+    def run(first: int, tile: Tile) -> Tensor:
+        routes = Routes(experts[first:], x) if matrix.routed else None
+        added = None if residual is None else residual[first:]
+        return multiply(gpu, x[first:], matrix, added, routes, tile)
+
+    expected = run(0, choose(_table(gpu.fixed_tiles, matrix), 1, 1))[SKIPPED:]
+    table = _table(gpu.tiles, matrix)
     for tile in {choose(table, min(rows, inputs.max_rows), matrix.outputs) for rows, _, _ in table}:
         fault = f"a product with a {matrix.outputs}x{matrix.inputs} weight changes under {tile}"
-        yield Comparison(
-            fault, expected, multiply(gpu, x[SKIPPED:], matrix, residual, experts, tile)
-        )
+        yield Comparison(fault, expected, run(SKIPPED, tile))
+
+
+def _row_tiles(
+    gpu: Gpu, out: Tensor, matrix: Matrix, routes: Routes | None, tile: Tile
+) -> tuple[tuple[int], tuple[Tensor | None, Tensor | None, int]]:
+    """The grid for one tile a program, and the kernel's `pairs`, `tile_experts` and `row_count`."""
+    pairs, tile_experts, rows = None, None, len(out)
+    if routes is not None:
+        pairs, tile_experts = routing.group(gpu.launch, routes, matrix.experts, tile.rows)
+        rows = len(pairs)
+    programs = ceil_div(rows, tile.rows) * ceil_div(matrix.outputs, tile.outputs)
+    return (programs,), (pairs, tile_experts, rows)
+
+
+def _fp8(
+    gpu: Gpu,
+    x: Fp8Rows,
+    matrix: Matrix,
+    out: Tensor,
+    residual: Tensor | None,
+    routes: Routes | None,
+    tile: Tile,
+) -> None:
+    assert matrix.scales is not None
+    grid, rows = _row_tiles(gpu, out, matrix, routes, tile)
+    codes = matrix.values.view(torch.float8_e4m3fn)
+    gpu.launch(
+        fp8_matmul,
+        grid,
+        _operand(x.codes, tile.rows, FP8_BLOCK) if tile.tma and routes is None else x.codes,
+        x.scales,
+        _blocks(codes, tile.outputs, FP8_BLOCK) if tile.tma else codes,
+        codes,
+        matrix.scales,
+        matrix.bias,
+        residual,
+        out,
+        *rows,
+        len(out) // len(x.codes),
+        matrix.outputs,
+        len(matrix.scales),
+        x.scales.stride(0),
+        matrix.scales.stride(0),
+        _stride(residual),
+        float(matrix.epilogue.scale),
+        warps=tile.warps,
+        stages=tile.stages,
+        registers=tile.registers,
+        TILE=tile,
+        SHARED=matrix.shares_scales,
+        GATED=matrix.gated,
+    )
 
 
 def _pointer(
@@ -95,27 +166,21 @@ def _pointer(
     matrix: Matrix,
     out: Tensor,
     residual: Tensor | None,
-    experts: Tensor | None,
+    routes: Routes | None,
     tile: Tile,
 ) -> None:
-    rows = out.shape[0]
-    pairs = tile_experts = None
-    if experts is not None:
-        pairs, tile_experts = routing.group(gpu.launch, experts, matrix.experts, tile.rows)
-        rows = pairs.shape[0]
+    grid, rows = _row_tiles(gpu, out, matrix, routes, tile)
     values = matrix.values
     gpu.launch(
         pointer_matmul,
-        (ceil_div(rows, tile.rows) * ceil_div(matrix.outputs, tile.outputs),),
+        grid,
         x,
         _blocks(values, tile.outputs, tile.depth) if tile.tma else values,
         matrix.groups,
         matrix.bias,
         residual,
         out,
-        pairs,
-        tile_experts,
-        rows,
+        *rows,
         out.shape[0] // x.shape[0],
         matrix.outputs,
         matrix.inputs,
@@ -150,7 +215,7 @@ def _tma(
     gpu.launch(
         tma_matmul,
         (programs,),
-        _operand(x, tile),
+        _operand(x, tile.rows, tile.depth),
         _blocks(matrix.values, tile.outputs, tile.depth),
         matrix.bias,
         residual,
@@ -195,6 +260,7 @@ def _format(gpu: Gpu, matrix: Matrix, tile: Tile) -> Format:
         bits=matrix.bits,
         group_size=group_size,
         span=math.gcd(group_size, tile.depth // 2),  # A lone column would load badly.
+        e4m3=matrix.e4m3,
         assembly=matrix.bits == 4 and gpu.dtype.itemsize == 2 and not gpu.launch.interpreted,
     )
 
@@ -203,15 +269,15 @@ def _blocks(tensor: Tensor, rows: int, columns: int) -> Any:
     return TensorDescriptor(tensor, tensor.shape, tensor.stride(), [rows, columns])
 
 
-def _operand(x: Tensor, tile: Tile) -> Any:
+def _operand(x: Tensor, tile_rows: int, depth: int) -> Any:
     """The copy engine is slow to fill in missing rows, so it reads on wherever x's storage does.
 
     What it finds there reaches only rows of the result that are never stored.
     """
     rows, width = x.shape
     room = (x.untyped_storage().nbytes() // x.itemsize - x.storage_offset()) // width
-    rows = min(ceil_div(rows, tile.rows) * tile.rows, room)
-    return TensorDescriptor(x, [rows, width], [width, 1], [tile.rows, tile.depth])
+    rows = min(ceil_div(rows, tile_rows) * tile_rows, room)
+    return TensorDescriptor(x, [rows, width], [width, 1], [tile_rows, depth])
 
 
 def _stride(residual: Tensor | None) -> int:

@@ -4,6 +4,8 @@ A pair is one row with one of its experts. Nothing here tells the host how the p
 layer can be captured in a graph.
 """
 
+from functools import cache
+
 import torch
 import triton
 import triton.language as tl
@@ -25,12 +27,17 @@ def _route(
     top_k: tl.tensor,
     renormalize: tl.tensor,
     EXPERTS: tl.constexpr,
+    SHARED: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ) -> None:
     await_inputs(DEPENDENT)
     row = tl.program_id(0).to(tl.int64)
+    logits += row * (count + SHARED)
+    weights += row * (top_k + SHARED)
+    if SHARED:
+        shared_logit = tl.load(logits + count)
     ids = tl.arange(0, EXPERTS)
-    scores = tl.load(logits + row * count + ids, ids < count, -float("inf"))
+    scores = tl.load(logits + ids, ids < count, -float("inf"))
     keys = tl.where(ids < count, ranked(scores, ids), 0)
     places = tl.full((EXPERTS,), -1, tl.int32)
     for place in range(top_k):
@@ -41,15 +48,17 @@ def _route(
     exps = tl.exp(scores - tl.max(scores))
     total = tl.sum(tl.where(chosen | (renormalize == 0), exps, 0.0))
     tl.store(experts + row * top_k + places, ids, chosen)
-    tl.store(weights + row * top_k + places, exps / total, chosen)
+    tl.store(weights + places, exps / total, chosen)
+    if SHARED:
+        tl.store(weights + top_k, tl.sigmoid(shared_logit))
 
 
 def route(launch: Launcher, logits: Tensor, routing: Routing) -> Routes:
-    (rows, count), top_k = logits.shape, routing.top_k
+    rows, count, top_k = len(logits), routing.experts, routing.top_k
     experts = launch.empty(rows, top_k, dtype=torch.int32)
-    weights = launch.empty(rows, top_k, dtype=torch.float32)
+    weights = launch.empty(rows, top_k + routing.shared, dtype=torch.float32)
     arguments = (logits.contiguous(), experts, weights, count, top_k, int(routing.renormalize))
-    launch(_route, (rows,), *arguments, warps=1, EXPERTS=_padded(count))
+    launch(_route, (rows,), *arguments, warps=1, EXPERTS=_padded(count), SHARED=int(routing.shared))
     return Routes(experts, weights)
 
 
@@ -90,9 +99,24 @@ def _group(
         tl.store(tile_experts + indices, tl.where(indices < end, expert, -1), indices < last)
 
 
-def group(launch: Launcher, experts: Tensor, total: int, tile_rows: int) -> tuple[Tensor, Tensor]:
+def group(launch: Launcher, routes: Routes, total: int, tile_rows: int) -> tuple[Tensor, Tensor]:
     """The pairs in tiles of one expert each, and each tile's expert. Both are padded with -1."""
+    if tile_rows not in routes.grouped:
+        routes.grouped[tile_rows] = _sort(launch, routes.experts.contiguous(), total, tile_rows)
+    return routes.grouped[tile_rows]
+
+
+@cache
+def _one_pair_a_tile(count: int, tile_rows: int, device: torch.device) -> Tensor:
+    pairs = torch.full((count, tile_rows), -1, dtype=torch.int32)
+    pairs[:, 0] = torch.arange(count)
+    return pairs.flatten().to(device)
+
+
+def _sort(launch: Launcher, experts: Tensor, total: int, tile_rows: int) -> tuple[Tensor, Tensor]:
     count = experts.numel()
+    if len(experts) == 1:  # One row's experts all differ, so there is nothing to sort.
+        return _one_pair_a_tile(count, tile_rows, launch.device), experts
     tiles = (count + min(count, total) * (tile_rows - 1)) // tile_rows
     pairs = launch.empty(tiles * tile_rows, dtype=torch.int32)
     tile_experts = launch.empty(tiles, dtype=torch.int32)
@@ -101,16 +125,17 @@ def group(launch: Launcher, experts: Tensor, total: int, tile_rows: int) -> tupl
     return pairs, tile_experts
 
 
-@triton.jit(do_not_specialize=["weights", "residual", "residual_stride", "top_k"])
+@triton.jit(do_not_specialize=["weights", "residual", "residual_stride"])
 def _combine(
     results: tl.tensor,
+    shared: tl.tensor,
     weights: tl.tensor,
     residual: tl.tensor,
     out: tl.tensor,
     residual_stride: tl.tensor,
     width: tl.tensor,
-    top_k: tl.tensor,
     scale: tl.tensor,
+    TOP_K: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ) -> None:
     """A row's experts are summed in fp32, in the order in which they were chosen."""
@@ -120,20 +145,36 @@ def _combine(
     inside = columns < width
     base = tl.load(residual + row * residual_stride + columns, inside, 0.0).to(tl.float32)
     total = tl.zeros((BLOCK,), tl.float32)
-    for place in range(top_k):
-        pair = row * top_k + place
-        total += tl.load(weights + pair) * tl.load(results + pair * width + columns, inside, 0.0)
+    weights += row * (TOP_K if shared is None else TOP_K + 1)
+    for place in tl.static_range(TOP_K):
+        result = tl.load(results + (row * TOP_K + place) * width + columns, inside, 0.0)
+        total += tl.load(weights + place) * result
+    if shared is not None:
+        total += tl.load(weights + TOP_K) * tl.load(shared + row * width + columns, inside, 0.0)
     tl.store(out + row * width + columns, base + total * scale, inside)
 
 
 def combine(
-    launch: Launcher, results: Tensor, weights: Tensor, residual: Tensor, scale: float
+    launch: Launcher,
+    results: Tensor,
+    routes: Routes,
+    residual: Tensor,
+    scale: float,
+    shared: Tensor | None,
 ) -> Tensor:
     rows, width = residual.shape
     out = launch.empty(rows, width, dtype=residual.dtype)
-    tensors = (results, weights.contiguous(), residual, out)
+    tensors = (results, shared, routes.weights.contiguous(), residual, out)
     grid = (rows, ceil_div(width, BLOCK.value))
-    launch(_combine, grid, *tensors, residual.stride(0), width, weights.shape[1], float(scale))
+    launch(
+        _combine,
+        grid,
+        *tensors,
+        residual.stride(0),
+        width,
+        float(scale),
+        TOP_K=routes.experts.shape[1],
+    )
     return out
 
 

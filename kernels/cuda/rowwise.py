@@ -1,10 +1,10 @@
-"""Kernels that copy rows: embedding, and a permutation of columns."""
+"""Kernels with no sum: embedding, a permutation of columns, and attention's output gate."""
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from replique.kernels.cuda.launch import Launcher, ceil_div
+from replique.kernels.cuda.launch import Launcher, aligned, ceil_div
 from replique.kernels.cuda.primitives import await_inputs
 
 BLOCK = tl.constexpr(1024)
@@ -62,3 +62,31 @@ def permute(launch: Launcher, x: Tensor, order: Tensor, experts: Tensor | None) 
     grid = (rows, ceil_div(width, BLOCK.value))
     launch(_permute, grid, x, order, experts, out, width, rows // x.shape[0])
     return out
+
+
+@triton.jit
+def _gate(
+    heads: tl.tensor,
+    qkv: tl.tensor,
+    WIDTH: tl.constexpr,
+    QKV_WIDTH: tl.constexpr,
+    DIM: tl.constexpr,
+    DEPENDENT: tl.constexpr,
+) -> None:
+    await_inputs(DEPENDENT)
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    gates = tl.load(
+        qkv + row * QKV_WIDTH + (2 * (columns // DIM) + 1) * DIM + columns % DIM, columns < WIDTH
+    )
+    values = tl.load(heads + row * WIDTH + columns, columns < WIDTH).to(tl.float32)
+    tl.store(
+        heads + row * WIDTH + columns, values * tl.sigmoid(gates.to(tl.float32)), columns < WIDTH
+    )
+
+
+def gate(launch: Launcher, heads: Tensor, qkv: Tensor, head_dim: int) -> Tensor:
+    rows, width = heads.shape
+    grid = (rows, ceil_div(width, BLOCK.value))
+    launch(_gate, grid, heads, aligned(qkv), WIDTH=width, QKV_WIDTH=qkv.shape[1], DIM=head_dim)
+    return heads

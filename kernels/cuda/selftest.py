@@ -27,6 +27,8 @@ class Gpu:
     launch: Launcher
     dtype: torch.dtype
     tiles: Tiles
+    has_fp8_inputs: bool = False
+    """Whether any weight takes its inputs in FP8."""
 
     @property
     def fixed_tiles(self) -> Tiles:

@@ -2,7 +2,9 @@
 chosen by timing at run time. A tile changes speed and no bit; selftest.py holds each to that."""
 
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
+
+from replique.kernels.attention import AttentionShape
 
 ANY = 1 << 31
 
@@ -23,6 +25,8 @@ class Tile:
     strips: int = 1
     """Runs of columns that are stored in turn, which leaves shared memory for more stages."""
     registers: int | None = None
+    prefetch: int = 0
+    """Bytes of each row of an FP8 weight to ask for before the inputs are ready."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,6 +39,20 @@ class AttentionTile:
     dot_sum: bool = False
 
 
+class AttentionTiles(NamedTuple):
+    single_rows: AttentionTile
+    chunks: AttentionTile
+
+
+@dataclass(frozen=True, slots=True)
+class ScanTile:
+    dims: int
+    """Of one head's values."""
+    warps: int
+    stages: int = 1
+    registers: int | None = None
+
+
 Table: TypeAlias = tuple[tuple[int, int, Tile], ...]
 """Most rows, most outputs, tile. The first line that fits is taken."""
 
@@ -43,11 +61,20 @@ Table: TypeAlias = tuple[tuple[int, int, Tile], ...]
 class Tiles:
     dense: Table
     quantized: Table
+    fp8: Table
+    """On Hopper, each has 64 rows of its left operand or more: `mma` sums FP8 unlike `wgmma`."""
     dense_experts: Table
-    """By the mean rows of an expert, as is the next."""
+    """By the mean rows of an expert, as are the next two."""
     quantized_experts: Table
-    single_rows: AttentionTile
-    chunks: AttentionTile
+    fp8_experts: Table
+    narrow_heads: AttentionTiles
+    wide_heads: AttentionTiles
+    """These sum by `dot_sum`, so that warps may share a row: one would run out of registers."""
+    short_scan: ScanTile
+    long_scan: ScanTile
+
+    def attention(self, shape: AttentionShape) -> AttentionTiles:
+        return self.narrow_heads if shape.head_dim <= 128 else self.wide_heads
 
 
 def choose(table: Table, rows: int, outputs: int) -> Tile:
@@ -57,15 +84,22 @@ def choose(table: Table, rows: int, outputs: int) -> Tile:
     raise ValueError(f"no tile for {rows} rows and {outputs} outputs")
 
 
-def only(dense: Tile, quantized: Tile, attention: AttentionTile) -> Tiles:
-    tables = ((ANY, ANY, dense),), ((ANY, ANY, quantized),)
-    return Tiles(*tables, *tables, attention, attention)
+def only(dense: Tile, quantized: Tile, narrow: AttentionTile, wide: AttentionTile) -> Tiles:
+    tables = ((ANY, ANY, dense),), ((ANY, ANY, quantized),), ((ANY, ANY, quantized),)
+    heads = AttentionTiles(narrow, narrow), AttentionTiles(wide, wide)
+    return Tiles(*tables, *tables, *heads, ScanTile(16, 1), ScanTile(16, 1))
 
 
-FLOAT32 = only(Tile(32, 32, 32, 2), Tile(16, 32, 128, 1), AttentionTile(16, 1, dot_sum=True))
+_FLOAT32_ATTENTION = AttentionTile(16, 1, dot_sum=True)
+FLOAT32 = only(Tile(32, 32, 32, 2), Tile(16, 32, 128, 1), _FLOAT32_ATTENTION, _FLOAT32_ATTENTION)
 """No tensor cores: they would round the operands."""
 
-FIXED = only(Tile(64, 64, 64, 4), Tile(64, 64, 128, 3, transposed=True), AttentionTile(64, 2))
+FIXED = only(
+    Tile(64, 64, 64, 4),
+    Tile(64, 64, 128, 3, transposed=True),
+    AttentionTile(64, 2),
+    AttentionTile(64, 1, dot_sum=True),
+)
 """The reference of the self-test, and the fallback where it fails."""
 
 _PORTABLE_DENSE = (
@@ -78,13 +112,17 @@ _PORTABLE_QUANTIZED = (
     (128, ANY, Tile(64, 64, 128, 3, transposed=True)),
     (ANY, ANY, Tile(128, 128, 128, 2, 8, transposed=True)),
 )
+_PORTABLE_FP8 = (
+    (16, ANY, Tile(16, 64, 128, 6, transposed=True)),
+    (128, ANY, Tile(64, 64, 128, 4, transposed=True)),
+    (ANY, ANY, Tile(64, 128, 128, 3)),
+)
 PORTABLE = Tiles(
-    _PORTABLE_DENSE,
-    _PORTABLE_QUANTIZED,
-    _PORTABLE_DENSE,
-    _PORTABLE_QUANTIZED,
-    AttentionTile(64, 2),
-    AttentionTile(128, 2, 8),
+    *(_PORTABLE_DENSE, _PORTABLE_QUANTIZED, _PORTABLE_FP8) * 2,
+    AttentionTiles(AttentionTile(64, 2), AttentionTile(128, 2, 8)),
+    AttentionTiles(AttentionTile(16, 2, dot_sum=True), AttentionTile(64, 1, dot_sum=True)),
+    ScanTile(64, 4),
+    ScanTile(32, 2, 3),
 )
 """No TMA, and at most 99 KB of shared memory."""
 
@@ -95,6 +133,7 @@ HOPPER = Tiles(
         (16, ANY, Tile(16, 64, 256, 4, tma=True, transposed=True)),
         (32, ANY, Tile(32, 64, 256, 4, tma=True, transposed=True)),
         (64, 4224, Tile(64, 32, 256, 4, tma=True)),
+        (ANY, 320, Tile(64, 64, 128, 6, tma=True)),
         (64, 8448, Tile(64, 64, 128, 6, tma=True)),
         (64, ANY, Tile(64, 128, 128, 4, tma=True)),
         (128, 4224, Tile(64, 64, 128, 6, tma=True)),
@@ -114,12 +153,36 @@ HOPPER = Tiles(
         (384, ANY, Tile(128, 128, 128, 3, 8, transposed=True)),
         (ANY, ANY, _LARGE),
     ),
+    fp8=(
+        (16, 8448, Tile(16, 64, 256, 5, transposed=True, prefetch=1024)),
+        (16, ANY, Tile(16, 64, 256, 4, transposed=True, prefetch=1024)),
+        (64, 4224, Tile(32, 64, 512, 4, transposed=True)),
+        (32, 8448, Tile(32, 64, 512, 4, transposed=True)),
+        (32, ANY, Tile(32, 64, 256, 4, transposed=True)),
+        (128, 4224, Tile(64, 64, 256, 4, tma=True)),
+        (256, 4224, Tile(64, 128, 256, 4, tma=True)),
+        (128, 8448, Tile(64, 128, 256, 4, tma=True)),
+        (128, ANY, Tile(64, 128, 128, 4, tma=True)),
+        (256, 8448, Tile(64, 128, 128, 4, tma=True)),
+        (512, 4224, Tile(128, 128, 128, 5, 8, tma=True)),
+        (ANY, ANY, Tile(128, 256, 128, 4, tma=True, persistent=True)),
+        (ANY, ANY, Tile(64, 128, 128, 4, tma=True)),  # Where outputs have scales of their own.
+    ),
     dense_experts=(
         (8, ANY, Tile(16, 64, 128, 5, tma=True, transposed=True)),
         (96, ANY, Tile(128, 128, 64, 4, 8, tma=True)),
         (ANY, ANY, Tile(128, 256, 64, 4, 8, tma=True)),
     ),
     quantized_experts=_PORTABLE_QUANTIZED,
-    single_rows=AttentionTile(64, 3, tma=True),
-    chunks=AttentionTile(64, 3, tma=True),
+    fp8_experts=(
+        (8, ANY, Tile(16, 64, 128, 6, tma=True, transposed=True)),
+        (ANY, ANY, Tile(64, 128, 128, 4, tma=True)),
+    ),
+    narrow_heads=AttentionTiles(AttentionTile(64, 3, tma=True), AttentionTile(64, 3, tma=True)),
+    wide_heads=AttentionTiles(
+        AttentionTile(16, 3, tma=True, dot_sum=True),
+        AttentionTile(128, 2, 8, tma=True, dot_sum=True),
+    ),
+    short_scan=ScanTile(32, 2, registers=128),
+    long_scan=ScanTile(64, 4, 3),
 )

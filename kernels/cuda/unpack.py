@@ -1,4 +1,4 @@
-"""Turns integer codes into weights, each `(code - zero) * scale` rounded once to the model's dtype.
+"""Turns codes into weights, each `(code - zero) * scale` rounded once to the model's dtype.
 
 Codes are stored as the tensor cores want them, so that none moves between threads. A thread holds
 two adjacent inputs of every eight. The halves of a word hold such pairs, four of them at 4 bits,
@@ -73,6 +73,29 @@ def load_unpacked(
     shifts = tl.arange(0, PAIRS) * FORMAT.bits
     pairs = (packed[:, :, :, None, :] >> shifts[:, None]).reshape(OUTPUTS, DEPTH // 2)
 
+    if FORMAT.e4m3:
+        scale = _spread(group.to(tl.float32, bitcast=True) * 256.0, DEPTH // 2)
+        low, high = (_widen(pairs) * scale).to(DTYPE), (_widen(pairs >> 16) * scale).to(DTYPE)
+    else:
+        low, high = _scale_integers(pairs, group, DTYPE, DEPTH, FORMAT)
+    return tl.join(low, high).reshape(OUTPUTS, DEPTH)
+
+
+@triton.jit
+def _widen(codes: tl.tensor) -> tl.tensor:
+    """Moved to their places in an fp16, the bits of an E4M3 give its value over 256."""
+    bits = ((codes & 0x7F) << 7) | ((codes & 0x80) << 8)
+    return bits.to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32)
+
+
+@triton.jit
+def _scale_integers(
+    pairs: tl.tensor,
+    group: tl.tensor,
+    DTYPE: tl.constexpr,
+    DEPTH: tl.constexpr,
+    FORMAT: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
     HALF: tl.constexpr = tl.int32 if tl.float32 == DTYPE else tl.int16
     scale = _spread(group.to(HALF).to(DTYPE, bitcast=True), DEPTH // 2)
     zero = (group >> DTYPE.primitive_bitwidth).to(HALF).to(DTYPE, bitcast=True).to(tl.float32)
@@ -90,7 +113,7 @@ def load_unpacked(
         offset = _spread(zero + 8388608.0, DEPTH // 2)
         low = _weight(pairs, offset, scale, FORMAT.bits)
         high = _weight(pairs >> 16, offset, scale, FORMAT.bits)
-    return tl.join(low, high).reshape(OUTPUTS, DEPTH)
+    return low, high
 
 
 @triton.jit

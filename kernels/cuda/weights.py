@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from replique.kernels.linear import DenseWeight, Epilogue, Weight
+from replique.kernels.linear import FP8_BLOCK, DenseWeight, Epilogue, Fp8Weight, Weight
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,6 +27,24 @@ class Matrix:
     """[groups, outputs]: a scale and a zero point, side by side in one integer."""
     order: Tensor | None = None
     """[experts, inputs]: the input that each column multiplies."""
+    e4m3: bool = False
+    """Whether the codes are FP8. `groups` then holds the bits of fp32 scales."""
+    scales: Tensor | None = None
+    """For FP8 tensor cores: fp32 [blocks of inputs, outputs or blocks of them]. `values` is then
+    uint8 [outputs, inputs in whole blocks]."""
+
+    @property
+    def fp8_inputs(self) -> bool:
+        return self.scales is not None
+
+    @property
+    def shares_scales(self) -> bool:
+        """Whether a block of outputs has one scale."""
+        return self.scales is not None and self.scales.shape[1] < self.values.shape[0]
+
+    @property
+    def format(self) -> tuple[object, ...]:
+        return self.bits, self.group_size, self.e4m3, self.fp8_inputs
 
     @property
     def outputs(self) -> int:
@@ -43,15 +61,17 @@ class Matrix:
         """Matrices of one form run the same kernels."""
         optional = (self.bias is None, self.order is None)
         shape = (self.outputs, self.inputs, self.experts)
-        return (*shape, self.epilogue, self.routed, self.bits, self.group_size, *optional)
+        return (*shape, self.epilogue, self.routed, *self.format, self.shares_scales, *optional)
 
 
 def one_of_each_form(matrices: Iterable[Matrix]) -> list[Matrix]:
     return list({matrix.form: matrix for matrix in matrices}.values())
 
 
-def pack(parts: Sequence[Weight], epilogue: Epilogue, device: torch.device) -> Matrix:
-    matrices = [_matrix(part, epilogue, device) for part in parts]
+def pack(
+    parts: Sequence[Weight], epilogue: Epilogue, device: torch.device, fp8_cores: bool
+) -> Matrix:
+    matrices = [_matrix(part, epilogue, device, fp8_cores) for part in parts]
     if not all(_share_a_launch(matrices[0], other) for other in matrices[1:]):
         raise ValueError("the parts of a weight must share one format and one input order")
     return _join(matrices, alternate=matrices[0].gated)
@@ -59,7 +79,7 @@ def pack(parts: Sequence[Weight], epilogue: Epilogue, device: torch.device) -> M
 
 def stack(experts: Sequence[Matrix]) -> Matrix:
     first = experts[0]
-    if any((each.bits, each.group_size) != (first.bits, first.group_size) for each in experts):
+    if any(each.format != first.format for each in experts):
         raise ValueError("the experts of a layer must share one quantisation format")
     order = None
     if any(expert.order is not None for expert in experts):
@@ -70,7 +90,7 @@ def stack(experts: Sequence[Matrix]) -> Matrix:
 
 
 def _share_a_launch(first: Matrix, second: Matrix) -> bool:
-    if (first.bits, first.group_size) != (second.bits, second.group_size):
+    if first.format != second.format:
         return False
     if first.order is None or second.order is None:
         return first.order is second.order
@@ -89,21 +109,44 @@ def _join(parts: Sequence[Matrix], alternate: bool) -> Matrix:
     if biases:
         biases = [biases[0].new_zeros(p.outputs) if p.bias is None else p.bias for p in parts]
     groups = [part.groups for part in parts if part.groups is not None]
+    scales = [part.scales for part in parts if part.scales is not None]
+    if scales and not all(part.shares_scales for part in parts):
+        scales = [
+            each.repeat_interleave(p.outputs // each.shape[1], 1)
+            for each, p in zip(scales, parts, strict=True)
+        ]
     return replace(
         parts[0],
+        scales=join(scales, axis=1) if scales else None,
         values=join([part.values for part in parts], axis=1 if groups else 0),
         bias=join(biases) if biases else None,
         groups=join(groups, axis=1) if groups else None,
     )
 
 
-def _matrix(weight: Weight, epilogue: Epilogue, device: torch.device) -> Matrix:
+def _matrix(weight: Weight, epilogue: Epilogue, device: torch.device, fp8_cores: bool) -> Matrix:
     def own(tensor: Tensor) -> Tensor:
         return tensor.to(device, copy=True, memory_format=torch.contiguous_format)
 
     bias = None if weight.bias is None else own(weight.bias).float()
     if isinstance(weight, DenseWeight):
         return Matrix(own(weight.values), weight.values.shape[1], epilogue, bias)
+    if isinstance(weight, Fp8Weight):
+        codes, inputs = weight.codes.to(device), weight.codes.shape[1]
+        if fp8_cores and weight.fp8_inputs:
+            padded = torch.nn.functional.pad(codes, (0, -inputs % FP8_BLOCK))
+            return Matrix(padded, inputs, epilogue, bias, scales=own(weight.scales.T))
+        groups = own(weight.row_scales().T).view(torch.int32)
+        return Matrix(
+            _words(codes, 8),
+            inputs,
+            epilogue,
+            bias,
+            bits=8,
+            group_size=FP8_BLOCK,
+            groups=groups,
+            e4m3=True,
+        )
     scales = weight.scales.to(device)
     pairs = torch.stack([scales.T, weight.zeros.to(device, scales.dtype).T], -1).contiguous()
     return Matrix(

@@ -95,7 +95,8 @@ def end_token_ids(
 def configured_eos_token_ids(folder: Path) -> tuple[int, ...]:
     """The end tokens that generation_config.json lists, or else config.json."""
     for name in ("generation_config.json", "config.json"):
-        ends = read_json(folder / name).get("eos_token_id")
+        config = read_json(folder / name)
+        ends = config.get("eos_token_id", (config.get("text_config") or {}).get("eos_token_id"))
         if ends is not None:
             return _eos_token_ids(ends)
     return ()

@@ -108,7 +108,8 @@ MODEL_FLAGS = (
     Flag("--threads", "CPU threads for all ranks together. Default: the job's CPUs.", count),
     Flag(
         "--max-model-len --context-length",
-        "The most tokens in a prompt and its output. Default: the model's context.",
+        "The most tokens in a prompt and its output. Default: the longest that the model and "
+        "memory allow.",
         count_or_auto,
     ),
     Flag(

@@ -51,7 +51,7 @@ def test_released_memory_is_let_go_and_nothing_cached_is_used(tiny_model):
         (expected,) = generate(worker, [short])
         shard = worker._replica.shard
         weight = weakref.ref(shard._decoder.layer_weights[0]["norm"].values)
-        keys = weakref.ref(shard._caches[0].keys)
+        keys = weakref.ref(shard._cache)
         worker.control(Release(("weights",)))
         assert (weight() is None, keys() is None) == (True, False)
         worker.control(Release(("cache",)))

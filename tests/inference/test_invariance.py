@@ -1,13 +1,16 @@
 import random
+from dataclasses import replace
 
 import pytest
 
 from benchmarks.shapes import write_shape
 from replique.inference.config import WorkerConfig
 from tests.support import gpu
-from tests.support.checkpoints import write_checkpoint
+from tests.support.checkpoints import write_checkpoint, write_tokenizer
+from tests.support.fp8 import quantize_checkpoint
 from tests.support.invariance import check_invariance
 from tests.support.quantized import write_quantized_checkpoint
+from tests.support.saved import save_qwen3_5
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DISTURBANCES = ("cached_tokens", "preemptions", "drafted_tokens", "accepted_tokens")
@@ -51,6 +54,19 @@ def test_bits_do_not_depend_on_conditions(tmp_path, seed, architecture, dtype):
     assert all(exercised[name] for name in (*DISTURBANCES, "late_masks")), exercised
 
 
+def qwen3_5_fp8(folder):
+    return quantize_checkpoint(save_qwen3_5(folder / "floats", experts=True), folder / "fp8")
+
+
+@pytest.mark.parametrize(("seed", "write"), [(9, save_qwen3_5), (10, qwen3_5_fp8)])
+def test_bits_of_recurrent_layers_do_not_depend_on_conditions(tmp_path, seed, write):
+    cramped = {"max_num_batched_tokens": 23, "kv_cache_tokens": 1536, "overlap": True, "threads": 2}
+    roomy = {"max_num_batched_tokens": 100, "kv_cache_tokens": 2**15, "overlap": False}
+    config = replace(on_cpu(write(tmp_path), threads=1), max_model_len=256)
+    exercised = check_invariance(config, [cramped, roomy], seed, 8, 140, 100)
+    assert all(exercised[name] for name in (*DISTURBANCES, "late_masks")), exercised
+
+
 def test_real_model_bits_do_not_depend_on_conditions():
     variation = {
         "max_num_batched_tokens": 37,
@@ -66,13 +82,23 @@ TINY_MODELS = {
     "dense": lambda folder: write_checkpoint(folder, "qwen2"),
     "moe": lambda folder: write_checkpoint(folder, "mixtral"),
     "gptq": lambda folder: write_quantized_checkpoint(folder, desc_act=True),
+    "qwen3.5-fp8": qwen3_5_fp8,
 }
+QUICK_SIZES = {"dense": 4, "moe": 2, "gptq": 2, "qwen3.5-fp8": 2}
+"""Each rank takes seconds to start. tests/inference/models runs every size on threads."""
 
 
-@pytest.mark.parametrize("kind", TINY_MODELS)
-def test_bits_do_not_depend_on_tensor_parallel_size(tmp_path, kind):
-    sizes = [{"tp_size": 2, "max_num_batched_tokens": 40}, {"tp_size": 4}]
-    check_invariance(on_cpu(TINY_MODELS[kind](tmp_path)), sizes, 5, 4, 60, 8)
+@pytest.mark.parametrize(
+    ("kind", "size"),
+    [
+        pytest.param(kind, size, marks=[] if size == QUICK_SIZES[kind] else pytest.mark.slow)
+        for kind in TINY_MODELS
+        for size in (2, 4)
+    ],
+)
+def test_bits_do_not_depend_on_tensor_parallel_size(tmp_path, kind, size):
+    variation = {"tp_size": size, "max_num_batched_tokens": 40}
+    check_invariance(on_cpu(TINY_MODELS[kind](tmp_path)), [variation], 5, 4, 60, 8)
 
 
 @pytest.mark.gpu
@@ -106,6 +132,20 @@ def test_gpu_bits_do_not_depend_on_conditions_at_llama_8b_shape(tmp_path, backen
     config = on_gpu(folder, 1408, load_format="dummy", attention_backend=backend)
     exercised = check_on_gpu(config, 1300)
     assert all(exercised[name] for name in DISTURBANCES), exercised
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("no_kernel_complaints")
+@pytest.mark.parametrize(
+    ("shape", "fp8"), [("qwen3.5-9b", False), ("qwen3.5-35b-a3b", True), ("llama-3.1-8b", True)]
+)
+def test_gpu_bits_do_not_depend_on_conditions_at_qwen3_5_and_fp8_layer_shapes(tmp_path, shape, fp8):
+    write_tokenizer(write_shape(shape, tmp_path, layers=4, fp8=fp8))
+    config = on_gpu(tmp_path, 1408, load_format="dummy", kv_cache_tokens=2**16)
+    # A state is 48 blocks here, so Qwen3.5's pool has three states and two pages for each.
+    cramped = {"max_num_batched_tokens": 333, "kv_cache_tokens": 1408 if "llama" in shape else 6528}
+    exercised = check_invariance(config, [{}, cramped], 6, 8, 1200, 200)
+    assert all(exercised[name] for name in (*DISTURBANCES, "late_masks")), exercised
 
 
 @pytest.mark.gpu

@@ -3,11 +3,13 @@
 import random
 import zlib
 from array import array
-from collections import deque
+from collections import defaultdict, deque
+from typing import NamedTuple
 
 import pytest
 
 from replique.core.constraints import GrammarSpec, Regex
+from replique.core.folding import CHUNK, MAX_UNFOLDED
 from replique.core.request import GenerationRequest, SamplingParams, TokenLogprobs, WorkerInfo
 from replique.errors import GrammarError, UnavailableError
 from replique.inference.drafting.drafter import Drafter
@@ -20,7 +22,7 @@ from replique.inference.scheduling.sequence import Sequence
 from tests.support.worker import Reply
 
 END = 0
-MODEL = WorkerInfo("fake", vocab_size=64, max_model_len=64, eos_token_ids=(END,))
+MODEL = WorkerInfo("fake", vocab_size=64, max_model_len=200, eos_token_ids=(END,))
 GRAMMAR, BROKEN_GRAMMAR = GrammarSpec(Regex("fine")), GrammarSpec(Regex("broken"))
 
 
@@ -55,6 +57,13 @@ def expected_reply(request):
     return reply
 
 
+class StatePart(NamedTuple):
+    index: int
+    folded: list
+    """The tokens that the state sums up."""
+    unfolded: list
+
+
 class FakeDevice:
     """Sees only what a plan says, and reads every context back through the block table.
 
@@ -64,7 +73,9 @@ class FakeDevice:
 
     def __init__(self, capacity, rng):
         self.capacity, self.rng, self.is_asynchronous = capacity, rng, rng.random() < 0.7
-        self.cells, self.block_table, self.history = {}, {}, {}
+        self.block_table, self.history = {}, {}
+        self.blocks = defaultdict(dict)
+        """A page maps offsets to tokens. A part of a state is a `StatePart`."""
         self.launched = deque()
 
     def launch(self, work):
@@ -76,12 +87,31 @@ class FakeDevice:
         while not condition():
             self.launched.popleft()()
 
-    def cell(self, slot, position):
-        page, offset = divmod(position, self.capacity.page_size)
-        return self.block_table[slot, page], offset
+    def page(self, slot, position):
+        page = self.blocks[self.block_table[slot, position // self.capacity.page_size]]
+        assert not isinstance(page, StatePart)
+        return page
 
     def context(self, slot, length):
-        return [self.cells[self.cell(slot, position)] for position in range(length)]
+        return [self.page(slot, at)[at % self.capacity.page_size] for at in range(length)]
+
+    def advance_state(self, piece, fold):
+        """Check that the state holds the piece's context, and keep only what the kernels keep."""
+        columns = range(self.capacity.state_blocks)
+        blocks = [self.block_table[piece.slot, self.capacity.pages_per_slot + n] for n in columns]
+        context = []
+        for index, block in enumerate(blocks if piece.start else []):
+            part = self.blocks[block]
+            assert (part.index, len(part.folded)) == (index, fold.since)
+            context = (part.folded + part.unfolded)[: piece.start]
+            assert context == self.context(piece.slot, piece.start)
+        context += [self.history[piece.slot, at] for at in range(piece.start, piece.end)]
+        assert fold.since <= min(piece.start, fold.to) and fold.to <= piece.end
+        assert fold.to % CHUNK == 0
+        for index, block in enumerate(blocks):
+            self.blocks[block] = StatePart(
+                index, context[: fold.to], context[fold.to :][:MAX_UNFOLDED]
+            )
 
     def launches_at_once(self, plan):
         return self.rng.random() < 0.8
@@ -96,11 +126,17 @@ class FakeDevice:
             for slot, column, blocks in plan.new_blocks:
                 assert all(0 < block < self.capacity.blocks for block in blocks)
                 self.block_table |= {(slot, at): block for at, block in enumerate(blocks, column)}
+            for sources, targets in plan.copies:
+                self.blocks |= {b: self.blocks[a] for a, b in zip(sources, targets, strict=True)}
+            self.blocks |= {block: {} for block in plan.cleared}
             for piece in plan.pieces:
                 slot, drafted = piece.slot, enumerate(piece.draft, piece.end - len(piece.draft))
                 self.history |= {(slot, at): token for at, token in drafted}
                 for position in range(piece.start, piece.end):
-                    self.cells[self.cell(slot, position)] = self.history[slot, position]
+                    offset = position % self.capacity.page_size
+                    self.page(slot, position)[offset] = self.history[slot, position]
+            for piece in plan.pieces if self.capacity.state_blocks else []:
+                self.advance_state(piece, plan.folds[piece.slot])
             contexts.extend(self.context(piece.slot, piece.end) for piece in plan.pieces)
 
         self.launch(run)
@@ -202,10 +238,10 @@ class FakeMasks:
 
 
 def random_request(rng, number, stems):
-    prompt = rng.choice(stems)[: rng.randint(0, 30)]
+    prompt = rng.choice(stems)[: rng.randint(0, 90)]
     prompt += [rng.randint(1, 4) for _ in range(rng.randint(1, 6))]
     sampling = SamplingParams(
-        max_tokens=rng.choice([0, 1, 2, 20, *[MODEL.max_model_len - len(prompt)] * 4]),
+        max_tokens=rng.choice([0, 1, 2, 20, 20, 70, MODEL.max_model_len - len(prompt)]),
         prompt_logprobs=rng.choice([None, None, 0]),
         prompt_logprobs_start=rng.choice([1, 9]),
     )
@@ -219,19 +255,20 @@ def random_request(rng, number, stems):
 
 def check_blocks(scheduler):
     """Every block is held or available."""
-    (full,), pool = scheduler.cache._groups, scheduler.cache.pool
+    (full, *states), pool = scheduler.cache._groups, scheduler.cache.pool
     assert full._held.keys() == {sequence.number for sequence in scheduler.running}
     held = {page for each in full._held.values() for page in each.pages}
+    held |= {block for state in states for each in state._held.values() for block in each.blocks}
     assert len(held) + pool.available == pool.capacity
 
 
-def simulate(seed):
+def simulate(seed, state_blocks):
     rng = random.Random(seed)
-    page_size = rng.choice([1, 4, 16])
-    pages = 1 + rng.choice([1, 2, 2, 3, 8]) * MODEL.max_model_len // page_size
-    capacity = Capacity(
-        pages, page_size, rng.choice([1, 4, 16, 16]), rng.choice([1, 7, 30, 100]), 12
-    )
+    page_size = rng.choice([16, 32] if state_blocks else [1, 4, 16])
+    pages = -(-MODEL.max_model_len // page_size)
+    blocks = 1 + rng.choice([1, 1, 2, 3, 8]) * (pages + state_blocks)
+    sequences, step_tokens = rng.choice([1, 4, 16, 16]), rng.choice([3, 7, 30, 100, 100])
+    capacity = Capacity(blocks, page_size, sequences, step_tokens, 40, pages, state_blocks)
     scheduler, masks = Scheduler(capacity, prefix_cache=rng.random() < 0.8), FakeMasks(rng)
     replies = {}
 
@@ -249,7 +286,7 @@ def simulate(seed):
         Drafter(rng.choice([0, 8, 64])),
         MODEL.fingerprint,
     )
-    stems = [[rng.randint(1, 4) for _ in range(30)] for _ in range(2)]
+    stems = [[rng.randint(1, 4) for _ in range(90)] for _ in range(2)]
     arrivals = [Sequence.start(at, random_request(rng, at, stems), MODEL) for at in range(20)]
     for _ in range(20_000):
         added, aborted = [], []
@@ -265,7 +302,7 @@ def simulate(seed):
             report(loop.drain())
             scheduler.reset_cache()
             device.run_until(lambda: not device.launched)
-            device.cells.clear()
+            device.blocks.clear()
         report(events := loop.step())
         check_blocks(scheduler)
         if events is None and not (arrivals or live):
@@ -284,10 +321,11 @@ def simulate(seed):
     return scheduler.counters
 
 
-@pytest.mark.parametrize("first_seed", [0, 100])
-def test_every_reply_is_exact_and_every_page_comes_back(monkeypatch, first_seed):
+@pytest.mark.parametrize("state_blocks", [0, 3])
+@pytest.mark.parametrize("count", [80, pytest.param(1000, marks=pytest.mark.slow)])
+def test_every_reply_is_exact_and_every_block_comes_back(monkeypatch, count, state_blocks):
     # No clock, so seeds replay.
     monkeypatch.setattr("replique.inference.masks.sessions.GRACE_SECONDS", 0)
-    runs = [simulate(seed) for seed in range(first_seed, first_seed + 100)]
+    runs = [simulate(seed, state_blocks) for seed in range(count)]
     for counter in ("preemptions", "cached_tokens", "accepted_tokens", "late_masks"):
         assert sum(getattr(run, counter) for run in runs) > 50, counter

@@ -199,7 +199,7 @@ def test_the_fingerprint_follows_weights_and_dtype_but_not_capacity(tmp_path, co
     [
         ({"memory_fraction": 1e-9}, "--gpu-memory-utilization"),
         ({"max_model_len": 4096}, "2048"),
-        ({"kv_cache_tokens": 100}, "--max-model-len"),
+        ({"kv_cache_tokens": 100, "max_model_len": 200}, "--max-model-len"),
         ({"kv_cache_tokens": 10**12}, "--kv-cache-tokens"),
         ({"tp_size": 3}, "1, 2"),
         ({"max_num_seqs": 0}, "max_num_seqs"),
@@ -209,6 +209,19 @@ def test_the_fingerprint_follows_weights_and_dtype_but_not_capacity(tmp_path, co
 def test_a_setting_that_cannot_work_stops_the_start(config, changes, advice):
     with pytest.raises(StartupError, match=advice):
         Worker(replace(config, **changes), progress=False)
+
+
+def test_the_default_context_is_the_longest_that_fits(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr("replique.inference.execution.memory.available_memory", lambda: 2 << 20)
+    folder = write_checkpoint(tmp_path, max_position_embeddings=1 << 16)
+    config = WorkerConfig(str(folder), device="cpu", max_num_seqs=2, max_num_batched_tokens=64)
+    with Worker(config, progress=False) as worker:
+        longest = worker.info.max_model_len
+        (reply,) = generate(worker, [request([40] * (longest - 2), max_tokens=2, ignore_eos=True)])
+    assert len(reply.token_ids) == 2
+    assert f"The context is {longest} tokens" in caplog.text
+    with pytest.raises(StartupError, match=f"a cache of {longest} tokens"):
+        Worker(replace(config, max_model_len=longest + 16), progress=False)
 
 
 def test_a_dead_rank_fails_callers_and_leaves_no_process(config):

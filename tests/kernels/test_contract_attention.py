@@ -6,26 +6,38 @@ import pytest
 import torch
 
 from replique.kernels.attention import AttentionShape, AttentionSpec
-from tests.support.kernels import Inputs, assert_close, assert_same_bits, gains, token_layout
+from tests.support.kernels import (
+    Inputs,
+    assert_close,
+    assert_same_bits,
+    gains,
+    kv_cache,
+    token_layout,
+)
 
 LENGTHS = (1100, 70, 1)  # The first is long enough for a backend to cut into segments.
 CASES = {
     "grouped": (AttentionShape(6, 2, 64), 0, False),
     "windowed-with-norms": (AttentionShape(2, 2, 32), 37, True),
     "one-kv-head-odd-size": (AttentionShape(5, 1, 80), 600, False),
+    "gated-wide-partly-rotated": (AttentionShape(2, 1, 256), 0, True, 192),
 }
 
 
 class Sequences:
-    def __init__(self, kernels, shape, window, has_norms):
+    def __init__(self, kernels, shape, window, has_norms, unrotated=0):
+        """With `unrotated`, it is Qwen3.5's kind: gated, and with zero-centred norms."""
         self.kernels, self.shape, self.window = kernels, shape, window
         inputs, size = Inputs(kernels), shape.head_dim
-        heads = shape.query_heads + 2 * shape.kv_heads
+        self.gated, self.unrotated = unrotated > 0, unrotated
+        heads = (1 + self.gated) * shape.query_heads + 2 * shape.kv_heads
         self.qkv = [inputs.values(length, heads, size) for length in LENGTHS]
-        angles = inputs.values(max(LENGTHS), size // 2, scale=2, dtype=torch.float64)
+        angles = inputs.values(max(LENGTHS), (size - unrotated) // 2, scale=2, dtype=torch.float64)
         self.rotary = torch.cat([angles.cos(), angles.sin()], dim=1).float()
         self.norms = (
-            [gains(kernels, inputs.values(size), 1e-6) for _ in "qk"] if has_norms else None
+            [gains(kernels, inputs.values(size), 1e-6, self.gated) for _ in "qk"]
+            if has_norms
+            else None
         )
         self.scale = size**-0.5
         self.pages_each = -(-max(LENGTHS) // kernels.attention.page_size)
@@ -33,8 +45,9 @@ class Sequences:
     def run(self, steps, seed=0, stale=None):
         """Each sequence's outputs, from steps of (singles, chunks) on a fresh, shuffled cache."""
         pages = len(LENGTHS) * self.pages_each
-        spec = AttentionSpec(self.shape, self.scale, self.window, bool(self.norms))
-        cache = self.kernels.attention.allocate(spec, pages)
+        norm = self.norms and self.norms[0].spec
+        spec = AttentionSpec(self.shape, self.scale, self.window, norm, self.unrotated, self.gated)
+        cache = kv_cache(self.kernels, spec, pages)
         table = Inputs(self.kernels, seed).permutation(pages).view(len(LENGTHS), -1)
         if stale is not None:
             junk = [torch.full_like(self.qkv[0], stale)] * len(LENGTHS)
@@ -55,19 +68,25 @@ class Sequences:
         plan = attention.plan(layout, self.shape)
         queries = attention.rotate_and_store(rows, self.rotary, cache, plan, self.norms)
         result = attention.attend(queries, cache, plan)
+        if self.gated:
+            result = attention.gate(result, rows, cache.spec)
         return dict(zip(places, result, strict=True))
 
     def exact(self, slot):
         shape, length = self.shape, LENGTHS[slot]
-        counts = [shape.query_heads, shape.kv_heads, shape.kv_heads]
+        counts = [(1 + self.gated) * shape.query_heads, shape.kv_heads, shape.kv_heads]
         *turned, values = self.qkv[slot].double().split(counts, dim=1)
+        gates = turned[0][:, 1::2].sigmoid() if self.gated else 1
+        turned[0] = turned[0][:, :: 1 + self.gated]
         cosine, sine = self.rotary[:length, None].double().chunk(2, dim=2)
         for number, heads in enumerate(turned):
             if self.norms:
-                weight = self.norms[number].values.double()
+                weight = self.norms[number].values.double() + self.gated
                 heads = torch.nn.functional.rms_norm(heads, [shape.head_dim], weight, 1e-6)
-            low, high = heads.chunk(2, dim=2)
-            turned[number] = torch.cat([low * cosine - high * sine, high * cosine + low * sine], 2)
+            low, high, rest = heads.split([cosine.shape[2]] * 2 + [self.unrotated], dim=2)
+            turned[number] = torch.cat(
+                [low * cosine - high * sine, high * cosine + low * sine, rest], 2
+            )
         positions = torch.arange(length, device=values.device)
         distance = positions[:, None] - positions
         result = torch.nn.functional.scaled_dot_product_attention(
@@ -76,7 +95,7 @@ class Sequences:
             scale=self.scale,
             enable_gqa=True,
         )
-        return result.transpose(0, 1).flatten(1)
+        return (result.transpose(0, 1) * gates).flatten(1)
 
 
 WHOLE = [((), [(slot, 0, length) for slot, length in enumerate(LENGTHS)])]

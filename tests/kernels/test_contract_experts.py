@@ -35,7 +35,8 @@ class Layer:
         self.inner = inputs.values(ROWS, TOP_K, INNER)
         scores = inputs.values(ROWS, EXPERTS, dtype=torch.float32)
         scores[:, 1], scores[:, 4] = -9, scores[:, 4] + 3  # One idle expert, and one crowded.
-        self.experts, self.weights = kernels.experts.route(scores, ROUTING)
+        routes = kernels.experts.route(scores, ROUTING)
+        self.experts, self.weights = routes.experts, routes.weights
 
     def routes(self, rows):
         return Routes(self.experts[rows].clone(), self.weights[rows].clone())
@@ -73,18 +74,19 @@ def test_routing_takes_the_likeliest_and_the_lower_of_ties(
 ):
     scores = Inputs(fp32_kernels).integers(9, ROWS, experts).float() * 0.7
     routing = Routing(experts, top_k, renormalize)
-    chosen, weights = fp32_kernels.experts.route(scores, routing)
+    routes = fp32_kernels.experts.route(scores, routing)
+    chosen, weights = routes.experts, routes.weights
     ranked = scores.double().softmax(1).sort(dim=1, descending=True, stable=True)
     expected = ranked.values[:, :top_k]
     assert_same_bits(chosen, ranked.indices[:, :top_k].int())
     assert_close(weights, expected / expected.sum(1, keepdim=True) if renormalize else expected)
-    assert_same_bits(fp32_kernels.experts.route(scores[7:8].clone(), routing)[1], weights[7:8])
+    assert_same_bits(fp32_kernels.experts.route(scores[7:8].clone(), routing).weights, weights[7:8])
 
 
 def test_nan_scores_route_to_experts_that_exist(fp32_kernels):
     scores = torch.full((2, EXPERTS), torch.nan, device=fp32_kernels.device)
     scores[1, 2] = 1
-    chosen, _ = fp32_kernels.experts.route(scores, ROUTING)
+    chosen = fp32_kernels.experts.route(scores, ROUTING).experts
     assert ((chosen >= 0) & (chosen < EXPERTS)).all()
 
 
@@ -110,3 +112,18 @@ def test_row_bits_do_not_follow_the_batch(layer):
 def test_output_bits_do_not_follow_the_slice(layer):
     assert_same_bits(layer.up(columns=(24, 48)), layer.up()[..., 24:48])
     assert_same_bits(layer.down(columns=(40, 80)), layer.down()[:, 40:80])
+
+
+def test_a_shared_expert_is_weighed_by_the_sigmoid_of_the_last_logit(kernels):
+    layer, inputs = Layer(kernels, quantized=False), Inputs(kernels, seed=1)
+    logits, shared = (inputs.values(ROWS, n, dtype=torch.float32) for n in (EXPERTS + 1, HIDDEN))
+    routes = kernels.experts.route(logits, Routing(EXPERTS, TOP_K, True, shared=True))
+    alone = kernels.experts.route(logits[:, :-1].contiguous(), ROUTING)
+    assert_same_bits(routes.weights[:, :-1], alone.weights)
+    downs = kernels.experts.pack(
+        [pack(kernels, each, float32=True) for each in layer.downs], ROUTING
+    )
+    x, residual = layer.inner.flatten(0, 1), layer.residual
+    expected = kernels.experts.down(x, alone, downs, residual).double()
+    expected += logits[:, -1:].double().sigmoid() * shared
+    assert_close(kernels.experts.down(x, routes, downs, residual, shared=shared), expected)

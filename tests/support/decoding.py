@@ -9,6 +9,7 @@ import pytest
 import safetensors.torch
 import torch
 
+from replique.inference.execution.cache import BlockLayout, Cache
 from replique.inference.models.config import read_model_spec
 from replique.inference.models.group import SingleRank
 from replique.inference.models.loading import load_decoder
@@ -50,12 +51,12 @@ class Conversation:
     """One sequence and its KV cache."""
 
     def __init__(self, decoder):
-        attention = decoder.kernels.attention
-        pages = 512 // attention.page_size
-        specs = decoder.spec.cache_specs(decoder.group.size)
+        layout = BlockLayout.of(decoder.spec.cache_specs(decoder.group.size), decoder.kernels)
         self.decoder = decoder
-        self.cache = [spec and attention.allocate(spec, pages) for spec in specs]
-        self.page_table = self._indices([list(range(pages))])
+        blocks, pages = layout.blocks_for(512), 512 // layout.page_size
+        table = self._indices([list(range(blocks))])
+        self.cache = Cache(layout, blocks, decoder.kernels, table[:, pages:]).layers
+        self.page_table = table[:, :pages]
         self.length = 0
 
     def feed(self, tokens):
@@ -68,6 +69,9 @@ class Conversation:
             page_table=self.page_table,
             single_rows=int(count == 1),
             chunks=np.int32([] if count == 1 else [0, count, 0, start]).reshape(-1, 4),
+            spans=self._indices(
+                [[0, 0, start // 16 * 16, start, self.length, self.length // 16 * 16]]
+            ),
         )
         hidden = self.decoder.forward(self._indices(tokens), layout, self.cache)
         return self.decoder.logits(hidden).cpu()

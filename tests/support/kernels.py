@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from replique.kernels.layout import TokenLayout
-from replique.kernels.linear import Activation, DenseWeight, Epilogue, QuantizedWeight
+from replique.kernels.linear import Activation, DenseWeight, Epilogue, Fp8Weight, QuantizedWeight
 from replique.kernels.norm import NormSpec
 from replique.kernels.sampling import LOGIT_BIAS, SAMPLING_ROW
 
@@ -49,6 +49,15 @@ class Inputs:
     def permutation(self, count):
         return self.integers(2**30, count).argsort(stable=True).int()
 
+    def fp8_weight(self, outputs, inputs, block_rows=1, fp8_inputs=True, bias=False):
+        codes = self.integers(256, outputs, inputs, dtype=torch.uint8)
+        codes[codes % 128 == 127] = 0  # Those two are NaN.
+        shape = outputs // block_rows, -(-inputs // 128)
+        scales = 2**-11 * (3 + self.values(*shape, dtype=torch.float32))
+        return Fp8Weight(
+            codes, scales, block_rows, fp8_inputs, self.values(outputs) if bias else None
+        )
+
     def weight(self, outputs, inputs, bits=None, group_size=None, order=None, bias=False):
         biases = self.values(outputs) if bias else None
         if bits is None:
@@ -83,12 +92,21 @@ def gated_product(kernels, x, gate, up):
     return kernels.linear.multiply(x, pack_gated(kernels, gate, up))
 
 
-def gains(kernels, values, epsilon):
-    return kernels.norm.pack(NormSpec(len(values), epsilon), values)
+def gains(kernels, values, epsilon, zero_centered=False):
+    return kernels.norm.pack(NormSpec(len(values), epsilon, zero_centered), values)
+
+
+def kv_cache(kernels, spec, pages):
+    """As the middle layer of three, so that a wrong stride shows."""
+    size = kernels.attention.page_size * spec.values_per_token * kernels.dtype.itemsize
+    memory = kernels.allocate(pages * 3 * size).view(pages, 3, size)
+    return kernels.attention.attach(spec, memory[:, 1])
 
 
 def slice_outputs(weight, start, stop):
     """One rank's share of a weight."""
+    if isinstance(weight, Fp8Weight):
+        weight = dataclasses.replace(weight, scales=weight.row_scales(), block_rows=1)
     names = ("values", "codes", "scales", "zeros", "bias")
     tensors = {name: getattr(weight, name, None) for name in names}
     parts = {name: each[start:stop].clone() for name, each in tensors.items() if each is not None}
@@ -100,6 +118,9 @@ def exact_linear(x, weight):
     x = x.double()
     if isinstance(weight, DenseWeight):
         matrix = weight.values.double()
+    elif isinstance(weight, Fp8Weight):
+        scales = weight.row_scales().double().repeat_interleave(128, dim=1)[:, : x.shape[1]]
+        matrix = weight.codes.view(torch.float8_e4m3fn).double() * scales
     else:
         zeros, scales = (
             each.double().repeat_interleave(weight.group_size, dim=1)

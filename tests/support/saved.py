@@ -23,7 +23,9 @@ def disturb(model):
     generator = torch.Generator().manual_seed(0)
     for name, values in model.named_parameters():
         noise = torch.randn(values.shape, generator=generator)
-        if values.ndim == 1:
+        if name.endswith("A_log"):  # From a memory of hundreds of tokens to one of a few.
+            values.data = torch.linspace(-6, -1, len(values))
+        elif values.ndim == 1:
             values.data += 0.2 * noise
         else:
             values.data = noise * (2 if name == "lm_head.weight" else 1) / values.shape[-1] ** 0.5
@@ -37,6 +39,55 @@ def save_checkpoint(folder, model_type, dtype="bfloat16", **settings):
     config = AutoConfig.for_model(model_type, **SIZES | settings)
     disturb(AutoModelForCausalLM.from_config(config)).to(getattr(torch, dtype)).save_pretrained(
         folder
+    )
+    write_tokenizer(folder)
+    return folder
+
+
+QWEN3_5 = {
+    "head_dim": 32,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 32,
+    "rope_parameters": {
+        "rope_type": "default",
+        "rope_theta": 1e4,
+        "partial_rotary_factor": 0.25,
+        "mrope_section": [2, 1, 1],
+        "mrope_interleaved": True,
+    },
+}
+QWEN3_5_EXPERTS = {
+    "num_experts": 6,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 128,
+    "shared_expert_intermediate_size": 64,
+    # With four layers, swapped experts take transformers' own bf16 past the accuracy limits.
+    "num_hidden_layers": 2,
+    "layer_types": ["linear_attention", "full_attention"],
+}
+
+
+def save_qwen3_5(folder, experts=False, *, wrapped=False, fused_experts=False, **settings):
+    """`wrapped` is the hub's form: the text model and a vision tower inside a multimodal one."""
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
+
+    kind = "qwen3_5_moe" if experts else "qwen3_5"
+    text = SIZES | QWEN3_5 | (QWEN3_5_EXPERTS if experts else {}) | settings
+    if wrapped:
+        vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2}
+        vision |= {"out_hidden_size": text["hidden_size"], "num_position_embeddings": 4}
+        tied = text.get("tie_word_embeddings", False)
+        config = AutoConfig.for_model(
+            kind, text_config=text, vision_config=vision, tie_word_embeddings=tied
+        )
+        model = AutoModelForImageTextToText.from_config(config)
+    else:
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(f"{kind}_text", **text))
+    disturb(model).to(torch.bfloat16).save_pretrained(
+        folder, save_original_format=not fused_experts
     )
     write_tokenizer(folder)
     return folder

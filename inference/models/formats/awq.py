@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from replique.inference.models.files import TensorNames
 from replique.inference.models.formats.format import Reader, setting
 from replique.inference.models.formats.integer import IntegerFormat, assemble, read_common, unpack
 from replique.inference.models.weights import Linear
@@ -17,7 +18,7 @@ from replique.kernels.linear import QuantizedWeight
 
 class Awq(IntegerFormat):
     @classmethod
-    def parse(cls, settings: dict[str, Any]) -> "Awq":
+    def parse(cls, settings: dict[str, Any], names: TensorNames) -> "Awq":
         layout = str(setting(settings, "version", "format") or "gemm").lower()
         if setting(settings, "backend") == "llm-awq":
             layout = "llm-awq"

@@ -1,32 +1,34 @@
 """Plain floating-point weights: every layer that no other format holds."""
 
+import torch
+
 from replique.errors import StartupError
 from replique.inference.models.formats.format import Reader
 from replique.inference.models.random_tensors import RandomTensors
 from replique.inference.models.weights import Linear
-from replique.kernels.linear import DenseWeight, Weight
+from replique.kernels.linear import FP8_BLOCK, DenseWeight, Fp8Weight, Weight
 
 
 def read(reader: Reader, linear: Linear, rows: slice) -> DenseWeight:
-    stack = linear.stacked_in
-    if stack and stack.name in reader.files:
-        rows = slice(stack.first_row + rows.start, stack.first_row + rows.stop)
-        return DenseWeight(reader.floats(stack.name, stack.shape, (stack.expert, rows)))
     if f"{linear.name}.qweight" in reader.files:
         raise StartupError(
             f"The weights in {reader.files.folder} are quantised but nothing says how; "
             "add the model's quantize_config.json."
         )
-    return DenseWeight(reader.floats(f"{linear.name}.weight", linear.shape, (rows,)))
+    return DenseWeight(reader.floats(*linear.stored_in(reader.files, rows)))
 
 
 def random(draw: RandomTensors, linear: Linear, rows: slice) -> DenseWeight:
     return DenseWeight(draw.floats(linear.name, linear.shape, linear.random, (rows,)))
 
 
-def dequantize(weight: Weight) -> DenseWeight:
+def dequantize(weight: Weight, dtype: torch.dtype) -> DenseWeight:
     if isinstance(weight, DenseWeight):
         return weight
+    if isinstance(weight, Fp8Weight):
+        scales = weight.row_scales().repeat_interleave(FP8_BLOCK, 1)[:, : weight.codes.shape[1]]
+        values = weight.codes.view(torch.float8_e4m3fn).float() * scales
+        return DenseWeight(values.to(dtype), weight.bias)
     codes = weight.codes.unflatten(1, (-1, weight.group_size))
     values = ((codes - weight.zeros[..., None]) * weight.scales[..., None]).flatten(1)
     if weight.order is not None:

@@ -11,7 +11,7 @@ from replique.inference.models.random_tensors import RandomTensors
 from replique.inference.models.weights import Linear
 from replique.kernels.linear import Weight
 
-SUPPORTED = "GPTQ at 4 or 8 bits and AWQ (gemm) at 4 bits work"
+SUPPORTED = "FP8, GPTQ at 4 or 8 bits and AWQ (gemm) at 4 bits work"
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,6 +31,10 @@ class WeightFormat(Protocol):
 
     @property
     def method(self) -> str: ...
+
+    def covers(self, linear: Linear) -> bool:
+        """Whether the settings put this layer in the format, for when there are no files."""
+        ...
 
     def holds(self, files: TensorFiles, linear: Linear) -> bool:
         """Whether the checkpoint stores this layer in the format, and not as plain floats."""

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from replique.errors import StartupError
+from replique.inference.models.files import TensorNames
 from replique.inference.models.formats.format import SUPPORTED, Reader, setting
 from replique.inference.models.formats.integer import (
     HOST,
@@ -23,7 +24,7 @@ from replique.kernels.linear import QuantizedWeight
 
 class Gptq(IntegerFormat):
     @classmethod
-    def parse(cls, settings: dict[str, Any]) -> "Gptq":
+    def parse(cls, settings: dict[str, Any], names: TensorNames) -> "Gptq":
         layout = str(setting(settings, "checkpoint_format", "format") or "gptq").lower()
         if setting(settings, "is_marlin_format"):
             layout = "marlin"
@@ -61,7 +62,7 @@ class Gptq(IntegerFormat):
         if words is None:
             return None
         # Symmetric files are often labelled with the wrong format, but their zero point is known.
-        stored, middle = unpack(words, bits)[:, : linear.outputs.size], 1 << bits - 1
+        stored, middle = unpack(words, bits)[:, : linear.shape[0]], 1 << bits - 1
         lowest, highest = map(int, stored.aminmax())
         if lowest == highest and (self.symmetric or lowest in (middle - 1, middle)):
             return None

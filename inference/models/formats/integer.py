@@ -32,6 +32,9 @@ class IntegerFormat:
     zeros_minus_one: bool = False
     """GPTQ's first format stores each zero point less one."""
 
+    def covers(self, linear: Linear) -> bool:
+        return True
+
     def holds(self, files: TensorFiles, linear: Linear) -> bool:
         return f"{linear.name}.qweight" in files
 
@@ -71,7 +74,7 @@ class IntegerFormat:
         name = f"{linear.name}.qzeros"
         if self.symmetric and name not in reader.files:
             return None
-        shape = (groups, -(-linear.outputs.size * bits // 32))
+        shape = (groups, -(-linear.shape[0] * bits // 32))
         return reader.files.read(name, shape, torch.int32, HOST)
 
 

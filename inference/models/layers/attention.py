@@ -38,6 +38,8 @@ class Attention(Layer):
     window: int = 0
     """How many positions a query sees. 0 means all."""
     head_norm: NormSpec | None = None
+    gated: bool = False
+    """Whether each query head has a gate, whose sigmoid multiplies the head's output."""
     qkv_bias: bool = False
     output_bias: bool = False
     residual_scale: float = 1.0
@@ -50,10 +52,11 @@ class Attention(Layer):
             random = Random(gain / math.sqrt(hidden))
             return Linear(f"{name}.{part}_proj", outputs, hidden, random, self.qkv_bias)
 
-        queries, keys = self._queries, self._keys
+        query_rows, width = (1 + self.gated) * self.head_dim, self.query_heads * self.head_dim
+        queries, keys = Split(self.query_heads * query_rows, query_rows), self._keys
         qkv = projection("q", queries, query_gain), projection("k", keys), projection("v", keys)
-        random = Random(0.5 / math.sqrt(queries.size))
-        output = Linear(f"{name}.o_proj", Split(hidden), queries.size, random, self.output_bias)
+        random = Random(0.5 / math.sqrt(width))
+        output = Linear(f"{name}.o_proj", Split(hidden), width, random, self.output_bias)
         weights: dict[str, Declared] = {
             "norm": Norm(f"{self.name}.input_layernorm", self.norm),
             "qkv": Product(qkv, Epilogue()),
@@ -70,21 +73,19 @@ class Attention(Layer):
     def cache_spec(self, tp_size: int) -> AttentionSpec:
         kv_heads = self._keys.widest_share(tp_size) // self.head_dim
         shape = AttentionShape(self.query_heads // tp_size, kv_heads, self.head_dim)
-        return AttentionSpec(shape, self.scale, self.window, self.head_norm is not None)
+        unrotated = self.head_dim - 2 * len(self.rotary.frequencies)
+        return AttentionSpec(shape, self.scale, self.window, self.head_norm, unrotated, self.gated)
 
     def forward(self, hidden: Tensor, weights: Weights, cache: Any, step: ForwardPass) -> Tensor:
         kernels, plan = step.kernels, step.attention_plan(cache.spec.shape)
         norms = (weights["query_norm"], weights["key_norm"]) if self.head_norm else None
-        qkv = kernels.linear.multiply(
-            kernels.norm.normalize(hidden, weights["norm"]), weights["qkv"]
-        )
+        x = kernels.norm.normalize(hidden, weights["norm"], weights["qkv"])
+        qkv = kernels.linear.multiply(x, weights["qkv"])
         queries = kernels.attention.rotate_and_store(qkv, weights["rotary"], cache, plan, norms)
         heads = kernels.attention.attend(queries, cache, plan)
+        if self.gated:
+            heads = kernels.attention.gate(heads, qkv, cache.spec)
         return step.add_output(hidden, heads, weights["output"])
-
-    @property
-    def _queries(self) -> Split:
-        return Split(self.query_heads * self.head_dim, self.head_dim)
 
     @property
     def _keys(self) -> Split:

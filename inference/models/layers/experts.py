@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -19,7 +20,7 @@ from replique.inference.models.weights import (
     Split,
     StackedIn,
 )
-from replique.kernels.experts import Routing
+from replique.kernels.experts import Routes, Routing
 from replique.kernels.linear import Activation, Epilogue
 from replique.kernels.norm import NormSpec
 
@@ -35,30 +36,56 @@ class Experts(Layer):
     routing: Routing
     activation: Activation = field(default_factory=Activation)
     residual_scale: float = 1.0
+    shared_width: int = 0
+    """Of an expert that every token takes, weighted by a gate of its own."""
 
     def __post_init__(self) -> None:
         if not 0 < self.routing.top_k <= self.routing.experts:
             raise ValueError("num_experts_per_tok must be between 1 and the number of experts")
 
     def weights(self) -> dict[str, Declared]:
-        hidden, count = self.norm.width, self.routing.experts
-        scores, random = Split(count, sharding=Sharding.NONE), Random(1 / math.sqrt(hidden))
-        router = Linear(f"{self.name}.mlp.gate", scores, hidden, random, quantizable=False)
-        ups, downs = zip(*map(self._expert, range(count)), strict=True)
+        name, hidden = f"{self.name}.mlp", self.norm.width
+
+        def scorer(part: str, count: int) -> Linear:
+            scores, random = Split(count, sharding=Sharding.NONE), Random(1 / math.sqrt(hidden))
+            return Linear(f"{name}.{part}", scores, hidden, random, quantizable=False)
+
+        router, shared_up, shared_down = [scorer("gate", self.routing.experts)], {}, {}
+        if self.shared_width:
+            router.append(scorer("shared_expert_gate", 1))
+            gate, up, down = gated_linears(f"{name}.shared_expert", hidden, self.shared_width)
+            shared_up["shared_up"] = Product((gate, up), Epilogue(self.activation))
+            shared_down["shared_down"] = Product((down,), Epilogue(float32=True))
+        ups, downs = zip(*map(self._expert, range(self.routing.experts)), strict=True)
         return {
             "norm": Norm(f"{self.name}.post_attention_layernorm", self.norm),
-            "router": Product((router,), Epilogue(float32=True)),
+            "router": Product(tuple(router), Epilogue(float32=True)),
+            **shared_up,
             "up": ExpertProducts(ups, self.routing),
+            **shared_down,
             "down": ExpertProducts(downs, self.routing),
         }
 
     def forward(self, hidden: Tensor, weights: Weights, cache: Any, step: ForwardPass) -> Tensor:
-        kernels, gather = step.kernels, step.group.gather
-        x = kernels.norm.normalize(hidden, weights["norm"])
-        routes = kernels.experts.route(kernels.linear.multiply(x, weights["router"]), self.routing)
-        inner = gather(kernels.experts.up(x, routes, weights["up"]))
+        kernels, gather, multiply = step.kernels, step.group.gather, step.kernels.linear.multiply
+        readers = [weights[key] for key in ("router", "up", "shared_up") if key in weights]
+        x = kernels.norm.normalize(hidden, weights["norm"], *readers)
+
+        def routed_up() -> tuple[Routes, Tensor]:
+            routes = kernels.experts.route(multiply(x, weights["router"]), self.routing)
+            return routes, kernels.experts.up(x, routes, weights["up"])
+
+        if self.shared_width:
+            shared_up = partial(multiply, x, weights["shared_up"])
+            shared_inner, routed = kernels.concurrently(shared_up, routed_up)
+            shared = multiply(gather(shared_inner), weights["shared_down"])
+        else:
+            shared, routed = None, routed_up()
+        routes, inner = routed
         residual, scale = step.own_columns(hidden), self.residual_scale
-        return gather(kernels.experts.down(inner, routes, weights["down"], residual, scale))
+        return gather(
+            kernels.experts.down(gather(inner), routes, weights["down"], residual, scale, shared)
+        )
 
     def _expert(self, number: int) -> tuple[Product, Product]:
         name, hidden, width = f"{self.name}.mlp.experts", self.norm.width, self.width

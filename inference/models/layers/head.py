@@ -58,7 +58,9 @@ class LanguageHead:
     ) -> Tensor:
         """Contiguous fp32 [rows, vocab_size], on every rank."""
         _, head = weights["table"]
-        logits = kernels.linear.multiply(kernels.norm.normalize(hidden, weights["norm"]), head)
+        logits = kernels.linear.multiply(
+            kernels.norm.normalize(hidden, weights["norm"], head), head
+        )
         if missing := -(-self.vocab_size // group.size) - logits.shape[1]:
             logits = torch.nn.functional.pad(logits, (0, missing))
         return group.gather(logits)[:, : self.vocab_size].contiguous()

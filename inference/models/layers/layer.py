@@ -12,8 +12,9 @@ from replique.kernels.attention import AttentionPlan, AttentionShape, AttentionS
 from replique.kernels.backend import Kernels
 from replique.kernels.layout import TokenLayout
 from replique.kernels.linear import Packed
+from replique.kernels.recurrent import DeltaNetSpec, RecurrentPlan
 
-CacheSpec: TypeAlias = AttentionSpec
+CacheSpec: TypeAlias = AttentionSpec | DeltaNetSpec
 Weights: TypeAlias = Mapping[str, Any]
 """A layer's `weights()` under the same keys, loaded and packed for the kernels."""
 
@@ -26,11 +27,17 @@ class ForwardPass:
     keep: Tensor | None = None
     """Set for the last layer that has a cache: the only rows that are needed past it."""
     _plans: dict[AttentionShape, AttentionPlan] = field(default_factory=dict)
+    _recurrent_plan: RecurrentPlan | None = None
 
     def attention_plan(self, shape: AttentionShape) -> AttentionPlan:
         if shape not in self._plans:
             self._plans[shape] = self.kernels.attention.plan(self.layout, shape)
         return self._plans[shape]
+
+    def recurrent_plan(self) -> RecurrentPlan:
+        if self._recurrent_plan is None:
+            self._recurrent_plan = self.kernels.recurrent.plan(self.layout)
+        return self._recurrent_plan
 
     def add_output(self, hidden: Tensor, inner: Tensor, weight: Packed) -> Tensor:
         """`hidden + inner @ weight.T`, given this rank's columns of `inner`."""

@@ -31,7 +31,7 @@ class MLP(Layer):
         }
 
     def forward(self, hidden: Tensor, weights: Weights, cache: Any, step: ForwardPass) -> Tensor:
-        x = step.kernels.norm.normalize(hidden, weights["norm"])
+        x = step.kernels.norm.normalize(hidden, weights["norm"], weights["up"])
         inner = step.kernels.linear.multiply(x, weights["up"])
         return step.add_output(hidden, inner, weights["down"])
 

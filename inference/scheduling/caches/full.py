@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from replique.inference.scheduling.caches.group import CacheGroup
 from replique.inference.scheduling.caches.hashes import PrefixHashes
 from replique.inference.scheduling.caches.pool import BlockPool
 from replique.inference.scheduling.plan import NewBlocks, Plan
@@ -15,8 +16,8 @@ class _Held:
     """How many leading pages the prefix cache has been offered."""
 
 
-class Full:
-    """A `CacheGroup`. Its pages are the first columns of a slot's block table."""
+class Full(CacheGroup):
+    """Its pages are the first columns of a slot's block table."""
 
     def __init__(self, pool: BlockPool, page_size: int, hashes: PrefixHashes | None) -> None:
         self._pool, self._page_size, self._hashes = pool, page_size, hashes
@@ -42,6 +43,7 @@ class Full:
         pages = self._held[sequence.number].pages
         added = self._pool.allocate(self.blocks_to_grow(sequence, length))
         plan.new_blocks.append(NewBlocks(sequence.slot, len(pages), added))
+        plan.cleared += self._pool.take_raw(added)
         pages += added
 
     def commit(self, sequence: Sequence, plan: Plan) -> None:

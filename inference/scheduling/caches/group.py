@@ -13,6 +13,10 @@ class CacheGroup(Protocol):
         """The longest cached prefix, up to `limit`, from which the group can resume."""
         ...
 
+    def should_wait(self, sequence: Sequence, hit: int) -> bool:
+        """Whether a running sequence is about to cache a longer prefix of it than `hit`."""
+        return False
+
     def blocks_to_start(self, sequence: Sequence, hit: int) -> int:
         """What `start`, and then room for all the sequence's tokens, would take from the pool."""
         ...
@@ -21,9 +25,20 @@ class CacheGroup(Protocol):
         """Take on a sequence that resumes after `hit` cached tokens."""
         ...
 
-    def blocks_to_grow(self, sequence: Sequence, length: int) -> int: ...
+    def blocks_to_grow(self, sequence: Sequence, length: int) -> int:
+        return 0
 
-    def grow(self, sequence: Sequence, length: int, plan: Plan) -> None: ...
+    def grow(self, sequence: Sequence, length: int, plan: Plan) -> None:
+        """Make room for this many tokens."""
+        return
+
+    def step_limit(self, sequence: Sequence) -> int:
+        """The position that its next piece may not pass."""
+        return sequence.max_length
+
+    def rewind(self, sequence: Sequence, position: int) -> int:
+        """The latest position, up to this one, from which it can go on after a draft."""
+        return position
 
     def commit(self, sequence: Sequence, plan: Plan) -> None:
         """The plan now reaches `sequence.computed`. Offer what is final to the prefix cache."""

@@ -4,6 +4,7 @@ from replique.inference.scheduling.caches.full import Full
 from replique.inference.scheduling.caches.group import CacheGroup
 from replique.inference.scheduling.caches.hashes import PrefixHashes
 from replique.inference.scheduling.caches.pool import BlockPool
+from replique.inference.scheduling.caches.state import State
 from replique.inference.scheduling.plan import Capacity, Plan
 from replique.inference.scheduling.sequence import Sequence
 
@@ -15,7 +16,10 @@ class CacheManager:
         self.pool = BlockPool(capacity.blocks)
         self._hashes = PrefixHashes(capacity.page_size)
         hashes = self._hashes if prefix_cache else None
-        self._groups: list[CacheGroup] = [Full(self.pool, capacity.page_size, hashes)]
+        full = Full(self.pool, capacity.page_size, hashes)
+        self._groups: list[CacheGroup] = [full]
+        if capacity.state_blocks:
+            self._groups.append(State(self.pool, capacity, hashes, full.match))
 
     def match(self, sequence: Sequence) -> int:
         """The longest prefix from which every group can resume."""
@@ -26,12 +30,15 @@ class CacheManager:
                 hit = group.match(sequence, hit)
         return hit
 
+    def should_wait(self, sequence: Sequence, hit: int) -> bool:
+        return any(group.should_wait(sequence, hit) for group in self._groups)
+
     def has_room(self, sequence: Sequence, hit: int, spare: int) -> bool:
         needed = sum(group.blocks_to_start(sequence, hit) for group in self._groups)
         return needed + spare <= self.pool.available
 
     def start(self, sequence: Sequence, hit: int, plan: Plan) -> None:
-        # All take their cached blocks first, since allocating may evict.
+        # Pages take their cached blocks first, since allocating may evict.
         for group in self._groups:
             group.start(sequence, hit, plan)
         self.grow(sequence, len(sequence.tokens), plan)
@@ -46,6 +53,12 @@ class CacheManager:
             for group in self._groups:
                 group.grow(sequence, length, plan)
         return True
+
+    def step_limit(self, sequence: Sequence) -> int:
+        return min(group.step_limit(sequence) for group in self._groups)
+
+    def rewind(self, sequence: Sequence, position: int) -> int:
+        return min(group.rewind(sequence, position) for group in self._groups)
 
     def commit(self, sequence: Sequence, plan: Plan) -> None:
         for group in self._groups:

@@ -20,6 +20,7 @@ class BlockPool:
         self._idle: OrderedDict[int, None] = OrderedDict()  # Least recently used first.
         self._block_by_key: dict[bytes, int] = {}
         self._key_by_block: dict[int, bytes] = {}
+        self._raw: set[int] = set()
 
     @property
     def available(self) -> int:
@@ -30,6 +31,18 @@ class BlockPool:
         for block in blocks:
             self._references[block] = 1
         return blocks
+
+    def allocate_raw(self, count: int) -> list[int]:
+        """For other data than keys and values, which attention might read as NaN."""
+        blocks = self.allocate(count)
+        self._raw.update(blocks)
+        return blocks
+
+    def take_raw(self, blocks: list[int]) -> list[int]:
+        """Those that must be zeroed before they serve as pages. The caller sees to it."""
+        raw = [block for block in blocks if block in self._raw]
+        self._raw.difference_update(raw)
+        return raw
 
     def find(self, key: bytes) -> int | None:
         return self._block_by_key.get(key)
@@ -57,6 +70,17 @@ class BlockPool:
                 self._idle[block] = None
             else:
                 self._free.append(block)
+
+    def touch(self, blocks: list[int]) -> None:
+        """Count them as just used."""
+        self.share(blocks)
+        self.release(blocks)
+
+    def discard(self, blocks: list[int]) -> None:
+        """Free idle blocks that are no longer worth keeping, ahead of the others."""
+        for block in blocks:
+            self._idle.move_to_end(block, last=False)
+            self._free.append(self._evict())
 
     def forget_idle(self) -> None:
         while self._idle:

@@ -19,12 +19,12 @@ def test_a_group_whose_collectives_are_in_graphs_starts_and_stops_twenty_times(t
         rendezvous = replica.followers.rendezvous
         replica.group = group = join_group(rendezvous, rank=0, size=1, own_gpu=True)
 
-        def collectives(slots, positions, group=group):
+        def collectives(slots, positions, spans, group=group):
             return group.gather(group.broadcast(positions[:, None].float()))
 
         replica.shard._graphs = graphs = Graphs(collectives, replica.device, 4, spare_slot=0)
         values = torch.randint(99, (4,), dtype=torch.int32, device="cuda")
-        assert graphs.replay(values, values).flatten().tolist() == values.tolist()
+        assert graphs.replay(values, values, values[:0]).flatten().tolist() == values.tolist()
         replica.end_ranks()
         assert not rendezvous.parent.exists()
     assert "did not close" not in caplog.text

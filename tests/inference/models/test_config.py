@@ -46,8 +46,11 @@ def read(tmp_path):
         ({"num_key_value_heads": 5}, "multiple of num_key_value_heads"),
         ({"name": "mixtral-8x7b", "num_experts_per_tok": 9}, "num_experts_per_tok"),
         ({"dtype": "int8"}, "'int8' is not supported.*bfloat16"),
-        ({"quantization_config": {"quant_method": "fp8"}}, "fp8.*GPTQ at 4 or 8 bits and AWQ"),
-        ({"quantization_config": {"quant_method": "compressed-tensors"}}, "tensors.*not supported"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "hqq.*GPTQ at 4 or 8 bits and AWQ"),
+        (
+            {"quantization_config": {"quant_method": "compressed-tensors"}},
+            "compressed-tensors is supported with one FP8",
+        ),
         ({"quantization_config": {"load_in_4bit": True}}, "not supported.*GPTQ"),
         ({"quantization_config": {**GPTQ, "bits": 3}}, "3 bits.*4 or 8"),
         ({"quantization_config": {**GPTQ, "checkpoint_format": "marlin"}}, "marlin format"),
@@ -56,7 +59,7 @@ def read(tmp_path):
         ({"quantization_config": {**AWQ, "bits": 8}}, "AWQ at 8 bits"),
         ({"quantization_config": GPTQ, "quantization": "awq"}, "'awq'.*checkpoint is gptq"),
         ({"quantization": "gptq"}, "not quantised"),
-        ({"quantization": "fp8"}, "'fp8' is not supported.*GPTQ"),
+        ({"quantization": "gguf"}, "'gguf' is not supported.*GPTQ"),
     ],
 )
 def test_what_cannot_be_served_is_refused_in_one_line(read, options, message):

@@ -101,12 +101,12 @@ def test_layers_packed_by_the_quantisers_themselves_unpack_exactly(name, declare
     """
     folder = Path(__file__).with_name("packed")
     expected = load_file(folder / "model.safetensors")[f"{name}.dequantized"]
-    scheme = read_quantization(folder, declared, None)
+    scheme = read_quantization(folder, declared, None, TensorNames())
     reader = Reader(TensorFiles(folder, TensorNames()), torch.float32, torch.device("cpu"))
     linear = Linear(name, Split(len(expected)), expected.shape[1], Random(1))
     for rows in (slice(0, 16), slice(3, 11)):
         weight = scheme.read(reader, linear, rows)
-        assert dequantize(weight).values.equal(expected[rows])
+        assert dequantize(weight, torch.float32).values.equal(expected[rows])
 
 
 @pytest.mark.parametrize(

@@ -26,6 +26,7 @@ from tests.support.kernels import (
     exact_gated,
     gains,
     gated_product,
+    kv_cache,
     pack,
     pack_gated,
     product,
@@ -48,7 +49,7 @@ def every_kernel(kernels):
 
     attention = kernels.attention
     layout = token_layout(inputs.permutation(16).view(2, 8), [(1, 0)], [(0, 0, rows - 1)])
-    cache = attention.allocate(AttentionSpec(shape, 0.2, window=70, head_norms=True), 16)
+    cache = kv_cache(kernels, AttentionSpec(shape, 0.2, window=70), 16)
     plan = attention.plan(layout, shape)
     rotary = inputs.values(rows, 24, scale=0.5, dtype=torch.float32)
     norms = [gains(kernels, inputs.values(24), 1e-6) for _ in "qk"]
@@ -144,8 +145,8 @@ def test_threads_sleep_when_idle_and_end_with_their_kernels():
 def test_a_large_cache_takes_no_memory_until_it_is_used():
     kernels, process = CpuKernels(torch.bfloat16, 1), psutil.Process()
     before = process.memory_info().rss
-    cache = kernels.attention.allocate(AttentionSpec(AttentionShape(8, 8, 128), 1.0), 16384)
-    assert cache.keys.nbytes + cache.values.nbytes == 2**30
+    cache = kernels.allocate(2**30)
+    assert cache.nbytes == 2**30
     assert process.memory_info().rss - before < 2**24
 
 
@@ -206,4 +207,4 @@ def test_tensors_that_do_not_fit_are_refused_before_memory_is_touched():
         sample(kernels, x.float(), sampling_rows(2, mask_row=1))
     plan = kernels.attention.plan(token_layout(ids, chunks=[(0, 15, 17)]), shape)
     with pytest.raises(IndexError, match="no page 8"):
-        kernels.attention.attend(x, kernels.attention.allocate(AttentionSpec(shape, 1.0), 8), plan)
+        kernels.attention.attend(x, kv_cache(kernels, AttentionSpec(shape, 1.0), 8), plan)

@@ -13,15 +13,19 @@ from replique.kernels.attention import AttentionShape, AttentionSpec
 from replique.kernels.cuda import attention_plan
 from replique.kernels.cuda.backend import CudaKernels
 from replique.kernels.cuda.launch import Chip
+from replique.kernels.recurrent import DeltaNetSpec
 from tests.kernels import test_contract_attention as attention_contract
 from tests.kernels import test_contract_experts as experts_contract
+from tests.kernels import test_contract_fp8 as fp8_contract
 from tests.kernels import test_contract_linear as linear_contract
+from tests.kernels import test_contract_recurrent as recurrent_contract
 from tests.kernels import test_contract_sampling as sampling_contract
 from tests.support.kernels import (
     Inputs,
     assert_close,
     exact_linear,
     gains,
+    kv_cache,
     pack,
     product,
     token_layout,
@@ -76,9 +80,10 @@ def test_embedding_and_norm(kernels):
     assert_close(kernels.norm.normalize(x, gains(kernels, values, 1e-5)), expected)
 
 
-def test_rotary_and_cache(kernels, monkeypatch):
+@pytest.mark.parametrize("unrotated", [0, 60])
+def test_rotary_and_cache(kernels, monkeypatch, unrotated):
     monkeypatch.setattr(attention_contract, "LENGTHS", (7, 2))
-    sequences = attention_contract.Sequences(kernels, AttentionShape(3, 1, 80), 4, True)
+    sequences = attention_contract.Sequences(kernels, AttentionShape(3, 1, 80), 4, True, unrotated)
     steps = [([(1, 0), (1, 1)], [(0, 0, 5)]), ([(0, 5), (0, 6)], [])]
     for slot, result in enumerate(sequences.run(steps)):
         assert_close(result, sequences.exact(slot))
@@ -87,8 +92,8 @@ def test_rotary_and_cache(kernels, monkeypatch):
 @pytest.mark.parametrize("window", [0, 300])
 def test_attention_over_segments(kernels, window):
     inputs, shape = Inputs(kernels), AttentionShape(3, 1, 16)
-    cache = kernels.attention.allocate(AttentionSpec(shape, 0.25, window), 12)
-    for half in cache[:2]:
+    cache = kv_cache(kernels, AttentionSpec(shape, 0.25, window), 12)
+    for half in cache.by_page():
         half.copy_(inputs.values(*half.shape))
     table = inputs.permutation(12)[None]
     layout = token_layout(table, [(0, 700), (0, 3)], [(0, 490, 540)])
@@ -97,7 +102,7 @@ def test_attention_over_segments(kernels, window):
     assert plan.split_count > 0
     result = kernels.attention.attend(queries.flatten(1), cache, plan)
 
-    keys, values = (half.view(12, -1, 16)[table[0]].flatten(0, 1).double() for half in cache[:2])
+    keys, values = (half[table[0]].flatten(0, 2).double() for half in cache.by_page())
     ages = (layout.positions[:, None] - torch.arange(len(keys)))[:, None]
     hidden = (ages < 0) | (ages >= (window or len(keys)))
     scores = (queries.double() @ keys.T * 0.25).masked_fill(hidden, -torch.inf)
@@ -121,6 +126,35 @@ def test_jobs_cover_each_row_once_and_end_on_segments(kernels, monkeypatch, max_
         assert all(starts.index(end) == starts.index(first) + 1 for first, end in runs[1:-1])
         assert jobs[row][7] == (len(runs) if len(runs) > 1 else 0)
     assert jobs[0][7] > 1
+
+
+def test_a_shared_expert(kernels, monkeypatch):
+    monkeypatch.setattr(experts_contract, "ROWS", 1)
+    experts_contract.test_a_shared_expert_is_weighed_by_the_sigmoid_of_the_last_logit(kernels)
+
+
+@pytest.mark.parametrize("name", fp8_contract.FORMATS)
+def test_fp8_products(kernels, monkeypatch, name):
+    monkeypatch.setattr(fp8_contract, "ROWS", 3)
+    fp8_contract.test_products_agree_with_float64(kernels, fp8_contract.Case(kernels, name))
+
+
+def test_fp8_experts(kernels, monkeypatch):
+    monkeypatch.setattr(fp8_contract, "ROWS", 3)
+    fp8_contract.test_an_expert_gives_the_bits_of_its_own_product(kernels)
+
+
+def test_delta_net(kernels, monkeypatch):
+    monkeypatch.setattr(recurrent_contract, "LENGTHS", (53, 2))
+    sequences = recurrent_contract.Sequences(kernels, DeltaNetSpec(1, 2, 16, 32, 4, 1e-6))
+    steps = [
+        [(1, 0, 0, 2, 0), (0, 0, 0, 18, 16)],
+        [(0, 16, 18, 51, 16)],  # As with a long draft, of which only some inputs are kept.
+        [(0, 16, 44, 52, 48)],
+        [(0, 48, 52, 53, 48)],
+    ]
+    for slot, result in enumerate(sequences.run(steps)):
+        assert_close(result, sequences.exact(slot))
 
 
 def test_greedy_sampling(kernels):

@@ -7,10 +7,13 @@ from replique.errors import StartupError
 from replique.inference.execution.device import shared_empty
 from replique.kernels.attention import AttentionShape, AttentionSpec
 from replique.kernels.experts import Routing
+from replique.kernels.norm import NormSpec
+from replique.kernels.recurrent import DeltaNetSpec
 from tests.support import gpu
 from tests.support.kernels import (
     Inputs,
     gains,
+    kv_cache,
     pack,
     pack_gated,
     product,
@@ -49,7 +52,7 @@ def assert_fits(kernels):
 @pytest.mark.parametrize("capability", [80, 86, 89])
 def test_the_path_without_tma_compiles_within_shared_memory(capability):
     kernels = without_a_gpu(capability)
-    kernels.attention.allocate(SPEC, 1)
+    kv_cache(kernels, SPEC, 1)
     _alive = gated(kernels), gated(kernels, bits=4)
     kernels.compile(8192)
     assert_fits(kernels)
@@ -73,11 +76,27 @@ def test_the_largest_hopper_tile_fits_with_every_ending(outputs):
 @pytest.mark.parametrize("capability", [86, 90])
 def test_every_format_compiles_within_shared_memory(capability, dtype):
     kernels = without_a_gpu(capability, dtype)
-    kernels.attention.allocate(SPEC, 1)
+    kv_cache(kernels, SPEC, 1)
     weights = [Inputs(kernels).weight(16384, 256, bits, 32, bias=True) for bits in (None, 4, 8)]
     packed = [pack(kernels, weight, float32=True) for weight in weights]
     _alive = [kernels.experts.pack([each, each], Routing(2, 1, True)) for each in packed]
     _alive += [pack(kernels, each, residual=added) for each in weights for added in (False, True)]
+    kernels.compile(8192)
+    assert_fits(kernels)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("capability", [80, 86, 89, 90])
+def test_delta_net_wide_heads_and_fp8_compile_within_shared_memory(capability):
+    kernels = without_a_gpu(capability)
+    wide = AttentionSpec(AttentionShape(16, 4, 256), 0.1, 0, NormSpec(256, 1e-6, True), 192, True)
+    kv_cache(kernels, wide, 1)
+    kernels.recurrent.attach(DeltaNetSpec(16, 32, 128, 128, 4, 1e-6), None)
+    inputs = Inputs(kernels)
+    weights = [inputs.fp8_weight(256, 512, *kind) for kind in ((128, True), (1, True), (1, False))]
+    alive = [pack_gated(kernels, each, each) for each in weights]
+    alive += [kernels.experts.pack([alive[0]] * 2, Routing(2, 1, True))]
+    gains(kernels, inputs.values(512), 1e-6)
     kernels.compile(8192)
     assert_fits(kernels)
 
@@ -101,7 +120,7 @@ def test_tiles_pass_the_self_test_and_nothing_compiles_after_it():
     up, weight, routing = gated(kernels, bits=4), inputs.weight(512, 256), Routing(4, 2, True)
     head, down = pack(kernels, weight, float32=True), pack(kernels, weight, residual=True)
     stacked = experts.pack([gated(kernels)] * 4, routing), experts.pack([head] * 4, routing)
-    norm, cache = gains(kernels, inputs.values(512), 1e-5), attention.allocate(SPEC, 20)
+    norm, cache = gains(kernels, inputs.values(512), 1e-5), kv_cache(kernels, SPEC, 20)
     kernels.prepare(1200)
     assert kernels.gpu.tiles == chosen_tiles
     compiled = len(kernels.gpu.launch.compiled)
@@ -127,10 +146,11 @@ def test_tiles_pass_the_self_test_and_nothing_compiles_after_it():
 @pytest.mark.gpu
 def test_a_tile_that_changes_bits_is_dropped_for_the_fixed_one(caplog):
     kernels = gpu.kernels(torch.bfloat16)
-    kernels.attention.allocate(SPEC, 1)
+    kv_cache(kernels, SPEC, 1)
     # Four warps on sixteen rows share each row's sum, and so reorder it.
     shared_rows = tiles.AttentionTile(rows=16, stages=2, warps=4)
-    kernels.gpu.tiles = dataclasses.replace(tiles.FIXED, single_rows=shared_rows)
+    heads = tiles.FIXED.narrow_heads._replace(single_rows=shared_rows)
+    kernels.gpu.tiles = dataclasses.replace(tiles.FIXED, narrow_heads=heads)
     kernels.prepare(64)
     assert kernels.gpu.tiles == tiles.FIXED
     assert "one fixed tile" in caplog.text

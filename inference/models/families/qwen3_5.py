@@ -1,0 +1,48 @@
+"""Qwen3.5: Gated DeltaNet in most layers, and gated attention in the rest."""
+
+from collections.abc import Callable
+
+from replique.inference.models.family import Builder, Config, Family, block_name
+from replique.inference.models.files import TensorNames
+from replique.inference.models.layers.delta_net import DeltaNet
+from replique.inference.models.layers.layer import Layer
+from replique.inference.models.spec import Architecture
+
+NAMES = TensorNames(
+    renamed=(("model.language_model.", "model."),),
+    unused=("model.visual.", "visual.", "mtp."),
+)
+
+
+def decoder(whole: Config, feed_forward: Callable[[Builder, Config, int], Layer]) -> Architecture:
+    """`whole` is the multimodal wrapper's config, or the text model's own."""
+    config = whole.get_text_config()
+    config.tie_word_embeddings |= whole.tie_word_embeddings
+    # Its rotary pairs take turns among three axes of an image. In text all three are the position.
+    make = Builder(config, zero_centered=True, partial_rotary=True)
+
+    def mixer(index: int) -> Layer:
+        kind, bias = config.layer_types[index], config.attention_bias
+        if kind == "full_attention":
+            return make.attention(
+                index, head_norm=make.head_norm, gated=True, qkv_bias=bias, output_bias=bias
+            )
+        if kind != "linear_attention":
+            raise ValueError(f"layer_types has {kind!r}")
+        heads = config.linear_num_key_heads, config.linear_num_value_heads
+        dims = config.linear_key_head_dim, config.linear_value_head_dim
+        return DeltaNet(block_name(index), make.norm, *heads, *dims, config.linear_conv_kernel_dim)
+
+    return make.decoder(lambda index: (mixer(index), feed_forward(make, config, index)))
+
+
+def build(config: Config) -> Architecture:
+    return decoder(config, lambda make, _, index: make.mlp(index))
+
+
+FAMILY = Family(
+    ("qwen3_5", "qwen3_5_text"),
+    ("Qwen3_5ForConditionalGeneration", "Qwen3_5ForCausalLM"),
+    build,
+    NAMES,
+)

@@ -1,0 +1,175 @@
+"""FP8 (E4M3) weights. For N outputs and K inputs, `weight` is [N, K], and its scales are one of:
+
+| for each        | shape                | name                               |
+| 128 x 128 block | [N / 128, K / 128]   | weight_scale_inv, or weight_scale  |
+| output          | [N, 1] or [N]        | weight_scale                       |
+| tensor          | [] or [1]            | weight_scale                       |
+
+Despite the first name, every scale multiplies.
+"""
+
+import logging
+import math
+import re
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from replique.errors import StartupError
+from replique.inference.models.files import Index, TensorFiles, TensorNames
+from replique.inference.models.formats.format import SUPPORTED, Reader, setting
+from replique.inference.models.random_tensors import RandomTensors
+from replique.inference.models.weights import Linear, Random
+from replique.kernels.linear import FP8_BLOCK, Fp8Weight
+
+logger = logging.getLogger(__name__)
+
+_HOST = torch.device("cpu")
+_RANDOM_CODES_DEVIATION = 128.0
+
+
+@dataclass(frozen=True, slots=True)
+class Fp8:
+    strategy: Literal["block", "channel", "tensor"]
+    activations: Literal["dynamic", "static", "unquantized"]
+    ignored: tuple[str, ...] = ()
+    """Patterns of the layers that were left in floats."""
+    method: str = "fp8"
+
+    @classmethod
+    def parse(cls, settings: dict[str, Any], names: TensorNames) -> "Fp8":
+        """`quant_method: fp8`, as Qwen and DeepSeek publish it."""
+        block, kind = settings.get("weight_block_size"), setting(settings, "fmt", default="e4m3")
+        scheme = str(setting(settings, "activation_scheme", default="dynamic")).lower()
+        if kind != "e4m3" or scheme not in ("dynamic", "static"):
+            raise StartupError(
+                f"FP8 as {kind} with {scheme} activations is not supported; {SUPPORTED}."
+            )
+        _check_block(block)
+        skipped = setting(
+            settings, "modules_to_not_convert", "ignored_layers", "ignore", default=()
+        )
+        activations: Any = scheme
+        return cls("block" if block else "tensor", activations, _patterns(skipped, names))
+
+    @classmethod
+    def parse_compressed(cls, settings: dict[str, Any], names: TensorNames) -> "Fp8":
+        """The same in compressed-tensors' terms, where each group of layers has a scheme."""
+        groups = (settings.get("config_groups") or {}).values()
+        schemes = {_compressed_scheme(group) for group in groups}
+        sparse = (settings.get("sparsity_config") or {}).get("format", "dense") != "dense"
+        if len(schemes) != 1 or sparse or settings.get("transform_config"):
+            raise StartupError(
+                "compressed-tensors is supported with one FP8 scheme, and without sparsity or "
+                f"transforms; {SUPPORTED}."
+            )
+        if settings.get("kv_cache_scheme"):
+            logger.warning(
+                "The checkpoint's KV cache scales are unused: the cache is not quantised."
+            )
+        return cls(*schemes.pop(), _patterns(settings.get("ignore") or (), names))
+
+    def covers(self, linear: Linear) -> bool:
+        return not any(re.match(pattern, linear.name) for pattern in self.ignored)
+
+    def holds(self, files: TensorFiles, linear: Linear) -> bool:
+        name, _, _ = linear.stored_in(files, slice(0, 0))
+        return name in files and files.dtype(name) is torch.float8_e4m3fn
+
+    def row_bytes(self, linear: Linear, dtype: torch.dtype) -> float:
+        return linear.inputs * (1 + 4 / FP8_BLOCK * (self.strategy == "channel"))
+
+    def read(self, reader: Reader, linear: Linear, rows: slice) -> Fp8Weight:
+        name, shape, index = linear.stored_in(reader.files, rows)
+        codes = reader.files.read(name, shape, torch.float8_e4m3fn, reader.device, index)
+        scales = self._read_scales(reader.files, name, shape, index[:-1]).to(reader.device)
+        if self.activations == "static":
+            _check_input_scale(reader.files, name, shape)
+        stored_rows = index[-1]
+        assert isinstance(stored_rows, slice)
+        return self._weight(codes.view(torch.uint8), scales, stored_rows)
+
+    def random(self, draw: RandomTensors, linear: Linear, rows: slice, product: str) -> Fp8Weight:
+        values = draw.floats(linear.name, linear.shape, Random(_RANDOM_CODES_DEVIATION), (rows,))
+        step = linear.random.deviation / _RANDOM_CODES_DEVIATION
+        shape, random = self._scales_shape(*linear.shape), Random(step / 10, mean=step)
+        scales = RandomTensors(torch.float32, draw.device).floats(
+            f"{linear.name}.scales", shape, random
+        )
+        return self._weight(values.to(torch.float8_e4m3fn).view(torch.uint8), scales, rows)
+
+    def _scales_shape(self, outputs: int, inputs: int) -> tuple[int, int]:
+        if self.strategy == "block":
+            return -(-outputs // FP8_BLOCK), -(-inputs // FP8_BLOCK)
+        return outputs if self.strategy == "channel" else 1, 1
+
+    def _read_scales(
+        self, files: TensorFiles, weight: str, shape: tuple[int, ...], expert: Index
+    ) -> Tensor:
+        """Of all the layer's outputs."""
+        names = [f"{weight}_scale_inv", f"{weight}_scale"][:: 1 if self.strategy == "block" else -1]
+        name = next((each for each in names if each in files), names[0])
+        own = self._scales_shape(*shape[-2:])
+        expected, stored = (*shape[:-2], *own), files.shape(name)
+        # Quantisers differ on whether they keep axes of length 1.
+        if [size for size in stored if size != 1] == [size for size in expected if size != 1]:
+            expected = stored
+        stacked = expert if expected[: len(expert)] == shape[:-2] else ()
+        scales = files.read(name, expected, torch.float32, _HOST, stacked).view(own)
+        if not scales.isfinite().all():
+            raise StartupError(f"{name} in {files.folder} is not finite; download the model again.")
+        return scales
+
+    def _weight(self, codes: Tensor, scales: Tensor, rows: slice) -> Fp8Weight:
+        """`codes` are the outputs `rows`, and `scales` those of all outputs."""
+        whole_blocks = not (rows.start % FP8_BLOCK or rows.stop % FP8_BLOCK)
+        block_rows = FP8_BLOCK if whole_blocks and self.strategy != "channel" else 1
+        if self.strategy == "block" and not whole_blocks:
+            scales = scales.repeat_interleave(FP8_BLOCK, 0)
+        if self.strategy != "tensor":
+            scales = scales[rows.start // block_rows : rows.stop // block_rows]
+        scales = scales.expand(len(codes) // block_rows, -(-codes.shape[1] // FP8_BLOCK))
+        return Fp8Weight(codes, scales, block_rows, self.activations != "unquantized")
+
+
+def _compressed_scheme(group: dict[str, Any]) -> tuple[Any, Any]:
+    weights, inputs = group.get("weights") or {}, group.get("input_activations")
+    for part in filter(None, (weights, inputs)):
+        if (part.get("type"), part.get("num_bits")) != ("float", 8) or part.get(
+            "symmetric"
+        ) is False:
+            kind = f"{part.get('type')}{part.get('num_bits')}"
+            raise StartupError(f"compressed-tensors in {kind} is not supported; {SUPPORTED}.")
+    if (strategy := weights.get("strategy")) not in ("block", "channel", "tensor"):
+        raise StartupError(f"FP8 with a scale for each {strategy} is not supported; {SUPPORTED}.")
+    _check_block(weights.get("block_structure") if strategy == "block" else None)
+    return strategy, "unquantized" if not inputs else "dynamic" if inputs.get(
+        "dynamic"
+    ) else "static"
+
+
+def _check_block(block: Any) -> None:
+    if block and block not in ([FP8_BLOCK] * 2, f"{FP8_BLOCK}x{FP8_BLOCK}"):
+        raise StartupError(f"FP8 in blocks of {block} is not supported; 128 by 128 is.")
+
+
+def _check_input_scale(files: TensorFiles, weight: str, shape: tuple[int, ...]) -> None:
+    """We scale each row by its own values, which is closer. A bad one still means a bad file."""
+    module = weight.removesuffix("weight")
+    names = (f"{module}input_scale", f"{module}activation_scale", f"{module}_activation_scale")
+    name = next((each for each in names if each in files), names[0])
+    if math.prod(files.shape(name)) != math.prod(shape[:-2]):
+        files.check_shape(name, shape[:-2])
+
+
+def _patterns(modules: Any, names: TensorNames) -> tuple[str, ...]:
+    """A name stands for that module and all below it, in any layer. `re:` starts a regex."""
+    patterns = (
+        each.removeprefix("re:")
+        if each.startswith("re:")
+        else rf"(.*\.)?{re.escape(names.canonical(each))}(\.|$)"
+        for each in modules
+    )
+    return tuple(sorted(set(patterns)))

@@ -1,0 +1,54 @@
+"""A recurrent state dies with its worker, and the next worker's prefill rebuilds the same one."""
+
+import json
+
+import httpx
+import pytest
+
+from benchmarks.shapes import write_shape
+from tests.support import gpu, mesh
+from tests.support.checkpoints import write_tokenizer
+from tests.support.fp8 import quantize_checkpoint
+from tests.support.saved import save_qwen3_5
+
+OUTPUT_TOKENS = "replique_worker_output_tokens_total"
+
+
+def streamed(gateway, tokens, after_some=lambda: None):
+    body = {"model": gateway.model, "prompt": list(range(3, 110)), "max_tokens": tokens, "seed": 1}
+    body |= {"ignore_eos": True, "logprobs": 0, "return_token_ids": True, "stream": True}
+    reply, disturbed = [], False
+    with httpx.stream("POST", f"{gateway.url}/v1/completions", json=body, timeout=600) as response:
+        for line in response.iter_lines():
+            if line.startswith("data: {"):
+                (choice,) = json.loads(line[6:])["choices"]
+                logprobs = (choice["logprobs"] or {}).get("token_logprobs", [])
+                reply += zip(choice["token_ids"] or [], logprobs, strict=True)
+            if len(reply) > 20 and not disturbed:
+                disturbed = True
+                after_some()
+    assert len(reply) == tokens
+    return reply
+
+
+def check_failover(folder, tokens, *flags):
+    with (
+        mesh.start_worker(folder, (), *flags, wait=False) as worker,
+        mesh.start_gateway(folder, worker, "--failover-timeout", mesh.START_SECONDS) as gateway,
+    ):
+        expected = streamed(mesh.wait_until_healthy(gateway), tokens)
+        assert streamed(gateway, tokens, worker.restart) == expected
+        assert 0 < worker.metric(OUTPUT_TOKENS) < tokens
+
+
+def test_a_worker_killed_in_mid_stream_changes_no_bit(tmp_path):
+    floats = save_qwen3_5(tmp_path / "floats", experts=True)
+    check_failover(quantize_checkpoint(floats, tmp_path / "fp8"), 800, *mesh.LIGHT)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("shape", "fp8"), [("qwen3.5-9b", False), ("qwen3.5-35b-a3b", True)])
+def test_a_gpu_worker_killed_in_mid_stream_changes_no_bit(tmp_path, shape, fp8):
+    write_tokenizer(write_shape(shape, tmp_path, layers=4, fp8=fp8))
+    sizes = ("--max-model-len", 2048, "--kv-cache-tokens", 16384, "--max-num-seqs", 4)
+    check_failover(tmp_path, 1500, "--load-format", "dummy", *sizes, *gpu.flags())
