@@ -19,6 +19,7 @@ from tests.support import gpu
 from tests.support.checkpoints import ARCHITECTURES, write_checkpoint, write_tokenizer
 from tests.support.mesh import REPO
 from tests.support.quantized import write_quantized_checkpoint as quantized
+from tests.support.saved import QWEN3_5, QWEN3_5_EXPERTS, SIZES
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512}
 MODELS = {
@@ -58,7 +59,17 @@ RANDOM_WEIGHTS = (
     "llama-tied-biased-yarn",
     "gptq-4-desc_act",
 )
+SMALL_SHAPES = {
+    "smollm3": partial(write_shape, "llama-3.1-8b", model_type="smollm3", rope_scaling=None),
+    "qwen3.5": partial(write_shape, "qwen3.5-9b", **QWEN3_5),
+    "qwen3.5-experts-fp8": partial(
+        write_shape, "qwen3.5-35b-a3b", fp8=True, **QWEN3_5, **QWEN3_5_EXPERTS
+    ),
+}
 REAL_SHAPES = {
+    "qwen3.5-9b": partial(write_shape, "qwen3.5-9b", layers=4),
+    "qwen3.5-35b-a3b-fp8": partial(write_shape, "qwen3.5-35b-a3b", layers=4, fp8=True),
+    "llama-3.1-8b-fp8": partial(write_shape, "llama-3.1-8b", layers=2, fp8=True),
     "llama-3.1-8b": partial(write_shape, "llama-3.1-8b", layers=2),
     "llama-3.1-8b-int4": partial(write_shape, "llama-3.1-8b", layers=2, int4=True),
     "mixtral-8x7b": partial(write_shape, "mixtral-8x7b", layers=1),
@@ -151,6 +162,13 @@ def test_bits_are_the_recorded_ones(tmp_path, check, name, device):
 @pytest.mark.parametrize("name", RANDOM_WEIGHTS)
 def test_bits_of_random_weights_are_the_recorded_ones(tmp_path, check, name):
     check(f"{name}, random weights", MODELS[name](tmp_path), "cpu", load_format="dummy")
+
+
+@pytest.mark.parametrize("name", SMALL_SHAPES)
+def test_bits_at_small_shapes_are_the_recorded_ones(tmp_path, check, name):
+    shape = SMALL_SHAPES[name]
+    write_tokenizer(shape(tmp_path, **SIZES | shape.keywords))
+    check(f"{name}, random weights", tmp_path, "cpu", load_format="dummy")
 
 
 @pytest.mark.gpu
