@@ -1,4 +1,4 @@
-"""The step loop: plan, forward, sample, commit."""
+"""The step loop: plan, forward, sample, commit. docs/architecture.md follows a sequence in it."""
 
 from collections.abc import Iterable
 from typing import Any, Protocol
@@ -13,6 +13,8 @@ from replique.inference.scheduling.sequence import Sequence, StepEvents
 
 
 class Sampling(Protocol):
+    """A sampler that has been launched, and may still be running."""
+
     def result(self) -> Sampled:
         """Wait for the device, and meanwhile give it the masks that arrive."""
         ...
@@ -26,12 +28,12 @@ class StepRunner(Protocol):
     def sample(self, logits: Any, masks: StepMasks) -> Sampling: ...
 
     def launches_at_once(self, plan: Plan) -> bool:
-        """Whether `forward` is sure to take the host next to no time."""
+        """Whether `forward` will replay a CUDA graph, which takes the host next to no time."""
         ...
 
 
 class StepLoop:
-    """Belongs to one thread."""
+    """Finishes each step before it plans the next. Only the worker's step thread calls it."""
 
     def __init__(
         self,
@@ -61,7 +63,10 @@ class StepLoop:
         return []
 
     def update(self, added: Iterable[Sequence], aborted: Iterable[Sequence]) -> StepEvents:
-        """Between steps: let sequences in and out. One with a grammar waits until it compiles."""
+        """Between steps: let sequences in and out. One with a grammar waits until it compiles.
+
+        Returns each new sequence's first event: that it is accepted, or its grammar's error.
+        """
         accepted, events = [], []
         for sequence in added:
             self.drafter.add(sequence)
@@ -84,9 +89,10 @@ class StepLoop:
         return events
 
     def _plan(self, device_idle: bool = True) -> Plan:
-        if device_idle and self.drafter.max_length:
+        if device_idle and self.drafter.max_length:  # It is 0 while no rows are spare for drafts.
             self.masks.wait_for_drafts(len(self.scheduler.running))
-        return self.scheduler.plan(self.masks.allowed(self.drafter.drafts), self.masks.stalled)
+        drafts = self.masks.allowed_drafts(self.drafter.drafts)
+        return self.scheduler.plan(drafts, self.masks.stalled)
 
     def _commit(self, plan: Plan, sampled: Sampled) -> StepEvents:
         events = self.scheduler.commit(plan, sampled)
@@ -108,6 +114,7 @@ class OverlappedLoop(StepLoop):
     """
 
     _ahead: tuple[Plan, Any] | None = None
+    """The plan and logits of a forward pass that is launched, and whose sampler is not."""
 
     def step(self) -> StepEvents | None:
         launched = self._ahead or self._launch(self._plan())
@@ -129,17 +136,18 @@ class OverlappedLoop(StepLoop):
         return (plan, self.runner.forward(plan)) if plan.pieces else None
 
     def _launch_next(self, running: Plan, masks: StepMasks) -> tuple[Plan, Any] | None:
+        """Launch the step after `running`, whose sampler may still be waiting for its `masks`."""
         if self.drafter.max_length:
-            masks.supply_all()  # They may bring drafts.
+            masks.supply_all()  # A constrained sequence's draft arrives with its mask.
         # A draft builds on confirmed tokens, so while there are any, steps do not overlap.
-        drafts = self.masks.allowed(self.drafter.drafts)
+        drafts = self.masks.allowed_drafts(self.drafter.drafts)
         if running.drafted or any(
-            each.samples and each.number in drafts for each in running.pieces
+            piece.samples and piece.number in drafts for piece in running.pieces
         ):
             return None
         plan = self._plan(device_idle=False)
         if plan.pieces and self.runner.launches_at_once(plan):
             masks.supply()
         else:
-            masks.supply_all()  # After a slow launch they would be late.
+            masks.supply_all()  # The device would give up on them during a slow launch.
         return self._launch(plan)

@@ -42,9 +42,8 @@ class AttentionSpec:
 
     @property
     def qkv_width(self) -> int:
-        return (
-            1 + self.gated
-        ) * self.shape.query_heads * self.shape.head_dim + self.values_per_token
+        query_width = self.shape.query_heads * self.shape.head_dim
+        return (1 + self.gated) * query_width + self.values_per_token
 
     @property
     def values_per_token(self) -> int:

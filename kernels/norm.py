@@ -13,7 +13,7 @@ class NormSpec:
     width: int
     epsilon: float
     zero_centered: bool = False
-    """Whether each gain is stored less one."""
+    """Whether the checkpoint stores `gain - 1`."""
 
 
 class Gains(NamedTuple):

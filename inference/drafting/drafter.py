@@ -79,6 +79,7 @@ class Drafter:
 
 
 def _rest_of_given_draft(sequence: Sequence) -> tuple[int, ...]:
+    """What is left of the request's `draft_ids`, while the output has followed them."""
     given, done = sequence.request.draft_ids, sequence.output_length
     if not given or list(given[:done]) != sequence.tokens[sequence.prompt_length :].tolist():
         return ()

@@ -36,6 +36,7 @@ class Sampling:
     tokens: Tensor | None
     logprobs: list[Logprobs]
     scores: list[Logprobs]
+    """The logprobs of prompt tokens."""
     done: Marker
 
     def result(self) -> Sampled:

@@ -55,17 +55,13 @@ class Sampler:
         positions: list[int] = []
         biases: list[bytes] = []
         for piece in pieces:
-            request, slot, count, first = (
-                piece.request,
-                piece.slot,
-                piece.samples,
-                piece.first_sampled,
-            )
+            request, slot = piece.request, piece.slot
+            count, first = piece.samples, piece.first_sampled
             slots += [slot] * count
             positions += range(first, first + count)
-            early = len(request.prompt_ids) + request.sampling.min_tokens - first
-            if early > 0:
-                biases += [self._early_biases[slot]] * min(early, count)
+            until_min_tokens = len(request.prompt_ids) + request.sampling.min_tokens - first
+            if until_min_tokens > 0:
+                biases += [self._early_biases[slot]] * min(until_min_tokens, count)
             biases += [self._biases[slot]] * (len(slots) - len(biases))
         rows = self._rows[slots]
         rows["position"], rows["mask_row"] = positions, masks.rows

@@ -61,6 +61,7 @@ class Step(NamedTuple):
 
     @classmethod
     def from_plan(cls, plan: Plan, tables: Tables) -> "Step":
+        # Single rows come first, as `TokenLayout` has them.
         ordered = sorted(plan.pieces, key=lambda piece: piece.size > MAX_SINGLE_ROWS)
         origins: dict[int, int] = {}  # By slot: the row that position 0 would have.
         chunks: list[int] = []

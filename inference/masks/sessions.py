@@ -69,11 +69,11 @@ class GrammarSessions:
         return compiled, failed
 
     def warnings(self, sequence: Sequence) -> tuple[str, ...]:
-        """Those of a grammar that has just compiled."""
+        """The keywords that were relaxed in its grammar, which has just compiled."""
         masks = self.ready.get(sequence.number)
         return masks.warnings if masks else ()
 
-    def allowed(self, drafts: Drafts) -> Drafts:
+    def allowed_drafts(self, drafts: Drafts) -> Drafts:
         """A constrained sequence's draft is the one that came back with its masks, if any."""
         if not self._open:
             return drafts
@@ -86,7 +86,7 @@ class GrammarSessions:
         constrained = {
             piece.number
             for piece in pieces
-            # Otherwise it builds on a token that was lost, and its sample will be dropped.
+            # A piece planned on a token that a late mask withheld is dropped, and needs no mask.
             if (sequence := self._open.get(piece.number))
             and piece.first_sampled == len(sequence.tokens)
         }
@@ -130,7 +130,7 @@ class GrammarSessions:
                 self._failed[session] = error
 
     def _wait_for(self, sessions: Collection[int], batch: int) -> None:
-        """For as long as that pays: the more of the batch is missing, the longer."""
+        """Wait for their masks, up to `GRACE_SECONDS` times the share of `batch` that lacks one."""
         began = time.monotonic()
         while sessions := [each for each in sessions if each not in self.ready]:
             left = (

@@ -16,11 +16,12 @@ class StepMasks:
     def __init__(
         self, sessions: "GrammarSessions", pieces: list[Piece], constrained: Container[int]
     ) -> None:
-        """Launch the fetch, for pieces that all sample."""
+        """Launch the device's copy of the masks. All `pieces` sample; `constrained` has numbers."""
         self.rows: list[int] = []
         """For each row of logits, its place in the fetch, or -1 if it is not constrained."""
         self._sessions = sessions
         self._places: dict[int, int] = {}
+        """By sequence number: where its masks begin in the fetch."""
         self._awaited: list[int] = []
         wanted: list[int] = []
         for piece in pieces:

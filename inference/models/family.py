@@ -41,7 +41,9 @@ class Family:
 class Builder:
     """Makes Llama's layers from the fields that every config has. Keywords override their fields.
 
-    A config keeps keys that its architecture never reads, so a family passes on the rest itself.
+    Other fields, such as `attention_bias`, are the family's to pass: a config may have a key that
+    its architecture never reads. `zero_centered` norms multiply by `1 + weight`, and
+    `partial_rotary` lets the config leave a part of each head unrotated.
     """
 
     def __init__(

@@ -29,7 +29,7 @@ class Architecture:
 
     head: LanguageHead
     layers: tuple[Layer, ...]
-    """Attention and MLPs in turn. Each adds to the residual stream."""
+    """Two for each block: attention or DeltaNet, then an MLP or experts."""
     max_positions: int
 
 

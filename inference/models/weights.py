@@ -1,7 +1,7 @@
 """How a layer states its weights.
 
 Loading, random weights, memory estimates and tensor-parallel checks all read these declarations.
-Names are transformers' own; a family maps other spellings onto them.
+Names are transformers' own; a family's `TensorNames` maps other names onto them.
 """
 
 from collections.abc import Container, Iterator
@@ -39,6 +39,8 @@ class Sharding(Enum):
 
 @dataclass(frozen=True, slots=True)
 class Split:
+    """A weight's outputs, and how ranks divide them."""
+
     size: int
     unit: int = 1
     """Outputs that stay together, such as a head's."""

@@ -29,6 +29,7 @@ class Piece(NamedTuple):
     """Consecutive positions of one sequence. Drafted tokens come last."""
 
     number: int
+    """The sequence's."""
     request: GenerationRequest
     slot: int
     start: int
@@ -79,6 +80,7 @@ class Plan:
     admissions: list[Admission] = field(default_factory=list)
     new_blocks: list[NewBlocks] = field(default_factory=list)
     drafted: int = 0
+    """How many drafted tokens the pieces hold."""
     folds: dict[int, Fold] = field(default_factory=dict)
     """By slot."""
     copies: list[tuple[list[int], list[int]]] = field(default_factory=list)

@@ -68,7 +68,7 @@ class Scheduler:
             ready = sequence.has_work and sequence.number not in stalled
             if budget and ready and self._make_room(sequence, plan):
                 budget -= self._schedule(sequence, budget, drafts, plan)
-        if self.counters.preemptions == preemptions:
+        if self.counters.preemptions == preemptions:  # Otherwise memory is short already.
             self._admit_waiting(budget, drafts, plan)
         return plan
 
@@ -79,7 +79,7 @@ class Scheduler:
             if sequence is None or not self._take_results(sequence, piece, sampled):
                 continue
             event = sequence.extend(sampled, piece.draft)
-            if piece.draft:
+            if piece.draft:  # Take back the positions of the tokens that were rejected.
                 sequence.computed = self.cache.rewind(sequence, len(sequence.tokens) - 1)
                 self.counters.accepted_tokens += len(event.token_ids) - 1
             self.counters.output_tokens += len(event.token_ids)
@@ -155,7 +155,7 @@ class Scheduler:
         if end > start + 1:
             end = min(end, self.cache.step_limit(sequence))
         draft: tuple[int, ...] = ()
-        if end == known < sequence.max_length:
+        if end == known < sequence.max_length:  # It reaches the last token, and so samples.
             if sequence.number in drafts and not sequence.pending:
                 draft = self._fit_draft(
                     sequence, drafts[sequence.number], start + budget - end, plan
@@ -169,7 +169,7 @@ class Scheduler:
         number, request, slot = sequence.number, sequence.request, sequence.slot
         plan.pieces.append(Piece(number, request, slot, start, end, samples, draft, scored))
         plan.drafted += len(draft)
-        self.cache.commit(sequence, plan)
+        self.cache.commit(sequence, plan)  # Already now, so that later pieces can share its pages.
         return end - start
 
     def _fit_draft(

@@ -49,6 +49,7 @@ class Sequence:
     queue_seconds: float = 0.0
     """Until its first event has reported it."""
     steered: bool = False
+    """Whether `finish_within_limit` has narrowed any of its masks."""
     prompt_logprobs: list[TokenLogprobs] = field(default_factory=list)
 
     @classmethod

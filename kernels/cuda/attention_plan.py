@@ -45,6 +45,7 @@ class Plan:
 @triton.jit
 def segment_shift(page: tl.tensor) -> tl.tensor:
     """log2 of the pages in this page's segment."""
+    # The exponent of the float is floor(log2(page)).
     log2 = (tl.cast(page, tl.float32).to(tl.int32, bitcast=True) >> 23) - 127
     return tl.maximum(log2 - 3, 2)
 
@@ -63,6 +64,7 @@ def _first_page(segment: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _split_counts(positions: tl.tensor, first_run: tl.tensor) -> tl.tensor:
+    """0 for a row within `first_run` segments. Otherwise one for those, and one for each more."""
     beyond = _segment_of(positions // PAGE) + 1 - first_run
     return tl.where(beyond > 0, beyond + 1, 0)
 
@@ -83,7 +85,11 @@ def _plan_single_rows(
     max_splits: tl.tensor,
     DEPENDENT: tl.constexpr,
 ) -> None:
-    """`wave_jobs` fill the chip. A row is split if it is well over their share or the mean row."""
+    """Write one row's job, and the jobs of its splits.
+
+    A row is cut if it has more than `first_run` segments. That is about 1.5 times an even share of
+    all pages among the `wave_jobs` that fill the chip, or twice the mean row if that is less.
+    """
     await_inputs(DEPENDENT)
     row = tl.program_id(0)
     rows = tl.num_programs(0)
@@ -95,7 +101,7 @@ def _plan_single_rows(
     first_run = _segment_of(pages * 3 // (2 * tl.maximum(wave_jobs, rows * 3 // 4))) + 1
     if rows * 2 < wave_jobs:
         first_run = tl.maximum(first_run - 1, 1)
-    first = 0
+    first = 0  # This row's splits come after those of the rows before it.
     for start in range(0, row, BLOCK):
         others = tl.load(positions + start + offsets, start + offsets < row, 0)
         first += tl.sum(_split_counts(others, first_run))
@@ -106,6 +112,7 @@ def _plan_single_rows(
     splits = _split_counts(position, first_run)
     cut = (splits > 0) & (first + splits <= max_splits)
     whole = 1 - cut.to(tl.int32)
+    # Here and in `parts`: ROW, TOKENS, SLOT, POSITION, FIRST_PAGE, END_PAGE, SPLIT, SPLITS.
     own = (
         row,
         whole,

@@ -1,6 +1,7 @@
 """The gated delta rule in its chunked (WY) form, with one arithmetic for prefill and decode.
 
-Chunks are 16 positions at absolute boundaries. With G the running sum of log decays in a chunk:
+Chunks are 16 positions at absolute boundaries. With G the running sum of log decays in a chunk,
+`decay[i, j] = exp(G[i] - G[j])`, S the state before it and ' a transpose:
 
     T = inverse(I + strictly_lower(beta * K K' * decay)) * beta     P = lower(Q K' * decay)
     U = T (V - exp(G) * K S')         output = exp(G) * Q S' + P U
@@ -29,13 +30,14 @@ from replique.kernels.cuda.states import (
 LEAST_LOG_DECAY = tl.constexpr(-30.0)
 """Any less forgets as much, and would cost the running sum its precision."""
 PLACES = ["table", "first_unit", "units_per_block", "table_stride"]
+"""The arguments of `locate` on which a kernel must not be specialised."""
 
 
 @triton.jit
 def load_rows(
     step: tl.tensor, ring: tl.tensor, is_new: tl.tensor, live: tl.tensor, WIDTH: tl.constexpr
 ) -> tl.tensor:
-    """A chunk's rows, each from this step or from a ring."""
+    """A chunk's rows: from `step` if this step computes them, and else from the unit's `ring`."""
     rows = tl.multiple_of(tl.where(is_new, step, ring), 16)
     return tl.load(rows[:, None] + tl.arange(0, WIDTH)[None, :], live[:, None], 0.0)
 
@@ -92,7 +94,10 @@ def prepare_chunks(
     PRECISION: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ) -> None:
-    """T, P and G of one chunk and value head. None of them needs the state."""
+    """For one chunk and value head: T and P into `factors`, and G into `log_decays`.
+
+    None of them needs the state, so all chunks run side by side. delta_scan.py does the rest.
+    """
     await_inputs(DEPENDENT)
     index, head = tl.program_id(0) // SPEC.value_heads, tl.program_id(0) % SPEC.value_heads
     key_head, member = head // SPEC.group, head % SPEC.group

@@ -67,10 +67,11 @@ def _scan_chunk(
 
     entry = tl.cast(position // CHUNK, tl.int64) * SPEC.value_heads + first // SPEC.value_dim
     square = factors + (entry * 2 * CHUNK + offsets[:, None]) * CHUNK + offsets[None, :]
-    solved, scores = tl.load(square), tl.load(square + CHUNK * CHUNK)
+    solved, scores = tl.load(square), tl.load(square + CHUNK * CHUNK)  # T and P.
     log_decay = tl.load(log_decays + entry * CHUNK + offsets)
     last = tl.load(log_decays + entry * CHUNK + CHUNK - 1)
 
+    # `operand` is S, and `updates` is U. Tokens are columns here, so each formula is transposed.
     decay = tl.exp(log_decay)[None, :]
     errors = values.to(tl.float32) - decay * tl.dot(operand, keys.T, input_precision="ieee")
     updates = tl.dot(errors.to(operand.dtype), solved.T, input_precision="ieee")

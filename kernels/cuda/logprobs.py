@@ -1,5 +1,7 @@
-"""Log-softmax at chosen tokens. Blocks at fixed token ids are summed in a fixed tree, and so are
-the blocks' sums."""
+"""Log-softmax at chosen tokens.
+
+Blocks at fixed token ids are summed in a fixed tree, and so are the blocks' sums.
+"""
 
 import torch
 import triton

@@ -51,6 +51,7 @@ def _merge(
     next_sum: tl.tensor,
     next_acc: tl.tensor,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The softmax over two runs of keys, from each one's maximum, sum and weighted values."""
     new_max = tl.maximum(row_max, next_max)
     old = tl.exp2(row_max - new_max)
     new = tl.exp2(next_max - new_max)
@@ -69,7 +70,7 @@ def _empty_softmax(
 
 @triton.jit
 def _normalize(row_sum: tl.tensor, acc: tl.tensor) -> tl.tensor:
-    # Adding zero clears the sign of a zero, which an unseen page may flip.
+    # Adding zero turns -0 into +0, since a page that the query cannot see may flip that sign.
     return tl.fma(acc, (1.0 / row_sum)[:, None], 0.0)
 
 
@@ -77,6 +78,7 @@ def _normalize(row_sum: tl.tensor, acc: tl.tensor) -> tl.tensor:
 def _load_page(
     cache: tl.tensor, first: tl.tensor, written: tl.tensor, DIM: tl.constexpr, WIDTH: tl.constexpr
 ) -> tl.tensor:
+    """One head's page, from the cache's row `first`. `cache` is a pointer or a TMA descriptor."""
     if isinstance(cache, tl.tensor):
         tokens = tl.arange(0, PAGE)[:, None]
         dims = tl.arange(0, WIDTH)[None, :]
@@ -118,7 +120,14 @@ def _attend(
     DOT_SUM: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ) -> None:
-    """A KV head's first `split_programs` share the splits. The rest take one job each."""
+    """Run jobs of attention_plan.py, each for one KV head.
+
+    A tile's ROWS are tokens times the GROUP of query heads that share the KV head. WIDTH is the
+    head size, padded to a power of two. `scale` includes log2(e), so the softmax uses exp2.
+
+    For chunks, `partials` is None and a program takes one job. For single rows, a KV head's first
+    `split_programs` share the splits, and write them to `partials`. The rest take one row each.
+    """
     await_inputs(DEPENDENT)
     DIM: tl.constexpr = SHAPE.head_dim
     GROUP: tl.constexpr = SHAPE.query_heads // SHAPE.kv_heads
@@ -148,6 +157,7 @@ def _attend(
         inside = (tokens < count)[:, None] & (dims < DIM)
         query = tl.load(queries + offsets, inside, 0.0)
 
+        # The totals are of the finished segments, and the other three of the current one.
         total_max, total_sum, total_acc = _empty_softmax(ROWS, WIDTH)
         row_max, row_sum, acc = _empty_softmax(ROWS, WIDTH)
         next_page = tl.load(pages + first_page, first_page < end_page, 0)
@@ -155,13 +165,15 @@ def _attend(
             first = next_page * page_rows + kv_head * PAGE
             next_page = tl.load(pages + page + 1, page + 1 < end_page, 0)
             start = page * PAGE
-            written = position + count - start
+            written = position + count - start  # Keys from this page's first to the last query's.
             key = _load_page(keys, first, written, DIM, WIDTH)
             scores = tl.dot(query, key.T, input_precision="ieee")
+            # Only a page on the diagonal or at the window's edge needs the causal mask.
             if (start + PAGE - 1 > position) | (written > window):
                 distances = (position - start + tokens)[:, None] - tl.arange(0, PAGE)[None, :]
                 scores = tl.where((distances >= 0) & (distances < window), scores, -float("inf"))
 
+            # This page begins a segment.
             if (page & ((1 << segment_shift(page)) - 1) == 0) & (page > first_page):
                 total_max, total_sum, total_acc = _merge(
                     total_max, total_sum, total_acc, row_max, row_sum, acc
@@ -203,6 +215,7 @@ def _merge_splits(
     WIDTH: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ) -> None:
+    """Finish each row that was cut, for four of its heads: merge its splits, left to right."""
     await_inputs(DEPENDENT)
     DIM: tl.constexpr = SHAPE.head_dim
     HEADS: tl.constexpr = 4

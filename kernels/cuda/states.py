@@ -23,15 +23,16 @@ BLOCK = tl.constexpr(256)
 
 @dataclass(frozen=True, slots=True)
 class Unit:
-    """One key head's state. Offsets are in bytes, and a ring is indexed by position.
+    """One key head's state, with ring buffers of the tokens since. The fields are byte offsets.
 
     It starts with the fp32 state of each value head, as two int16 [value_dim, key_dim]: the values
     rounded to bf16, and what that rounding left out. Decoding in bf16 reads only the first.
     """
 
     keys: int
-    """A ring of keys after the convolution, as is the next of values."""
+    """A ring of keys after the convolution. A token's entry is its position modulo RING."""
     values: int
+    """The same for values."""
     inputs: int
     """A ring of q, k and v before the convolution, longer by the taps that look back."""
     gates: int

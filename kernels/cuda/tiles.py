@@ -1,5 +1,7 @@
-"""Which tile serves which product. Hopper's were timed inside whole layers on an H100, and none is
-chosen by timing at run time. A tile changes speed and no bit; selftest.py holds each to that."""
+"""Which tile serves which product. A tile changes speed and no bit, which selftest.py checks.
+
+Hopper's were timed inside whole layers on an H100. None is chosen by timing at run time.
+"""
 
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias

@@ -14,14 +14,14 @@ NAMES = TensorNames(
 )
 
 
-def decoder(whole: Config, feed_forward: Callable[[Builder, Config, int], Layer]) -> Architecture:
-    """`whole` is the multimodal wrapper's config, or the text model's own."""
-    config = whole.get_text_config()
-    config.tie_word_embeddings |= whole.tie_word_embeddings
-    # Its rotary pairs take turns among three axes of an image. In text all three are the position.
+def decoder(outer: Config, feed_forward: Callable[[Builder, Config, int], Layer]) -> Architecture:
+    """Shared with qwen3_5_moe.py. `outer` is the multimodal wrapper's config, or a text model's."""
+    config = outer.get_text_config()
+    config.tie_word_embeddings |= outer.tie_word_embeddings
+    # Its mRoPE has three positions for a token. In text they are equal, which is plain RoPE.
     make = Builder(config, zero_centered=True, partial_rotary=True)
 
-    def mixer(index: int) -> Layer:
+    def token_mixer(index: int) -> Layer:
         kind, bias = config.layer_types[index], config.attention_bias
         if kind == "full_attention":
             return make.attention(
@@ -33,7 +33,7 @@ def decoder(whole: Config, feed_forward: Callable[[Builder, Config, int], Layer]
         dims = config.linear_key_head_dim, config.linear_value_head_dim
         return DeltaNet(block_name(index), make.norm, *heads, *dims, config.linear_conv_kernel_dim)
 
-    return make.decoder(lambda index: (mixer(index), feed_forward(make, config, index)))
+    return make.decoder(lambda index: (token_mixer(index), feed_forward(make, config, index)))
 
 
 def build(config: Config) -> Architecture:

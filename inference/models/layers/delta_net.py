@@ -78,9 +78,10 @@ class DeltaNet(Layer):
 
     def forward(self, hidden: Tensor, weights: Weights, cache: Any, step: ForwardPass) -> Tensor:
         kernels, recurrent = step.kernels, step.kernels.recurrent
-        readers = [weights[name] for name in ("gates", "qkv", "z")]
-        x = kernels.norm.normalize(hidden, weights["norm"], *readers)
-        to_gates, to_qkv, to_z = (partial(kernels.linear.multiply, x, each) for each in readers)
+        # "gates" gives the delta rule its b and a. z gates the rule's output.
+        products = [weights[name] for name in ("gates", "qkv", "z")]
+        x = kernels.norm.normalize(hidden, weights["norm"], *products)
+        to_gates, to_qkv, to_z = (partial(kernels.linear.multiply, x, each) for each in products)
         rule = DeltaNetWeights(*(weights[name] for name in DeltaNetWeights._fields))
         plan = step.recurrent_plan()
         gates, qkv = kernels.concurrently(to_gates, to_qkv)

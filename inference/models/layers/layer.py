@@ -21,6 +21,8 @@ Weights: TypeAlias = Mapping[str, Any]
 
 @dataclass(slots=True)
 class ForwardPass:
+    """What all layers share in one step, on one rank."""
+
     kernels: Kernels
     group: RankGroup
     layout: TokenLayout

@@ -31,8 +31,9 @@ class _Held:
     due: bool = False
     """Whether the stored state is to be copied before it moves on."""
     in_reply: int = 0
-    """Its reply's newest checkpoint, and then the one that this will replace."""
+    """The position of its reply's newest checkpoint."""
     replaced: int = 0
+    """The position of the one before, until that is discarded."""
 
 
 class State(CacheGroup):
