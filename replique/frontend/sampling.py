@@ -6,7 +6,13 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from replique.core.request import SAMPLING_OPTIONS, GenerationRequest, SamplingParams, WorkerInfo
+from replique.core.request import (
+    SAMPLING_FIELDS,
+    SAMPLING_OPTIONS,
+    GenerationRequest,
+    SamplingParams,
+    WorkerInfo,
+)
 from replique.core.shared import SharedDict
 from replique.core.validation import check_range, output_limit
 from replique.errors import RequestError, Setting, StartupError
@@ -26,9 +32,12 @@ def model_defaults(folder: Path) -> dict[str, Any]:
 
 
 def overridden_defaults(overrides: Mapping[str, Any]) -> dict[str, Any]:
-    """The options of `--override-generation-config`."""
-    names = [name for name, option in SAMPLING_OPTIONS.items() if option.model_default]
-    names += ["frequency_penalty", "presence_penalty"]
+    """The options of `--override-generation-config`: a model's own, and any other float."""
+    names = [
+        name
+        for name, option in SAMPLING_OPTIONS.items()
+        if option.model_default or SAMPLING_FIELDS[name].type is float
+    ]
     given = {name: value for name, value in overrides.items() if value is not None}
     try:
         for name in sorted(given.keys() - names):
