@@ -36,7 +36,7 @@ class WorkerConfig(ModelSource):
     prefix_cache: bool = True
     cuda_graphs: bool = True
     tma: bool = True
-    """Off, a Hopper GPU runs the kernels of earlier ones. It serves to test them."""
+    """If False, a Hopper GPU runs the kernels of earlier GPUs, in order to test them."""
     overlap: bool | None = None
     """Launch a step before reading the previous one. None means on a GPU only."""
     speculation: bool = True

@@ -155,7 +155,7 @@ class WorkerServer:
         await context.write(messages.Events(status=self._status()))
         next_status = time.monotonic() + HEARTBEAT_SECONDS
         while (events := await connection.take(next_status - time.monotonic())) is not None:
-            # A scored prompt can be a third of the largest message, so each ends one.
+            # A scored prompt can be a third of the largest message, so a message ends after each.
             cuts = [
                 0,
                 *(index for index, each in enumerate(events[:-1], 1) if each.prompt_logprobs),
@@ -167,7 +167,7 @@ class WorkerServer:
                 message.status.CopyFrom(self._status())
                 next_status = time.monotonic() + HEARTBEAT_SECONDS
             await context.write(message)
-        # The last word tells a gateway whether its requests are handed over or lost.
+        # A final status tells a gateway whether its requests are handed over or lost.
         await context.write(messages.Events(status=self._status()))
 
     def _connect(self) -> Connection:
@@ -179,7 +179,7 @@ class WorkerServer:
         requests: list[GenerationRequest] = []
         for count, (request_id, submission) in enumerate(commands.submissions(), 1):
             if isinstance(submission, RepliqueError) or len(requests) == _SUBMISSIONS_TOGETHER:
-                self._submit(connection, requests)  # A refusal must not overtake them.
+                self._submit(connection, requests)  # Before the refusal, to keep the order.
                 requests = []
             if isinstance(submission, RepliqueError):
                 connection.refuse(request_id, submission)

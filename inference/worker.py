@@ -275,7 +275,7 @@ class Worker:
         for channel, outbox in outboxes.items():
             try:
                 channel.sink(outbox)
-            except Exception:  # Its event loop has closed, say. That is no reason to harm others.
+            except Exception:  # Its event loop may have closed. Other callers must go on.
                 logger.exception("A caller cannot take its tokens, so its requests are aborted")
                 channel.close()
 

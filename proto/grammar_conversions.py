@@ -76,21 +76,21 @@ def vocabulary_to_message(vocabulary: Vocabulary) -> messages.Vocabulary:
 
 def vocabulary_from_message(message: messages.Vocabulary) -> Vocabulary:
     """Raise a `RequestError` if the message contradicts itself or is past a limit."""
-    spellings, lengths, ends = message.spellings, message.lengths, message.eos_token_ids
+    joined, lengths, ends = message.spellings, message.lengths, message.eos_token_ids
     if not 0 < len(lengths) <= MAX_VOCABULARY_SIZE:
         raise RequestError("vocabulary.lengths", f"must list 1 to {MAX_VOCABULARY_SIZE} tokens")
     if max(lengths) > MAX_TOKEN_BYTES:
         raise RequestError(
             "vocabulary.lengths", f"a token may have {MAX_TOKEN_BYTES} bytes at most"
         )
-    if sum(lengths) != len(spellings):
+    if sum(lengths) != len(joined):
         raise RequestError("vocabulary.spellings", "must be as long as the lengths add up to")
-    if len(spellings) > MAX_VOCABULARY_BYTES:
+    if len(joined) > MAX_VOCABULARY_BYTES:
         raise RequestError("vocabulary.spellings", f"may have {MAX_VOCABULARY_BYTES} bytes at most")
     if len(ends) > len(lengths) or max(ends, default=0) >= len(lengths):
         raise RequestError("vocabulary.eos_token_ids", "must be inside the vocabulary")
     bounds = pairwise(accumulate(lengths, initial=0))
-    return Vocabulary(tuple(spellings[start:end] for start, end in bounds), tuple(ends))
+    return Vocabulary(tuple(joined[start:end] for start, end in bounds), tuple(ends))
 
 
 def _write(constraint: Constraint, message: messages.Constraint, depth: int) -> None:

@@ -74,7 +74,7 @@ def request_from_message(
     if "constraint" in values:
         grammar = with_limits(values["constraint"], message.grammar)
     elif message.HasField("grammar"):
-        grammar = spec_from_message(message.grammar)  # It names what is missing.
+        grammar = spec_from_message(message.grammar)  # Raises, for a missing constraint.
     options = {name: values[name] for name in SHARED_OPTIONS if name in values}
     return GenerationRequest(
         request_id=message.request_id,

@@ -35,7 +35,7 @@ class BlockLayout:
         ]
         states = [spec for spec in specs if isinstance(spec, DeltaNetSpec)]
         unit_bytes = max(map(kernels.recurrent.unit_bytes, states), default=1)
-        # Attention counts its way from page to page in heads.
+        # Attention addresses the pool in rows of `head_dim`, so a block must hold whole rows.
         heads = (
             spec.shape.head_dim * itemsize for spec in specs if isinstance(spec, AttentionSpec)
         )

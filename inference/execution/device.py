@@ -46,7 +46,7 @@ def choose_device(config: WorkerConfig, rank: int = 0) -> torch.device:
 
 
 def _host_has_gpu() -> bool:
-    """One that the job was not told to leave alone."""
+    """False too if `CUDA_VISIBLE_DEVICES` hides them all."""
     hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
     return not hidden and any(_DEVICE_FILES.glob("nvidia[0-9]*"))
 

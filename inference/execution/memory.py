@@ -14,7 +14,7 @@ STEP_DRAFTS = 512
 _CUDA_OVERHEAD = GIB
 """The context, compiled kernels and graphs, which torch's allocator does not count."""
 _CPU_CACHE_BYTES = 4 * GIB
-"""Host memory is everyone's, so the cache takes no more unless one context needs it."""
+"""Host memory is shared with other jobs, so the cache takes more only if one context needs it."""
 
 
 class MemoryBudget:

@@ -63,7 +63,7 @@ class Followers:
             threading.Thread(target=self._watch, args=(rank, process), daemon=True).start()
 
     def on_failure(self, callback: Callable[[Exception], None]) -> None:
-        """Call this one, in place of any other, when a rank dies or if one already has."""
+        """Replace the callback for a rank's death. It is called at once if one has died."""
         self._on_failure = callback
         if self.failure:
             callback(UnavailableError(str(self.failure)))

@@ -70,7 +70,8 @@ class Shard:
         longest = context_length(config, model)
         memory = MemoryBudget(config, model, device)
         memory.check_weights()
-        self.step_tokens = group.least(memory.step_tokens)  # Also: all have measured free memory.
+        # This is a barrier too: no rank loads weights before all have measured the free memory.
+        self.step_tokens = group.least(memory.step_tokens)
 
         self.kernels = load_kernels(config, model.dtype, device)
         self._load_weights = partial(

@@ -198,5 +198,5 @@ def gated_norm(
     gate = silu(_load(z + numbers * DIM, live, DIM).to(tl.float32))
     x *= tl.rsqrt(tl.sum(x * x, 1) / DIM + epsilon)[:, None]
     x *= tl.load(tl.broadcast_to(gains + dims, x.shape))
-    # Adding zero clears the sign of a zero, which a chunk's later rows may flip.
+    # Adding zero turns -0 into +0, since a chunk's later rows may flip that sign.
     _store(heads + numbers * DIM, x * gate + 0.0, live)

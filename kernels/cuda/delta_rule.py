@@ -28,7 +28,7 @@ from replique.kernels.cuda.states import (
 )
 
 LEAST_LOG_DECAY = tl.constexpr(-30.0)
-"""Any less forgets as much, and would cost the running sum its precision."""
+"""A floor for g. This already wipes the state, and a lower g would cost G its precision."""
 PLACES = ["table", "first_unit", "units_per_block", "table_stride"]
 """The arguments of `locate` on which a kernel must not be specialised."""
 

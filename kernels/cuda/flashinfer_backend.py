@@ -116,7 +116,7 @@ class FlashInferAttention(CudaAttention):
         return WorkList(torch.cat(columns), _offsets(columns))
 
     def _list_chunks(self, layout: TokenLayout, shape: AttentionShape) -> WorkList:
-        """One item for each tile of queries and head, dealt out to and fro, the longest first."""
+        """One item for each tile of queries and head, the longest first, in snake order."""
         tile_rows, processors = _TILE_ROWS[shape.head_dim], self._launch.chip.processors
         tiles = np.array(
             [

@@ -161,7 +161,8 @@ def _radix_pass(
         reach = tl.minimum((keys - low) >> shift, 16).to(tl.int32) + 1
         reach = tl.where(allowed & (keys >= low), reach, 0)
         digit = 0
-        while digit < 16:  # Each turn covers the candidates up to the next that some token parts.
+        # Candidates with no token between them have the same total, so one turn serves them all.
+        while digit < 16:
             total = tl.sum(tl.where(reach > digit, weights, 0.0))
             totals = tl.where(digits >= digit, total, totals)
             digit = tl.min(tl.where(reach > digit, reach, 17))

@@ -22,7 +22,7 @@ class Option(Range):
     """A field that callers set by name, on every route and in `Engine`."""
 
     aliases: tuple[str, ...] = ()
-    """Other names. The first that a request has counts; its own is first unless listed here."""
+    """Other names, in order of precedence. The field's own comes first, unless it is listed."""
     model_default: bool = False
     """Whether generation_config.json may change the default."""
     off: float | None = None

@@ -158,7 +158,7 @@ def _up_to_end_of_prefill(prompt: str) -> str:
     prompt, found, rest = prompt.rpartition(_END_OF_PREFILL)
     if not found:
         raise RequestError("continue_final_message", "the template drops the last message")
-    # A template that trims messages has lost the space after the mark, and would trim this one.
+    # If the space after the mark is gone, the template trims messages, so trim this one too.
     return prompt if rest.startswith(" ") else prompt.rstrip()
 
 

@@ -1,4 +1,4 @@
-"""Output constraints in OpenAI's, vLLM's and SGLang's spellings."""
+"""Output constraints, in the fields that OpenAI, vLLM and SGLang have for them."""
 
 import json
 from collections.abc import Iterator

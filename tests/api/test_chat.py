@@ -70,7 +70,7 @@ def test_tool_choice_none_keeps_the_prompt_and_reads_no_call(client, stream):
     assert reply.choices[0].message.content == CALL
 
 
-def test_logprob_bytes_spell_the_text(client, stream):
+def test_logprob_bytes_decode_to_the_text(client, stream):
     stream.say("🦉<filename>é")
     choice = client.chat.completions.create(**HELLO, logprobs=True).choices[0]
     entries = choice.logprobs.content

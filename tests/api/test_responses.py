@@ -100,6 +100,6 @@ def test_stored_responses_are_refused(client):
 
 
 @pytest.mark.parametrize("asked", [{"reasoning": {"effort": "low"}}, {"reasoning_effort": "low"}])
-def test_reasoning_effort_reaches_the_template_in_either_spelling(asked):
+def test_reasoning_effort_reaches_the_template_under_either_name(asked):
     chat, _ = ResponsesRequest.parse({"input": "Hi", **asked}).as_chat()
     assert chat.reasoning_effort == "low"

@@ -101,8 +101,8 @@ def test_a_stop_token_ends_constrained_output_only_where_the_grammar_may_end(wor
 
 def test_ignoring_end_tokens_adds_no_text_to_constrained_output(worker):
     reply = reply_to(worker, grammar=GrammarSpec(Choice(("ab",))), ignore_eos=True, max_tokens=9)
-    spelling = Vocabulary.from_folder(worker.folder).tokens
-    assert b"".join(spelling[token] for token in reply.token_ids) == b"ab"
+    token_bytes = Vocabulary.from_folder(worker.folder).tokens
+    assert b"".join(token_bytes[token] for token in reply.token_ids) == b"ab"
     assert len(reply.token_ids) == 9
 
 

@@ -52,7 +52,7 @@ TAGS = {
         "[THINK] [/THINK] [TOOL_CALLS] [ARGS] [CALL_ID]", True, "</s>", "[INST] [/INST]"
     ),
 }
-# Tokens that run over the edge of a marker, where that is spelled with several.
+# Tokens that run over the edge of a marker, where the marker takes several.
 _STRADDLERS = [">\n", ">\n\n", ".</", "><", "]{", '>{"']
 
 

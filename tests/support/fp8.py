@@ -1,4 +1,4 @@
-"""FP8 copies of checkpoints, in each spelling, beside the floats that they stand for."""
+"""FP8 copies of checkpoints, in each file layout, beside the floats that they stand for."""
 
 import json
 import shutil

@@ -142,7 +142,7 @@ def test_control_tokens_stay_text_in_every_field(frontends, name):
     controls = set(tokenizer.control_tokens.values())
 
     def render(text):
-        arguments = json.dumps({text: [text]})  # Escapes must not hide a spelling either.
+        arguments = json.dumps({text: [text]})  # Escapes must not hide a token either.
         calls = [call(text, text[:200], arguments.replace("<", "\\u003c"))]
         defined = tool(text[:200], **{text: {"enum": [text]}})
         messages = [
@@ -167,7 +167,7 @@ def test_control_tokens_stay_text_in_every_field(frontends, name):
     assert attack in tokenizer.decode(render(attack), skip_special_tokens=True)
 
 
-def test_a_control_token_cannot_be_spelt_across_two_fields(tmp_path):
+def test_a_control_token_cannot_be_split_across_two_fields(tmp_path):
     write_tokenizer(tmp_path)
     joined = FrontendConfig("{% for turn in messages %}{{ turn.content | trim }}{% endfor %}")
     frontend = Frontend(tmp_path, ScriptedStream(), joined)

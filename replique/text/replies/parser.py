@@ -113,7 +113,7 @@ class Scanner:
         return self.copy_until(markers, lambda _: None)
 
     def copy_reasoning(self, end: str, write: Write) -> Reading[None]:
-        """As `copy_until`, and it counts the tokens, but for those that only spell the marker."""
+        """As `copy_until`, and it counts the tokens, except those wholly within the marker."""
         sizes = self.thought_sizes = []
         yield from self.copy_until([end], write)
         tail = _size(end + self.buffer)

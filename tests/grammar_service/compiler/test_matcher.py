@@ -112,7 +112,7 @@ def test_free_text_is_bound_from_its_trigger_on():
     assert not accepts(matcher, [*b"hi", CONTROL])
 
 
-def test_forced_tokens_spell_the_text_up_to_the_next_choice():
+def test_forced_tokens_decode_to_the_text_up_to_the_next_choice():
     matcher = after(compiler().json_schema(LAMP), '{"name": "a"')
     assert b"".join(VOCABULARY.tokens[each] for each in matcher.forced_tokens(16)) == b', "lit": '
     assert len(matcher.forced_tokens(2)) == 2

@@ -1,4 +1,4 @@
-"""The parts of a reply, whatever tokens spell it."""
+"""The parts of a reply, however it is cut into tokens."""
 
 import json
 import random
