@@ -34,11 +34,10 @@ def test_it_thinks_calls_a_tool_reads_the_result_and_answers_under_a_schema():
                 tools=TOOLS,
                 temperature=0,
                 max_tokens=300,
-                extra_body={"thinking_token_budget": 150},
+                extra_body={"thinking_token_budget": 80},
                 **fields,
             )
-            print(reply.choices[0], reply.usage)
-            assert 0 < reply.usage.completion_tokens_details.reasoning_tokens <= 150
+            assert 0 < reply.usage.completion_tokens_details.reasoning_tokens <= 80
             return reply.choices[0]
 
         first = ask()
