@@ -6,7 +6,9 @@ import random
 import pytest
 
 from replique.errors import GrammarError, RequestError
+from tests.support.families import parts_of
 from tests.support.grammars import Validator, allowed, random_schema
+from tests.support.templates import tool
 
 MODELS = [
     ("qwen3_coder", "split"),
@@ -70,3 +72,22 @@ def test_every_walk_ends_in_valid_arguments(family, name, markers, seeds):
         assert Validator({**schema, "type": "object"}).is_valid(json.loads(call.text)), schema
         walked += 1
     assert walked > seeds / 3
+
+
+@pytest.mark.parametrize(
+    ("other", "text", "value"),
+    [
+        ({"type": "integer", "minimum": 5}, "7", 7),
+        ({"type": "integer", "minimum": 5}, "3", None),
+        ({"type": "integer"}, "3.5", "3.5"),
+        ({"const": True}, "False", None),
+        ({"const": True}, "Falsely", "Falsely"),
+        ({"type": "array"}, "[x]", None),
+        ({"type": "array"}, "{x}", "{x}"),
+    ],
+)
+def test_no_string_is_written_that_would_be_read_as_another_type(family, other, text, value):
+    tools = [tool("f", a={"anyOf": [{"type": "string"}, other]})]
+    call = f"</think><tool_call>f<arg_key>a</arg_key><arg_value>{text}</arg_value></tool_call>"
+    got = parts_of(family("glm4_7").write(call, tools=tools))
+    assert got == (value and [("f", {"a": value})])
