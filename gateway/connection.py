@@ -20,7 +20,7 @@ MIN_BODY_BYTES_PER_SECOND = 1024
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
-    (b"x-accel-buffering", b"no"),  # Or nginx holds events back.
+    (b"x-accel-buffering", b"no"),  # Otherwise nginx holds events back.
 ]
 _ERROR_HEADERS = {
     401: {"www-authenticate": "Bearer"},

@@ -51,7 +51,10 @@ class _Entry:
 
 
 class _Mappings:
-    """Open files. What was read of one stays resident until it is closed, so they are reopened."""
+    """safetensors' open files, which are reopened every `_MAPPED_BYTES`.
+
+    What was read of one stays resident until it is closed, and would add to the peak memory.
+    """
 
     def __init__(self) -> None:
         self._files: dict[Path, Any] = {}

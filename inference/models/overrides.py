@@ -36,7 +36,7 @@ def apply_overrides(stored: Mapping[str, Any], overrides: Mapping[str, Any]) -> 
 
 
 def warn_of_unknown_overrides(folder: Path, overrides: Mapping[str, Any] | None) -> None:
-    """transformers keeps any key without a word, so a misspelt one would go unnoticed."""
+    """transformers silently keeps any key, so a misspelt one would go unnoticed."""
     if not overrides:
         return
     from transformers import AutoConfig

@@ -68,7 +68,7 @@ class Gptq(IntegerFormat):
             return None
         if not self.zeros_minus_one:
             return stored
-        # The ones were taken from whole words, so a zero point of 0 borrowed from its neighbour.
+        # Writers subtract the ones from whole words, so a zero point of 0 borrows from the next.
         return unpack(words + (0x11111111 if bits == 4 else 0x01010101), bits)
 
     def _order(self, reader: Reader, linear: Linear, group_size: int) -> Tensor | None:

@@ -33,13 +33,13 @@ class BlockPool:
         return blocks
 
     def allocate_raw(self, count: int) -> list[int]:
-        """For other data than keys and values, which attention might read as NaN."""
+        """For states. Attention might read their bytes as NaN, so the blocks are marked raw."""
         blocks = self.allocate(count)
         self._raw.update(blocks)
         return blocks
 
     def take_raw(self, blocks: list[int]) -> list[int]:
-        """Those that must be zeroed before they serve as pages. The caller sees to it."""
+        """The raw ones among them, now unmarked: the caller zeroes them for use as pages."""
         raw = [block for block in blocks if block in self._raw]
         self._raw.difference_update(raw)
         return raw

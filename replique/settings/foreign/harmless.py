@@ -4,7 +4,7 @@ from replique.errors import Setting
 from replique.settings.foreign.flag import harmless
 
 HARMLESS_FLAGS = (
-    # What is always so.
+    # Flags that ask for what is done anyway.
     *harmless("--enable-deterministic-inference", "inference is always deterministic."),
     *harmless("--trust-remote-code --code-revision=", "a model's own code is never run."),
     *harmless("--enable-auto-tool-choice", "tool_choice auto is always available."),
