@@ -7,7 +7,7 @@ import pytest
 from replique.core.vocabulary import Vocabulary
 from replique.grammar_service import warmup
 from replique.grammar_service.compiler import GrammarCompiler, Limits
-from replique.grammar_service.compiler.automata.tables import Walker
+from replique.grammar_service.compiler.automata.walker import Walker
 from replique.grammar_service.warmup import prime
 from tests.support.masks import VOCABULARY
 from tests.support.mesh import environment

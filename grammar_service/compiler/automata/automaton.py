@@ -1,6 +1,8 @@
 """The interface of a lazy DFA whose states know their shortest distance to acceptance."""
 
+import sys
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from replique.grammar_service.compiler.automata.characters import Partition
@@ -36,6 +38,17 @@ class Row(NamedTuple):
     work: int
 
 
+class Bracket(NamedTuple):
+    """Two states that many counts have in common, on either side of one that has counts."""
+
+    narrow: State
+    """A token that it allows, without ending the text, is allowed."""
+    wide: State
+    """A token that it forbids is forbidden."""
+    max_bytes: int
+    """The weight after any character is at most so many bytes."""
+
+
 class Automaton(HasDigest, ABC):
     """A state stays valid while it is referenced. Its row may be evicted and built again."""
 
@@ -44,6 +57,8 @@ class Automaton(HasDigest, ABC):
     partition: Partition
     most: int | None = None
     """A limit on the text's characters. The states do not count them, so the caller must."""
+    row_work = sys.maxsize
+    """The limit on a row that is built outside any walk or compilation."""
 
     def __init__(self, name: object, encoding: int, memo: Memo) -> None:
         self.name = name
@@ -56,13 +71,19 @@ class Automaton(HasDigest, ABC):
         return self.name
 
     @abstractmethod
-    def build_row(self, state: State) -> Row: ...
+    def targets(self, state: State, meter: Meter) -> Sequence[State | None]:
+        """Build a row. What it charges to `meter` must not depend on what is cached."""
 
-    def row(self, state: State) -> Row:
-        row = self.memo.get(state)
+    def row(self, state: State, meter: Meter | None = None) -> Row:
+        """`meter` is charged the row's work, whether or not the row is cached."""
+        row: Row | None = self.memo.get(state)
         if row is None:
-            row = self.build_row(state)
+            meter = meter or Meter("mask_work", self.row_work)
+            before = meter.spent
+            row = Row(tuple(self.targets(state, meter)), meter.spent - before)
             self.memo.put(state, row, row.work * STEP_BYTES + 8 * len(row.targets))
+        elif meter:
+            meter.spend(row.work)
         return row
 
     def simplify(
@@ -79,6 +100,10 @@ class Automaton(HasDigest, ABC):
 
         None if that is not evident from the state.
         """
+        return None
+
+    def bracket(self, state: State, cap: int, meter: Meter) -> Bracket | None:
+        """None unless the state has large counts. The narrow side counts no higher than `cap`."""
         return None
 
     def step(self, state: State, character: int) -> State | None:
@@ -99,7 +124,7 @@ class Automaton(HasDigest, ABC):
                 return False
             if state not in met:
                 met.add(state)
-                meter.spend(self.row(state).work)
+                self.row(state, meter)
             state = self.step(state, ord(character))
         return state is not None and state.accepting
 

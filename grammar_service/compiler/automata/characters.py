@@ -1,7 +1,7 @@
 """Character sets as inversion lists, and the equivalence classes (minterms) of several sets."""
 
 import re
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from functools import cache, cached_property, lru_cache
@@ -74,7 +74,8 @@ def matching(expression: str) -> Characters:
 @lru_cache(maxsize=256)
 def ignoring_case(characters: Characters, ascii_only: bool) -> Characters:
     cased = _cased_characters()
-    members = "".join(letter for letter in cased if contains(characters, ord(letter)))
+    edges = [bisect_left(cased, code, key=ord) for code in characters]
+    members = "".join([cased[start:stop] for start, stop in ranges(tuple(edges))])
     if not members:
         return characters
     flags = re.IGNORECASE | (re.ASCII if ascii_only else re.UNICODE)
@@ -145,6 +146,9 @@ class Partition:
             groups[pair >> 7] |= 1 << (pair & 127)
         return groups
 
-    def members(self, number: int) -> Characters:
-        pairs = zip(self.starts, self.starts[1:], self.classes, strict=False)
-        return union((start, stop) for start, stop, found in pairs if found == number)
+    def members(self) -> list[Characters]:
+        """The characters of each class."""
+        intervals: list[list[Characters]] = [[] for _ in self.signatures]
+        for start, stop, found in zip(self.starts, self.starts[1:], self.classes, strict=False):
+            intervals[found].append((start, stop))
+        return [union(each) for each in intervals]

@@ -1,12 +1,13 @@
 """A lazy DFA of the decimal numerals in a range, from digit comparisons and remainders."""
 
 import math
+from collections.abc import Sequence
 from fractions import Fraction
 from typing import NamedTuple
 from weakref import WeakValueDictionary
 
 from replique.grammar_service.compiler.automata import characters
-from replique.grammar_service.compiler.automata.automaton import CHARACTER, Automaton, Row, State
+from replique.grammar_service.compiler.automata.automaton import CHARACTER, Automaton, State
 from replique.grammar_service.compiler.cache import Memo
 from replique.grammar_service.compiler.tokens.encoding import RAW
 from replique.grammar_service.compiler.work import Meter
@@ -71,10 +72,10 @@ class NumberAutomaton(Automaton):
         self._avoided = [(step * unit).numerator for step in numerals.avoided]
         self._period = math.lcm(self._step, *self._avoided)
 
-    def build_row(self, state: State) -> Row:
+    def targets(self, state: State, meter: Meter) -> Sequence[State | None]:
         assert isinstance(state, _Prefix)
-        targets = [self._state(state.sample + symbol) for symbol in _SYMBOLS]
-        return Row((None, *targets), self._digits * (1 + len(self._avoided)))
+        meter.spend(self._digits * (1 + len(self._avoided)))
+        return None, *[self._state(state.sample + symbol) for symbol in _SYMBOLS]
 
     def _state(self, text: str) -> _Prefix | None:
         negative = text.startswith("-")

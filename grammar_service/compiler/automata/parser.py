@@ -6,8 +6,9 @@ from enum import Enum
 from typing import NamedTuple, NoReturn
 
 from replique.grammar_service.compiler.automata import characters
+from replique.grammar_service.compiler.automata.automaton import CHARACTER
 from replique.grammar_service.compiler.automata.characters import EVERYTHING, Characters
-from replique.grammar_service.compiler.automata.terms import CharSet, Term, Terms
+from replique.grammar_service.compiler.automata.terms import LONGEST_TEXT, Term, Terms, Union
 from replique.grammar_service.compiler.work import LimitExceeded, Meter, Refusal
 
 
@@ -36,8 +37,8 @@ class _Readings(NamedTuple):
 _QUANTIFIER = re.compile(r"[*+?]|\{(?:([0-9]+)|([0-9]*),([0-9]*))\}")
 _GROUP_NAME = re.compile(r"\?P?<[^\W\d][\w$]*>")
 _FLAGS = re.compile(r"\?([aimsux]*)(?:-([imsx]+))?([:)])")
-_IGNORED_WHEN_VERBOSE = re.compile(r"(?:[ \t\n\r\f\v]|#[^\n]*)*")
-_COMMENT = re.compile(r"\(\?#[^)]*\)")
+_COMMENT = re.compile(r"\(\?#[^)]*+\)")
+_VERBOSE_COMMENT = re.compile(rf"{_COMMENT.pattern}|[ \t\n\r\f\v]++|#[^\n]*+")
 _PROPERTY = re.compile(r"([pP])(?:\{(\^?)([\w =:&.-]{1,80})\}|([A-Z]))")
 _SURROGATE_PAIR = re.compile(r"u([dD][89abAB][0-9a-fA-F]{2})\\u([dD][c-fC-F][0-9a-fA-F]{2})")
 _HEX = re.compile(r"x([0-9a-fA-F]{2})|u([0-9a-fA-F]{4})|U([0-9a-fA-F]{8})|[ux]\{([0-9a-fA-F]+)\}")
@@ -65,6 +66,7 @@ class Parser:
         self._flags: set[str] = set()
 
     def parse(self) -> Term:
+        self._meter.spend(len(self._source) // 512)
         term = self._alternation()
         if self._position < len(self._source):
             self._fail("unbalanced parenthesis")
@@ -75,7 +77,10 @@ class Parser:
         while self._take("|"):
             self._meter.spend()
             options.append(self._sequence())
-        return self._terms.union(options)
+        term = self._terms.union(options)
+        if isinstance(term, Union):  # Nested alternatives are copied into it.
+            self._meter.spend(len(term.parts[0]) // 8)
+        return term
 
     def _sequence(self) -> Term:
         parts = []
@@ -99,7 +104,10 @@ class Parser:
         if self._take("+"):
             self._fail("possessive quantifiers are not supported")
         self._take("?")  # Laziness changes which match is found, not whether there is one.
-        return self._terms.repeat(term, least, most)
+        term = self._terms.repeat(term, least, most)
+        if term.weight // CHARACTER > LONGEST_TEXT:
+            self._fail("the counts multiply to a text that is too long")
+        return term
 
     def _atom(self) -> Term:
         terms = self._terms
@@ -117,7 +125,7 @@ class Parser:
             return self._char_set(_negated(ends))
         if symbol == "^":
             inside = characters.complement(_NEWLINE) if "m" in self._flags else EVERYTHING
-            return terms.lookbehind(inside, False)
+            return terms.lookbehind(terms.char_set(inside), False)
         if symbol == "$":
             return self._line_end()
         if symbol == "\\":
@@ -158,10 +166,7 @@ class Parser:
         terms, wanted = self._terms, kind.endswith("=")
         if "<" not in kind:
             return terms.lookahead([(terms.concat(body, terms.any_text), wanted)])
-        if not isinstance(body, CharSet):
-            self._fail("a lookbehind may hold only one character or class")
-        members = next(found for found, bit in terms.sets.items() if bit == body.parts[0])
-        return terms.lookbehind(members, wanted)
+        return terms.lookbehind(body, wanted)
 
     def _line_end(self) -> Term:
         terms = self._terms
@@ -183,13 +188,17 @@ class Parser:
             word_next = terms.concat(terms.char_set(word), terms.any_text)
             sides = [
                 terms.concat(
-                    terms.lookbehind(word, was), terms.lookahead([(word_next, was != wanted)])
+                    terms.lookbehind(terms.char_set(word), was),
+                    terms.lookahead([(word_next, was != wanted)]),
                 )
                 for was in (False, True)
             ]
             readings.append(terms.union(sides))
         if not wanted and not re.match(r"\B", ""):  # Before Python 3.14 it needs some text.
-            some_text = terms.lookbehind(EVERYTHING, True), terms.lookahead([(terms.empty, False)])
+            some_text = (
+                terms.lookbehind(terms.any_character, True),
+                terms.lookahead([(terms.empty, False)]),
+            )
             readings[0] = terms.concat(terms.union(some_text), readings[0])
         either = self._dialect is Dialect.EITHER
         return terms.union(readings) if either else terms.sequence(readings)
@@ -213,7 +222,7 @@ class Parser:
                     items.append(self._span(first, last))
             else:
                 items.append(self._span(first, first) if isinstance(first, int) else first)
-            self._meter.spend(1 + len(items[-1].python) // 16)
+            self._meter.spend(3 + len(items[-1].python) // 16)
         members = _Readings(*(characters.union(item[side] for item in items) for side in (0, 1)))
         return _negated(members) if negated else members
 
@@ -262,7 +271,8 @@ class Parser:
 
     def _cased(self, members: Characters) -> _Readings:
         if "i" in self._flags:
-            self._meter.spend(10 + 2 * min(members[-1] - members[0], 1000) if members else 0)
+            width = min(members[-1] - members[0], 1000)
+            self._meter.spend((10 if members[-1] <= 0x80 else 40) + 2 * width)
             members = characters.ignoring_case(members, "a" in self._flags)
         return _Readings(members, members)
 
@@ -276,11 +286,9 @@ class Parser:
 
     def _skip_comments(self) -> str:
         """Returns the symbol that comes next, or "" at the end."""
-        while True:
-            if "x" in self._flags:
-                self._match(_IGNORED_WHEN_VERBOSE)
-            if not self._match(_COMMENT):
-                return self._source[self._position : self._position + 1]
+        while self._match(_VERBOSE_COMMENT if "x" in self._flags else _COMMENT):
+            self._meter.spend()
+        return self._source[self._position : self._position + 1]
 
     def _next(self) -> str:
         if self._position == len(self._source):

@@ -1,33 +1,43 @@
-"""A lazy DFA from Antimirov's partial derivatives, with lookaheads carried as conditions."""
+"""The lazy DFA of a pattern, with Dijkstra's search to find dead ends and distances."""
 
 import heapq
 from collections import defaultdict
+from collections.abc import Sequence
 from functools import cached_property
 from itertools import count
 
-from replique.grammar_service.compiler.automata.automaton import CHARACTER, Automaton, Row, State
+from replique.grammar_service.compiler.automata.automaton import (
+    CHARACTER,
+    STEP_BYTES,
+    Automaton,
+    Bracket,
+    State,
+)
 from replique.grammar_service.compiler.automata.characters import Partition
+from replique.grammar_service.compiler.automata.counters import (
+    clamp_counts,
+    narrow_counts,
+    widen_counts,
+)
+from replique.grammar_service.compiler.automata.derivatives import (
+    Derivation,
+    Derivatives,
+    start_state,
+)
 from replique.grammar_service.compiler.automata.terms import (
     ASSERTS,
     COUNTS_FAR,
+    COUNTS_MANY,
     CharSet,
     Concat,
-    Conditions,
     Lookahead,
-    Lookbehind,
     Repeat,
     Term,
     Terms,
     Union,
-    WithPrevious,
 )
 from replique.grammar_service.compiler.cache import Memo
 from replique.grammar_service.compiler.work import Meter
-
-_ALWAYS: Conditions = frozenset()
-
-_Move = tuple[Conditions, int, Term]
-"""(conditions, a character set's bit, the term left after a character of that set)."""
 
 
 class PatternAutomaton(Automaton):
@@ -53,11 +63,12 @@ class PatternAutomaton(Automaton):
     ) -> None:
         super().__init__(name, encoding, memo)
         self.terms, self.most = terms, most
+        meter.spend(120 + len(terms.sets) ** 2 // 2048)
         self.partition = Partition(list(terms.sets))
-        meter.spend(120 + len(self.partition.starts) // 8 + len(terms.sets) ** 2 // 2048)
-        self._row_work = row_work
-        self._explored: dict[State, Row] = {}
-        start = terms.with_previous(term, 0)
+        meter.spend(len(self.partition.starts) // 8)
+        self.row_work = row_work
+        self._explored: dict[State, tuple[State | None, ...]] = {}
+        start = start_state(terms, term)
         self.start = None if start is terms.nothing else start
         if _only_avoids(terms, start):
             self.start = self._with_weight(start, meter)
@@ -65,16 +76,16 @@ class PatternAutomaton(Automaton):
             self._explore(start, meter)
             self.start = start if start in self._explored else None
 
-    def build_row(self, state: State) -> Row:
+    def targets(self, state: State, meter: Meter) -> Sequence[State | None]:
         assert isinstance(state, Term)
-        if state in self._explored:
-            return self._explored[state]
-        meter = Meter("mask_work", self._row_work)
-        targets = _Derivation(self.terms, state, meter).targets(self.partition.signatures)
-        if state.traits & ASSERTS:
-            live = {each: self._with_weight(each, meter) for each in dict.fromkeys(targets) if each}
-            targets = [target and live[target] for target in targets]
-        return Row(tuple(targets), meter.spent)
+        if (explored := self._explored.get(state)) is not None:
+            meter.spend(1 + len(explored) // 32)
+            return explored
+        targets = Derivation(self.terms, state, meter).targets(self.partition.signatures)
+        if not state.traits & ASSERTS:
+            return targets
+        live = {each: self._with_weight(each, meter) for each in dict.fromkeys(targets) if each}
+        return [target and live[target] for target in targets]
 
     def simplify(
         self, state: State, room: int | None, keep_weight: bool
@@ -91,7 +102,9 @@ class PatternAutomaton(Automaton):
         if state.traits & (ASSERTS | COUNTS_FAR) == COUNTS_FAR:
             key = state, keep_weight or room is not None
             if (clamped := self.memo.get(key)) is None:
-                self.memo.put(key, clamped := self._clamp(*key))
+                meter = Meter("mask_work", self.row_work)
+                clamped = clamp_counts(self.terms, *key, meter)
+                self.memo.put(key, clamped, meter.spent * STEP_BYTES)
             return clamped, room
         return state, room
 
@@ -107,26 +120,18 @@ class PatternAutomaton(Automaton):
                 searches.append(term)
         return min(searches, key=lambda term: term.weight, default=None)
 
-    def _clamp(self, term: Term, keep_weight: bool) -> Term:
-        """Cut counts down to what one token can reach."""
-        terms = self.terms
-        heads = []
-        while term.traits & COUNTS_FAR and isinstance(term, Concat):
-            heads.append(self._clamp(term.parts[0], keep_weight))
-            term = term.parts[1]
-        if term.traits & COUNTS_FAR and isinstance(term, Union):
-            term = terms.union(self._clamp(option, keep_weight) for option in term.parts[0])
-        elif term.traits & COUNTS_FAR:
-            body, least, most = term.parts
-            least = least if keep_weight else min(least, terms.reach)
-            most = None if most is None or most > terms.reach else most
-            term = terms.repeat(self._clamp(body, keep_weight), least, most)
-        return terms.sequence([*heads, term])
+    def bracket(self, state: State, cap: int, meter: Meter) -> Bracket | None:
+        assert isinstance(state, Term)
+        if state.traits & (ASSERTS | COUNTS_MANY) != COUNTS_MANY or self.fallback(state):
+            return None
+        narrow = narrow_counts(self.terms, state, cap, meter)
+        wide = widen_counts(self.terms, state, meter)
+        return None if wide is state else Bracket(narrow, wide, state.max_bytes)
 
     @cached_property
     def steps(self) -> list[int]:
         """The weight of each class's lightest character."""
-        members = map(self.partition.members, range(1, len(self.partition.signatures)))
+        members = self.partition.members()[1:]
         return [0] + [CHARACTER + self.terms.fewest_bytes(each) for each in members]
 
     def _with_weight(self, start: Term, meter: Meter) -> Term | None:
@@ -138,7 +143,7 @@ class PatternAutomaton(Automaton):
             if state in seen:
                 continue
             seen.add(state)
-            derivation = _Derivation(self.terms, state, meter)
+            derivation = Derivation(self.terms, state, meter)
             if not state.traits & ASSERTS or derivation.accepts():
                 start.weight, start.accepting = weight, weight == 0
                 return start
@@ -155,14 +160,14 @@ class PatternAutomaton(Automaton):
         sources: defaultdict[Term, list[tuple[Term, int]]] = defaultdict(list, {start: []})
         endings: list[tuple[int, int, Term]] = []
         order = count()
-        found = [(start, 0)]
+        found, plain_trackers = [(start, 0)], Derivatives()
         for state, depth in found:
             if self.most is not None and depth > self.most:
                 break
             if not state.traits & ASSERTS:
                 endings.append((state.weight, next(order), state))
                 continue
-            derivation = _Derivation(self.terms, state, meter)
+            derivation = Derivation(self.terms, state, meter, plain_trackers)
             rows[state] = derivation.targets(partition.signatures)
             if derivation.accepts():
                 endings.append((0, next(order), state))
@@ -184,7 +189,7 @@ class PatternAutomaton(Automaton):
         for state in rows.keys() & weights.keys():
             state.weight, state.accepting = weights[state], weights[state] == 0
             targets = tuple(target if target in weights else None for target in rows[state])
-            self._explored[state] = Row(targets, 1)
+            self._explored[state] = targets
 
 
 def _only_avoids(terms: Terms, term: Term) -> bool:
@@ -192,100 +197,3 @@ def _only_avoids(terms: Terms, term: Term) -> bool:
         return False
     head = term.parts[0]
     return isinstance(head, Lookahead) and not any(wanted for _, wanted in head.parts[0])
-
-
-class _Derivation:
-    """The derivatives of one state, by each class of characters."""
-
-    def __init__(self, terms: Terms, state: Term, meter: Meter) -> None:
-        self._terms = terms
-        self._term, self._previous = state.parts if isinstance(state, WithPrevious) else (state, 0)
-        self._meter = meter
-        self._linear_forms: dict[Term, tuple[set[_Move], set[Conditions]]] = {}
-        self._derivatives: dict[tuple[Term, int], Term] = {}
-
-    def targets(self, signatures: list[int]) -> list[Term | None]:
-        terms, term = self._terms, self._term
-        self._meter.spend(1 + len(signatures) // 8)
-        if not term.traits & ASSERTS:
-            # Classes that differ only in sets that no move uses have the same derivative.
-            relevant = sum({bit for _, bit, _ in self._linear_form(term)[0]})
-            kinds = [signature & relevant for signature in signatures]
-            found = {kind: self._derive(term, kind) for kind in dict.fromkeys(kinds)}
-            return [None if found[kind] is terms.nothing else found[kind] for kind in kinds]
-        targets = [self._derive(term, signature) for signature in signatures]
-        return [
-            None if target is terms.nothing else terms.with_previous(target, signature)
-            for target, signature in zip(targets, signatures, strict=True)
-        ]
-
-    def accepts(self, term: Term | None = None) -> bool:
-        """Whether the text may end here."""
-        # No short circuit, or the work counted would depend on the order of a set.
-        return True in [
-            False not in [self.accepts(condition) == wanted for condition, wanted in conditions]
-            for conditions in self._linear_form(term or self._term)[1]
-        ]
-
-    def _derive(self, term: Term, signature: int) -> Term:
-        if (known := self._derivatives.get((term, signature))) is not None:
-            return known
-        terms, moves = self._terms, self._linear_form(term)[0]
-        options = []
-        for conditions, bit, rest in moves:
-            if bit & signature:
-                if conditions:
-                    later = [(self._derive(one, signature), wanted) for one, wanted in conditions]
-                    rest = terms.concat(terms.lookahead(later), rest)
-                    self._meter.spend(2 + len(later))
-                options.append(rest)
-        self._meter.spend(1 + len(moves) // 16 + len(options) // 4)
-        derivative = self._derivatives[term, signature] = terms.union(options)
-        return derivative
-
-    def _linear_form(self, term: Term) -> tuple[set[_Move], set[Conditions]]:
-        """The linear form of `term`: its moves, and the conditions for it to match no text."""
-        if term not in self._linear_forms:
-            moves, skips = self._linear_forms[term] = self._expand(term)
-            self._meter.spend(len(moves) + len(skips))
-        return self._linear_forms[term]
-
-    def _expand(self, term: Term) -> tuple[set[_Move], set[Conditions]]:
-        terms = self._terms
-        if isinstance(term, CharSet):
-            return {(_ALWAYS, term.parts[0], terms.empty)}, set()
-        if isinstance(term, Lookahead):
-            return set(), {term.parts[0]}
-        if isinstance(term, Lookbehind):
-            bit, wanted = term.parts
-            return set(), {_ALWAYS} if bool(bit & self._previous) == wanted else set()
-        moves: set[_Move] = set()
-        if isinstance(term, Union):
-            forms = [self._linear_form(option) for option in term.parts[0]]
-            return moves.union(*(form[0] for form in forms)), set().union(*(f[1] for f in forms))
-        if isinstance(term, Repeat):
-            body, least, most = term.parts
-            most = most and most - 1
-            moves = self._moves({_ALWAYS}, body, terms.repeat(body, max(least - 1, 0), most))
-            if not least:
-                return moves, {_ALWAYS}
-            skips = self._linear_form(body)[
-                1
-            ]  # If the body matches no text here, so do all rounds due.
-            return moves | self._moves(skips, body, terms.repeat(body, 0, most)), skips
-        skips = {_ALWAYS}
-        while skips and term is not terms.empty:
-            head, term = term.parts if isinstance(term, Concat) else (term, terms.empty)
-            moves |= self._moves(skips, head, term)
-            self._meter.spend(len(skips) * len(self._linear_form(head)[1]))
-            skips = {earlier | later for earlier in skips for later in self._linear_form(head)[1]}
-        return moves, skips
-
-    def _moves(self, skips: set[Conditions], head: Term, tail: Term) -> set[_Move]:
-        moves = self._linear_form(head)[0]
-        self._meter.spend(len(skips) * len(moves))
-        return {
-            (earlier | later, bit, self._terms.concat(rest, tail))
-            for earlier in skips
-            for later, bit, rest in moves
-        }

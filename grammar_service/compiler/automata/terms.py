@@ -3,9 +3,9 @@
 A counted repeat stays one term whatever its count: matching one more leaves a term with one less.
 """
 
+import math
 import threading
-from collections.abc import Iterable
-from itertools import permutations
+from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
@@ -18,20 +18,31 @@ Conditions = frozenset[tuple["Term", bool]]
 """Terms that all the remaining text must match (True) or must not (False)."""
 
 # Traits: what a term contains at any depth. COUNTS_FAR is a count beyond one token's length.
-LOOKS_AHEAD, LOOKS_BEHIND, COUNTS, COUNTS_FAR = 1, 2, 4, 8
+LOOKS_AHEAD, LOOKS_BEHIND, COUNTS, COUNTS_MANY, COUNTS_FAR = 1, 2, 4, 8, 16
 ASSERTS = LOOKS_AHEAD | LOOKS_BEHIND
+_TRAIT_BITS = 5
+"""Above these, a term's traits have one bit for each lookbehind in it."""
+_FEW_ROUNDS = 8
+
+LONGEST_TEXT = 10**12
+"""In characters. It keeps the bytes of a weight from carrying over into its characters."""
 
 # The first character of each range whose members are encoded in the same number of bytes.
 _CHEAPEST_CANDIDATES = (0x20, 0x23, 0x5D, 0x80, 0x800, 0x10000, 0x08, 0x0C, 0x00)
-_MAX_COMPARED = 12
 
 
 class Term(State):
     """If it has assertions, `accepting` and `weight` mean nothing until the automaton sets them."""
 
-    __slots__ = ("parts", "traits")
+    __slots__ = ("max_bytes", "max_length", "outline", "parts", "traits")
     parts: tuple[Any, ...]
     traits: int
+    outline: int
+    """A hash that is equal for concatenations that differ only in the counts of their parts."""
+    max_length: float
+    """The characters of its longest text, or infinity."""
+    max_bytes: int
+    """Whatever part of the term has been matched, the rest weighs at most so many bytes."""
 
     def digest_key(self) -> object:
         return self.parts
@@ -68,13 +79,17 @@ class Lookahead(Term):
 
 
 class Lookbehind(Term):
-    """(a set's bit, whether the previous character must be in it or must not)."""
+    """(its number in `Terms.lookbehinds`, whether it must match or must not)."""
 
     __slots__ = ()
 
 
 class WithPrevious(Term):
-    """A state whose term has lookbehinds: (term, the previous character's signature)."""
+    """A state whose term has lookbehinds: (term, a (number, tracker) pair for each of them).
+
+    The tracker of `(?<=ab)` starts as `.*ab`, and is matched against the text alongside the term.
+    The lookbehind holds wherever its tracker could end.
+    """
 
     __slots__ = ()
 
@@ -94,6 +109,8 @@ class Terms:
     def __init__(self, alphabet: Characters, encoding: int, reach: int) -> None:
         self.reach = reach
         self.sets: dict[Characters, int] = {}
+        self.lookbehinds: dict[Term, int] = {}
+        """The tracker of each lookbehind at the start of the text, and its number."""
         self._alphabet = alphabet
         self._encoding = encoding
         self._char_sets: dict[Characters, Term] = {}
@@ -103,7 +120,7 @@ class Terms:
         self.empty: Term = self._make(Lookahead, (frozenset(),), 0, 0)
         self.any_character = self.char_set(characters.EVERYTHING)
         self.any_text = self.repeat(self.any_character, 0, None)
-        self.text_start = self.lookbehind(characters.EVERYTHING, False)
+        self.text_start = self.lookbehind(self.any_character, False)
         self.text_end = self.lookahead([(self.empty, True)])
         self.dollar: Term | None = None
         """Python's `$`, if a pattern has it. It also matches before a last newline."""
@@ -152,10 +169,6 @@ class Terms:
             members.update(option.parts[0] if isinstance(option, Union) else (option,))
         if self.any_text in members:
             return self.any_text
-        if 1 < len(members) <= _MAX_COMPARED:
-            # Drop subsumed options, or `(\w+ ?){1,50}` would keep one for every possible count.
-            counted = [each for each in members if each.traits & (COUNTS | ASSERTS) == COUNTS]
-            members.difference_update(b for a, b in permutations(counted, 2) if _subsumes(a, b))
         if len(members) < 2:
             return members.pop() if members else self.nothing
         traits = 0
@@ -173,8 +186,14 @@ class Terms:
             return body
         if body.accepting and not body.traits & ASSERTS:
             least = 0
-        traits = body.traits | (COUNTS_FAR if max(least, most or 0) > self.reach else 0)
-        traits |= COUNTS if (most or 0) > 1 else 0
+        if isinstance(body, Repeat) and _leaves_no_gap(body, least, most):
+            inner, its_least, its_most = body.parts
+            return self.repeat(inner, least * its_least, most and its_most and most * its_most)
+        count, traits = most or least, body.traits
+        if count > 1:
+            traits |= (
+                COUNTS | COUNTS_MANY * (count > _FEW_ROUNDS) | COUNTS_FAR * (count > self.reach)
+            )
         return self._make(Repeat, (body, least, most), least * body.weight, traits)
 
     def lookahead(self, conditions: Iterable[tuple[Term, bool]]) -> Term:
@@ -188,15 +207,15 @@ class Terms:
                 traits |= term.traits | LOOKS_AHEAD
         return self._make(Lookahead, (frozenset(undecided),), 0, traits)
 
-    def lookbehind(self, members: Characters, wanted: bool) -> Term:
-        char_set = self.char_set(members)
-        bit = 0 if char_set is self.nothing else char_set.parts[0]
-        return self._make(Lookbehind, (bit, wanted), 0, LOOKS_BEHIND)
+    def lookbehind(self, body: Term, wanted: bool) -> Term:
+        number = self.lookbehinds.setdefault(
+            self.concat(self.any_text, body), len(self.lookbehinds)
+        )
+        needed = body.traits >> _TRAIT_BITS | 1 << number
+        return self._make(Lookbehind, (number, wanted), 0, needed << _TRAIT_BITS | LOOKS_BEHIND)
 
-    def with_previous(self, term: Term, previous: int) -> Term:
-        if not term.traits & LOOKS_BEHIND:
-            return term
-        return self._make(WithPrevious, (term, previous), 0, term.traits)
+    def with_previous(self, term: Term, trackers: Mapping[int, Term]) -> Term:
+        return self._make(WithPrevious, (term, tuple(trackers.items())), 0, term.traits)
 
     def with_min_length(self, state: State, due: int, weight: int) -> Term:
         return self._make(WithMinLength, (state, due), weight, 0)
@@ -217,23 +236,36 @@ class Terms:
             term = kind()
             term.parts, term.traits = parts, traits
             term.weight, term.accepting = weight, weight == 0
+            term.outline, term.max_length, term.max_bytes = _summarise(term)
             with self._lock:
                 term = self._known.setdefault(key, term)
         return term
 
 
-def _subsumes(wide: Term, narrow: Term) -> bool:
-    """Whether they differ only in counts, and `wide` allows all that `narrow` does."""
-    while wide is not narrow:
-        if type(wide) is not type(narrow) or not wide.traits & COUNTS:
-            return False
-        if not isinstance(wide, Concat):
-            if not isinstance(wide, Repeat):
-                return False
-            (body, least, most), (other, its_least, its_most) = wide.parts, narrow.parts
-            fits = most is None or (its_most is not None and its_most <= most)
-            return body is other and least <= its_least and fits
-        if not _subsumes(wide.parts[0], narrow.parts[0]):
-            return False
-        wide, narrow = wide.parts[1], narrow.parts[1]
-    return True
+def needs_tracker(term: Term, number: int) -> bool:
+    return bool(term.traits >> _TRAIT_BITS + number & 1)
+
+
+def _leaves_no_gap(inner: Term, least: int, most: int | None) -> bool:
+    """Whether `inner{least,most}` is one repeat. `(a{2,3})?` is not, since it skips a single a."""
+    _, its_least, its_most = inner.parts
+    if least == most or its_least <= 1:
+        return True
+    return least > 0 and (its_most is None or (least + 1) * its_least <= least * its_most + 1)
+
+
+def _summarise(term: Term) -> tuple[int, float, int]:
+    """The term's `outline`, `max_length` and `max_bytes`."""
+    if isinstance(term, Concat):
+        head, tail = term.parts
+        max_bytes = max(head.max_bytes + tail.weight % CHARACTER, tail.max_bytes)
+        return hash((head.outline, tail.outline)), head.max_length + tail.max_length, max_bytes
+    if isinstance(term, Repeat):
+        body, least, most = term.parts
+        max_length = math.inf if most is None or most > LONGEST_TEXT else most * body.max_length
+        max_bytes = body.max_bytes + max(least - 1, 0) * (body.weight % CHARACTER)
+        return hash((id(body),)), max_length, max_bytes
+    if isinstance(term, Union) and (options := term.parts[0]):
+        max_length = max([option.max_length for option in options])
+        return id(term), max_length, max([option.max_bytes for option in options])
+    return id(term), float(isinstance(term, CharSet)), term.weight % CHARACTER

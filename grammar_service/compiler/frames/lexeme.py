@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from replique.grammar_service.compiler.automata.automaton import CHARACTER, Automaton, State
-from replique.grammar_service.compiler.automata.tables import Walker, WalkResult
+from replique.grammar_service.compiler.automata.tables import WalkResult
+from replique.grammar_service.compiler.automata.walker import Walker
 from replique.grammar_service.compiler.frames.rule import (
     INFINITE,
     Continuations,

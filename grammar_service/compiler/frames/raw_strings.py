@@ -7,7 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from replique.grammar_service.compiler.automata.automaton import Automaton, State
-from replique.grammar_service.compiler.automata.tables import Walker, WalkResult
+from replique.grammar_service.compiler.automata.tables import WalkResult
+from replique.grammar_service.compiler.automata.walker import Walker
 from replique.grammar_service.compiler.frames.lexeme import Lexeme, Position
 from replique.grammar_service.compiler.frames.rule import Continuations, Scope
 from replique.grammar_service.compiler.tokens.sets import ScoredTokens, TokenSet
