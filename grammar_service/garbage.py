@@ -22,8 +22,8 @@ _PERIOD_SECONDS = 0.05
 logger = logging.getLogger(__name__)
 
 
-async def keep_collecting(stats: Stats, allowance: int) -> None:
-    """Collect everything only once the process has grown by more than `allowance` bytes."""
+def collect_in_short_pauses(stats: Stats) -> None:
+    """For the whole process, from now on."""
     began = 0.0
 
     def on_collection(phase: str, facts: dict[str, int]) -> None:
@@ -39,17 +39,18 @@ async def keep_collecting(stats: Stats, allowance: int) -> None:
     gc.freeze()
     gc.set_threshold(*_THRESHOLDS)
     gc.callbacks.append(on_collection)
+
+
+async def keep_collecting(allowance: int) -> None:
+    """Collect everything only once the process has grown by more than `allowance` bytes."""
     process = psutil.Process()
     ceiling = process.memory_info().rss + allowance
-    try:
-        while True:
-            await asyncio.sleep(_PERIOD_SECONDS)
-            gc.collect()
-            if (size := process.memory_info().rss) > ceiling:
-                gc.unfreeze()
-                facts = {"resident_bytes": size, "objects_freed": gc.collect()}
-                logger.warning("memory is past its limits; collected everything", extra=facts)
-                # Freed memory is reused, but seldom goes back to the system.
-                ceiling = size + allowance // 8
-    finally:
-        gc.callbacks.remove(on_collection)
+    while True:
+        await asyncio.sleep(_PERIOD_SECONDS)
+        gc.collect()
+        if (size := process.memory_info().rss) > ceiling:
+            gc.unfreeze()
+            facts = {"resident_bytes": size, "objects_freed": gc.collect()}
+            logger.warning("memory is past its limits; collected everything", extra=facts)
+            # Freed memory is reused, but seldom goes back to the system.
+            ceiling = size + allowance // 8

@@ -17,7 +17,7 @@ from replique.grammar_service.admission import MemoryBudget
 from replique.grammar_service.compiler_pool import CompilerPool
 from replique.grammar_service.config import GrammarServiceConfig
 from replique.grammar_service.connection import Connection
-from replique.grammar_service.garbage import keep_collecting
+from replique.grammar_service.garbage import collect_in_short_pauses, keep_collecting
 from replique.grammar_service.metrics import PodCollector
 from replique.grammar_service.protocol.version import GRAMMAR_VERSION
 from replique.grammar_service.scheduler import JobScheduler
@@ -52,7 +52,8 @@ async def serve_grammar(
     await asyncio.to_thread(warm_up)
     logger.info("compiler warmed up", extra={"grammar_version": GRAMMAR_VERSION})
     allowance = 2 * config.limits.cache_bytes + _VOCABULARIES_AND_SESSIONS_BYTES
-    collecting = asyncio.create_task(keep_collecting(stats, allowance))
+    collect_in_short_pauses(stats)
+    collecting = asyncio.create_task(keep_collecting(allowance))
     # Redis calls and indexing a vocabulary have no checkpoints, so the GIL must switch often.
     sys.setswitchinterval(_SWITCH_SECONDS)
 

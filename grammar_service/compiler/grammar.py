@@ -108,6 +108,7 @@ class _ConstraintCompiler:
         """`is_last` says that only control tokens and end tokens can follow it."""
         if isinstance(constraint, Ebnf):
             raise GrammarError(constraint.field, "EBNF grammars are not supported")
+        self._factory.meter.spend(2)
         if isinstance(constraint, Thinking):
             raise Refusal("reasoning can only begin the output")
         if not isinstance(constraint, JsonSchema | Regex | Choice):

@@ -1,15 +1,21 @@
+import contextlib
 import gc
+import random
 import subprocess
 import sys
 import weakref
 
-from replique.grammar_service.compiler import Cache, GrammarCompiler
-from tests.support.grammars import VOCABULARY, accepts
+from replique.core.constraints import GrammarSpec, Regex
+from replique.errors import GrammarError
+from replique.grammar_service.compiler import Cache, GrammarCompiler, Limits
+from replique.grammar_service.compiler.work import checkpoint_hook
+from replique.grammar_service.warmup import warm_up
+from tests.support.grammars import VOCABULARY, accepts, random_pattern, random_schema, spec_of, walk
 from tests.support.mesh import environment
 
 SCRIPT = """
 import asyncio, gc, weakref
-from replique.grammar_service.garbage import keep_collecting
+from replique.grammar_service.garbage import collect_in_short_pauses, keep_collecting
 from replique.grammar_service.stats import Stats
 
 class Cycle:
@@ -22,7 +28,8 @@ async def until(condition):
             await asyncio.sleep(0.01)
 
 async def main():
-    collecting = asyncio.create_task(keep_collecting(Stats(), allowance=100 << 20))
+    collect_in_short_pauses(Stats())
+    collecting = asyncio.create_task(keep_collecting(allowance=100 << 20))
     await asyncio.sleep(0)
     visited = []
     gc.callbacks.append(lambda phase, _: visited.append(len(gc.get_objects())))
@@ -56,5 +63,31 @@ def test_a_matcher_outlives_its_compiler_and_takes_the_trie_with_it():
         assert accepts(matcher, "[[], [1]]")
         del matcher
         assert nodes() is None
+    finally:
+        gc.enable()
+
+
+def test_evicted_refused_and_interrupted_grammars_are_freed_without_a_collection():
+    compiler = GrammarCompiler(VOCABULARY, Limits(compile_work=1000), Cache(100_000))
+
+    def serve(seed):
+        def interrupt():
+            if seed % 5 == 0 and rng.random() < 0.2:
+                raise TimeoutError
+
+        rng = random.Random(seed)
+        options = {name: rng.random() < 0.5 for name in ("relax", "any_key_order")}
+        schema = spec_of(random_schema(rng), rng.choice([None, 60]), **options)
+        spec = rng.choice([schema, schema, GrammarSpec(Regex(random_pattern(rng)))])
+        with contextlib.suppress(GrammarError, TimeoutError), checkpoint_hook(interrupt):
+            list(walk(compiler.compile(spec), rng, 8))
+
+    warm_up()  # numba makes cycles as it loads.
+    gc.collect()
+    gc.disable()
+    try:
+        for seed in range(150):
+            serve(seed)
+        assert gc.collect() == 0
     finally:
         gc.enable()

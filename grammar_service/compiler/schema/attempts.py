@@ -26,8 +26,11 @@ from replique.grammar_service.compiler.work import LimitExceeded, Meter
 
 _MAX_ATTEMPT_WORK = 90_000
 _MIN_ATTEMPT_WORK = 2_000
-_FAILED_WORK = 360_000
-"""For all the failed attempts of one request. Each may take a third of what is left."""
+_FAILED_WORK = 200_000
+"""For all the failed attempts of one request. Each may take half of what is left."""
+_RESERVED_WORK = 20_000
+"""The part of that which is kept for attempts of the smallest size."""
+_DOCUMENT_WORK = 20
 _MAX_ALTERNATIVES = 1024
 _MAX_SINGLE_KEYWORDS = 3
 """Costly keywords to skip one at a time, before all of their kinds are skipped together."""
@@ -52,6 +55,7 @@ class SchemaCompiler:
 
     def compile(self, schema: JsonSchema) -> Symbol:
         factory = self.factory
+        factory.meter.spend(_DOCUMENT_WORK)
         document = Document(schema.source, schema.field, factory.scope.limits, factory.meter)
         relaxer = Relaxer(schema.relax, self._costly_lexemes)
         try:
@@ -61,6 +65,7 @@ class SchemaCompiler:
             self._warn(relaxer.warnings)
             return symbol
         except SchemaError as error:
+            error.__traceback__ = error.__context__ = None  # Their frames refer back to it.
             raise GrammarError(error.node.path(), error.reason) from None
         finally:
             document.root.release()
@@ -99,7 +104,8 @@ class _Attempts:
     def _attempt(self) -> Symbol | SchemaError:
         """Returns an error if skipping some keyword might mend it, and raises any other."""
         owner, factory, limits = self._owner, self._owner.factory, self._limits
-        work = min(max(owner.spare_work // 3, _MIN_ATTEMPT_WORK), _MAX_ATTEMPT_WORK)
+        share = (owner.spare_work - _RESERVED_WORK) // 2
+        work = min(max(share, _MIN_ATTEMPT_WORK), _MAX_ATTEMPT_WORK)
         meter = self._document.meter = Meter("compile_work", min(work, limits.compile_work))
         self._relaxer.warnings = dict(self._whole_warning)
         try:

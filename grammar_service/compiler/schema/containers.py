@@ -14,6 +14,7 @@ from replique.grammar_service.compiler.schema.shapes import (
     Objects,
     Shape,
     conjoin,
+    work_of,
 )
 
 if TYPE_CHECKING:
@@ -153,6 +154,7 @@ def _properties(
     def change(shape: Objects) -> list[Shape]:
         normalizer.meter.spend((len(given) + len(shape.properties)) // 2)
         if not positive:
+            normalizer.meter.spend(len(given) * work_of([shape]))
             return [
                 with_property(with_required(shape, [name]), name, conditions)
                 for name, conditions in given
@@ -189,6 +191,7 @@ def _require(
         normalizer.meter.spend((len(names) + len(shape.required)) // 16)
         if positive:
             return [with_required(shape, names)]
+        normalizer.meter.spend(len(names) * len(shape.unordered_properties) // 256)
         present = set(shape.required)
         return [with_property(shape, name, IMPOSSIBLE) for name in names if name not in present]
 

@@ -140,6 +140,7 @@ class Document:
 
     def _resolve(self, reference: Node) -> Node:
         address, _, fragment = reference.expect(str, "a string").partition("#")
+        self.meter.spend(len(reference.value) // 64)
         fragment = unquote(fragment)
         assert reference.parent is not None
         resource: Node | None = self._resource_of(reference.parent)
@@ -174,6 +175,7 @@ class Document:
         self.meter.spend(5)
         resource = self._resource_of(node)
         outer = self._address_of(resource.parent) if resource.parent else _BASE
+        self.meter.spend(len(outer + self._own_address(resource)) // 16)
         return urljoin(outer, self._own_address(resource))
 
     @cached_property

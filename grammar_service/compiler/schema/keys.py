@@ -15,6 +15,7 @@ from replique.grammar_service.compiler.schema.shapes import (
     Objects,
     Strings,
     conjoin,
+    work_of,
 )
 
 
@@ -36,9 +37,12 @@ class KeyPlanner:
         self._scalars = scalars
         self._listed_keys_only = listed_keys_only
         self._matchers: dict[Strings, Callable[[str], bool]] = {}
+        self._name_matchers: dict[Conditions, list[Callable[[str], bool]]] = {}
 
     def layouts(self, shape: Objects) -> Iterator[KeyLayout]:
         """One layout for each choice of the keys that satisfy the shape's `for_some_key` rules."""
+        rules = len(shape.for_all_keys) + len(shape.for_some_key)
+        self._normalizer.meter.spend(work := rules * work_of([shape]))
         name_conditions: Conditions = ()
         for rule in shape.for_all_keys:
             name_conditions = conjoin(name_conditions, rule.name)
@@ -63,7 +67,7 @@ class KeyPlanner:
             for rule in shape.for_some_key
         ]
         for chosen in product(*witnesses):
-            self._normalizer.meter.spend(1 + len(listed) // 4)
+            self._normalizer.meter.spend(1 + (len(listed) + rules) // 4 + work)
             chosen_conditions, due = dict(listed), []
             for witness, rule in zip(chosen, shape.for_some_key, strict=True):
                 if witness is None:
@@ -87,16 +91,22 @@ class KeyPlanner:
         ]
 
     def _is_in(self, name: str, shape: Strings) -> bool:
+        self._normalizer.meter.spend(work_of([shape]))
         if shape not in self._matchers:
             self._matchers[shape] = self._scalars.matcher(shape)
         return self._matchers[shape](name)
 
+    def _is_allowed(self, name: str, conditions: Conditions) -> bool:
+        if (matchers := self._name_matchers.get(conditions)) is None:
+            matchers = list(map(self._scalars.matcher, self._names(conditions)))
+            self._name_matchers[conditions] = matchers
+        self._normalizer.meter.spend((len(conditions) + len(matchers)) // 8)
+        return any(matches(name) for matches in matchers)
+
     def _conditions_on(
         self, name: str, rules: tuple[KeyRule, ...], name_conditions: Conditions
     ) -> Conditions:
-        if name_conditions and not any(
-            self._is_in(name, names) for names in self._names(name_conditions)
-        ):
+        if name_conditions and not self._is_allowed(name, name_conditions):
             return IMPOSSIBLE
         self._normalizer.meter.spend((len(rules) + 2) ** 2 // 12)
         conditions: Conditions = ()
@@ -110,6 +120,7 @@ class KeyPlanner:
         return conditions
 
     def _is_witness(self, name: str, rule: KeyRule) -> bool:
+        self._normalizer.meter.spend(1 + len(self._names(rule.name)))
         return name not in rule.listed and any(
             self._is_in(name, names._replace(tests=names.tests + rule.tests))
             for names in self._names(rule.name)

@@ -93,10 +93,10 @@ def _one_of(
 ) -> list[Shape]:
     branches = node.elements()
     if not positive:
-        found = _satisfy_all(normalizer, shapes, [(branch, False) for branch in branches])
+        found = list(_satisfy_all(normalizer, shapes, [(branch, False) for branch in branches]))
         for pair in combinations(branches, 2):
-            normalizer.meter.spend()
-            found = found + normalizer.drop_empty(
+            normalizer.meter.spend(2)
+            found += normalizer.drop_empty(
                 _satisfy_all(normalizer, shapes, [(each, True) for each in pair])
             )
         return found

@@ -22,6 +22,7 @@ from replique.grammar_service.compiler.schema.shapes import (
     Shape,
     Strings,
     is_trivially_empty,
+    work_of,
 )
 from replique.grammar_service.compiler.work import LimitExceeded, Refusal
 
@@ -92,6 +93,7 @@ class Normalizer:
         node, positive = condition
         if not shapes:
             return shapes
+        self.meter.spend(len(shapes) // 8)
         if isinstance(node.value, bool):
             self.meter.spend()
             return shapes if node.value == positive else []
@@ -114,6 +116,7 @@ class Normalizer:
 
     def drop_empty(self, shapes: list[Shape]) -> list[Shape]:
         """Remove the shapes that can be proved empty."""
+        self.meter.spend(work_of(shapes))
         return [shape for shape in shapes if not self._prover.is_empty(shape)]
 
     def check_count(self, shapes: list[Shape]) -> list[Shape]:
@@ -216,12 +219,14 @@ class Normalizer:
         return [shape for shape in shapes if not is_trivially_empty(shape)]
 
     def _apply_one(self, shapes: list[Shape], node: Node, name: str, positive: bool) -> list[Shape]:
-        self.meter.spend(1 + len(shapes) // 2)
+        entries = len(node.value) if isinstance(node.value, list | dict) else 0
+        self.meter.spend(1 + len(shapes) // 2 + entries * (3 + len(shapes)) // 32)
         if self.relaxer.skips(node):
             if not (name == "oneOf" and positive):
                 return without_keyword(shapes, name, positive)
             name = "anyOf"  # Only its exclusiveness is given up.
         shapes = _KEYWORDS[name](self, node, shapes, positive)
+        self.meter.spend(len(shapes) // 8 + work_of(shapes))
         if _STAGE_OF[name] > 1 and len(shapes) > 1:
             shapes = self.check_count(list(dict.fromkeys(shapes)))
         return shapes

@@ -25,6 +25,7 @@ from replique.grammar_service.compiler.schema.shapes import (
     Shape,
     Strings,
     tighter_max,
+    work_of,
 )
 from replique.grammar_service.compiler.tokens.encoding import CANONICAL, encode
 from replique.grammar_service.compiler.work import LimitExceeded, Refusal
@@ -56,7 +57,7 @@ class ScalarRules:
         """For an enum or a constant, the ways to write each value."""
         if isinstance(shape, Literal):
             return {shape: [_LITERALS[shape.value]]}
-        self._factory.meter.spend(len(shape.values or ()) * (1 + isinstance(shape, Numbers)))
+        self._factory.meter.spend(len(shape.values or ()) * (1 + 2 * isinstance(shape, Numbers)))
         if isinstance(shape, Numbers):
             return {each: self._numerals(each) for each in shape.values or () if shape.holds(each)}
         passing = filter(self.matcher(shape._replace(values=None)), shape.values or ())
@@ -66,6 +67,7 @@ class ScalarRules:
         """A test for the strings that are in `shape` under both regex dialects."""
         tests = [self._text((test,), 0, ()).automaton for test in shape.tests]
         max_count = self._max_length(shape)
+        self._factory.meter.spend(work_of([shape]))
         values, excluded = set(shape.values or ()), set(shape.excluded)
 
         def matches(value: str) -> bool:

@@ -71,7 +71,9 @@ def count_at(node: Node) -> int:
 def _type(normalizer: "Normalizer", node: Node, shapes: list[Shape], positive: bool) -> list[Shape]:
     names = node.value if isinstance(node.value, list) else [node.value]
     if not all(name in JSON_TYPES for name in names):
-        normalizer.meter.spend(20 * len(names))
+        normalizer.meter.spend(
+            sum(20 + len(name) // 2 if isinstance(name, str) else 20 for name in names)
+        )
         schemas = list(map(schema_for, names))
         if None in schemas:
             unknown = names[schemas.index(None)]

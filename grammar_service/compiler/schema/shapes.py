@@ -7,7 +7,9 @@ invalid ones in.
 """
 
 import math
+from collections.abc import Iterable
 from fractions import Fraction
+from operator import itemgetter
 from typing import NamedTuple
 
 from replique.grammar_service.compiler.schema.document import Node
@@ -137,6 +139,26 @@ EVERY_SHAPE: list[Shape] = [
     Literal(False),
     Literal(None),
 ]
+
+
+def work_of(shapes: Iterable[Shape]) -> int:
+    """The steps that it takes to copy, hash or check these shapes, beyond one for each."""
+    size = 0
+    for shape in shapes:
+        if type(shape) is Objects:
+            properties = shape.properties + shape.unordered_properties
+            size += len(shape.required) + len(shape.evaluated) + len(properties)
+            size += sum(map(len, map(itemgetter(1), properties)))
+            for rule in shape.for_all_keys + shape.for_some_key:
+                size += 4 + len(rule.tests)
+        elif type(shape) is Arrays:
+            size += 4 * (len(shape.prefix) + len(shape.contains)) + len(shape.evaluated)
+            size += sum(map(len, shape.prefix)) + len(shape.rest)
+        elif type(shape) is Strings:
+            size += len(shape.tests) + len(shape.excluded) + len(shape.values or ())
+        elif type(shape) is Numbers:  # Fractions are slow.
+            size += 32 * ((1 + len(shape.avoided)) * (1 + len(shape.values or ())) - 1)
+    return size // 64
 
 
 def required_conditions(shape: Shape) -> list[Conditions]:
