@@ -71,13 +71,17 @@ def as_served(schema: Any) -> GrammarSpec:
     return GrammarSpec(JsonSchema(json.dumps(schema), listed_keys_only=True, plain_integers=True))
 
 
+def free_address() -> str:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return f"127.0.0.1:{probe.getsockname()[1]}"
+
+
 @contextlib.contextmanager
 def start_pods(count: int, *flags: str) -> Iterator[list[Pod]]:
     with contextlib.ExitStack() as stack:
         pods = []
         for _ in range(count):
-            with socket.create_server(("127.0.0.1", 0)) as probe:
-                address = f"127.0.0.1:{probe.getsockname()[1]}"
+            address = free_address()
             command = ["-m", "replique", "grammar", f"--listen={address}", "--log-level=warning"]
             process = subprocess.Popen(
                 [sys.executable, *command, *flags], cwd=Path(__file__).parents[1]
