@@ -32,6 +32,7 @@ def warm_up() -> None:
             matcher.mask()
             matcher.forced_tokens(4)
             matcher.advance(byte)
+    compiler.grammar('start: ("a" | "ab")* "b"\n%ignore / +/').mask()
 
 
 def prime(compiler: GrammarCompiler) -> None:

@@ -4,6 +4,7 @@ tokens/     the token trie, and the numba loops that walk it
 automata/   lazy DFAs over characters, for patterns and numbers
 frames/     the pushdown automaton whose terminals they are
 schema/     JSON Schema, compiled to its rules
+ebnf/       Lark and GBNF grammars, each compiled to one rule
 """
 
 from importlib import import_module

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
-from replique.core.constraints import Choice, GrammarSpec, JsonSchema, Regex
+from replique.core.constraints import Choice, Ebnf, GrammarSpec, JsonSchema, Regex
 from replique.core.vocabulary import Vocabulary
 from replique.errors import GrammarError
 from replique.grammar_service.compiler.cache import Cache, Memo
@@ -86,6 +86,12 @@ class GrammarCompiler:
         if isinstance(strings, str) or not all(isinstance(option, str) for option in options):
             raise GrammarError("choice", "must be a list of strings")
         return self.compile(GrammarSpec(Choice(options)))
+
+    def grammar(self, source: str) -> Matcher:
+        """Text that a context-free grammar derives. `source` is in Lark's notation or in GBNF."""
+        if not isinstance(source, str):
+            raise GrammarError("grammar", "must be a string")
+        return self.compile(GrammarSpec(Ebnf(source)))
 
     def compile(self, spec: GrammarSpec) -> Matcher:
         if matcher := self.cached(spec):

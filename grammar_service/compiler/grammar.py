@@ -17,9 +17,11 @@ from replique.core.constraints import (
     Thinking,
 )
 from replique.errors import GrammarError
+from replique.grammar_service.compiler.ebnf.builder import build_grammar
 from replique.grammar_service.compiler.frames.factory import RuleFactory
 from replique.grammar_service.compiler.frames.lexicon import LexemeSpec, Lexicon
 from replique.grammar_service.compiler.frames.literals import ControlLiteral
+from replique.grammar_service.compiler.frames.mask_work import FEW_LEXEMES
 from replique.grammar_service.compiler.frames.rule import (
     Alternation,
     Concatenation,
@@ -103,21 +105,22 @@ class _ConstraintCompiler:
         self._lexicon = factory.lexicon
         self.schemas = SchemaCompiler(factory)
         self._known: dict[Constraint, Symbol] = {}
+        self._grammars: dict[tuple[Ebnf, bool], Symbol] = {}
 
     def symbol(self, constraint: Constraint, is_last: bool = False) -> Symbol:
         """`is_last` says that only control tokens and end tokens can follow it."""
-        if isinstance(constraint, Ebnf):
-            raise GrammarError(constraint.field, "EBNF grammars are not supported")
         self._factory.meter.spend(2)
         if isinstance(constraint, Thinking):
             raise Refusal("reasoning can only begin the output")
-        if not isinstance(constraint, JsonSchema | Regex | Choice):
+        if not isinstance(constraint, JsonSchema | Regex | Choice | Ebnf):
             symbol = self._composed(constraint, is_last)
             self._factory.compute_min_lengths()
             return symbol
         try:
             if isinstance(constraint, Regex):
                 return self._lexeme(self._lexicon.regex(constraint.pattern, is_last))
+            if isinstance(constraint, Ebnf):
+                return self._grammar(constraint, is_last)
             if constraint not in self._known:
                 self._known[constraint] = self._user_constraint(constraint)
         except Refusal as error:
@@ -150,6 +153,12 @@ class _ConstraintCompiler:
         if len(marker) < SHORTEST_MARKER or set(token_ids) & set(self._lexicon.trie.eos_ids):
             raise Refusal(f"a marker of reasoning needs {SHORTEST_MARKER} bytes and no end token")
         return marker
+
+    def _grammar(self, constraint: Ebnf, is_last: bool) -> Symbol:
+        if (constraint, is_last) not in self._grammars:
+            self._grammars[constraint, is_last] = build_grammar(constraint, self._factory, is_last)
+            self._factory.has_many_lexemes |= len(self._grammars) > FEW_LEXEMES
+        return self._grammars[constraint, is_last]
 
     def _user_constraint(self, constraint: JsonSchema | Choice) -> Symbol:
         if isinstance(constraint, JsonSchema):

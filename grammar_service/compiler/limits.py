@@ -15,8 +15,10 @@ class Limits:
     same input is refused on a cold pod and on a warm one.
     """
 
-    source_bytes: int = _limit(2 << 20, "size of one request's schemas, patterns and choices")
-    depth: int = _limit(100, "nesting of subschemas, of references, or of a pattern's groups")
+    source_bytes: int = _limit(
+        2 << 20, "size of one request's schemas, grammars, patterns and choices"
+    )
+    depth: int = _limit(100, "nesting of subschemas, of references, or of groups")
     alternatives: int = _limit(1024, "cases into which one subschema may split")
     compile_work: int = _limit(120_000, "steps of work to compile one request's grammar")
     mask_work: int = _limit(120_000, "steps of work to run the patterns of one mask")

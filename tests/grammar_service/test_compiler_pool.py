@@ -5,7 +5,7 @@ import redis
 
 from replique.grammar_service.store import FORMAT_VERSION
 from tests.support import redis_samples
-from tests.support.masks import compiler, connected, people
+from tests.support.masks import compiler, connected, people, statements
 from tests.support.mesh import start_grammar, start_redis, wait_until
 
 REUSED = "replique_grammar_redis_reused_masks_total"
@@ -32,7 +32,7 @@ def pods(server):
         yield first.wait_ready(), second.wait_ready()
 
 
-def serve(pod, name, client=None, await_fetch=False):
+def serve(pod, name, client=None, await_fetch=False, spec=people):
     """Check every mask of a session under a grammar that `name` makes new.
 
     With `client`, wait until the pod has published, and return the grammar's key.
@@ -41,7 +41,7 @@ def serve(pod, name, client=None, await_fetch=False):
     known = set(client.keys("*grammar*")) if client else set()
     with connected(pod) as decoder:
         lookups = pod.metric(LOOKUPS, kind="grammar")
-        decoder.start(people(name), length=60)
+        decoder.start(spec(name), length=60)
         if await_fetch:
             decoder.run_to(1)
             wait_until(lambda: pod.metric(LOOKUPS, kind="grammar") > lookups)
@@ -58,6 +58,13 @@ def test_second_pod_reuses_the_first_ones_vocabulary_and_masks(pods, client):
     assert second.metric(LOOKUPS, kind="vocabulary", result="hit") == 1
     computed = [pod.metric("replique_grammar_redis_missed_masks_total") for pod in pods]
     assert computed[1] < computed[0]
+
+
+def test_second_pod_reuses_the_masks_of_a_lark_grammar(pods, client):
+    serve(pods[0], "shared", client, spec=statements)
+    before = pods[1].metric(REUSED)
+    serve(pods[1], "shared", await_fetch=True, spec=statements)
+    assert pods[1].metric(REUSED) > before
 
 
 def test_restarted_pod_reuses_what_it_published_as_it_stopped(pods):

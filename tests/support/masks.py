@@ -8,7 +8,7 @@ import time
 
 import numpy as np
 
-from replique.core.constraints import Choice, Concat, FreeText, GrammarSpec, JsonSchema, Regex
+from replique.core.constraints import Choice, Concat, Ebnf, FreeText, GrammarSpec, JsonSchema, Regex
 from replique.core.vocabulary import Vocabulary
 from replique.grammar_service.compiler import GrammarCompiler
 from replique.inference.masks.remote import RemoteMasks
@@ -47,6 +47,16 @@ def slow_spec(serial):
     return schema({"type": "object", "properties": keys})
 
 
+def statements(keyword="set"):
+    """Also too long to finish, under a grammar that is left-recursive and ambiguous."""
+    source = f"""
+        start: ("{keyword} the value of" /[a-z]+/ "=" sum ";") ~ 100
+        sum: sum "+" sum | "(" sum ")" | /[0-9]{{1,3}}/
+        %ignore " "
+    """
+    return GrammarSpec(Ebnf(source))
+
+
 SPECS = [
     people(),
     people("surname"),
@@ -54,6 +64,8 @@ SPECS = [
     GrammarSpec(Regex(r"(\d{3}-[a-f]+ ){40}")),
     GrammarSpec(Concat((Choice(("yes", "no", "日本語")), Regex(r"[.!]{0,2}")))),
     GrammarSpec(FreeText("a", Choice(("bal", "ban")))),
+    statements(),
+    GrammarSpec(Ebnf('root ::= root root | "(" root ")" | [a-z]'), finish_within=12),
 ]
 
 

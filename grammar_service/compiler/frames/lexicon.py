@@ -30,7 +30,7 @@ from replique.grammar_service.compiler.frames.rule import (
     Terminal,
 )
 from replique.grammar_service.compiler.limits import Limits
-from replique.grammar_service.compiler.tokens.encoding import ANY_ESCAPE, CANONICAL, RAW
+from replique.grammar_service.compiler.tokens.encoding import ANY_ESCAPE, CANONICAL, ESCAPED, RAW
 from replique.grammar_service.compiler.tokens.trie import Trie
 from replique.grammar_service.compiler.work import Meter
 
@@ -91,7 +91,7 @@ class Lexicon:
         # Allow a character only if each of its bytes is a token, so that it can be finished.
         raw = characters.encodable_with(trie.single_bytes)
         self._alphabets = {RAW: raw, CANONICAL: characters.union([raw, characters.span(0, 0x1F)])}
-        self._alphabets[ANY_ESCAPE] = self._alphabets[CANONICAL]
+        self._alphabets[ANY_ESCAPE] = self._alphabets[ESCAPED] = self._alphabets[CANONICAL]
 
         scope = self.scope()
         self.ending = EndOfSequence(scope).start
@@ -131,6 +131,9 @@ class Lexicon:
     def scope(self) -> Scope:
         return Scope(self.trie, self.limits, Memo(self._cache, self.limits.state_bytes))
 
+    def terms(self, encoding: int) -> Terms:
+        return Terms(self._alphabets[encoding], encoding, self.trie.lookahead)
+
     def can_encode(self, word: bytes) -> bool:
         return self.trie.single_bytes.issuperset(word)
 
@@ -144,7 +147,7 @@ class Lexicon:
         def term(terms: Terms, meter: Meter) -> Term:
             return self._parse(pattern, terms, Dialect.PYTHON, meter, search=False)
 
-        return self._pattern(("regex", pattern, is_last), RAW, term, is_last)
+        return self.pattern(("regex", pattern, is_last), RAW, term, is_last)
 
     def free_text(self, trigger: str, reached: bool, is_last: bool) -> LexemeSpec:
         """If `reached`, text that ends at its first `trigger`. If not, text without one."""
@@ -158,13 +161,13 @@ class Lexicon:
                 terms.lookahead([(banned, False)]), ending if reached else terms.any_text
             )
 
-        return self._pattern(("free text", trigger, reached, is_last), RAW, term, is_last)
+        return self.pattern(("free text", trigger, reached, is_last), RAW, term, is_last)
 
     def string(
         self, searches: tuple[Search, ...], min_count: int, excluded: tuple[str, ...]
     ) -> LexemeSpec:
         term = self._string_term(searches, min_count, excluded)
-        return self._pattern(("string", searches, min_count, excluded), CANONICAL, term)
+        return self.pattern(("string", searches, min_count, excluded), CANONICAL, term)
 
     def raw_string(
         self,
@@ -225,7 +228,7 @@ class Lexicon:
         parsed = Parser(text, terms, dialect, meter, self.limits.depth).parse()
         return whole_text(terms, parsed, search)
 
-    def _pattern(
+    def pattern(
         self, name: Hashable, encoding: int, term: _MakeTerm, is_last: bool = False
     ) -> LexemeSpec:
         def build(scope: Scope, meter: Meter) -> Lexeme:
@@ -246,7 +249,7 @@ class Lexicon:
         self, scope: Scope, name: Hashable, encoding: int, term: _MakeTerm, meter: Meter
     ) -> tuple[Automaton, Term | None]:
         """The DFA, and its any-text state if the vocabulary has all of printable ASCII."""
-        terms = Terms(self._alphabets[encoding], encoding, self.trie.lookahead)
+        terms = self.terms(encoding)
         root, min_count, max_count = lift_lengths(terms, term(terms, meter))
         row_work = scope.limits.mask_work
         core = PatternAutomaton(name, encoding, scope.memo, terms, root, meter, row_work, max_count)

@@ -51,6 +51,7 @@ def _walks_of(frame: Frame, frontier: Nodes, limit: int, is_steered: bool) -> di
     if (known := rule.memo.get(key)) is None:
         checkpoint()
         walks = _Walks(limit)
+        walks.add(rule.walk_at(position, frontier, is_steered))
         if isinstance(rule, DistinctString):
             walks.add(rule.lexeme.walk_at(position[0], frontier, is_steered))
         for frames, nodes in rule.scan(position, frontier)[1]:

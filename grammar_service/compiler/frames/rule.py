@@ -95,6 +95,10 @@ class Rule(HasDigest):
         """An upper bound on the bytes needed to finish. Unless it is 0, some byte lowers it."""
         return min(map(distance_of, self.expansions(position)))
 
+    def walk_at(self, position: Any, frontier: Nodes, is_steered: bool) -> dict[object, int]:
+        """Its own trie walks for a mask here, each with its steps when nothing is cached."""
+        return {}
+
     def continuations(self, position: Any, frontier: Nodes) -> Continuations:
         """The continuations of `scan`, without the shortcuts that would change distances."""
         return self.scan(position, frontier)[1]
