@@ -10,10 +10,7 @@ def _each(names: str, reason: str) -> dict[str, str]:
 
 
 REFUSED = {
-    **_each(
-        "ebnf grammar guided_grammar",
-        "EBNF grammars are not supported; use a JSON Schema, a regex or a choice",
-    ),
+    "grammar": "is not a known option; use structured_outputs.grammar",
     "structural_tag": "structural tags are not supported; use tools",
     "guided_decoding": "is not supported; use structured_outputs",
     "extra_body": "is an argument of OpenAI's SDK; send its fields at the top level",

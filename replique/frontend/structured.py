@@ -6,13 +6,13 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, ConfigDict, Field, PrivateAttr
 
-from replique.core.constraints import Choice, JsonSchema, Regex
+from replique.core.constraints import Choice, Ebnf, JsonSchema, Regex
 from replique.errors import RequestError
 from replique.frontend.fields import Fields, Flag, Text, join_path
 from replique.frontend.json_limits import check_json_size
 from replique.text.replies.grammar import Answer
 
-NO_GRAMMARS = "EBNF grammars are not supported; use a JSON Schema, a regex or a choice"
+_NO_GRAMMAR_TYPE = "cannot be grammar; use structured_outputs.grammar"
 NO_TAGS = "structural tags are not supported; use tools"
 _NO_WHITESPACE = "is not supported; whitespace in JSON is always bounded, so drop it"
 
@@ -36,7 +36,7 @@ def json_schema(schema: Any, field: str) -> JsonSchema:
 
 def _supported(kind: Any) -> Any:
     if kind in ("grammar", "structural_tag"):
-        raise ValueError(NO_GRAMMARS if kind == "grammar" else NO_TAGS)
+        raise ValueError(_NO_GRAMMAR_TYPE if kind == "grammar" else NO_TAGS)
     return kind
 
 
@@ -73,7 +73,7 @@ class StructuredOutputs(Fields):
     regex: Text | None = None
     choice: _Strings | None = None
     json_object: Flag = False
-    grammar: Any = None
+    grammar: Text | None = None
     structural_tag: Any = None
     whitespace_pattern: Any = None
     disable_any_whitespace: Flag = False
@@ -83,7 +83,6 @@ class StructuredOutputs(Fields):
 
     def answers(self, path: str) -> Iterator[Answer]:
         for name, reason in (
-            ("grammar", NO_GRAMMARS),
             ("structural_tag", NO_TAGS),
             ("whitespace_pattern", _NO_WHITESPACE),
             ("disable_any_whitespace", _NO_WHITESPACE),
@@ -96,6 +95,8 @@ class StructuredOutputs(Fields):
             yield Regex(self.regex, f"{path}.regex")
         if self.choice is not None:
             yield _choice(self.choice, f"{path}.choice")
+        if self.grammar is not None:
+            yield Ebnf(self.grammar, f"{path}.grammar")
         if self.json_object:
             yield json_schema({"type": "object"}, f"{path}.json_object")
 
@@ -106,9 +107,11 @@ class ConstraintFields(Fields):
     guided_json: Any = None
     guided_regex: Text | None = None
     guided_choice: _Strings | None = None
+    guided_grammar: Text | None = None
     guided_whitespace_pattern: Any = None
     json_schema: Any = None
     regex: Text | None = None
+    ebnf: Text | None = None
 
     # A batch shares its options, and should hold one copy of their schema.
     _known_answers: dict[str, list[Answer]] = PrivateAttr(default_factory=dict)
@@ -135,6 +138,9 @@ class ConstraintFields(Fields):
         for name in ("guided_regex", "regex"):
             if (pattern := getattr(self, name)) is not None:
                 yield Regex(pattern, join_path(path, name))
+        for name in ("guided_grammar", "ebnf"):
+            if source := getattr(self, name):  # Clients send "" for none, which is no grammar.
+                yield Ebnf(source, join_path(path, name))
         if self.guided_choice is not None:
             yield _choice(self.guided_choice, join_path(path, "guided_choice"))
 

@@ -72,8 +72,8 @@ REFUSALS = [
     (CHAT, {"guided_json": {"maximum": float("inf")}}, "guided_json"),
     (CHAT, {"guided_json": {}, "regex": "a"}, "regex"),
     (CHAT, {"guided_choice": []}, "guided_choice"),
-    (CHAT, {"guided_grammar": "root ::= a"}, "guided_grammar"),
-    (CHAT, {"structured_outputs": {"grammar": "a"}}, "structured_outputs.grammar"),
+    (CHAT, {"guided_grammar": ["root"]}, "guided_grammar"),
+    (CHAT, {"structured_outputs": {"grammar": 1}}, "structured_outputs.grammar"),
     (CHAT, {"structured_outputs": {"schema": {}}}, "structured_outputs.schema"),
     (CHAT, {"tools": [TOOL, TOOL]}, "tools[1].function.name"),
     (CHAT, {"tools": [TOOL] * 513}, "tools"),
@@ -157,7 +157,7 @@ def test_a_body_that_is_no_json_object_is_refused(http, body):
 @pytest.mark.parametrize(
     ("fields", "missing"),
     [
-        ({"guided_grammar": "root ::= a"}, "EBNF"),
+        ({"grammar": "root ::= a"}, "structured_outputs.grammar"),
         ({"response_format": {"type": "structural_tag"}}, "structural tags"),
         ({"messages": [say("user", [IMAGE])]}, "images"),
         ({"use_beam_search": True}, "beam search"),

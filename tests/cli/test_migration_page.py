@@ -42,6 +42,22 @@ def test_refused_flags_say_so(capsys):
         assert re.search(f"{line.split()[0]} .*is not supported", capsys.readouterr().err)
 
 
+def test_constraints_that_work_are_enforced(tiny_mesh):
+    schema, grammar = {"const": 42}, 'root ::= "4" [2]'
+    values = {
+        "response_format": {"type": "json_schema", "json_schema": {"name": "n", "schema": schema}},
+        "structured_outputs": {"grammar": 'start: "4" /2/'},
+        **dict.fromkeys(["guided_json", "json_schema"], schema),
+        **dict.fromkeys(["guided_regex", "regex"], "42"),
+        **dict.fromkeys(["guided_grammar", "ebnf"], grammar),
+        "guided_choice": ["42"],
+    }
+    for field in quoted(re.search(r"\| Constraints \|.*", PAGE)[0]):
+        body = {"prompt": "Hi", "max_tokens": 3, field: values[field]}
+        reply = httpx.post(f"{tiny_mesh.url}/v1/completions", json=body, timeout=120)
+        assert reply.json()["choices"][0]["text"] == "42", field
+
+
 def test_missing_fields_are_refused_by_name(tiny_mesh):
     for field in first_column("A request for something missing"):
         body = {"input": "Hi", "max_output_tokens": 1, field: "x"}

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from replique.core.constraints import Choice, JsonSchema, Regex
+from replique.core.constraints import Choice, Ebnf, JsonSchema, Regex
 from replique.core.request import WorkerInfo
 from replique.errors import GrammarError, OverloadedError, RequestError, UnavailableError
 from replique.frontend import Chat, Frontend, FrontendConfig, LogprobOptions, Options
@@ -214,6 +214,9 @@ ORDERED = '{"properties":{"b":{"maximum":100000000000000000000001},"a":{}}}'
             {"structured_outputs": {"regex": "a", "json": None}},
             Regex("a", "structured_outputs.regex"),
         ),
+        ({"guided_grammar": "g", "ebnf": ""}, Ebnf("g", "guided_grammar")),
+        ({"ebnf": "g"}, Ebnf("g", "ebnf")),
+        ({"structured_outputs": {"grammar": "g"}}, Ebnf("g", "structured_outputs.grammar")),
         ({"guided_choice": ["a", ""]}, Choice(("a", ""), "guided_choice")),
     ],
 )

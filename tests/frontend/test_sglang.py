@@ -66,7 +66,7 @@ def test_numpy_values_and_sets_are_accepted():
         ({"text": ["a", "b"], "sampling_params": [{}] * 3}, "sampling_params: has 3 entries"),
         ({"text": "a", "sampling_params": {"max_new_token": 1}}, "did you mean max_new_tokens"),
         ({"text": "a", "sampling_params": {"mirostat": 1}}, "sampling_params.mirostat: is not"),
-        ({"text": "a", "sampling_params": {"ebnf": "x"}}, "sampling_params.ebnf: EBNF"),
+        ({"text": "a", "sampling_params": {"ebnf": 1}}, "sampling_params.ebnf: "),
         ({"text": "a", "sampling_params": {"max_new_tokens": -2}}, "params.max_new_tokens: must"),
         ({"text": ["a"] * 2, "sampling_params": [{}, {"top_p": 3}]}, r"params\[1\].top_p: must"),
     ],

@@ -4,6 +4,7 @@ import json
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
+import lark
 import pytest
 
 from tests.support.masks import people
@@ -60,6 +61,22 @@ def test_slow_grammar_does_not_stall_an_unconstrained_stream(services):
             for pod in pods:
                 pod.resume()
     assert all(len(request.result()) == 1 for request in slow)
+
+
+def test_grammar_finishes_within_the_limit_or_is_refused_with_its_place(services):
+    gateway, source = services[0], 'start: "(" sum ")"\nsum: sum "+" sum | start | /[0-9]+/'
+
+    def post(grammar):
+        body = {"model": gateway.model, "prompt": "Go", "max_tokens": 30, "n": 4, "seed": 1}
+        body |= {"structured_outputs": {"grammar": grammar}, "finish_within_limit": True}
+        return httpx.post(f"{gateway.url}/v1/completions", json=body, timeout=300).json()
+
+    for choice in post(source)["choices"]:
+        assert choice["finish_reason"] == "stop"
+        lark.Lark(source).parse(choice["text"])
+    error = post(source + " )")["error"]
+    assert error["param"] == "structured_outputs.grammar"
+    assert "line 2, column 37" in error["message"]
 
 
 def test_killing_a_pod_in_the_middle_of_a_request_changes_no_token(services):

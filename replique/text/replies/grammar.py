@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from replique.core.constraints import Choice, Constraint, JsonSchema, Regex
+from replique.core.constraints import Choice, Constraint, Ebnf, JsonSchema, Regex
 from replique.text.replies.parser import Parse
 
-Answer = JsonSchema | Regex | Choice
+Answer = JsonSchema | Regex | Choice | Ebnf
 """A caller's constraint on the text of a reply."""
 
 ReasoningMode = Literal["separate", "hidden", "inline"]
