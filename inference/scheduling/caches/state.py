@@ -28,6 +28,8 @@ class _Held:
     """The position of the stored state, once the steps planned so far have run."""
     promised: dict[int, bytes]
     """The checkpoints that its prompt is yet to leave, by position, with their hashes."""
+    in_prompt: tuple[int, ...] = ()
+    """The checkpoints that it resumed from or promised."""
     due: bool = False
     """Whether the stored state is to be copied before it moves on."""
     in_reply: int = 0
@@ -76,6 +78,7 @@ class State(CacheGroup):
             ending = (sequence.prompt_length - _MARGIN) // self._page_size * self._page_size
             positions = (each for each in (branch, ending) if each > hit)
             held.promised = {each: self._hash(sequence, each) for each in positions}
+            held.in_prompt = (hit, *held.promised)
         if held.promised:
             self._promising[sequence.number] = held
 
@@ -110,6 +113,9 @@ class State(CacheGroup):
         self._promising.pop(sequence.number, None)
         if held.due and held.folded <= len(sequence.tokens):
             self._publish(held.blocks, self._hash(sequence, held.folded))
+        # Pages start to age only now, and they are of no use without a checkpoint.
+        for position in filter(None, (held.in_reply, *held.in_prompt)):
+            self._pool.touch(self._find(sequence, position))
         self._pool.release(held.blocks)
 
     def _next_checkpoint(self, sequence: Sequence, held: _Held) -> int:
@@ -119,9 +125,8 @@ class State(CacheGroup):
         if ahead := [each for each in held.promised if each > held.folded]:
             return min(ahead)
         # Of a reply that is already known, as after a preemption, only the end is worth one.
-        passed = max(
-            held.folded, sequence.prompt_length, len(sequence.tokens) - _REPLY_INTERVAL - _MARGIN
-        )
+        earliest = max(sequence.prompt_length, len(sequence.tokens) - _REPLY_INTERVAL) - _MARGIN
+        passed = max(held.folded, earliest)
         return passed - passed % _REPLY_INTERVAL + _REPLY_INTERVAL
 
     def _save(self, sequence: Sequence, held: _Held, plan: Plan) -> None:
