@@ -36,7 +36,8 @@ def read_model_spec(
     from transformers import AutoConfig
 
     try:
-        declared = stored.pop("quantization_config", None)
+        # Early versions of compressed-tensors wrote the second.
+        declared = stored.pop("quantization_config", None) or stored.pop("compression_config", None)
         declared = (stored.get("text_config") or {}).pop("quantization_config", None) or declared
         scheme = read_quantization(folder, declared, quantization, family.tensor_names)
         config = AutoConfig.for_model(**stored)

@@ -22,6 +22,8 @@ _KEPT_ROPE_PARAMETERS = (
 
 def apply_overrides(stored: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
     """As in vLLM, a value is replaced whole, but a nested config such as text_config is updated."""
+    if isinstance(stored.get("text_config"), dict):
+        overrides = _also_for_text_model(overrides)
     config = {**stored, **overrides}
     for key in overrides.keys() & stored.keys():
         is_nested_config = key.endswith("_config") and key != "quantization_config"
@@ -35,6 +37,18 @@ def apply_overrides(stored: Mapping[str, Any], overrides: Mapping[str, Any]) -> 
     return config
 
 
+def _also_for_text_model(overrides: Mapping[str, Any]) -> Mapping[str, Any]:
+    """A multimodal wrapper has no RoPE or layers of its own, so those mean its text model's."""
+    own = overrides.get("text_config", {})
+    passed_on = {
+        key: value
+        for key, value in overrides.items()
+        if not key.endswith("_config") and key not in ("model_type", "architectures")
+    }
+    kept = {key: value for key, value in overrides.items() if key not in _ROPE_KEYS}
+    return {**kept, "text_config": passed_on | own} if isinstance(own, dict) else overrides
+
+
 def warn_of_unknown_overrides(folder: Path, overrides: Mapping[str, Any] | None) -> None:
     """transformers silently keeps any key, so a misspelt one would go unnoticed."""
     if not overrides:
@@ -44,7 +58,8 @@ def warn_of_unknown_overrides(folder: Path, overrides: Mapping[str, Any] | None)
     stored = read_json(folder / "config.json")
     defaults = AutoConfig.for_model(overrides.get("model_type") or stored["model_type"]).to_dict()
     known = {*_ROPE_KEYS, "torch_dtype", "quantization_config", *defaults, *stored}
-    for key in sorted(overrides.keys() - known):
+    known |= {*(defaults.get("text_config") or ()), *(stored.get("text_config") or ())}
+    for key in sorted({*overrides, *(overrides.get("text_config") or ())} - known):
         logger.warning(
             "The override of %s has no effect: this model's config has no such key.", key
         )

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from replique.errors import StartupError
 from replique.inference.models.family import Builder, Config, Family, block_name
 from replique.inference.models.files import TensorNames
 from replique.inference.models.layers.delta_net import DeltaNet
@@ -9,8 +10,9 @@ from replique.inference.models.layers.layer import Layer
 from replique.inference.models.spec import Architecture
 
 NAMES = TensorNames(
-    renamed=(("model.language_model.", "model."),),
-    unused=("model.visual.", "visual.", "mtp."),
+    # Some versions of transformers save a fine-tuned model with the wrapper's prefix repeated.
+    renamed=(("model.language_model.", "model."),) * 3,
+    unused=("model.visual.", "model.language_model.visual.", "visual.", "mtp."),
 )
 
 
@@ -18,6 +20,8 @@ def decoder(outer: Config, feed_forward: Callable[[Builder, Config, int], Layer]
     """Shared with qwen3_5_moe.py. `outer` is the multimodal wrapper's config, or a text model's."""
     config = outer.get_text_config()
     config.tie_word_embeddings |= outer.tie_word_embeddings
+    if (gate := getattr(config, "output_gate_type", None)) not in (None, "silu", "swish"):
+        raise StartupError(f"The output_gate_type {gate!r} is not supported; only silu is.")
     # Its mRoPE has three positions for a token. In text they are equal, which is plain RoPE.
     make = Builder(config, zero_centered=True, partial_rotary=True)
 

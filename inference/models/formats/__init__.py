@@ -16,13 +16,14 @@ _PARSERS: dict[str, Callable[[dict[str, Any], TensorNames], WeightFormat]] = {
     "gptq": Gptq.parse,
     "awq": Awq.parse,
     "fp8": Fp8.parse,
+    "fbgemm_fp8": Fp8.parse,
     "compressed-tensors": Fp8.parse_compressed,
 }
 # Other servers name a kernel where we need only the file format.
 _ALIASES = {
     "gptq": ("gptq", "gptq_marlin", "gptq_bitblas", "marlin", "moe_wna16"),
     "awq": ("awq", "awq_marlin", "marlin", "moe_wna16"),
-    "fp8": ("fp8", "w8a8_fp8", "compressed-tensors"),
+    "fp8": ("fp8", "w8a8_fp8", "fbgemm_fp8", "compressed-tensors"),
 }
 
 

@@ -11,7 +11,9 @@ Despite the first name, every scale multiplies.
 import logging
 import math
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import combinations
 from typing import Any, Literal
 
 import torch
@@ -30,17 +32,19 @@ _HOST = torch.device("cpu")
 _RANDOM_CODES_DEVIATION = 128.0
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Fp8:
     strategy: Literal["block", "channel", "tensor"]
     activations: Literal["dynamic", "static", "unquantized"]
     ignored: tuple[str, ...] = ()
-    """Patterns of the layers that were left in floats."""
+    """Modules that were left in floats, with all below them. A name may be any part of a path."""
+    ignored_patterns: tuple[str, ...] = ()
+    """The same as regexes."""
     method: str = "fp8"
 
     @classmethod
     def parse(cls, settings: dict[str, Any], names: TensorNames) -> "Fp8":
-        """`quant_method: fp8`, as Qwen and DeepSeek publish it."""
+        """`quant_method: fp8`, as Qwen and DeepSeek publish it, and Meta's `fbgemm_fp8`."""
         block, kind = settings.get("weight_block_size"), setting(settings, "fmt", default="e4m3")
         scheme = str(setting(settings, "activation_scheme", default="dynamic")).lower()
         if kind != "e4m3" or scheme not in ("dynamic", "static"):
@@ -52,7 +56,7 @@ class Fp8:
             settings, "modules_to_not_convert", "ignored_layers", "ignore", default=()
         )
         activations: Any = scheme
-        return cls("block" if block else "tensor", activations, _patterns(skipped, names))
+        return cls("block" if block else "tensor", activations, *_ignored(skipped, names))
 
     @classmethod
     def parse_compressed(cls, settings: dict[str, Any], names: TensorNames) -> "Fp8":
@@ -69,10 +73,15 @@ class Fp8:
             logger.warning(
                 "The checkpoint's KV cache scales are unused: the cache is not quantised."
             )
-        return cls(*schemes.pop(), _patterns(settings.get("ignore") or (), names))
+        return cls(*schemes.pop(), *_ignored(settings.get("ignore") or (), names))
 
     def covers(self, linear: Linear) -> bool:
-        return not any(re.match(pattern, linear.name) for pattern in self.ignored)
+        # By lookup: a model with experts has 100,000 layers, and its config lists hundreds.
+        parts = linear.name.split(".")
+        runs = (".".join(parts[a:b]) for a, b in combinations(range(len(parts) + 1), 2))
+        return self._ignored_set.isdisjoint(runs) and not any(
+            pattern.match(linear.name) for pattern in self._ignored_regexes
+        )
 
     def holds(self, files: TensorFiles, linear: Linear) -> bool:
         name, _, _ = linear.stored_in(files, slice(0, 0))
@@ -84,12 +93,13 @@ class Fp8:
     def read(self, reader: Reader, linear: Linear, rows: slice) -> Fp8Weight:
         name, shape, index = linear.stored_in(reader.files, rows)
         codes = reader.files.read(name, shape, torch.float8_e4m3fn, reader.device, index)
-        scales = self._read_scales(reader.files, name, shape, index[:-1]).to(reader.device)
+        stored = self._as_stored(reader.files, name, shape)
+        scales = stored._read_scales(reader.files, name, shape, index[:-1]).to(reader.device)
         if self.activations == "static":
             _check_input_scale(reader.files, name, shape)
         stored_rows = index[-1]
         assert isinstance(stored_rows, slice)
-        return self._weight(codes.view(torch.uint8), scales, stored_rows)
+        return stored._weight(codes.view(torch.uint8), scales, stored_rows)
 
     def random(self, draw: RandomTensors, linear: Linear, rows: slice, product: str) -> Fp8Weight:
         values = draw.floats(linear.name, linear.shape, Random(_RANDOM_CODES_DEVIATION), (rows,))
@@ -100,6 +110,25 @@ class Fp8:
         )
         return self._weight(values.to(torch.float8_e4m3fn).view(torch.uint8), scales, rows)
 
+    @cached_property
+    def _ignored_set(self) -> frozenset[str]:
+        return frozenset(self.ignored)
+
+    @cached_property
+    def _ignored_regexes(self) -> list[re.Pattern[str]]:
+        return [re.compile(each) for each in self.ignored_patterns]
+
+    def _as_stored(self, files: TensorFiles, weight: str, shape: tuple[int, ...]) -> "Fp8":
+        """Without blocks, `quant_method: fp8` does not say whether each output has a scale."""
+        if self.strategy != "tensor":
+            return self
+        count = math.prod(files.shape(self._scales_name(files, weight)))
+        return replace(self, strategy="channel") if count == math.prod(shape[:-1]) else self
+
+    def _scales_name(self, files: TensorFiles, weight: str) -> str:
+        names = [f"{weight}_scale_inv", f"{weight}_scale"][:: 1 if self.strategy == "block" else -1]
+        return next((each for each in names if each in files), names[0])
+
     def _scales_shape(self, outputs: int, inputs: int) -> tuple[int, int]:
         if self.strategy == "block":
             return -(-outputs // FP8_BLOCK), -(-inputs // FP8_BLOCK)
@@ -109,9 +138,7 @@ class Fp8:
         self, files: TensorFiles, weight: str, shape: tuple[int, ...], expert: Index
     ) -> Tensor:
         """Of all the layer's outputs."""
-        names = [f"{weight}_scale_inv", f"{weight}_scale"][:: 1 if self.strategy == "block" else -1]
-        name = next((each for each in names if each in files), names[0])
-        own = self._scales_shape(*shape[-2:])
+        name, own = self._scales_name(files, weight), self._scales_shape(*shape[-2:])
         expected, stored = (*shape[:-2], *own), files.shape(name)
         # Quantisers differ on whether they keep axes of length 1.
         if [size for size in stored if size != 1] == [size for size in expected if size != 1]:
@@ -164,12 +191,18 @@ def _check_input_scale(files: TensorFiles, weight: str, shape: tuple[int, ...]) 
         files.check_shape(name, shape[:-2])
 
 
-def _patterns(modules: Any, names: TensorNames) -> tuple[str, ...]:
-    """A name stands for that module and all below it, in any layer. `re:` starts a regex."""
-    patterns = (
-        each.removeprefix("re:")
-        if each.startswith("re:")
-        else rf"(.*\.)?{re.escape(names.canonical(each))}(\.|$)"
-        for each in modules
-    )
-    return tuple(sorted(set(patterns)))
+def _ignored(modules: Any, names: TensorNames) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """Names and regexes, as layers spell them. A regex starts with `re:` or has a `*`."""
+    plain, patterns = set(), set()
+    for module in map(names.canonical, modules):
+        if not module.startswith("re:") and "*" not in module:
+            plain.add(module.strip("."))
+            continue
+        for stored, replacement in names.renamed:
+            module = module.replace(re.escape(stored), re.escape(replacement))
+        # A glob may start with a star, which a regex cannot.
+        pattern = (
+            module.removeprefix("re:") if module.startswith("re:") else f".*{module.lstrip('*')}"
+        )
+        patterns.add(re.compile(pattern).pattern)  # A bad one fails while the config is read.
+    return tuple(sorted(plain)), tuple(sorted(patterns))

@@ -38,6 +38,7 @@ VARIANTS = {
         "mixtral",
         {"strategy": "tensor", "inputs": "static", "skipped": ["moe.gate"]},
     ),
+    "channels, fused experts": ("qwen3.5 fused experts", {"strategy": "channel"}),
     "one part left in floats": ("qwen2", {"skipped": ["k_proj"]}),
     "compressed blocks": ("qwen2", COMPRESSED),
     "compressed channels": ("qwen3.5 experts", {"strategy": "channel", **COMPRESSED}),
@@ -138,11 +139,20 @@ def compressed(**weights):
         (compressed(num_bits=4), "float4"),
         (compressed(strategy="group"), "each group"),
         (compressed() | {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparsity"),
+        (compressed() | {"ignore": ["re:mlp.(gate"]}, "config.json is invalid"),
     ],
 )
 def test_another_kind_is_refused_by_name(tmp_path, declared, message):
     with pytest.raises(StartupError, match=message):
         read_model_spec(write_shape("llama-3.1-8b", tmp_path, quantization_config=declared))
+
+
+def test_compressed_tensors_settings_are_read_under_their_first_name(tmp_path):
+    old, new = (
+        read_model_spec(write_shape("llama-3.1-8b", tmp_path, **{key: compressed()})).quantization
+        for key in ("compression_config", "quantization_config")
+    )
+    assert old == new is not None
 
 
 @pytest.mark.parametrize(
@@ -154,6 +164,9 @@ def test_another_kind_is_refused_by_name(tmp_path, declared, message):
             "ignored_layers": [f"layers.1.mlp.{each}_proj" for each in ("gate", "up", "down")],
         },
         compressed(strategy="tensor") | {"ignore": [r"re:.*layers\.1\.mlp\..*"]},
+        compressed(strategy="tensor") | {"ignore": [r"re:model\.language_model\.layers\.1\.mlp"]},
+        {"quant_method": "fp8", "modules_to_not_convert": ["*layers.1.mlp.*"]},
+        {"quant_method": "fbgemm_fp8", "modules_to_not_convert": ["model.layers.1.mlp."]},
     ],
 )
 def test_ignored_layers_count_as_floats(tmp_path, declared):

@@ -55,6 +55,29 @@ def test_nested_config_is_updated_and_any_other_value_replaced():
     }
 
 
+@pytest.fixture
+def wrapped(tmp_path):
+    rope = {"rope_type": "default", "rope_theta": 1e7, "partial_rotary_factor": 0.25}
+    config = {"model_type": "qwen3_5", "text_config": {"rope_parameters": rope}}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    return tmp_path
+
+
+@pytest.mark.parametrize("overrides", [{"rope_scaling": YARN}, {"num_hidden_layers": 4}])
+def test_a_wrappers_overrides_reach_its_text_model(wrapped, overrides):
+    outer, inner, plain = (
+        read_model_spec(wrapped, overrides=each).layers
+        for each in (overrides, {"text_config": overrides}, None)
+    )
+    assert outer == inner != plain
+
+
+def test_a_key_that_a_wrappers_text_model_lacks_gets_a_warning(wrapped, caplog):
+    warn_of_unknown_overrides(wrapped, {"head_dim": 8, "text_config": {"head_dims": 8}})
+    (warning,) = caplog.messages
+    assert "head_dims has no effect" in warning
+
+
 @pytest.mark.parametrize("overrides", [{"hidden_size": "wide"}, {"rope_scaling": "yarn"}])
 def test_wrong_override_names_the_flag(read, overrides):
     with pytest.raises(StartupError, match="--hf-overrides"):

@@ -72,6 +72,23 @@ def test_vision_and_mtp_tensors_are_neither_read_nor_fingerprinted(tmp_path):
     assert logits_of(load(tmp_path), random_tokens(5)).equal(expected)
 
 
+def test_a_fine_tune_that_was_saved_with_a_repeated_prefix_loads(tmp_path):
+    path = save_qwen3_5(tmp_path, wrapped=True) / "model.safetensors"
+    expected = logits_of(load(tmp_path), random_tokens(5))
+    tensors = {
+        name.replace("language_model.", "language_model." * 3): each.clone()
+        for name, each in load_file(path).items()
+    }
+    save_file(tensors, path)
+    assert logits_of(load(tmp_path), random_tokens(5)).equal(expected)
+
+
+def test_another_gate_after_the_delta_rule_is_refused(tmp_path):
+    read_model_spec(write_shape("qwen3.5-9b", tmp_path, output_gate_type="swish"))
+    with pytest.raises(StartupError, match="output_gate_type 'sigmoid'"):
+        read_model_spec(write_shape("qwen3.5-9b", tmp_path, output_gate_type="sigmoid"))
+
+
 def test_the_end_token_may_be_in_the_text_config_alone(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps({"text_config": {"eos_token_id": 7}}))
     assert configured_eos_token_ids(tmp_path) == (7,)
