@@ -6,7 +6,7 @@ from pydantic import AliasChoices, Field, PlainValidator, model_validator
 from pydantic_core import from_json
 
 from replique.errors import RequestError
-from replique.frontend.fields import Fields, Text
+from replique.frontend.fields import Fields, Text, join_path
 from replique.text.template import Message
 
 MAX_MESSAGES = 32_768
@@ -14,6 +14,17 @@ MAX_CALLS_IN_A_MESSAGE = 1024
 
 _TEXT_KEYS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
 _REASONING_PARTS = ("reasoning", "thinking", "redacted_thinking")
+_MEDIA_KEYS = (
+    "image",
+    "images",
+    "image_url",
+    "image_pil",
+    "image_embeds",
+    "audio_url",
+    "video_url",
+)
+"""vLLM takes these in a part with no type, and Ollama's clients put `images` in a message."""
+_ONLY_TEXT = "is not supported: no images, audio or files, only text"
 _ROLES = {"developer": "system", "function": "tool", "ipython": "tool"}
 
 
@@ -29,6 +40,12 @@ def _content_text(content: Any) -> str:
     )
 
 
+def _refuse_media(value: dict[str, Any], path: str) -> None:
+    for key in _MEDIA_KEYS:
+        if value.get(key):
+            raise RequestError(join_path(path, key), _ONLY_TEXT)
+
+
 def _part_text(part: Any, path: str) -> str:
     if isinstance(part, str):
         return part
@@ -37,9 +54,8 @@ def _part_text(part: Any, path: str) -> str:
     kind = part.get("type", "text")
     key = _TEXT_KEYS.get(kind) if isinstance(kind, str) else None
     if key is None:
-        raise RequestError(
-            f"{path}.type", f"{kind!r:.40} is not supported: no images, audio or files, only text"
-        )
+        raise RequestError(f"{path}.type", f"{kind!r:.40} {_ONLY_TEXT}")
+    _refuse_media(part, path)
     if not isinstance(part.get(key), str):
         raise RequestError(f"{path}.{key}", "must be a string")
     return part[key]
@@ -104,6 +120,13 @@ class ChatMessage(Fields):
     )
     function_call: CalledFunction | None = None
     tool_call_id: Text | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _only_text(cls, value: Any) -> Any:
+        if isinstance(value, dict):
+            _refuse_media(value, "")
+        return value
 
     @model_validator(mode="before")
     @classmethod
