@@ -108,10 +108,11 @@ def _write(constraint: Constraint, message: messages.Constraint, depth: int) -> 
         case Choice(options, field):
             message.choice.options.extend([_text(field, option) for option in options])
             message.choice.field = field
-        case Ebnf(source, field, as_json_string):
+        case Ebnf(source, field, as_json_string, closing_tag):
             message.ebnf.source = _text(field, source)
             message.ebnf.field = field
             message.ebnf.as_json_string = as_json_string
+            message.ebnf.closing_tag = closing_tag
         case ControlToken(token_id):
             message.control_token = _unsigned("control_token", token_id)
         case Concat(parts) | Either(parts):
@@ -155,7 +156,7 @@ def _read(message: messages.Constraint, depth: int) -> Constraint:
             return Choice(tuple(message.choice.options), _field(message.choice, "choice"))
         case "ebnf":
             ebnf = message.ebnf
-            return Ebnf(ebnf.source, _field(ebnf, "grammar"), ebnf.as_json_string)
+            return Ebnf(ebnf.source, _field(ebnf, "grammar"), ebnf.as_json_string, ebnf.closing_tag)
         case "control_token":
             return ControlToken(message.control_token)
         case "concat":

@@ -126,14 +126,16 @@ class Choice(_message.Message):
     def __init__(self, options: _Optional[_Iterable[str]] = ..., field: _Optional[str] = ...) -> None: ...
 
 class Ebnf(_message.Message):
-    __slots__ = ("source", "field", "as_json_string")
+    __slots__ = ("source", "field", "as_json_string", "closing_tag")
     SOURCE_FIELD_NUMBER: _ClassVar[int]
     FIELD_FIELD_NUMBER: _ClassVar[int]
     AS_JSON_STRING_FIELD_NUMBER: _ClassVar[int]
+    CLOSING_TAG_FIELD_NUMBER: _ClassVar[int]
     source: str
     field: str
     as_json_string: bool
-    def __init__(self, source: _Optional[str] = ..., field: _Optional[str] = ..., as_json_string: _Optional[bool] = ...) -> None: ...
+    closing_tag: str
+    def __init__(self, source: _Optional[str] = ..., field: _Optional[str] = ..., as_json_string: _Optional[bool] = ..., closing_tag: _Optional[str] = ...) -> None: ...
 
 class FreeText(_message.Message):
     __slots__ = ("text", "control_token", "then")

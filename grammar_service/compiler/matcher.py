@@ -179,6 +179,9 @@ class Matcher:
             token_sets.append(trie.eos_nodes)
         narrowed = union_of(trie, token_sets)
         narrowed.flags.writeable = False
+        if self._distances[id(self._stacks)][0] and not narrowed.any():
+            # Distances do not know that a grammar's text cannot hold its closing tag.
+            raise Refusal("has no ending that fits in the tokens that are left")
         self._is_steered = not np.array_equal(narrowed, words)
         return narrowed
 

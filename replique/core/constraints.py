@@ -56,6 +56,8 @@ class Ebnf:
     field: str = "grammar"
     as_json_string: bool = False
     """Write the text as `json.dumps` would with `ensure_ascii=False`: quoted and escaped."""
+    closing_tag: str = ""
+    """Where it is not quoted, a tag that ends the text, and so cannot be in it."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -46,7 +46,7 @@ def nested(depth):
         JsonSchema("{}", relax=True),
         Regex(""),
         Choice(()),
-        Ebnf('root ::= "é"'),
+        Ebnf('root ::= "é"', closing_tag="</a>"),
         Ebnf("", "tools[0].format.definition", as_json_string=True),
         ControlToken(0),
         Concat(()),

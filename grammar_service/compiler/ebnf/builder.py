@@ -14,6 +14,7 @@ from replique.grammar_service.compiler.ebnf.patterns import check_length
 from replique.grammar_service.compiler.ebnf.reader import line_and_column
 from replique.grammar_service.compiler.ebnf.rule import ContextFree
 from replique.grammar_service.compiler.ebnf.stacks import Stacks
+from replique.grammar_service.compiler.ebnf.tagged import WithoutTag
 from replique.grammar_service.compiler.frames.factory import RuleFactory
 from replique.grammar_service.compiler.frames.rule import Concatenation, Symbol, Terminal
 from replique.grammar_service.compiler.tokens.encoding import CANONICAL, ESCAPED, RAW
@@ -36,7 +37,7 @@ def build_grammar(constraint: Ebnf, factory: RuleFactory, is_last: bool) -> Symb
     before = factory.meter.spent
     try:
         definitions = _read(source, factory.meter, factory.lexicon.limits.depth)
-        symbol = _build(definitions, factory, is_quoted, is_last and not is_quoted)
+        symbol = _build(definitions, factory, constraint, is_last and not is_quoted)
     except SourceError as error:
         raise Refusal(f"{line_and_column(source, error.offset)}: {error}") from None
     factory.size += _STEP_BYTES * (factory.meter.spent - before)
@@ -51,13 +52,14 @@ def _read(source: str, meter: Meter, max_depth: int) -> Definitions:
 
 
 def _build(
-    definitions: Definitions, factory: RuleFactory, is_quoted: bool, is_last: bool
+    definitions: Definitions, factory: RuleFactory, constraint: Ebnf, is_last: bool
 ) -> Symbol:
+    is_quoted, tag = constraint.as_json_string, constraint.closing_tag.encode()
     meter, make = factory.meter, TerminalFactory(factory, ESCAPED if is_quoted else RAW)
     quotes = [Terminal(factory.lexicon.quote)] if is_quoted else []
     bnf = Lowering(definitions, make).lower()
     whole = bnf.terminals.get(bnf.start)
-    if whole and not definitions.ignored and not make.words(whole):
+    if whole and not definitions.ignored and not tag and not make.words(whole):
         # The grammar is regular, so it needs no parser. A JSON string reads its own last quote.
         lexeme = factory.lexeme(make.spec(whole, CANONICAL if is_quoted else RAW, None, is_last))
         if (position := lexeme.begin()) is None:
@@ -73,4 +75,6 @@ def _build(
     followed_by = _QUOTE if is_quoted else _NOT_TEXT if is_last else _ANY_BYTE
     tables = Tables(factory.lexicon.scope(), lexer, corners, stacks, followed_by)
     rule = factory.make(ContextFree, tables, stacks.whole(corners.start, meter))
-    return factory.make(Concatenation, [*quotes, rule, *quotes]) if is_quoted else rule
+    if is_quoted:
+        return factory.make(Concatenation, [*quotes, rule, *quotes])
+    return factory.make(WithoutTag, rule, tag) if tag else rule

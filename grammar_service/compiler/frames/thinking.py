@@ -6,13 +6,12 @@ No automaton runs over the trie. A mask is every token, less those that go on pa
 from collections.abc import Sequence
 
 import numpy as np
-from numpy.typing import NDArray
 
 from replique.grammar_service.compiler.frames.literals import Literals, Position
 from replique.grammar_service.compiler.frames.rule import Continuations, Frame, Rule, Scope, Symbol
+from replique.grammar_service.compiler.tokens.markers import begun_length, descendants, marker_ends
 from replique.grammar_service.compiler.tokens.sets import TokenSet, token_set_of
 from replique.grammar_service.compiler.tokens.trie import EOS, Int32Array, Nodes, Trie, pack, unpack
-from replique.grammar_service.compiler.work import checkpoint
 
 SHORTEST_MARKER = 3
 """In bytes. A shorter one could be found in the bytes that stand for a control token."""
@@ -55,9 +54,7 @@ class AnyTokens(Rule, Symbol):
             return [((), seen[start + len(marker) :])]
         # The bytes that stand for a control token match whole or not at all.
         shortest = len(text) if text[0] >= _FIRST_NON_TEXT_BYTE else 1
-        lengths = range(len(marker) - 1, shortest - 1, -1)
-        matched = next((length for length in lengths if seen.endswith(marker[:length])), 0)
-        return [(((self, matched),), b"")]
+        return [(((self, begun_length(marker, seen, shortest)),), b"")]
 
     def scan(self, matched: int, frontier: Nodes) -> tuple[Sequence[TokenSet], Continuations]:
         trie, key = self.scope.trie, (self._marker, matched, frontier, self._ending is None)
@@ -81,32 +78,13 @@ class AnyTokens(Rule, Symbol):
 
     def _walk(self, trie: Trie, matched: int, frontier: Nodes) -> tuple[TokenSet, Nodes]:
         """The tokens that end by the end of the marker, and the nodes at which it ends."""
-        marker = self._marker
-        is_allowed = _descendants(trie, unpack(frontier))
-        exits: set[int] = set()
-        if marker:
-            begun = [
-                size for size in range(matched + 1) if marker[:matched].endswith(marker[:size])
-            ]
-            for size in begun:
-                exits.update(node for node, _ in trie.follow([marker[size:]], 0, frontier)[1])
-            checkpoint()
-            inner = np.flatnonzero(is_allowed & (trie.labels == marker[0])).astype(np.int32)
-            exits.update(node for node, _ in trie.follow([marker[1:]], 0, inner.tobytes())[1])
-            is_allowed &= ~_descendants(trie, sorted(exits))
+        is_allowed = descendants(trie, unpack(frontier))
+        exits: list[int] = []
+        if self._marker:
+            exits = marker_ends(trie, self._marker, matched, frontier, is_allowed)
+            is_allowed &= ~descendants(trie, exits)
         if self._ending is None:
             is_allowed[list(unpack(trie.eos_nodes))] = False
         nodes: Int32Array = np.flatnonzero(is_allowed & (trie.tokens >= 0)).astype(np.int32)
-        onward = [node for node in sorted(exits) if is_allowed[node] and not trie.is_leaf(node)]
+        onward = [node for node in exits if is_allowed[node] and not trie.is_leaf(node)]
         return token_set_of(trie, nodes, None), pack(onward)
-
-
-def _descendants(trie: Trie, nodes: Sequence[int]) -> NDArray[np.bool_]:
-    """Marks the nodes below these. In a breadth-first trie, each level of a branch is one range."""
-    marks, first_child = np.zeros(len(trie.labels), np.bool_), trie.first_child.data
-    for node in nodes:
-        low, high = first_child[node], first_child[node + 1]
-        while low < high:
-            marks[low:high] = True
-            low, high = first_child[low], first_child[high]
-    return marks

@@ -29,7 +29,8 @@ class Gemma4(TaggedCalls):
     def _arguments(self, tool: Tool) -> Constraint:
         if tool.input_grammar is not None:
             before = self._markers.constraints(f"{{{INPUT_KEY}:{_QUOTE}")
-            return Concat((*before, tool.input_grammar, *self._markers.constraints(f"{_QUOTE}}}")))
+            text = self._markers.up_to(_QUOTE, tool.input_grammar)
+            return Concat((*before, text, *self._markers.constraints(f"{_QUOTE}}}")))
         notation = BareKeys(self._markers.pieces(_QUOTE))
         return replace(tool.arguments, notation=notation, any_key_order=True)
 

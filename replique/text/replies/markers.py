@@ -6,8 +6,17 @@ A format writes its tags as plain text and leaves the difference to this module.
 
 import re
 from collections.abc import Iterable
+from dataclasses import replace
 
-from replique.core.constraints import Choice, Concat, Constraint, ControlToken, Either, FreeText
+from replique.core.constraints import (
+    Choice,
+    Concat,
+    Constraint,
+    ControlToken,
+    Ebnf,
+    Either,
+    FreeText,
+)
 from replique.core.notation import Marker
 from replique.errors import StartupError
 from replique.text.tokenizer import Tokenizer
@@ -59,6 +68,11 @@ class Markers:
         trigger, *others = self.split(marker)
         rest = [literal(each) if isinstance(each, str) else each for each in others]
         return FreeText(trigger, Concat((*rest, then)))
+
+    def up_to(self, marker: str, grammar: Ebnf) -> Ebnf:
+        """The grammar's texts that do not hold the marker. No text holds a control token."""
+        is_text = self.scanned(marker) == marker
+        return replace(grammar, closing_tag=marker) if is_text else grammar
 
     def scanned(self, marker: str) -> str:
         """The marker as it appears in a parser's input."""

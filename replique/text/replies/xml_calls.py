@@ -35,7 +35,8 @@ class XmlCalls(TaggedCalls):
         if tool.input_grammar is not None:
             before = self._markers.constraints(self.before_key + INPUT_KEY + self.after_key)
             after = self._markers.constraints(self.value_end + self.after_value)
-            return Concat((*before, tool.input_grammar, *after))
+            text = self._markers.up_to(self.value_end, tool.input_grammar)
+            return Concat((*before, text, *after))
         tags = self.before_key, self.after_key, self.value_end, self.after_value
         before_key, after_key, value_end, after_value = map(self._markers.pieces, tags)
         listed, others = value_types(tool.arguments.source)

@@ -8,9 +8,11 @@ import re
 from unittest import mock
 
 import jsonschema
+import lark
 import pytest
 
-from replique.core.constraints import GrammarSpec
+from benchmarks.ebnf_cases import PATCH
+from replique.core.constraints import Ebnf, GrammarSpec
 from replique.errors import RequestError
 from replique.frontend import Chat
 from replique.frontend.tools import Toolbox
@@ -300,3 +302,46 @@ def test_a_tool_may_take_plain_text(family, name):
     with mock.patch.object(Chat, "toolbox", return_value=Toolbox([], choice, [])):
         got = model.write(written_by_template(model, name, [("write", {"input": patch})]))
     assert got.calls[0].text == patch
+
+
+def offering(source, required=False):
+    """Every chat has the one tool `write`, whose text follows this grammar."""
+    choice = ToolChoice([Tool.with_text_input("write", Ebnf(source), "tools[0]")], required)
+    return mock.patch.object(Chat, "toolbox", return_value=Toolbox([], choice, []))
+
+
+def text_input(model, name, text):
+    got = model.write(written_by_template(model, name, [("write", {"input": text})]))
+    return got and got.calls[0].text
+
+
+@pytest.mark.parametrize(("name", "markers"), MODELS)
+def test_a_tools_text_follows_its_grammar(family, name, markers):
+    model = family(name, markers)
+    patch = '*** Begin Patch\n*** Add File: é.py\n+"a\\n" <b>\n+\n*** End Patch'
+    with offering(PATCH):
+        for text in (patch, patch + "\n"):
+            assert text_input(model, name, text) == text
+        assert text_input(model, name, patch.replace("+", "-")) is None
+        assert text_input(model, name, patch[:-1]) is None
+    with offering(PATCH, required=True):
+        got = model.walk(random.Random(0), max_tokens=170, finish_within_limit=True)
+    assert got.finish_reason == "tool_calls"
+    lark.Lark(PATCH.replace("/(.*)/", "/.+/?")).parse(got.calls[0].text)
+
+
+@pytest.mark.parametrize(
+    ("name", "markers", "tag"),
+    [
+        ("qwen3_coder", "usual", "\n</parameter>"),
+        ("glm4_7", "usual", "</arg_value>"),
+        ("gemma4", "added", '<|"|>'),
+        ("gemma4", "split", '<|"|>'),
+    ],
+)
+def test_a_tools_text_cannot_end_before_its_grammar_does(family, name, markers, tag):
+    model = family(name, markers)
+    with offering('start: /.*/s "END"'):
+        assert text_input(model, name, f"a{tag[:-1]} END") == f"a{tag[:-1]} END"
+        assert text_input(model, name, f"a{tag} END") is None
+        assert text_input(model, name, f"{tag.strip()} END") is None

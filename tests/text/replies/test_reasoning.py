@@ -47,6 +47,7 @@ def test_reasoning_is_told_from_the_answer_however_it_is_cut(family, name, marke
         ('{"a": "x"}', ANSWER),
         ('{"a": "x"}', {**ANSWER, "tools": TOOLS}),
         ("\n a", {"regex": r"\s+a"}),
+        (" (a)", {"ebnf": 'root ::= " "? "(" root ")" | "a"'}),
     ]:
         tokens = model.encode(start + thought + end + answer)
         for output in (tokens, model.byte_by_byte(tokens)):

@@ -1,6 +1,7 @@
 """Real grammars, long outputs, composition, drafts and limits."""
 
 import gc
+import itertools
 import json
 import random
 
@@ -94,6 +95,33 @@ def test_grammar_composes_with_other_constraints(constraint, valid, invalid):
     assert [text for text in [*valid, *invalid] if accepts(matcher, text)] == valid
     for _ in walk(matcher, random.Random(0), 12):
         assert allowed(matcher) == tokens_by_trial(matcher)
+
+
+def before_tag(source, tag, finish_within=None):
+    constraint = Concat((Choice(("a",)), Ebnf(source, closing_tag=tag), Choice((tag,))))
+    return compiler().compile(GrammarSpec(constraint, finish_within))
+
+
+@pytest.mark.parametrize("source", ["start: /[ab,]+/", 'start: /[ab]/ start? | "," start'])
+@pytest.mark.parametrize("tag", ["ab", "aab", "ba,"])
+def test_text_holds_no_closing_tag_within_or_across_terminals(source, tag):
+    judge, matcher = Judge(source), before_tag(source, tag)
+    for size in range(5):
+        for text in map("".join, itertools.product("ab,", repeat=size)):
+            is_valid = tag not in text and judge.can_parse(text)
+            assert accepts(matcher, f"a{text}{tag}") == is_valid, text
+    for seed, limit in itertools.product(range(3), (None, 9)):
+        for _ in walk(matcher := before_tag(source, tag, limit), random.Random(seed), 8):
+            assert allowed(matcher) == tokens_by_trial(matcher)
+
+
+@pytest.mark.parametrize(
+    ("source", "limit", "reason"),
+    [('start: "<b>"', None, "needs the text <b>"), ("start: /<b+>/", 8, "has no ending that fits")],
+)
+def test_output_that_can_only_go_on_with_the_closing_tag_is_refused(source, limit, reason):
+    with pytest.raises(GrammarError, match=reason):
+        accepts(before_tag(source, "<b>", limit), "a<b>")
 
 
 @pytest.mark.parametrize(
