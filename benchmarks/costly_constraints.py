@@ -4,10 +4,12 @@ import json
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from benchmarks.costly_grammars import GRAMMARS
 from replique.core.constraints import (
     Choice,
     Concat,
     Constraint,
+    Ebnf,
     Either,
     FreeText,
     JsonSchema,
@@ -251,6 +253,10 @@ def _as_regex(make: Callable[[int], str]) -> Callable[[int], Constraint]:
     return lambda n: Regex(make(n))
 
 
+def _as_grammar(make: Callable[[int], str]) -> Callable[[int], Constraint]:
+    return lambda n: Ebnf(make(n))
+
+
 FAMILIES: dict[str, Callable[[int], Constraint]] = {
     **{f"regex: {name}": _as_regex(make) for name, make in PATTERNS.items()},
     **{f"schema: {name}": _as_schema(make) for name, make in SCHEMAS.items()},
@@ -258,5 +264,6 @@ FAMILIES: dict[str, Callable[[int], Constraint]] = {
         f"tool: {name}": _as_schema(make, relax=True, any_key_order=True)
         for name, make in SCHEMAS.items()
     },
+    **{f"grammar: {name}": _as_grammar(make) for name, make in GRAMMARS.items()},
     **COMPOSITIONS,
 }
