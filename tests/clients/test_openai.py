@@ -2,8 +2,10 @@
 
 import json
 
+import lark
 import pytest
 
+from benchmarks.ebnf_cases import PATCH
 from tests.support.lamps import QUESTION, READING, Lamp
 
 USER = {"role": "user", "content": QUESTION}
@@ -72,6 +74,21 @@ def test_responses_run_a_tool_loop(client, mesh):
         **asked, input=[USER, call, result], tool_choice="none", max_output_tokens=6
     )
     assert second.output_text
+
+
+def test_custom_tool_gets_a_patch_that_its_grammar_derives(client, mesh):
+    form = {"type": "grammar", "syntax": "lark", "definition": PATCH}
+    asked = {
+        "model": mesh.model,
+        "input": "Delete a.txt.",
+        "tools": [{"type": "custom", "name": "apply_patch", "format": form}],
+        "tool_choice": {"type": "custom", "name": "apply_patch"},
+        "max_output_tokens": 100,
+        "extra_body": {"seed": 1, "finish_within_limit": True},
+    }
+    (call,) = client.responses.create(**asked).output
+    assert call.type == "custom_tool_call"
+    lark.Lark(PATCH.replace("/(.*)/", "/.+/?")).parse(call.input)
 
 
 @pytest.mark.parametrize("mode", ["TOOLS", "JSON_SCHEMA", "RESPONSES_TOOLS"])
