@@ -184,7 +184,10 @@ def _custom(custom: _Custom, path: str) -> OfferedTool:
         grammar = (Regex if form.syntax == "regex" else Ebnf)(form.definition, field)
         # Codex describes its patches nowhere else.
         what = "regex" if form.syntax == "regex" else "Lark grammar"
-        described = f"Text that matches this {what}:\n{form.definition}"
+        shown = form.definition
+        if form.syntax == "lark":  # A model would copy the line ends of a file saved on Windows.
+            shown = shown.removeprefix("\ufeff").replace("\r\n", "\n")
+        described = f"Text that matches this {what}:\n{shown}"
         parameters["properties"][INPUT_KEY]["description"] = described
     definition = {"name": custom.name, "description": custom.description, "parameters": parameters}
     given = {key: value for key, value in definition.items() if value is not None}

@@ -96,6 +96,15 @@ def test_items_bring_more_tools(http, stream, kind):
     assert smol_tokenizer().decode(stream.requests[0].prompt_ids).count("Does add.") == 1
 
 
+def test_the_prompt_shows_a_grammar_however_it_was_saved():
+    def showing(source):
+        form = {"type": "grammar", "syntax": "lark", "definition": source}
+        return prompt(tools=[NOTE | {"format": form}])
+
+    assert "start: N\\nN: /1/" in showing("start: N\nN: /1/")
+    assert showing("\ufeffstart: N\r\nN: /1/") == showing("start: N\nN: /1/")
+
+
 def test_a_message_between_agents_is_a_users():
     note = {"type": "agent_message", "author": "/root", "content": [{"text": "Go"}]}
     assert prompt(input=[note]) == prompt(input="From /root:\nGo")

@@ -17,16 +17,17 @@ from replique.grammar_service.compiler.work import Refusal
 
 _START = "root"
 
-_NAME = re.compile(r"[\w-]++", re.ASCII)
-_HEAD = re.compile(rf"({_NAME.pattern})\s*+::=", re.ASCII)
-_FIRST_HEAD = re.compile(rf"(?:\s++|(?:#|//)[^\n]*+)*+{_HEAD.pattern}")
-_BLANKS = re.compile(r"\s++|#[^\n]*+")
+_NAME = re.compile(r"[A-Za-z0-9_-]++")
+_HEAD = re.compile(rf"({_NAME.pattern})\s*+::=")
+_FIRST_HEAD = re.compile(rf"(?:\s++|(?:#|//)[^\r\n]*+)*+{_HEAD.pattern}")
+_BLANKS = re.compile(r"\s++|#[^\r\n]*+")
 _PLAIN_TEXT = re.compile(r'[^"\\]++')
 _HEX = re.compile(r"x[0-9a-fA-F]{2}|u[0-9a-fA-F]{4}|U[0-9a-fA-F]{8}")
 _ESCAPES = dict(zip("abefnrtv0", "\a\b\x1b\f\n\r\t\v\0", strict=True))
 _UNSUPPORTED = {
     re.compile(r"!?<[^<>\s]{1,100}>"): "a token such as <think> or <[7]> is not supported; "
     "write its text in quotes",
+    re.compile("'"): "a string takes double quotes",
     re.compile(r"\(="): "a lookahead assertion is not supported; drop it",
     re.compile(r"(TagDispatch|Token|ExcludeToken|TokenTagDispatch)\("): "XGrammar's macros, "
     "such as TagDispatch, are not supported",

@@ -17,9 +17,9 @@ from replique.grammar_service.compiler.ebnf.expressions import (
 )
 from replique.grammar_service.compiler.ebnf.reader import Reader, check_depth
 
-_BLANKS = re.compile(r"[^\S\n]++|(?:#|//)[^\n]*+|\\[^\S\n]*+\n")
+_BLANKS = re.compile(r"[^\S\r\n]++|(?:#|//)[^\r\n]*+|\\[^\S\r\n]*+(?:\r\n?|\n)")
 _BLANKS_IN_GROUP = re.compile(rf"\s++|{_BLANKS.pattern}")
-_LINE_BREAKS = re.compile(r"\n\s*+")
+_LINE_BREAKS = re.compile(r"[\r\n]\s*+")
 _NAME = re.compile(r"_*+[A-Za-z](?:\w|-(?!>))*+", re.ASCII)
 _MODIFIERS = re.compile(r"[!?]{1,2}")
 _PRIORITY = re.compile(r"\.[ \t]*+[+-]?[0-9]++")

@@ -15,12 +15,14 @@ from replique.grammar_service.compiler.work import LimitExceeded, Meter
 
 _OPERATORS = {"*": (0, None), "+": (1, None), "?": (0, 1)}
 _BRACED_COUNTS = re.compile(r"\{\s*+([0-9]*+)\s*+(,?)\s*+([0-9]*+)\s*+\}")
+_ENDS = {"": "the end of the grammar", **dict.fromkeys("\r\n", "the end of the line")}
 _MAX_COUNT_DIGITS = 10
 _CHARACTERS_PER_STEP = 64
 
 
 def line_and_column(source: str, offset: int) -> str:
-    line, column = source.count("\n", 0, offset) + 1, offset - source.rfind("\n", 0, offset)
+    before = source[:offset].replace("\r\n", "\n").replace("\r", "\n")
+    line, column = before.count("\n") + 1, len(before) - before.rfind("\n")
     return f"line {line}, column {column}"
 
 
@@ -118,14 +120,13 @@ class Reader:
     def move_to(self, end: int) -> None:
         self.meter.spend(2 + (end - self.position) // _CHARACTERS_PER_STEP)
         while blank := self.blanks().match(self.source, end):
-            self.meter.spend(blank[0].count("\n") > 0)
+            self.meter.spend("\n" in blank[0] or "\r" in blank[0])
             end = blank.end()
         self.position = end
 
     def expected(self, what: str) -> NoReturn:
         found = self.peek()
-        shown = {"": "the end of the grammar", "\n": "the end of the line"}.get(found, repr(found))
-        self.fail(f"expected {what}, found {shown}")
+        self.fail(f"expected {what}, found {_ENDS.get(found, repr(found))}")
 
     def fail(self, reason: str, offset: int | None = None) -> NoReturn:
         raise SourceError(self.position if offset is None else offset, reason)

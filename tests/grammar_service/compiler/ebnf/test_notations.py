@@ -92,11 +92,21 @@ def test_grammar_matches(source, valid, invalid):
     check(source, valid, invalid)
 
 
+@pytest.mark.parametrize("line_end", ["\r\n", "\r"])
 @pytest.mark.parametrize(
-    "source", ['start: a\n  | "b" # c\na: "a"\n', 'root ::= "a" |\n "b" # c\n']
+    "source",
+    ['# c\nstart: a # c\n  | \\\n "b"\na: "a"\n', '# c\nroot\xa0::= a # c\n  |\n "b"\na ::= "a"\n'],
 )
-def test_file_saved_on_windows_means_the_same(source):
-    check("\ufeff" + source.replace("\n", "\r\n"), ["a", "b"], ["", "a\r"])
+def test_file_means_the_same_however_it_was_saved(source, line_end):
+    saved = "\ufeff" + source.replace("\n", line_end)
+    check(saved, ["a", "b"], ["", "a\r"])
+    with pytest.raises(GrammarError, match="line 6, column 2: expected"):
+        compiler().grammar(saved + " )")
+
+
+def test_line_break_inside_a_gbnf_class_is_taken_as_written():
+    """Python's plain strings make one of `\\r\\n`."""
+    check("root ::= [\r\n]+", ["\r", "\n"], [" "])
 
 
 @pytest.mark.parametrize("most", range(1, 10))
@@ -160,6 +170,7 @@ def test_imported_terminals_are_larks_own(alphabet, names):
         ('root ::= "a"{x}', "line 1, column 13: expected counts"),
         ("root ::= item", "line 1, column 10: item is not defined"),
         ('root ::= "a"\nroot ::= "b"', "line 2, column 1: root is defined twice"),
+        ("root ::= 'a'", "line 1, column 10: a string takes double quotes"),
         ('start ::= "a"', "has no rule named root"),
         # What cannot be enforced.
         ("%declare A\nstart: A", "line 1, column 1: %declare is not supported"),
