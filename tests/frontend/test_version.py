@@ -7,7 +7,7 @@ from replique.frontend.frontend import TEXT_VERSION
 from tests.support.scripted import ScriptedStream, smol_folder, smol_tokenizer
 from tests.support.templates import call, say, tool
 
-DIGESTS = {1: "b4ceef7f87439fbf", 2: "1f8ad93dd6770349"}
+DIGESTS = {1: "b4ceef7f87439fbf", 2: "fdea22d069fca14d"}
 
 MESSAGES = [
     say("developer", "Be brief."),

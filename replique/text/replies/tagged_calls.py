@@ -115,6 +115,9 @@ class TaggedCalls(ReplyFormat):
             opening = self._markers.constraints(self.separator + self.call_markers[0])
             another = (*opening, *self._up_to_end_of_arguments(tools), *closing)
             rest.append(Repeat(Concat(another)))
+        if self.separator:
+            # Nemotron ends its last call with it too, and must not be forced into another.
+            rest.append(self._markers.optional(self.separator))
         return [*rest, self._markers.optional(self.end_of_turn)] if self.end_of_turn else rest
 
     def _parse_calls(self, scanner: Scanner, tools: Sequence[Tool]) -> Reading[None]:

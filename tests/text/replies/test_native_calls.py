@@ -68,14 +68,14 @@ MODELS = [
 def written_by_template(model, name, calls, content=""):
     """What the template prints for a reply with these calls, after the prompt and up to its end."""
     source, asked = ChatTemplate({"default": template_source(name)}, {}), [say("user", "Go")]
-    source.special_tokens = {"bos_token": "", "eos_token": TAGS[name].ends.split()[0]}
+    ends = [model.tokenizer.decode([token]) for token in model.ends]
+    source.special_tokens = {"bos_token": "", "eos_token": ends[0]}
     made = [call("call00001", *each) for each in calls]
     reply = say("assistant", content, tool_calls=made, reasoning_content="Hm")
     prompt = source.render(asked, TOOLS)
     whole = source.render([*asked, reply], TOOLS, add_generation_prompt=False)
     assert whole.startswith(prompt)
-    ends = "|".join(map(re.escape, TAGS[name].ends.split()))
-    return model.encode(re.split(ends, whole.removeprefix(prompt))[0])
+    return model.encode(re.split("|".join(map(re.escape, ends)), whole.removeprefix(prompt))[0])
 
 
 def calls_of(completion):
@@ -198,6 +198,14 @@ def test_what_the_models_write_beside_the_templates_form(family):
     between = "<|end|><|start|>assistant"
     harmony = f"<|channel|>commentary<|message|>On it.{between}{message}{between}{message}"
     assert calls("gptoss", harmony) == [("text", "On it."), ("set", {}), ("set", {})]
+
+
+@pytest.mark.parametrize("parallel", [True, False])
+def test_the_last_call_may_end_its_line_as_nemotrons_does(family, parallel):
+    model = family("qwen3_5_think")
+    tokens = written_by_template(model, "nemotron_3_nano", CALLS[3:4])
+    assert model.tokenizer.decode(tokens).endswith("</tool_call>\n")
+    assert calls_of(model.write(tokens, tools=TOOLS, parallel_tool_calls=parallel)) == CALLS[3:4]
 
 
 def test_a_key_that_cannot_be_bare_is_quoted(family):
