@@ -59,7 +59,8 @@ _REASONING = {
     ReasoningMarkers("<think>", "</think>", "\n\n"): (
         "qwen3 qwen3-thinking qwen4 deepseek_r1 deepseek_v3 deepseek_v4 deepseek_v41 glm45 glm47 "
         "dots gigachat35 granite_thinking_parser holo2 interns1 kimi_k2 ling3 mimo minimax "
-        "minimax_m2 nanbeige nemotron_3 nemotron_v3 olmo3 poolside_v1 smollm3 step3 step3p5 step5"
+        "minimax_m2 nanbeige nano_v3 nemotron_3 nemotron_v3 olmo3 poolside_v1 smollm3 step3 "
+        "step3p5 step5"
     ),
 }
 
