@@ -44,6 +44,9 @@ class ConversationAdapter:
         both = {"content": "So", self._reasoning_key or _REASONING: "Hm"}
         self._refuses_both = bool(self._render_calls(1)) and not self._render_calls(1, **both)
         """Whether it refuses calls that come with both text and reasoning."""
+        after_result = self._render_calls(1, content="probe_said").rpartition("probe_text")[2]
+        self._text_ends_turn = self._prints_results and "probe_said" in after_result
+        """Whether, like Gemma 4's, it prints text after its calls' results and opens no reply."""
         cut_short = probe_call({"name": "probe_call", "arguments": '{"probe_key'})
         self._prints_text_arguments = "probe_key" in try_render(
             template, [probe_message("user"), cut_short, probe_message("tool")]
@@ -99,20 +102,21 @@ class ConversationAdapter:
         last_user = max(
             (at for at, each in enumerate(messages) if each["role"] == "user"), default=0
         )
-        return [
-            self._move_reasoning(message, at > last_user) if message.get(_REASONING) else message
-            for at, message in enumerate(messages)
-        ]
+        return [self._move_reasoning(each, at > last_user) for at, each in enumerate(messages)]
 
     def _move_reasoning(self, message: Message, is_in_last_turn: bool) -> Message:
         message = dict(message)
-        reasoning, content = message.pop(_REASONING), message["content"]
+        reasoning, content = message.pop(_REASONING, None), message["content"]
+        if self._reasoning_key is not None and content and "tool_calls" in message:
+            is_refused = self._refuses_both and reasoning
+            if is_in_last_turn and (is_refused or self._text_ends_turn):
+                reasoning, message["content"] = "\n\n".join(filter(None, [reasoning, content])), ""
+            elif is_refused:  # Its reasoning is no longer printed, but its text must be.
+                return message
+        if not reasoning:
+            return message
         if self._reasoning_key is not None:
-            if content and "tool_calls" in message and self._refuses_both:
-                if not is_in_last_turn:  # Its reasoning is no longer printed, but its text must be.
-                    return message
-                reasoning, content = f"{reasoning}\n\n{content}", ""
-            return {**message, "content": content, self._reasoning_key: reasoning}
+            return {**message, self._reasoning_key: reasoning}
         # Models are trained to see their reasoning only until the user speaks again.
         if is_in_last_turn and self._format.reasoning is not None:
             start, end, separator = self._format.reasoning.texts

@@ -213,6 +213,19 @@ def test_reasoning_in_the_history_reaches_the_prompt(family, name):
         assert prompt.count("said_once") == (sent["content"] == "said_once")
 
 
+@pytest.mark.parametrize("name", AROUND)
+@pytest.mark.parametrize("reasoning", [None, "Hm"])
+def test_text_beside_a_call_leaves_the_next_reply_open(family, name, reasoning):
+    def prompt(text):
+        reply = say("assistant", text, reasoning=reasoning, tool_calls=[call("a", "add", "{}")])
+        messages = [say("user", "Go"), reply, say("tool", "the_result", tool_call_id="a")]
+        return family(name).prompt(messages=messages, tools=TOOLS).split("the_result")
+
+    (before, after), (_, after_no_text) = prompt("I will add."), prompt("")
+    assert "I will add." in before
+    assert after == after_no_text
+
+
 def test_a_template_that_reads_no_reasoning_gets_the_last_turns_in_the_text(family):
     model = family("qwen3_coder", reasoning_parser="qwen3")
     turn = [say("user", "Go"), say("assistant", "So", reasoning="Hm")]
