@@ -40,10 +40,11 @@ class CompletionBuilder:
         self._seed = seed
         self._constraint = grammar.constraint
         self._free_text = grammar.allows_free_text
-        if options.finish_within_limit and self._free_text:
+        has_reasoning = isinstance(self._constraint, Thinking) and grammar.reasoning != "inline"
+        if options.finish_within_limit and self._free_text and not has_reasoning:
             raise RequestError(
                 options.field_path("finish_within_limit"),
-                "needs a JSON Schema or a forced tool call",
+                "needs a JSON Schema or a forced tool call, or reasoning that is told apart",
             )
 
     def build(self, prompts: Mapping[str, Sequence[int]]) -> list[Completion]:
@@ -85,7 +86,8 @@ class CompletionBuilder:
             request = replace(request, grammar=GrammarSpec(self._constraint, limit, budget))
         try:
             # Workers refuse min_tokens beside a grammar, but with optional calls it is emulated.
-            validate(unconstrained if self._free_text else request, self._model)
+            is_emulated = self._free_text and not options.finish_within_limit
+            validate(unconstrained if is_emulated else request, self._model)
         except RequestError as error:
             raise with_caller_field(error, options, field) from None
         return request

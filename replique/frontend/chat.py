@@ -80,20 +80,26 @@ class ChatRenderer:
         self._separates_reasoning = separates_reasoning
 
     def render(
-        self, chat: Chat, answer: Answer | None, budget: int | None, field: str
+        self,
+        chat: Chat,
+        answer: Answer | None,
+        budget: int | None,
+        field: str,
+        finish_within_limit: bool,
     ) -> RenderedChat:
         """`budget` is the request's `thinking_token_budget`."""
         check_json_texts((text for each in chat.messages for text in each.argument_texts()), field)
         toolbox = chat.toolbox()
         prompt = self._prompt(chat, toolbox, field)
+        has_budget = budget not in (None, -1)
         state = PromptState(
             prompt,
             begun=self._escape(chat.messages[-1].content) if chat.continue_final_message else "",
             reasoning=self._reasoning_mode(chat, budget),
             wants_reasoning=chat.reasoning_effort != "none",
-            has_budget=budget not in (None, -1),
+            closes_reasoning=has_budget or finish_within_limit,
         )
-        if state.has_budget and self._format.reasoning is None:
+        if has_budget and self._format.reasoning is None:
             toolbox.warnings.append("thinking_token_budget: this model is not known to think")
         grammar = self._format.grammar(toolbox.choice, answer, state)
         return RenderedChat(prompt + grammar.prefill, grammar, toolbox.warnings)

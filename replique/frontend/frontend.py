@@ -166,12 +166,13 @@ class Frontend:
         answer: Answer | None = None,
         budget: int | None = None,
         field: str = "messages",
+        finish_within_limit: bool = False,
     ) -> RenderedChat:
         if self._renderer is None:
             raise RequestError(
                 field, "this model has no chat template; send a prompt, or set --chat-template"
             )
-        return self._renderer.render(chat, answer, budget, field)
+        return self._renderer.render(chat, answer, budget, field, finish_within_limit)
 
     def generate(
         self,
@@ -191,7 +192,7 @@ class Frontend:
         self, chat: Chat, options: Options, field: str
     ) -> tuple[list[int], RenderedChat]:
         answer, budget = options.answer(options.path), options.thinking_token_budget
-        rendered = self.render_chat(chat, answer, budget, field)
+        rendered = self.render_chat(chat, answer, budget, field, options.finish_within_limit)
         self._check_text(rendered.prompt, options, field)
         special = bool(options.add_special_tokens)
         return self.tokenizer.encode_escaped(rendered.prompt, add_special_tokens=special), rendered

@@ -23,7 +23,8 @@ class PromptState:
     """The text of a last message that the reply continues."""
     reasoning: ReasoningMode = "inline"
     wants_reasoning: bool = True
-    has_budget: bool = False
+    closes_reasoning: bool = False
+    """Whether a budget or the token limit may force the end marker."""
 
 
 @dataclass(frozen=True, slots=True)

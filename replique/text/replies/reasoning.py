@@ -53,7 +53,7 @@ class Reasoning:
     def before(self, rest: ReplyGrammar, state: PromptState) -> ReplyGrammar:
         """Reasoning, and then `rest`."""
         is_open, constraint = self._is_open(state), rest.constraint
-        if constraint is not None or state.has_budget:
+        if constraint is not None or state.closes_reasoning:
             constraint = Thinking(
                 self._start_ids,
                 self._end_ids,

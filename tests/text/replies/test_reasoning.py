@@ -9,7 +9,7 @@ import pytest
 from replique.errors import RequestError, StartupError
 from replique.frontend import Frontend, FrontendConfig, Options
 from tests.support.checkpoints import write_tokenizer
-from tests.support.families import Family, parts_of, write_family
+from tests.support.families import VOCAB_SIZE, Family, parts_of, write_family
 from tests.support.scripted import ScriptedStream
 from tests.support.templates import call, say, tool
 
@@ -131,6 +131,38 @@ def test_a_limit_leaves_room_for_the_answer(family, name, markers):
             count += 1
         assert count in thoughts
         assert matcher.steered() == (budget != 100)
+
+
+@pytest.mark.parametrize("name", AROUND)
+@pytest.mark.parametrize("tools", [[], TOOLS], ids=["plain", "tools on offer"])
+def test_a_limit_leaves_room_for_free_text_too(family, name, tools):
+    model, (start, _), generator = family(name), AROUND[name], random.Random(0)
+    asked = {"tools": tools, "finish_within_limit": True, "max_tokens": 200}
+    completion, matcher = model.start(**asked)
+    opening, liked = model.encode(start), model.encode("x<|channel|>final")
+    while not completion.finish_reason:  # A model that would write "x" for ever.
+        wanted = [opening.pop(0)] if opening else [*liked, *range(VOCAB_SIZE)]
+        token = next(filter(matcher.allows, wanted))
+        matcher.advance(token)
+        model.feed(completion, token)
+    assert (completion.finish_reason, len(completion.token_ids)) == ("stop", 200)
+    assert 2 * len(completion.text) < len(completion.reasoning) < 6 * len(completion.text)
+    for _, arguments in parts_of(model.walk(generator, **asked)):
+        assert isinstance(arguments, str) or type(arguments["a"]) is int
+
+
+@pytest.mark.parametrize(
+    ("fields", "refusal"),
+    [
+        ({"reasoning_effort": "none"}, "finish_within_limit: needs"),
+        ({"separate_reasoning": False}, "finish_within_limit: needs"),
+        ({"min_tokens": 9}, "min_tokens: "),
+        ({"ignore_eos": True}, "ignore_eos: "),
+    ],
+)
+def test_free_text_is_steered_only_after_reasoning_that_is_told_apart(family, fields, refusal):
+    with pytest.raises(RequestError, match=refusal):
+        family("qwen3").start(finish_within_limit=True, **fields)
 
 
 def test_without_a_parser_plain_thinking_stays_in_the_text(family):
