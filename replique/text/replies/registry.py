@@ -88,7 +88,8 @@ def _call_format(template: ChatTemplate, named: Sequence[type[ReplyFormat]]) -> 
     source = "".join(template.sources.values())
     mentioned = (each for text, each in _BY_TEMPLATE_TEXT.items() if text in source)
     chosen = named[0] if named else next(mentioned, Hermes)
-    if "probe_call" in prompt:
+    # DeepSeek-R1's template prints calls only where there is no content at all.
+    if "probe_call" in prompt or "probe_call" in _render_call(template, as_text, content=None):
         logger.warning(
             "The chat template writes tool calls in %s. Calls will be valid, but held to the "
             "%s format, which the model may not have been trained on.",
@@ -98,8 +99,9 @@ def _call_format(template: ChatTemplate, named: Sequence[type[ReplyFormat]]) -> 
     return chosen
 
 
-def _render_call(template: ChatTemplate, call: dict[str, Any]) -> str:
-    return try_render(template, [probe_message("user"), probe_call(call), probe_message("tool")])
+def _render_call(template: ChatTemplate, call: dict[str, Any], content: str | None = "") -> str:
+    message = probe_call(call) | {"content": content}
+    return try_render(template, [probe_message("user"), message, probe_message("tool")])
 
 
 def _reasoning_markers(template: ChatTemplate, name: str | None) -> ReasoningMarkers | None:

@@ -261,7 +261,13 @@ def test_a_probe_finds_the_format_of_related_models(family, caplog, template, na
 
 
 @pytest.mark.parametrize(
-    ("template", "named"), [("lfm2_2_5_v2", None), ("deepseekv3", None), ("qwen3_coder", "hermes")]
+    ("template", "named"),
+    [
+        ("lfm2_2_5_v2", None),
+        ("deepseekv3", None),
+        ("deepseek_r1_distill", None),
+        ("qwen3_coder", "hermes"),
+    ],
 )
 def test_calls_that_match_no_format_are_reported_at_start(family, caplog, template, named):
     source = ChatTemplate({"default": template_source(template)}, {"bos_token": ""})
