@@ -45,6 +45,14 @@ def test_a_budget_is_exact_and_changes_nothing_before_it(thinker):
     assert enough == unlimited
 
 
+def test_a_limit_closes_the_reasoning_before_a_free_answer(thinker):
+    sampling = {"seed": 1, "max_new_tokens": 48, "finish_within_limit": True}
+    result = thinker.chat(user("Go"), sampling, include_reasoning=True)
+    meta = result["meta_info"]
+    assert (meta["finish_reason"]["type"], meta["steered"]) == ("stop", True)
+    assert result["reasoning"] and result["text"]
+
+
 def test_bits_do_not_depend_on_the_batch_or_on_drafts(thinker):
     asked = {**FORCED, "return_logprob": True}
     alone = thinker.chat(user("Go"), SAMPLING, **asked)
