@@ -75,7 +75,11 @@ class ArrayBuilder:
     ) -> Symbol | None:
         """None if the items are of a kind that cannot be kept apart."""
         given = [
-            each for item in items[: shape.max_count] for each in self._normalizer.shapes(item)
+            each
+            for item in items[: shape.max_count]
+            for each in self._scalars.without_contradicted_formats(
+                item, self._normalizer.shapes(item)
+            )
         ]
         is_uniform = len(items) == 1 and not shape.contains
         shapes = list(map(_listing_short_range, _assume_strings(given) if is_uniform else given))

@@ -1,10 +1,11 @@
 """OpenAPI's `discriminator`: a required key, the tag, whose value picks one arm of a union."""
 
 from collections import Counter
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from replique.grammar_service.compiler.schema.containers import with_required
-from replique.grammar_service.compiler.schema.document import Node
+from replique.grammar_service.compiler.schema.document import Document, Node, SchemaError
 from replique.grammar_service.compiler.schema.scalars import narrow
 from replique.grammar_service.compiler.schema.shapes import (
     IMPOSSIBLE,
@@ -16,6 +17,8 @@ from replique.grammar_service.compiler.schema.shapes import (
 
 if TYPE_CHECKING:
     from replique.grammar_service.compiler.schema.normalizer import Normalizer
+
+_UNIONS = ("oneOf", "anyOf")
 
 
 def tag_of(normalizer: "Normalizer", schema: Node) -> str | None:
@@ -30,7 +33,7 @@ def discriminator(
 ) -> list[Shape]:
     """The keyword itself, for a base schema that lists the tag and has no union beside it."""
     assert node.parent is not None
-    has_union = node.parent.has("oneOf") or node.parent.has("anyOf")
+    has_union = any(map(node.parent.has, _UNIONS))
     if not positive or has_union or (tag := tag_of(normalizer, node.parent)) is None:
         return shapes if positive else []
 
@@ -38,6 +41,24 @@ def discriminator(
         return [with_required(shape, [tag]) if tag in dict(shape.properties) else shape]
 
     return narrow(shapes, Objects, True, change)
+
+
+def referenced_arms(document: Document, schema: Node) -> set[Node]:
+    """Where the branches of a union with a discriminator lead."""
+    arms = set()
+    for name in _UNIONS:
+        for branch in schema[name].elements() if type(schema.value.get(name)) is list else ():
+            document.meter.spend()
+            if isinstance(branch.value, dict) and branch.has("$ref"):
+                with suppress(SchemaError):  # It is reported where the branch is applied.
+                    arms.add(document.resolve(branch["$ref"]))
+    return arms
+
+
+def without_arms(schema: Node) -> Node:
+    """What an arm inherits when it refers back to its union, as OpenAPI's subtypes do."""
+    shared = {name: value for name, value in schema.value.items() if name not in _UNIONS}
+    return schema.derived("base", shared)
 
 
 def tagged_arms(
@@ -57,6 +78,8 @@ def tagged_arms(
         if own is not None:  # The arm's own constants are enough, unless another arm has them too.
             is_shared = any(uses[value] > 1 for value in own)
             names = [name for name in names if is_shared and name in own]
+        elif not names:
+            names = _tag_defaults(arm, tag)
         normalizer.meter.spend(len(arm) * (1 + len(required) // 4 * bool(names)))
         conditions: Conditions = ()
         if names:
@@ -75,6 +98,13 @@ def _tag_values(normalizer: "Normalizer", arm: list[Objects], tag: str) -> set[o
             return None
         found |= values
     return found
+
+
+def _tag_defaults(arm: list[Objects], tag: str) -> list[str]:
+    """For an arm that has neither constants nor a name."""
+    schemas = (node.value for shape in arm for node, _ in dict(shape.properties).get(tag, ()))
+    defaults = (each.get("default") for each in schemas if isinstance(each, dict))
+    return [each for each in defaults if isinstance(each, str)][:1]
 
 
 def _mapped_names(keyword: Node, branches: list[Node]) -> list[list[str]]:

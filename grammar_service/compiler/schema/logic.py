@@ -12,6 +12,7 @@ from replique.grammar_service.compiler.schema.discriminators import (
     discriminator,
     tag_of,
     tagged_arms,
+    without_arms,
 )
 from replique.grammar_service.compiler.schema.document import Node
 from replique.grammar_service.compiler.schema.scalars import Keyword, narrow
@@ -40,7 +41,11 @@ def _satisfy_any(
 def _reference(
     normalizer: "Normalizer", node: Node, shapes: list[Shape], positive: bool
 ) -> list[Shape]:
-    return normalizer.refine(shapes, (normalizer.document.resolve(node), positive))
+    target = normalizer.document.resolve(node)
+    if normalizer.is_inside_arm_of(target):
+        normalizer.meter.spend(len(target.value) // 32)
+        target = without_arms(target)
+    return normalizer.refine(shapes, (target, positive))
 
 
 def _not(normalizer: "Normalizer", node: Node, shapes: list[Shape], positive: bool) -> list[Shape]:

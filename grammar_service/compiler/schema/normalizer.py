@@ -6,6 +6,7 @@ It starts from the shapes of all JSON values, and narrows them one keyword at a 
 from typing import Any, TypeVar
 
 from replique.grammar_service.compiler.schema import containers, logic, scalars
+from replique.grammar_service.compiler.schema.discriminators import referenced_arms
 from replique.grammar_service.compiler.schema.document import Document, Node, SchemaError, blamed
 from replique.grammar_service.compiler.schema.emptiness import EmptinessProver
 from replique.grammar_service.compiler.schema.overlaps import Signature, find_overlaps
@@ -61,6 +62,7 @@ class Normalizer:
             EmptinessProver(self) if is_superset else self.superset._prover
         )
         self._branches: dict[Node, list[Node]] = {}
+        self._arms: dict[Node, set[Node]] = {}
         self._depth = 0
         self._open: list[Condition] = []
         """The subschemas that are being applied to the current value, from the outermost in."""
@@ -113,6 +115,14 @@ class Normalizer:
         self._depth -= 1
         self._open.pop()
         return shapes
+
+    def is_inside_arm_of(self, union: Node) -> bool:
+        """Whether `union` has a discriminator, and one of its arms is being applied."""
+        if not (isinstance(union.value, dict) and union.has("discriminator")):
+            return False
+        if union not in self._arms:
+            self._arms[union] = referenced_arms(self.document, union)
+        return any(node in self._arms[union] for node, _ in self._open)
 
     def drop_empty(self, shapes: list[Shape]) -> list[Shape]:
         """Remove the shapes that can be proved empty."""

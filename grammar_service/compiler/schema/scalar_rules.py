@@ -32,6 +32,7 @@ from replique.grammar_service.compiler.work import LimitExceeded, Refusal
 
 _LITERALS = {True: b"true", False: b"false", None: b"null"}
 _EXACT_INTEGERS = 10**15
+_CONTRADICTED = "no string satisfies it together with the keywords beside it"
 
 
 class ScalarRules:
@@ -126,6 +127,7 @@ class ScalarRules:
         """
         if not (self._relaxer.is_enabled and all(positive for _, positive in conditions)):
             return shapes
+        shapes = [self._pattern_first(x) if isinstance(x, Strings) else x for x in shapes]
         strings = [shape for shape in shapes if isinstance(shape, Strings)]
         tests = [node for shape in strings for node, positive in shape.tests if positive]
         blamed = [node for node in tests if node.key == "format"]
@@ -140,7 +142,7 @@ class ScalarRules:
         if all(map(self._is_empty, relaxed.values())):
             return shapes
         for node in blamed:
-            self._relaxer.relax(node, "no string satisfies it together with the keywords beside it")
+            self._relaxer.relax(node, _CONTRADICTED)
         return [relaxed[shape] if isinstance(shape, Strings) else shape for shape in shapes]
 
     def number(self, shape: Numbers, plain: bool = False) -> Frame | None:
@@ -177,6 +179,24 @@ class ScalarRules:
             if positive and node.key == "format":
                 max_count = tighter_max(max_count, formats.FORMATS[node.value].max_length)
         return max_count
+
+    def _pattern_first(self, shape: Strings) -> Strings:
+        """Relax each format that the pattern beside it contradicts, as in one arm of a union."""
+        for node, positive in shape.tests:
+            schema = node.parent
+            if not (positive and node.key == "format" and schema and schema.has("pattern")):
+                continue
+            self._factory.meter.spend(len(shape.tests))
+            pattern = schema["pattern"], True
+            if (
+                pattern in shape.tests
+                and self._is_empty(shape)
+                and self._is_empty(Strings(tests=(pattern, (node, True))))
+                and not self._is_empty(Strings(tests=(pattern,)))
+            ):
+                self._relaxer.relax(node, _CONTRADICTED)
+                shape = shape._replace(tests=tuple([x for x in shape.tests if x[0] is not node]))
+        return shape
 
     def _is_empty(self, shape: Strings) -> bool:
         return not (self.string(shape) if shape.values is None else self.encodings(shape))

@@ -55,6 +55,9 @@ UNSET += " format minimum maxLength anyOf then else minContains maxContains uniq
         ({"type": "dict[str, float | None]"}, ['{"a":1.5,"b":null}'], ['{"a":""}']),
         ({"type": "Tuple[int, str]"}, ['[1,""]'], ["[1]", "[1,1]"]),
         ({"type": "tuple[bool, ...]"}, ["[]", "[true,true]"], ["[1]"]),
+        ({"type": "typing.Optional[typing.FrozenSet[numpy.int64]]"}, ["null", "[1]"], ["[1.5]"]),
+        ({"type": "Iterable[str], optional"}, ['[""]'], ["null", "[1]"]),
+        ({"type": "<class 'datetime.date'>"}, ['"2024-01-01"'], ["1"]),
         ({"type": "any"}, ["1", "[]"], []),
     ],
 )
@@ -160,6 +163,19 @@ def pets(keyword="oneOf", **discriminator):
     }
 
 
+def subtypes(keyword, root):
+    """OpenAPI's inheritance: each arm refers back to the union, for the keys that all share."""
+    schema = pets(keyword)
+    arms = schema.pop("$defs")
+    for arm in arms.values():
+        base, arm["allOf"][0] = arm["allOf"][0], {"$ref": "#/$defs/Pet"}
+    return {"$ref": f"#/$defs/{root}", "$defs": {"Pet": schema | base, **arms}}
+
+
+def with_default(tag, key):
+    return {"type": "object", "properties": {"pet": STRING | {"default": tag}, key: {"const": 1}}}
+
+
 CAT, DOG = '{"pet":"%s","lives":1}', '{"pet":"%s","tricks":1}'
 TAG_BY_DEFAULT = {"properties": {"pet": {"const": "cat"}}}
 
@@ -173,6 +189,17 @@ TAG_BY_DEFAULT = {"properties": {"pet": {"const": "cat"}}}
             pets(mapping={"cat": "#/components/schemas/Cat", "lion": "Cat"}),
             [CAT % "cat", CAT % "lion", DOG % "Dog"],
             [CAT % "Cat", DOG % "cat"],
+        ),
+        (subtypes("oneOf", "Pet"), [CAT % "Cat", DOG % "Dog"], [CAT % "Dog", '{"lives":1}', "1"]),
+        (subtypes("anyOf", "Pet"), [DOG % "Dog"], [DOG % "Cat"]),
+        (subtypes("oneOf", "Cat"), [CAT % "Cat"], [DOG % "Dog", '{"lives":1}', "1"]),
+        (
+            {
+                "oneOf": [with_default("cat", "lives"), with_default("dog", "tricks")],
+                "discriminator": {"propertyName": "pet"},
+            },
+            [CAT % "cat", DOG % "dog"],
+            [CAT % "cow", '{"lives":1}', '{"pet":"cat","lives":2}'],
         ),
         (TAG_BY_DEFAULT | {"discriminator": "pet"}, ['{"pet":"cat"}'], ["{}"]),
         (TAG_BY_DEFAULT | {"discriminator": {"mapping": 1}}, ["{}"], []),

@@ -89,6 +89,24 @@ def test_a_contradicted_format_is_relaxed_only_where_it_is_contradicted():
     assert not accepts(matcher, '{"c":"2"}')
 
 
+MINUTES = STRING | {"format": "time", "pattern": r"^\d\d:\d\d$"}
+
+
+@pytest.mark.parametrize(
+    ("a", "path", "good", "bad"),
+    [
+        ({"anyOf": [MINUTES, {"const": "now"}]}, "anyOf[0]", '"09:30"', '"9"'),
+        ({"oneOf": [STRING | {"format": "ipv4"}, MINUTES]}, "oneOf[1]", '"09:30"', '"1.2"'),
+        ({"items": MINUTES, "uniqueItems": True}, "items", '["09:30"]', '["09:30","09:30"]'),
+    ],
+)
+def test_a_format_gives_way_to_its_pattern_inside_a_union_or_a_set(a, path, good, bad):
+    matcher = compiler().compile(spec_of(tool(a), relax=True))
+    assert paths(matcher) == [f"schema.properties.a.{path}.format"]
+    assert accepts(matcher, f'{{"a":{good}}}')
+    assert not accepts(matcher, f'{{"a":{bad}}}')
+
+
 def test_a_one_of_with_too_many_cases_keeps_its_arms():
     arms = [{"properties": {f"{name}{n}": STRING for n in range(4)}} for name in "abcdefgh"]
     schema = tool({"anyOf": [{"type": "object", "oneOf": arms}, {"type": "null"}]})
