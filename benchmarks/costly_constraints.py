@@ -15,6 +15,7 @@ from replique.core.constraints import (
     JsonSchema,
     Regex,
 )
+from replique.proto.grammar_conversions import MAX_CONSTRAINT_PARTS
 
 _SCRIPTS = ("Arabic", "Armenian", "Bengali", "Cyrillic", "Georgian", "Greek", "Han", "Hangul")
 
@@ -29,6 +30,11 @@ def _letters(n: int) -> str:
 
 def _names(n: int, prefix: str = "k") -> list[str]:
     return [f"{prefix}{index}" for index in range(n)]
+
+
+def _parts(n: int) -> int:
+    """A pod refuses a message with more, before it compiles anything."""
+    return min(n, MAX_CONSTRAINT_PARTS)
 
 
 def _nest(text: str, template: str, n: int) -> str:
@@ -227,10 +233,10 @@ COMPOSITIONS: dict[str, Callable[[int], Constraint]] = {
     "choices": lambda n: Choice(tuple(_names(n))),
     "empty choices": lambda n: Choice(("",) * n),
     "long choices": lambda n: Choice(("a" * n, "a" * n + "b")),
-    "empty parts": lambda n: Concat((Concat(()),) * n),
-    "equal patterns": lambda n: Either((Regex("a"),) * n),
-    "equal schemas": lambda n: Concat((JsonSchema("{}"),) * n),
-    "distinct schemas": lambda n: Either(tuple(JsonSchema("{}", name) for name in _names(n))),
+    "empty parts": lambda n: Concat((Concat(()),) * _parts(n)),
+    "equal patterns": lambda n: Either((Regex("a"),) * _parts(n)),
+    "equal schemas": lambda n: Concat((JsonSchema("{}"),) * _parts(n)),
+    "distinct schemas": lambda n: Either(tuple(JsonSchema("{}", x) for x in _names(_parts(n)))),
     "costly tools": lambda n: Either(
         tuple(
             _as_schema(SCHEMAS["patterns" if index else "bounded keys"], relax=True)(2000 + index)

@@ -21,6 +21,8 @@ from replique.grammar_service.compiler.work import Meter
 _ALWAYS: Conditions = frozenset()
 _NESTED_MOVE_WORK = 3
 """A move out of nested groups is nearly always a new term, where others are often cached."""
+_TRACKER_WORK = 4
+"""The same holds for a tracker's next term."""
 
 Derivatives = dict[tuple[Term, int], Term]
 """By term and class of characters."""
@@ -87,6 +89,7 @@ class Derivation:
         if tracker.traits & ASSERTS:
             return self._derive(tracker, signature)
         if (known := self._plain_trackers.get((tracker, signature))) is None:
+            self._meter.spend(_TRACKER_WORK)
             known = self._plain_trackers[tracker, signature] = self._derive(tracker, signature)
         return known
 

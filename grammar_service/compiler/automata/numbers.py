@@ -1,8 +1,10 @@
 """A lazy DFA of the decimal numerals in a range, from digit comparisons and remainders."""
 
 import math
+from bisect import bisect_left
 from collections.abc import Sequence
 from fractions import Fraction
+from functools import partial
 from typing import NamedTuple
 from weakref import WeakValueDictionary
 
@@ -148,9 +150,8 @@ class NumberAutomaton(Automaton):
             self._meter.spend()
         if low > high or fewest > most or not self._holds_one(low, high, most):
             return None
-        return next(
-            places for places in range(fewest, most + 1) if self._holds_one(low, high, places)
-        )
+        holds = partial(self._holds_one, low, high)
+        return fewest if holds(fewest) else bisect_left(range(most), True, fewest + 1, key=holds)
 
     def _holds_one(self, low: int, high: int, places: int) -> bool:
         if self._meter:

@@ -30,7 +30,7 @@ _FAILED_WORK = 200_000
 """For all the failed attempts of one request. Each may take half of what is left."""
 _RESERVED_WORK = 20_000
 """The part of that which is kept for attempts of the smallest size."""
-_DOCUMENT_WORK = 20
+_DOCUMENT_WORK = 32
 _MAX_ALTERNATIVES = 1024
 _MAX_SINGLE_KEYWORDS = 3
 """Costly keywords to skip one at a time, before all of their kinds are skipped together."""

@@ -118,7 +118,7 @@ class Document:
         self.limits = limits
         self.meter = meter
         try:
-            self.root = Node(json.loads(source, parse_constant=_no_constant), None, field)
+            self.root = Node(_parse(source), None, field)
         except ValueError as error:
             raise GrammarError(field, f"is not JSON: {error}") from None
         except RecursionError:
@@ -215,6 +215,16 @@ def _follow(node: Node, pointer: str) -> Node | None:
         else:
             return None
     return node
+
+
+def _parse(source: str) -> Any:
+    """The parser holds the GIL until it calls Python, so the slow numbers go through lambdas."""
+    return json.loads(
+        source,
+        parse_float=lambda text: float(text),
+        parse_int=lambda text: int(text),
+        parse_constant=_no_constant,
+    )
 
 
 def _no_constant(name: str) -> NoReturn:

@@ -53,6 +53,7 @@ class KeyPlanner:
             for name in sorted(rule.listed - listed.keys()):
                 listed[name] = IMPOSSIBLE if self._is_closed(shape) else ()
         for names in self._names(name_conditions):
+            self._normalizer.meter.spend(len(names.values or ()) // 4)
             for name in names.values or ():
                 listed.setdefault(name, IMPOSSIBLE if self._is_closed(shape) else ())
         for name, conditions in shape.unordered_properties:
@@ -100,7 +101,7 @@ class KeyPlanner:
         if (matchers := self._name_matchers.get(conditions)) is None:
             matchers = list(map(self._scalars.matcher, self._names(conditions)))
             self._name_matchers[conditions] = matchers
-        self._normalizer.meter.spend((len(conditions) + len(matchers)) // 8)
+        self._normalizer.meter.spend(2 + len(conditions) // 8 + len(matchers) // 3)
         return any(matches(name) for matches in matchers)
 
     def _conditions_on(

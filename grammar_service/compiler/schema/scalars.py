@@ -35,6 +35,7 @@ Keyword = Callable[["Normalizer", Node, list[Shape], bool], list[Shape]]
 _TYPES = {"object": Objects, "array": Arrays, "string": Strings, "number": Numbers}
 _LARGEST_NUMBER = 10**309
 _MAX_STEP_BITS = 4096
+_FRACTION_WORK = 8
 _LARGEST_MINIMUM = 10**10
 
 
@@ -182,6 +183,7 @@ def _bound(
     is_exclusive |= node.parent.value.get(f"exclusive{name.title()}") is True
     if not positive:
         is_low, is_exclusive = not is_low, not is_exclusive
+    normalizer.meter.spend(_FRACTION_WORK * isinstance(node.value, float))
     bound = number_at(node), (1 if is_low else -1) * is_exclusive
     return narrow(shapes, Numbers, positive, lambda shape: [_bounded(shape, bound, is_low)])
 
@@ -200,6 +202,7 @@ def _multiple_of(
 ) -> list[Shape]:
     if (step := number_at(node)) <= 0:
         node.refuse("must be above 0")
+    normalizer.meter.spend(_FRACTION_WORK * isinstance(node.value, float))
     return narrow(shapes, Numbers, positive, lambda shape: [_with_step(shape, step, positive)])
 
 

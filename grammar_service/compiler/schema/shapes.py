@@ -148,12 +148,12 @@ def work_of(shapes: Iterable[Shape]) -> int:
         if type(shape) is Objects:
             properties = shape.properties + shape.unordered_properties
             size += len(shape.required) + len(shape.evaluated) + len(properties)
-            size += sum(map(len, map(itemgetter(1), properties)))
+            size += 2 * sum(map(len, map(itemgetter(1), properties)))
             for rule in shape.for_all_keys + shape.for_some_key:
                 size += 4 + len(rule.tests)
         elif type(shape) is Arrays:
             size += 4 * (len(shape.prefix) + len(shape.contains)) + len(shape.evaluated)
-            size += sum(map(len, shape.prefix)) + len(shape.rest)
+            size += 2 * (sum(map(len, shape.prefix)) + len(shape.rest))
         elif type(shape) is Strings:
             size += len(shape.tests) + len(shape.excluded) + len(shape.values or ())
         elif type(shape) is Numbers:  # Fractions are slow.
