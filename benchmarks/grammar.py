@@ -1,6 +1,6 @@
-"""The grammar compiler alone: what very long arrays cost, and the time of a step on real schemas.
+"""The grammar compiler alone: what large counts cost, and the time of a step on real schemas.
 
-python benchmarks/grammar.py TOKENIZER [--cases FILE [--llguidance]]
+python benchmarks/grammar.py TOKENIZER [--cases FILE [--llguidance] [--any-key-order]]
 
 Times are this thread's CPU time. Everything starts cold, apart from the compiled loops.
 """
@@ -9,9 +9,12 @@ import argparse
 import contextlib
 import gc
 import json
+import re
 import tracemalloc
+from functools import partial
 from pathlib import Path
 from time import thread_time
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -22,6 +25,7 @@ from replique.grammar_service.warmup import warm_up
 
 MEGABYTE = 2**20
 NAMES = ["商业诉讼协议", "尽职调查报告", "仲裁档案", "Board minutes"]
+WORD_COUNTS = (r"(\S+\s*){50,100}\.", r"(\w{1,20}\s*){50,100}\.", r"((\S+\s*){5,20},?){3,9}\.")
 
 
 class Llguidance:
@@ -111,6 +115,18 @@ def run_array(compiler: GrammarCompiler, schema: Any, tokens: list[int]) -> tupl
     return ready - began, thread_time() - ready
 
 
+def counted_words(compiler: GrammarCompiler, tokenizer: Tokenizer, regex: str) -> dict[str, float]:
+    words = re.findall("[A-Za-z]+", (Path(__file__).parents[1] / "LICENSE").read_text())
+    tokens = tokenizer.encode(" ".join(words[:90]) + ".", add_special_tokens=False).ids
+    steps: list[float] = []
+    if not follow(compiler.regex(regex), tokens, steps):
+        raise SystemExit("The words were not accepted.")
+    return {
+        "step_ms_mean": round(sum(steps) / len(steps) * 1e3, 2),
+        "step_ms_max": round(max(steps) * 1e3),
+    }
+
+
 def run_case(engine: Any, case: dict[str, Any]) -> tuple[float, list[float]] | None:
     """The time to the first mask and of each step, if every instance is judged rightly."""
     with contextlib.suppress(ValueError):
@@ -147,6 +163,7 @@ def main() -> None:
         "--cases", type=Path, help='lines of {"schema": ..., "tests": [{"valid", "data"}, ...]}'
     )
     parser.add_argument("--llguidance", action="store_true", help="run it on the cases too")
+    parser.add_argument("--any-key-order", action="store_true", help="compile the cases with it")
     arguments = parser.parse_args()
     folder = arguments.tokenizer
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
@@ -155,6 +172,9 @@ def main() -> None:
     if not arguments.cases:
         for size in ((100, 20), (10_000, 2000)):
             print(json.dumps({"items, length": size, **long_array(folder, tokenizer, *size)}))
+        for regex in WORD_COUNTS:
+            figures = counted_words(engines["replique"], tokenizer, regex)
+            print(json.dumps({"regex": regex, **figures}))
         return
     end = engines["replique"].vocabulary.eos_token_ids[0]
     cases = [json.loads(line) for line in arguments.cases.read_bytes().splitlines()]
@@ -162,6 +182,9 @@ def main() -> None:
     for test in (test for case in cases for test in case["tests"]):
         text = json.dumps(test.pop("data"), ensure_ascii=False)
         test["tokens"] = [*tokenizer.encode(text, add_special_tokens=False).ids, end]
+    if arguments.any_key_order:
+        any_order = partial(engines["replique"].json_schema, any_key_order=True)
+        engines["replique"] = SimpleNamespace(json_schema=any_order)
     if arguments.llguidance:
         engines["llguidance"] = Llguidance(folder, end)
     print(json.dumps(compare(engines, cases), indent=2))

@@ -1,6 +1,6 @@
-"""What one worker can do to a pod by taking each field of its stream to the limit.
+"""What one worker can do to a pod with costly constraints, or each field at its limit.
 
-python benchmarks/pod_limits.py TOKENIZER
+python benchmarks/pod_limits.py TOKENIZER [--only KIND]
 
 Meanwhile another worker asks for one cached mask after another. `wait` is the most CPU time that
 the pod spent while one of those was outstanding. `MB` is the pod's peak memory above idle.
@@ -19,11 +19,29 @@ import psutil
 sys.path.insert(0, str(Path(__file__).parents[1]))  # So that it runs from a bare checkout.
 
 from benchmarks import pod_load
+from benchmarks.costly_constraints import FAMILIES
 from replique.core.constraints import GrammarSpec, Regex
 from replique.core.vocabulary import Vocabulary
+from replique.proto.grammar_pb2 import Calls
 from replique.runtime.rpc import Security, open_blocking_channel
 from tests.support import pod_extremes
 from tests.support.pod_stream import Stream, opening
+
+# Nested counts, and schemas with long stretches between checkpoints in grammar_limits.py.
+COSTLY = {
+    "regex: nested optional counts": 80,
+    "regex: nested counts in alternatives": 80,
+    "regex: nested counts on a long body": 80,
+    "schema: unread arrays": 500_000,
+    "schema: unread numbers": 500_000,
+    "schema: strings": 200_000,
+    "schema: huge numbers": 25_000,
+    "schema: key names": 200_000,
+}
+
+
+def costly(family: str) -> Calls:
+    return pod_extremes.opens(pod_extremes.serialised(FAMILIES[family](COSTLY[family])))
 
 
 def beside(action: Callable[[], str], bystander: Stream, pid: int) -> tuple[str, float, int]:
@@ -44,7 +62,10 @@ def beside(action: Callable[[], str], bystander: Stream, pid: int) -> tuple[str,
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tokenizer", type=Path, help="a folder with a tokenizer.json")
-    vocabulary = Vocabulary.from_folder(parser.parse_args().tokenizer)
+    parser.add_argument("--only", choices=["compiling", "calls", "vocabulary"])
+    arguments = parser.parse_args()
+    vocabulary = Vocabulary.from_folder(arguments.tokenizer)
+    constraints = {family: (partial(costly, family), "") for family in COSTLY}
     with pod_load.start_pods(1) as [pod]:
         pod_load.Client(vocabulary, [pod]).source.shutdown()
         channel = open_blocking_channel(pod.address, Security())
@@ -52,18 +73,19 @@ def main() -> None:
         bystander.handshake(vocabulary)
         bystander.ask(opening(0, GrammarSpec(Regex(".*"))))
         idle = psutil.Process(pod.pid).memory_info().rss
-        print(f"{'field':44}{'wait s':>8}{'MB':>6}  outcome")
+        print(f"{'case':50}{'wait s':>8}{'MB':>6}  outcome")
         for kind, cases, send in (
+            ("compiling", constraints, pod_extremes.outcome_of_calls),
             ("calls", pod_extremes.calls(vocabulary), pod_extremes.outcome_of_calls),
             ("vocabulary", pod_extremes.vocabularies(), pod_extremes.outcome_of_vocabulary),
         ):
-            for name, (make, _) in cases.items():
+            for name, (make, _) in cases.items() if arguments.only in (None, kind) else ():
                 with contextlib.closing(Stream(channel, timeout=None)) as stream:
-                    if kind == "calls":
+                    if kind != "vocabulary":
                         stream.handshake(vocabulary, slots=2**16)
                     outcome, wait, peak = beside(partial(send, stream, make()), bystander, pod.pid)
                 megabytes = (peak - idle) / 2**20
-                print(f"{f'{kind}: {name}':44}{wait:8.2f}{megabytes:6.0f}  {outcome}", flush=True)
+                print(f"{f'{kind}: {name}':50}{wait:8.3f}{megabytes:6.0f}  {outcome}", flush=True)
         bystander.close()
 
 
