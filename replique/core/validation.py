@@ -12,6 +12,8 @@ _PRIORITIES = Range(-(2**63), 2**63 - 1)
 
 def validate(request: GenerationRequest, model: WorkerInfo) -> None:
     """Raise a `RequestError` naming the first field that this model cannot serve."""
+    if max(request.sampling.max_tokens or 0, request.sampling.min_tokens) > model.max_model_len:
+        _check_lengths(request, model.max_model_len)  # An overflow, even past the option's range.
     _check_sampling(request.sampling, model.vocab_size)
     check_range("priority", request.priority, _PRIORITIES)
     _check_lengths(request, model.max_model_len)
@@ -83,13 +85,14 @@ def _check_lengths(request: GenerationRequest, max_model_len: int) -> None:
         raise ContextLengthError.of(
             "prompt", f"has {prompt} tokens", max_model_len, "shorten it"
         ).counting(Overflow(prompt, limit, max_model_len))
-    if prompt + limit > max_model_len:
-        raise ContextLengthError.of(
-            "max_tokens",
-            f"asks for {limit} tokens after a prompt of {prompt}",
-            max_model_len,
-            f"ask for at most {max_model_len - prompt}",
-        ).counting(Overflow(prompt, limit, max_model_len))
+    for field, output in (("max_tokens", limit), ("min_tokens", request.sampling.min_tokens)):
+        if prompt + output > max_model_len:
+            raise ContextLengthError.of(
+                field,
+                f"asks for {output} tokens after a prompt of {prompt}",
+                max_model_len,
+                f"ask for at most {max_model_len - prompt}",
+            ).counting(Overflow(prompt, output, max_model_len))
     if request.sampling.min_tokens > limit:
         raise RequestError("min_tokens", f"must not be above the output limit of {limit}")
     if request.resume_ids and len(request.resume_ids) >= limit:

@@ -23,7 +23,11 @@ from replique.frontend.sampling import (
     random_seed,
     sampling_params,
 )
-from replique.frontend.text_limits import check_overlong_text, check_prompt_text
+from replique.frontend.text_limits import (
+    check_overlong_text,
+    check_prompt_text,
+    check_text_to_truncate,
+)
 from replique.frontend.truncation import drop_oldest_turns, room_for_turns, truncate_tokens
 from replique.runtime.hub import read_json
 from replique.text.replies.grammar import Answer, ReplyGrammar
@@ -198,10 +202,8 @@ class Frontend:
         return self.tokenizer.encode_escaped(rendered.prompt, add_special_tokens=special), rendered
 
     def _check_text(self, text: str, options: Options, field: str) -> None:
-        if options.truncate_prompt_tokens:
-            self.check_overlong([text], field)
-        else:
-            check_prompt_text(self.tokenizer, text, self.stream.info().max_model_len, field)
+        check = check_text_to_truncate if options.truncate_prompt_tokens else check_prompt_text
+        check(self.tokenizer, text, self.stream.info().max_model_len, field)
 
     def _truncate(
         self, token_ids: Sequence[int], options: Options, has_added: bool

@@ -40,6 +40,18 @@ def check_overlong_text(
             raise RequestError(field, f"has a text of more than {limit} tokens; split it")
 
 
+def check_text_to_truncate(tokenizer: Tokenizer, text: str, context: int, field: str) -> None:
+    """A prompt that is too long to truncate is an overflow like any other."""
+    _size(text, field)
+    try:
+        check_overlong_text(tokenizer, [text], context, field)
+    except RequestError as error:
+        way_out = f"it is too long to truncate: it {error.reason}"
+        raise ContextLengthError.of(
+            field, f"has {len(text)} characters", context, way_out
+        ) from None
+
+
 def _size(text: str, field: str) -> int:
     try:
         return len(text.encode())

@@ -207,6 +207,10 @@ def test_more_prompt_logprobs_than_a_gateway_can_hold_are_refused(http, stream):
         (RESPONSES, {"max_output_tokens": 10**6}),
         (MESSAGES, {"max_tokens": 10**6}),
         ("/generate", {"sampling_params": {"max_new_tokens": 9000}}),
+        (CHAT, {"max_tokens": 2**53 - 1}),
+        (CHAT, {"min_tokens": 8190}),
+        (COMPLETIONS, {"min_tokens": 2**31}),
+        (RESPONSES, {"input": "word " * 10**6, "truncation": "auto"}),
     ],
 )
 def test_an_overflow_has_the_code_and_the_phrase_that_agents_look_for(http, route, fields):
