@@ -139,6 +139,10 @@ class ChatRenderer:
         )
         for role in dict.fromkeys(message["role"] for message in omitted):
             toolbox.warnings.append(f"{field}: the chat template leaves out some {role} text")
+        if chat.documents and "documents" not in "".join(self._template.sources.values()):
+            toolbox.warnings.append(
+                "documents: the chat template prints none; put them in a message"
+            )
         if chat.continue_final_message:
             if chat.add_generation_prompt:
                 raise RequestError(

@@ -110,7 +110,7 @@ class ChatMessage(Fields):
 
     role: Literal["system", "developer", "user", "assistant", "tool", "function", "ipython"]
     content: Content = ""
-    name: Text | None = None
+    name: Text | None = Field(default=None, validation_alias=AliasChoices("name", "tool_name"))
     refusal: Text | None = None
     reasoning_content: Any = Field(
         default=None, validation_alias=AliasChoices("reasoning_content", "reasoning")

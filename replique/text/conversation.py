@@ -36,6 +36,7 @@ class ConversationAdapter:
         self._prints_tools = "probe_tool" in try_render(template, [probe_message("user")])
         # A template that knows no tools may still print any role, to a model that never saw it.
         self._prints_results = self._prints_tools and self._prints("user", "call", "tool")
+        self._prints_stray_results = self._prints("user", "tool")
         self._prints_calls = self._prints_tools and self._prints_call_names(1)
         self._prints_parallel_calls = self._prints_call_names(2)
         # A template may print reasoning only when one of its variables asks for that.
@@ -68,7 +69,9 @@ class ConversationAdapter:
         elif not self._prints_parallel_calls:
             adapted = _with_one_call_a_message(adapted)
         if not self._prints_results:
-            adapted = _with_results_as_user_text(adapted)
+            adapted = _with_results_as_user_text(adapted, only_strays=False)
+        elif self._prints_calls and not self._prints_stray_results:
+            adapted = _with_results_as_user_text(adapted, only_strays=True)
         if not self._prints_later_system:
             adapted = _with_one_system_message(adapted)
         if tools and not self._prints_tools:
@@ -181,11 +184,13 @@ def _with_one_call_a_message(messages: list[Message]) -> list[Message]:
     return rewritten
 
 
-def _with_results_as_user_text(messages: list[Message]) -> list[Message]:
+def _with_results_as_user_text(messages: list[Message], only_strays: bool) -> list[Message]:
+    """Strays follow no call, as when a client has cut its history between the two."""
     rewritten: list[Message] = []
     for role, run in groupby(messages, key=lambda message: message["role"]):
         turn = list(run)
-        rewritten += [result_as_user_text(turn)] if role == "tool" else turn
+        stays = role != "tool" or (only_strays and rewritten and "tool_calls" in rewritten[-1])
+        rewritten += turn if stays else [result_as_user_text(turn)]
     return rewritten
 
 

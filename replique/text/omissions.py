@@ -73,8 +73,12 @@ def _system_text_to_user(messages: list[Message], omitted: Collection[int]) -> l
     """Into the last user message, which is where such templates print it when they do."""
     users = [index for index, message in enumerate(messages) if message["role"] == "user"]
     lost = {index for index in omitted if messages[index]["role"] == "system"}
-    if not users or not lost:
+    if not lost:
         return messages
+    if not users:
+        return [
+            {**each, "role": "user"} if at in lost else each for at, each in enumerate(messages)
+        ]
     text = "\n\n".join(messages[index]["content"] for index in (*sorted(lost), users[-1]))
     return [
         {**message, "content": text} if index == users[-1] else message

@@ -132,8 +132,34 @@ def test_a_call_cut_short_and_a_tool_with_only_a_name_are_printed(render, templa
     assert "half_a_na" in prompt and "bare" in prompt
 
 
-def test_a_result_without_a_call_is_printed(render):
-    assert "depth_x" in render("gemma4", [say("user", "Go"), result("x")], tools=TOOLS).prompt
+@pytest.mark.parametrize("template", TEMPLATES)
+def test_a_result_without_a_call_is_printed(render, template):
+    assert "depth_x" in render(template, [say("user", "Go"), result("x")], tools=TOOLS).prompt
+
+
+@pytest.mark.parametrize("key", ["name", "tool_name"])
+@pytest.mark.parametrize("call_id", [None, "", "same"])
+def test_results_that_no_id_tells_apart_are_paired_by_name(render, call_id, key):
+    made = [call(call_id, name, "{}") for name in ("tide", "wind", "tide")]
+    results = [
+        say("tool", f"result_{text}", tool_call_id=call_id, **{key: name})
+        for name, text in (("wind", "b"), ("tide", "a"), ("tide", "c"))
+    ]
+    prompt = render(
+        "qwen3", [say("user", "Go"), say("assistant", None, tool_calls=made), *results]
+    ).prompt
+    assert re.findall(r"result_(\w)", prompt) == ["a", "b", "c"]
+
+
+@pytest.mark.parametrize("template", ["gemma3", "mistral"])
+def test_a_system_message_alone_is_printed(render, template):
+    assert "Be brief." in render(template, [say("system", "Be brief.")]).prompt
+
+
+def test_documents_that_the_template_ignores_give_a_warning(render):
+    asked = {"messages": [say("user", "Go")], "documents": [{"text": "Tides"}]}
+    assert render("qwen3", **asked).warnings[0].startswith("documents: ")
+    assert not render("{{ documents }}{{ messages }}", **asked).warnings
 
 
 def test_a_system_message_outlasts_a_tool_result(render):
