@@ -114,7 +114,7 @@ class CompletionsExchange(ChoicesExchange):
             self._writer, self.context.frontend.tokenizer, self.request.logprobs
         )
         if self.request.echo:
-            columns.add_prompt(completion.prompt_ids[0], completion.prompt_logprobs, len(echo))
+            columns.add_prompt(completion.prompt_ids[0], completion.prompt_logprobs, echo)
         return columns
 
     def _repeated(self) -> Iterator[tuple[Any, int]]:

@@ -60,13 +60,18 @@ class LogprobColumns:
         self._offset = 0
         self._columns = _no_columns()
 
-    def add_prompt(self, first_id: int, entries: Sequence[TokenLogprobs], length: int) -> None:
-        """`length` is that of the echoed text, where the output's offsets begin."""
-        self._detokenizer = Detokenizer(self._tokenizer.decode_token_with_controls)
+    def add_prompt(self, first_id: int, entries: Sequence[TokenLogprobs], echo: str) -> None:
+        """Offsets count in `echo`, which may lack a BOS token or SentencePiece's first space."""
+        decode = self._tokenizer.decode_token_with_controls
+        decoded = b"".join(map(decode, [first_id, *(entry.token_id for entry in entries)]))
+        self._offset = -max(0, decoded.decode(errors="replace").rfind(echo))
+        self._detokenizer = Detokenizer(decode)
         self._add_row(first_id, None, None)
         self.add(entries)
+        offsets = self._columns["text_offset"]
+        offsets[:] = [min(max(offset, 0), len(echo)) for offset in offsets]
         self._detokenizer = Detokenizer(self._tokenizer.decode_token)
-        self._offset = length
+        self._offset = len(echo)
 
     def add(self, entries: Sequence[TokenLogprobs]) -> None:
         for entry in entries:

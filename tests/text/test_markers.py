@@ -1,6 +1,7 @@
 """Added tokens that are not special, and end tokens that are ordinary text."""
 
 import json
+from itertools import accumulate, pairwise
 
 import pytest
 import tokenizers
@@ -90,3 +91,16 @@ async def test_an_ordinary_end_token_keeps_its_text_but_in_masks(tmp_path):
     assert choice["logprobs"]["tokens"][:6] == list(choice["text"])
     assert choice["logprobs"]["text_offset"][:6] == list(range(6))
     assert Vocabulary.from_folder(tmp_path).tokens[newline] == b""
+
+
+@pytest.mark.anyio
+async def test_offsets_count_in_the_echo_which_has_no_bos_token(tmp_path):
+    frontend = Frontend(write_family(tmp_path, "mistral"), ScriptedStream())
+    prompt_ids = frontend.tokenizer.encode("ab cd")
+    assert frontend.tokenizer.added_counts == (1, 0)
+    body = {"prompt": "ab cd", "echo": True, "logprobs": 0, "max_tokens": 0}
+    (choice,) = (await Api(frontend).call("/v1/completions", body))["choices"]
+    offsets = choice["logprobs"]["text_offset"]
+    pieces = [choice["text"][start:end] for start, end in pairwise([*offsets, None])]
+    texts = [frontend.tokenizer.decode(prompt_ids[1 : n + 1]) for n in range(len(prompt_ids))]
+    assert list(accumulate(pieces)) == texts
