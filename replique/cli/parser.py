@@ -76,7 +76,12 @@ class Parser(argparse.ArgumentParser):
     def parse(self, words: Sequence[str]) -> argparse.Namespace:
         """Exits with 2 after a line for each mistake."""
         given, positionals = self._split(words)
-        arguments = self.parse_args(["--", *positionals] if positionals else [])
+        arguments, surplus = self.parse_known_args(["--", *positionals] if positionals else [])
+        for before, _, word in zip(words, words[1:], words[2:], strict=False):
+            if word in surplus and (flag := self._table.find(before)) and flag.takes_value:
+                self.error(f"{before} takes one value.")  # The other may be a second API key.
+        if surplus:
+            self.error(f"unrecognized arguments: {' '.join(surplus)}")
         if self._takes_model and (model := vars(arguments).pop("positional_model")):
             if any(self._table.find(name) is _MODEL and value != model for name, value in given):
                 self.error("name one model, a folder or a hub id, before the flags.")

@@ -8,7 +8,8 @@ import yaml
 
 from replique.errors import StartupError
 
-_TYPED_TAGS = ("tag:yaml.org,2002:bool", "tag:yaml.org,2002:null")
+_NULL_TAG = "tag:yaml.org,2002:null"
+_TYPED_TAGS = ("tag:yaml.org,2002:bool", _NULL_TAG)
 
 
 class _Loader(yaml.SafeLoader):  # type: ignore[misc]
@@ -18,6 +19,7 @@ class _Loader(yaml.SafeLoader):  # type: ignore[misc]
 _Loader.add_implicit_resolver(
     "tag:yaml.org,2002:float", re.compile(r"-?\d+(\.\d*)?[eE][-+]?\d+$"), "-0123456789"
 )
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", _Loader.construct_scalar)  # As in JSON.
 
 
 def read_config_file(path: str) -> list[tuple[str, Any]]:
@@ -25,12 +27,18 @@ def read_config_file(path: str) -> list[tuple[str, Any]]:
     try:
         loader = _Loader(Path(path).expanduser().read_bytes())
         root = loader.get_single_node()
-        if root is None:
+        if root is None or root.tag == _NULL_TAG:
             return []
         if not isinstance(root, yaml.MappingNode):
             raise StartupError("this is not a mapping; write one `name: value` on each line.")
         loader.flatten_mapping(root)
-        return [(str(_value(loader, name)), _value(loader, value)) for name, value in root.value]
+        entries = []
+        for key, node in root.value:
+            name = str(_value(loader, key))
+            is_json = "." in name  # One key of a JSON flag, where 4.0 must stay a number.
+            value = loader.construct_object(node, deep=True) if is_json else _value(loader, node)
+            entries.append((name, value))
+        return entries
     except OSError as error:
         raise StartupError(f"cannot be read ({error.strerror}); check the path.") from error
     except yaml.MarkedYAMLError as error:

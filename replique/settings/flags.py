@@ -100,7 +100,7 @@ def whole_number(text: str) -> int:
     if size := _SIZE.fullmatch(text):
         base = 1000 if size[2].islower() else 1024
         return int(float(size[1]) * base ** ("kmg".index(size[2].lower()) + 1))
-    if not text.isdecimal():
+    if not re.fullmatch(r"\d+(_\d+)*", text):
         raise ArgumentTypeError(f"must be a whole number, got {text!r}")
     return int(text)
 

@@ -124,12 +124,18 @@ class _Reader:
 
 def _parse(flag: Flag, name: str, value: Any) -> Any:
     assert flag.parse is not None
-    is_list = isinstance(value, list | tuple)
-    if flag.many:
-        return [flag.parse(as_text(item)) for item in (value if is_list else [value])]
-    if flag.parse is not json_object and (is_list or isinstance(value, bool | Mapping)):
-        raise ArgumentTypeError(f"takes one word or number, got a {type(value).__name__}")
-    return flag.parse(as_text(value))
+    if flag.parse is json_object:
+        return json_object(as_text(value))
+    items = value if isinstance(value, list | tuple) else [value]
+    if not flag.many and len(items) != 1:  # vLLM takes a list of API keys, and most have one.
+        raise ArgumentTypeError("takes one word or number, got a list")
+    for item in items:
+        if item is None or isinstance(item, bool | Mapping | list):
+            takes = "words or numbers" if flag.many else "one word or number"
+            got = "an empty entry" if item is None else f"a {type(item).__name__}"
+            raise ArgumentTypeError(f"takes {takes}, got {got}")
+    parsed = [flag.parse(as_text(item)) for item in items]
+    return parsed if flag.many else parsed[0]
 
 
 def _is_on(entry: Entry) -> bool:

@@ -148,7 +148,7 @@ def _find(folder: Path, config: Mapping[str, Any]) -> dict[str, str]:
 
 
 def _read_override(override: str) -> str:
-    return override if "{{" in override or "{%" in override else _read(Path(override))
+    return override if "{{" in override or "{%" in override else _read(Path(override).expanduser())
 
 
 def _read(path: Path) -> str:

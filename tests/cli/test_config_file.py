@@ -71,7 +71,28 @@ def test_flag_with_no_effect_names_the_file(write, capsys):
 
 
 def test_empty_file_sets_nothing(write):
-    assert parse(f"m --config {write('# Nothing yet.')}") == parse("m")
+    for text in ("# Nothing yet.", "---\n"):
+        assert parse(f"m --config {write(text)}") == parse("m")
+
+
+@pytest.mark.parametrize(
+    ("text", "flags"),
+    [
+        ("max_model_len: 8_192", "--max-model-len 8192"),
+        ("api-key: [secret]", "--api-key secret"),
+        ("hf-overrides.a.b: 4.0\nhf-overrides.c: 8", "--hf-overrides.a.b 4.0 --hf-overrides.c 8"),
+        ("hf-overrides: {day: 2025-01-31}", "--hf-overrides.day 2025-01-31"),
+    ],
+)
+def test_values_keep_their_types(write, text, flags):
+    assert parse(f"m --config {write(text)}") == parse(f"m {flags}")
+
+
+def test_second_api_key_is_refused_and_not_shown(write, capsys):
+    for flags in ("--api-key first second", f"--config {write('api-key: [first, second]')}"):
+        sentence = refusal(f"m {flags}", capsys)
+        assert "api-key takes one" in sentence
+        assert "second" not in sentence.rpartition(".yaml")[2]
 
 
 @pytest.mark.parametrize(
@@ -84,6 +105,8 @@ def test_empty_file_sets_nothing(write):
         ("enforce-eager: maybe", "must be True or False"),
         ("revision: [a, b]", "revision takes one word or number"),
         ("chat-template: no", "chat-template takes one word or number"),
+        ("served-model-name: no", "takes words or numbers, got a bool"),
+        ("served-model-name:\n- a\n-", "got an empty entry"),
         ("enable-lora: true", "not supported"),
         ("config: other.yaml", "cannot name another"),
         ("port: 1\n\tdtype: half", "line 2 is not valid YAML"),

@@ -8,7 +8,7 @@ import pytest
 from replique.errors import RequestError, StartupError
 from replique.frontend import Chat, Frontend, FrontendConfig, Options
 from replique.runtime.hub import resolve_model
-from replique.text.template import DEFAULT_DATE
+from replique.text.template import DEFAULT_DATE, ChatTemplate
 from tests.support.checkpoints import write_tokenizer
 from tests.support.scripted import ScriptedStream, smol_folder
 from tests.support.templates import GRANITE_MODEL, call, say, tool, write_family
@@ -237,3 +237,9 @@ def test_a_model_without_a_template_still_completes_prompts(tmp_path):
     assert frontend.prepare(["Hi"], Options())[0].prompt_ids
     with pytest.raises(RequestError, match="--chat-template"):
         prompt_ids(frontend, CONVERSATIONS[0])
+
+
+def test_a_templates_path_may_start_at_home(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / "mine.jinja").write_text("Mine")
+    assert ChatTemplate.from_folder(tmp_path, {}, "~/mine.jinja").render([]) == "Mine"
