@@ -79,18 +79,22 @@ class LLM(OfflineModel):
 
     def generate(
         self,
-        prompts: PromptType | Sequence[PromptType],
+        prompts: PromptType | Sequence[PromptType] | None = None,
         sampling_params: Params = None,
         *,
+        prompt_token_ids: list[int] | list[list[int]] | None = None,
         use_tqdm: UseTqdm = True,
         lora_request: Any = None,
         priority: Priority = None,
         tokenization_kwargs: Mapping[str, Any] | None = None,
         mm_processor_kwargs: Any = None,
     ) -> list[RequestOutput]:
-        """One output for each prompt, in their order."""
+        """One output for each prompt, in their order. `prompt_token_ids` is vLLM's older form."""
+        if (prompts is None) == (prompt_token_ids is None):
+            raise RequestError("prompts", "give either prompts or prompt_token_ids")
+        given = prompt_token_ids if prompts is None else prompts
         call = self._call_options(sampling_params, priority, lora_request, tokenization_kwargs)
-        return self._run(prepare_prompts(self._open_model(), prompts, call), use_tqdm)
+        return self._run(prepare_prompts(self._open_model(), given, call), use_tqdm)
 
     def chat(
         self,

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import Field
 
+from replique.core.options import INT32_MAX
 from replique.core.request import SAMPLING_OPTIONS
 from replique.core.validation import check_range
 from replique.errors import RequestError
@@ -97,6 +98,9 @@ class SamplingParams:
     # From earlier versions of vLLM.
     guided_decoding: StructuredOutputsParams | None = None
     truncate_prompt_tokens: int | None = None
+    best_of: int | None = None
+    use_beam_search: bool = False
+    logits_processors: Any = None
     # Ours.
     finish_within_limit: bool = False
 
@@ -134,6 +138,8 @@ class LLMOptions(Options):
         for name, reason in _REFUSED.items():
             if to_list(values[name]):
                 raise RequestError(join_path(path, name), reason)
+        if params.best_of not in (None, 1, params.n):
+            raise RequestError(join_path(path, "best_of"), "is not supported; use n and logprobs")
         if params.guided_decoding and params.structured_outputs:
             raise RequestError(join_path(path, "guided_decoding"), "give structured_outputs alone")
         constraint = params.structured_outputs or params.guided_decoding
@@ -145,6 +151,8 @@ class LLMOptions(Options):
 
         known = cls.names() | cls.unsupported.keys()
         options = cls.parse({k: v for k, v in values.items() if k in known} | more, path)
+        if options.max_tokens:  # Scripts write sys.maxsize for no limit.
+            options.max_tokens = min(options.max_tokens, INT32_MAX)
         options._check_ranges()
         if options.answer(path) is None and constraint is not None:
             raise RequestError(join_path(path, "structured_outputs"), "must hold one constraint")

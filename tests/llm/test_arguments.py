@@ -1,6 +1,7 @@
 """Every argument of vLLM 0.36's `LLM` and `SamplingParams` is honoured, harmless or refused."""
 
 import dataclasses
+import sys
 
 import pydantic
 import pytest
@@ -57,6 +58,9 @@ REFUSED = {
     "bad_words": ["a"],
     "repetition_detection": object(),
     "trace_decode_token_ids": [5],
+    "best_of": 2,
+    "use_beam_search": True,
+    "logits_processors": [print],
 }
 WRONG = {
     "temperature": -1,
@@ -116,6 +120,8 @@ def test_refused_field_is_named_before_any_model_loads(name, value):
 
 def test_vllms_special_values():
     assert effect(seed=-1, thinking_token_budget=-1, bad_words=[], watermarking=False) == effect()
+    assert effect(n=2, best_of=2, use_beam_search=False, logits_processors=[]) == effect(n=2)
+    assert effect(max_tokens=sys.maxsize) == effect(max_tokens=2**31 - 1)
     assert effect(logprobs=True) == effect(logprobs=1)
     assert SamplingParams.from_optional(n=None, max_tokens=None) == SamplingParams(max_tokens=None)
     original = SamplingParams(stop="a")

@@ -241,3 +241,11 @@ def test_missing_method_or_keyword_is_refused_by_name(llm):
         LLM("m", runner="pooling")
     with pytest.raises(TypeError, match=r"LLM has no argument max_modle_len; .* max_model_len"):
         LLM("m", max_modle_len=8)
+
+
+def test_token_ids_may_come_under_vllms_older_keyword(llm):
+    prompts = [[5, 6], [7]]
+    older = llm.generate(prompt_token_ids=prompts, sampling_params=GREEDY)
+    assert ids(older) == ids(llm.generate(prompts, GREEDY))
+    with pytest.raises(RequestError, match="either prompts or prompt_token_ids"):
+        llm.generate("Hi", prompt_token_ids=prompts)
