@@ -6,6 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field
 
+from replique.api.chat import ChatRequest
 from replique.api.history import TranslatedChat
 from replique.api.responses_input import NOT_STORED, read_input
 from replique.api.responses_tools import Callee, ResponsesTools
@@ -64,6 +65,7 @@ class ResponsesRequest(Options, ChatSettings):
         "previous_response_id": NOT_STORED,
         "conversation": NOT_STORED,
         "background": NOT_STORED,
+        "chat_template": ChatRequest.unsupported["chat_template"],
         "logprobs": "is for /v1/chat/completions; here, use top_logprobs",
         "prompt": "stored prompts are not supported; send instructions and input",
     }
