@@ -155,14 +155,14 @@ class Frontend:
         room = room_for_turns(context, options.max_tokens, options.truncate_prompt_tokens)
         untruncated = options.model_copy(update={"truncate_prompt_tokens": None})
 
-        def fits(shortened: Chat) -> bool:
+        def length(shortened: Chat) -> int:
             try:
-                return len(self._encode_chat(shortened, untruncated, field)[0]) <= room
+                return len(self._encode_chat(shortened, untruncated, field)[0])
             except ContextLengthError:
-                return False
+                return 2 * max(context, room)
 
         cutting = options.model_copy(update={"truncate_prompt_tokens": room})
-        return drop_oldest_turns(chat, fits), cutting
+        return drop_oldest_turns(chat, length, room), cutting
 
     def render_chat(
         self,

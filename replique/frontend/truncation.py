@@ -2,9 +2,16 @@
 
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
+from itertools import accumulate, count
+from operator import neg
 
 from replique.frontend.chat import Chat
+from replique.frontend.messages import ChatMessage
 from replique.frontend.options import Options
+
+_CHARACTERS_PER_TOKEN = 4
+_MARKUP_CHARACTERS = 16
+_SECANT_TRIES = 6
 
 
 def truncate_tokens(
@@ -26,7 +33,7 @@ def room_for_turns(context: int, max_tokens: int | None, keep: int | None) -> in
     return keep if keep and keep > 0 else max(1, context - (max_tokens or context // 8 or 1))
 
 
-def drop_oldest_turns(chat: Chat, fits: Callable[[Chat], bool]) -> Chat:
+def drop_oldest_turns(chat: Chat, length: Callable[[Chat], int], room: int) -> Chat:
     """The longest ending of a conversation that fits, or else the shortest that makes sense.
 
     System messages and the last user message always stay. After that message an agent's oldest
@@ -49,8 +56,32 @@ def drop_oldest_turns(chat: Chat, fits: Callable[[Chat], bool]) -> Chat:
         ]
         return chat.model_copy(update={"messages": messages})
 
-    if fits(chat):
-        return chat
-    starts = [*users, *steps] or [0]
-    first = bisect_left(starts, True, hi=len(starts) - 1, key=lambda start: fits(ending(start)))
-    return ending(starts[first])
+    starts = sorted({0, *users, *steps})
+    sizes = list(accumulate(map(_characters, reversed(chat.messages))))[::-1]
+    sizes = [sizes[start] for start in starts]
+    return ending(starts[_first_that_fits(sizes, lambda at: length(ending(starts[at])), room)])
+
+
+def _characters(message: ChatMessage) -> int:
+    return len(message.content) + sum(map(len, message.argument_texts())) + _MARKUP_CHARACTERS
+
+
+def _first_that_fits(sizes: Sequence[int], length: Callable[[int], int], room: int) -> int:
+    """Or else the last. `sizes` descend, and are roughly in proportion to the lengths.
+
+    The secant method. It needs fewer tries than bisection, and each tokenises a whole prompt.
+    """
+    too_long, fitting = -1, len(sizes) - 1
+    last_size, last_length, aim = 0, 0, float(_CHARACTERS_PER_TOKEN * room)
+    for attempt in count():
+        if fitting - too_long == 1:
+            break
+        at = min(bisect_left(sizes, -aim, lo=too_long + 1, key=neg), fitting - 1)
+        if attempt >= _SECANT_TRIES:
+            at = (too_long + fitting) // 2
+        size, tokens = sizes[at], length(at)
+        too_long, fitting = (too_long, at) if tokens <= room else (at, fitting)
+        if tokens != last_length:
+            aim = size + (room - tokens) * (size - last_size) / (tokens - last_length)
+        last_size, last_length = size, tokens
+    return fitting

@@ -1,10 +1,13 @@
+import random
 from dataclasses import replace
+from itertools import accumulate
 
 import pytest
 
 from replique.api.routes import Api
 from replique.errors import ContextLengthError
-from replique.frontend import Frontend, Options
+from replique.frontend import Chat, Frontend, Options
+from replique.frontend.truncation import drop_oldest_turns
 from tests.support.scripted import ScriptedStream, scripted_frontend
 from tests.support.templates import say, write_family
 
@@ -67,6 +70,25 @@ def test_the_longest_ending_that_fits_is_kept():
     for expected, next_shorter in zip(prompts, [*prompts[1:], too_long_still], strict=True):
         assert prompt(ENDINGS[0], len(expected) + 10, max_output_tokens=10) == expected
         assert prompt(ENDINGS[0], len(expected) + 10, max_output_tokens=11) == next_shorter
+
+
+@pytest.mark.parametrize(("densities", "most_tries"), [([3], 4), ([2, 3, 5], 7), ([1, 500], 16)])
+def test_the_ending_is_found_in_few_tries_and_however_dense_the_text(densities, most_tries):
+    rng = random.Random(0)
+    turns = [(rng.randrange(1, 200), rng.choice(densities)) for _ in range(1000)]
+    messages = [say("user", "a" * tokens * each) | {"name": str(tokens)} for tokens, each in turns]
+    chat, tries = Chat.parse({"messages": messages}), []
+
+    def length(ending):
+        tries.append(ending)
+        return sum(int(message.name) for message in ending.messages)
+
+    for room in [1, 10**6, *rng.sample(range(10**5), 20)]:
+        tries.clear()
+        kept = len(drop_oldest_turns(chat, length, room).messages)
+        totals = accumulate(tokens for tokens, _ in reversed(turns))
+        assert kept == max(1, sum(total <= room for total in totals))
+        assert len(tries) <= most_tries
 
 
 def test_an_output_without_a_limit_is_left_room():
