@@ -15,7 +15,9 @@ from replique.grammar_service.protocol.wire import write_calls
 from replique.proto import grammar_pb2 as messages
 from replique.proto.grammar_conversions import spec_to_message
 
-_OPEN_BYTES = 4 * MAX_REQUEST_ID_LENGTH + 32
+_OPEN_BYTES = 32
+_MAX_OPEN_BYTES = 2**18
+"""Apart from the specs. If they shared a limit, a large spec would leave room for few sessions."""
 
 
 def serialise(spec: GrammarSpec) -> bytes | GrammarError:
@@ -42,17 +44,18 @@ class Outbox:
 
     def open(self, call: Call, spec: bytes, request_id: str) -> None:
         """A session's first call. Sessions of one message send an equal spec only once."""
-        if self._open_bytes + len(spec) * (spec not in self._specs) > MAX_SPEC_BYTES:
+        spec_bytes = self._spec_bytes + len(spec) * (spec not in self._specs)
+        if spec_bytes > MAX_SPEC_BYTES or self._open_bytes > _MAX_OPEN_BYTES:
             self.flush()
         self._make_room(call)
         opens = self._message.calls.opens
         request_id = request_id[:MAX_REQUEST_ID_LENGTH].encode(errors="replace").decode()
         if (index := self._specs.setdefault(spec, len(opens))) == len(opens):
             opens.add(session=call.session, spec=spec, request_id=request_id)
-            self._open_bytes += len(spec)
+            self._spec_bytes += len(spec)
         else:
             opens.add(session=call.session, same_spec_as=index, request_id=request_id)
-        self._open_bytes += _OPEN_BYTES
+        self._open_bytes += _OPEN_BYTES + len(request_id.encode())
         self._add(call)
 
     def close(self, session: int) -> None:
@@ -81,4 +84,4 @@ class Outbox:
         self._calls: list[Call] = []
         self._closed: list[int] = []
         self._specs: dict[bytes, int] = {}
-        self._tokens = self._open_bytes = 0
+        self._tokens = self._spec_bytes = self._open_bytes = 0

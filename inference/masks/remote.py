@@ -76,7 +76,8 @@ class RemoteMasks:
         )
         self._check_due = False
         # The choices of one request come one after another, and share one copy of their spec.
-        self._serialise = functools.lru_cache(_CACHED_SPECS)(serialise)
+        self._serialise_cached = functools.lru_cache(_CACHED_SPECS)(serialise)
+        self._last_spec: tuple[GrammarSpec, bytes | GrammarError] | None = None
         self.pods = PodPool(
             addresses,
             security or Security(),
@@ -162,6 +163,13 @@ class RemoteMasks:
 
     def shutdown(self) -> None:
         self.pods.close()
+
+    def _serialise(self, spec: GrammarSpec) -> bytes | GrammarError:
+        """Hashing a spec reads all of it. Comparing two that share their constraint does not."""
+        last = self._last_spec
+        serialised = last[1] if last and last[0] == spec else self._serialise_cached(spec)
+        self._last_spec = spec, serialised
+        return serialised
 
     def _post(self, stream: PodStream, outcomes: list[Outcome]) -> None:
         self._events.put((stream, outcomes))
