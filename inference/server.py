@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import grpc
 from google.protobuf.message import DecodeError
 
-from replique.core.request import GenerationRequest
+from replique.core.request import GenerationRequest, TokenEvent
 from replique.errors import (
     OverloadedError,
     RepliqueError,
@@ -39,6 +39,7 @@ HEARTBEAT_SECONDS = 0.5
 _POLL_SECONDS = 0.1
 _SUBMISSIONS_PER_TURN = 64
 _SUBMISSIONS_TOGETHER = 1024
+_LONG_SCORED_PROMPT = 1024
 _MAX_STATUS_CHARACTERS = 600  # A status travels in a header, which clients limit to 8 KiB.
 
 logger = logging.getLogger(__name__)
@@ -161,14 +162,23 @@ class WorkerServer:
                 *(index for index, each in enumerate(events[:-1], 1) if each.prompt_logprobs),
             ]
             for start, stop in pairwise(cuts):
-                await context.write(events_to_message(events[start:stop]))
-            message = events_to_message(events[cuts[-1] :])
+                await context.write(await self._to_message(events[start:stop], context))
+            message = await self._to_message(events[cuts[-1] :], context)
             if self._draining or time.monotonic() >= next_status:
                 message.status.CopyFrom(self._status())
                 next_status = time.monotonic() + HEARTBEAT_SECONDS
             await context.write(message)
         # A final status tells a gateway whether its requests are handed over or lost.
         await context.write(messages.Events(status=self._status()))
+
+    async def _to_message(self, events: list[TokenEvent], context: Any) -> messages.Events:
+        """A long scored prompt, which comes last, takes seconds. Heartbeats go on meanwhile."""
+        if not events or len(events[-1].prompt_logprobs) < _LONG_SCORED_PROMPT:
+            return events_to_message(events)
+        converting = asyncio.create_task(asyncio.to_thread(events_to_message, events))
+        while not (await asyncio.wait([converting], timeout=HEARTBEAT_SECONDS))[0]:
+            await context.write(messages.Events(status=self._status()))
+        return converting.result()
 
     def _connect(self) -> Connection:
         connection = Connection(self._worker, on_close=self._connections.discard)

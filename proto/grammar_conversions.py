@@ -54,6 +54,14 @@ def spec_from_message(message: messages.GrammarSpec) -> GrammarSpec:
     return with_limits(_read(message.constraint, depth=1), message)
 
 
+def count_parts_and_options(message: messages.Constraint) -> tuple[int, int]:
+    """The limits themselves, for one that is past either."""
+    try:
+        return _check_size(message, _message_contents)
+    except GrammarError:
+        return MAX_CONSTRAINT_PARTS, MAX_CHOICES
+
+
 def write_limits(spec: GrammarSpec, message: messages.GrammarSpec) -> None:
     """All of a spec but its constraint, which requests may share."""
     for name in _LIMITS:
@@ -198,7 +206,9 @@ def _field(
     return message.field if message.HasField("field") else default
 
 
-def _check_size(root: _Part, contents: Callable[[_Part], tuple[Sequence[_Part], int]]) -> None:
+def _check_size(
+    root: _Part, contents: Callable[[_Part], tuple[Sequence[_Part], int]]
+) -> tuple[int, int]:
     """Count before converting, which would take seconds for the millions that a message holds."""
     parts, choices = [root], 0
     for part in parts:
@@ -208,6 +218,7 @@ def _check_size(root: _Part, contents: Callable[[_Part], tuple[Sequence[_Part], 
         if (choices := choices + options) > MAX_CHOICES:
             raise GrammarError("choice", f"may have {MAX_CHOICES} options at most")
         parts += inner
+    return len(parts), choices
 
 
 def _contents(constraint: Constraint) -> tuple[Sequence[Constraint], int]:

@@ -1,6 +1,6 @@
 """A multiplexed stream's `Commands`, in which what several requests share is sent once."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -9,9 +9,13 @@ from google.protobuf.message import DecodeError
 from replique.core.constraints import GrammarSpec
 from replique.core.request import GenerationRequest
 from replique.core.shared import is_shared
-from replique.errors import RepliqueError, RequestError
+from replique.errors import OverloadedError, RepliqueError, RequestError
 from replique.proto import worker_pb2 as messages
-from replique.proto.grammar_conversions import spec_to_message, write_limits
+from replique.proto.grammar_conversions import (
+    count_parts_and_options,
+    spec_to_message,
+    write_limits,
+)
 from replique.proto.worker_conversions import (
     SHARED_OPTIONS,
     SHARED_TOKEN_LISTS,
@@ -25,10 +29,13 @@ MAX_COMMANDS_BYTES = 32 * 2**20
 MAX_REQUEST_BYTES = 8 * 2**20
 MAX_COMMANDS = 2**16
 """Submissions, shared parts and aborts in one message."""
+MAX_ENTRIES = 2**19
+"""Biases, choices and parts of constraints in one message. Each takes far longer than a token."""
 
 _BATCH_BYTES = 4 * 2**20
 _BATCH_REQUESTS = 1024
 _MIN_SHARED_ENTRIES = 32
+_ENTRIES_PER_PART = 8
 _SUBMIT, _ABORT, _SHARED = 1, 2, 3
 """Their field numbers."""
 
@@ -119,6 +126,9 @@ class CommandsReader:
                 raise DecodeError(f"it has more than {MAX_COMMANDS} commands")
             self._fields.get(number, []).append(content)
         self._values: dict[int, dict[str, Any] | RepliqueError] = {}
+        self._specs: set[tuple[int, bytes]] = set()
+        """Each shared constraint's index, with the limits that some request gave it."""
+        self._spec_bytes = self._entries = 0
 
     def submissions(self) -> Iterator[tuple[str, GenerationRequest | RepliqueError]]:
         """Each request's id, and the request or the reason for refusing it."""
@@ -129,7 +139,8 @@ class CommandsReader:
                 continue
             message = messages.GenerateRequest.FromString(bytes(data))
             try:
-                shared = self._shared_values(message.shared)
+                self._count_entries(message)
+                shared = self._shared_values(message)
                 yield message.request_id, request_from_message(message, self._max_model_len, shared)
             except RepliqueError as error:
                 yield message.request_id, error
@@ -137,8 +148,8 @@ class CommandsReader:
     def aborts(self) -> Iterator[str]:
         return map(_text, self._fields[_ABORT])
 
-    def _shared_values(self, indices: Sequence[int]) -> dict[str, Any]:
-        parts, merged = self._fields[_SHARED], {}
+    def _shared_values(self, request: messages.GenerateRequest) -> dict[str, Any]:
+        indices, parts, merged = request.shared, self._fields[_SHARED], {}
         if len(indices) > 16 or any(index >= len(parts) for index in indices):
             raise RequestError("shared", "must be at most 16 indices into the message's `shared`")
         if (size := sum(len(parts[index]) for index in indices)) > MAX_REQUEST_BYTES:
@@ -147,13 +158,39 @@ class CommandsReader:
             if index not in self._values:
                 try:
                     message = messages.GenerateRequest.FromString(bytes(parts[index]))
+                    self._count_entries(message)
                     self._values[index] = shareable_values(message, self._max_model_len)
                 except RepliqueError as error:
                     self._values[index] = error
             if isinstance(values := self._values[index], RepliqueError):
                 raise values.with_traceback(None)
+            if "constraint" in values:
+                self._count_spec(index, request.grammar.SerializeToString())
             merged.update(values)
         return merged
+
+    def _count_entries(self, request: messages.GenerateRequest) -> None:
+        """The request that passes the limit is still read, so that a retry makes progress."""
+        biases, has_constraint = request.sampling.logit_bias, request.grammar.HasField("constraint")
+        if self._entries >= MAX_ENTRIES and (biases or has_constraint):
+            raise OverloadedError("The message has too many biases and constraints; send it again.")
+        self._entries += len(biases)
+        if has_constraint:
+            parts, options = count_parts_and_options(request.grammar.constraint)
+            self._entries += _ENTRIES_PER_PART * parts + options
+
+    def _count_spec(self, index: int, limits: bytes) -> None:
+        """A pod is sent a constraint again for each different token limit or budget."""
+        if (index, limits) in self._specs:
+            return
+        self._spec_bytes += len(self._fields[_SHARED][index])
+        if self._spec_bytes > MAX_COMMANDS_BYTES:
+            raise RequestError(
+                "finish_within",
+                f"differs between prompts, which makes over {MAX_COMMANDS_BYTES} bytes of copies "
+                "of the constraint; give all prompts one token limit, or split the request",
+            )
+        self._specs.add((index, limits))
 
 
 def parse_request(data: bytes) -> messages.GenerateRequest:

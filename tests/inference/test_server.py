@@ -1,6 +1,7 @@
 """The worker's gRPC service, as a caller's own client sees it."""
 
 import asyncio
+import threading
 
 import grpc
 import pytest
@@ -8,7 +9,7 @@ from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 from grpc_health.v1.health_pb2_grpc import HealthStub
 
 from replique.errors import UnavailableError
-from replique.inference import connection
+from replique.inference import connection, server
 from replique.proto.worker_conversions import events_from_message, request_from_message
 from replique.proto.worker_pb2 import Commands, Error, GenerateRequest, GetStatusRequest, TokenEvent
 from replique.proto.worker_pb2_grpc import WorkerStub
@@ -105,6 +106,30 @@ async def test_no_message_carries_two_scored_prompts(worker):
         events = events_from_message(await call.read())
         counts.append(sum(bool(event.prompt_logprobs) for event in events))
     assert max(counts) == 1
+
+
+async def test_heartbeats_go_on_while_a_long_scored_prompt_is_converted(worker, monkeypatch):
+    began, may_finish, convert = threading.Event(), threading.Event(), server.events_to_message
+
+    def slow(events):
+        if any(event.prompt_logprobs for event in events):
+            began.set()
+            may_finish.wait(30)
+        return convert(events)
+
+    monkeypatch.setattr(server, "events_to_message", slow)
+    monkeypatch.setattr(server, "HEARTBEAT_SECONDS", 0.01)
+    request, call = message("a", prompt_logprobs=1, max_tokens=1), worker.stub.Multiplex()
+    request.prompt_ids.extend([5] * 2000)
+    await call.write(Commands(submit=[request]))
+    beats, scored = 0, []
+    while not scored:
+        events = await call.read()
+        scored = [each for each in events.details if each.prompt_logprobs]
+        beats += began.is_set() and events.HasField("status")
+        if beats == 20:
+            may_finish.set()
+    assert (may_finish.is_set(), len(scored[0].prompt_logprobs)) == (True, 2001)
 
 
 async def test_a_messages_requests_are_queued_together_or_else_as_far_as_there_is_room(worker):

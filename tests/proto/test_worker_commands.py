@@ -6,7 +6,8 @@ from google.protobuf.message import DecodeError
 from replique.core.constraints import Choice, GrammarSpec, Regex
 from replique.core.request import GenerationRequest, SamplingParams
 from replique.core.shared import SharedDict, SharedList, SharedTuple
-from replique.errors import RequestError
+from replique.errors import OverloadedError, RequestError
+from replique.proto import worker_commands
 from replique.proto.worker_commands import (
     MAX_COMMANDS,
     MAX_COMMANDS_BYTES,
@@ -64,6 +65,25 @@ def test_what_choices_share_is_sent_and_stored_once():
         lambda each: each.sampling.stop_token_ids,
     ):
         assert len({id(part(each)) for each in received}) == 1
+
+
+def test_a_message_may_have_only_so_many_biases_and_choices(monkeypatch):
+    monkeypatch.setattr(worker_commands, "MAX_ENTRIES", 2 * (3000 + 5000))
+    requests = choices(LARGE, 3)
+    assert read(*write(requests)) == requests
+    *received, refusal = read(*write(requests, can_share=False))
+    assert received == requests[:2]
+    assert isinstance(refusal, OverloadedError)
+
+
+def test_a_large_constraint_may_have_only_so_many_different_limits():
+    constraint = Regex("a" * (MAX_COMMANDS_BYTES // 32 - 99))
+    requests = [
+        GenerationRequest(str(n), [5], SamplingParams(), GrammarSpec(constraint, 1 + n % 40))
+        for n in range(80)
+    ]
+    refused = [isinstance(each, RequestError) for each in read(*write(requests))]
+    assert refused == ([False] * 32 + [True] * 8) * 2
 
 
 def test_prompts_that_share_only_their_options_keep_their_own_tokens_and_limits():
