@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+from replique.core.alternatives import alternatives
 from replique.core.options import INT32_MAX
 from replique.core.request import (
     SAMPLING_FIELDS,
@@ -227,7 +228,7 @@ def _logprobs_from_messages(entries: Iterable[messages.TokenLogprobs]) -> tuple[
         TokenLogprobs(
             entry.token_id,
             entry.logprob,
-            tuple(zip(entry.top_token_ids, entry.top_logprobs, strict=True)),
+            alternatives(entry.top_token_ids[:], entry.top_logprobs[:]),
             entry.rank or None,
         )
         for entry in entries
@@ -264,5 +265,5 @@ def _error_from_message(message: messages.Error) -> RepliqueError:
 
 def event_weight(event: TokenEvent) -> int:
     """An event's size in tokens and alternatives, by which buffers are bounded."""
-    alternatives = sum(len(entry.top) for entry in event.logprobs) if event.logprobs else 0
-    return max(len(event.token_ids), 1) + alternatives
+    others = sum(len(entry.top) for entry in event.logprobs) if event.logprobs else 0
+    return max(len(event.token_ids), 1) + others

@@ -12,6 +12,7 @@ from replique.api.exchange import (
     Context,
     check_output_wanted,
 )
+from replique.api.limits import check_repeated
 from replique.api.logprobs import LogprobsWriter
 from replique.core.request import TokenLogprobs
 from replique.errors import RequestError
@@ -82,6 +83,8 @@ class ChatExchange(ChoicesExchange):
             request.top_logprobs if request.logprobs else None, request.prompt_logprobs
         )
         self.completions = context.frontend.prepare_chat(request, request, logprob_options)
+        if request.return_prompt_token_ids and not request.stream:
+            check_repeated("return_prompt_token_ids", [(self.completions[0].prompt_ids, request.n)])
         self._writer = LogprobsWriter(
             context.frontend.tokenizer, as_token_ids=request.return_tokens_as_token_ids
         )

@@ -3,6 +3,8 @@
 import json
 import sys
 from codecs import BOM_UTF8
+from collections.abc import Callable
+from operator import call
 from typing import Any
 
 import orjson
@@ -14,6 +16,8 @@ from replique.frontend.json_limits import check_depth, check_json_size, check_su
 END_OF_STREAM = b"data: [DONE]\n\n"
 
 Json = dict[str, Any]
+Deferred = Callable[[], Any]
+"""A part of a reply that is built only as it is encoded, so that few are in memory at once."""
 
 
 def decode(body: bytes) -> Json:
@@ -48,9 +52,18 @@ def _finite(number: str) -> float:
 
 def encode(value: Any) -> bytes:
     try:
-        return orjson.dumps(value)
+        return orjson.dumps(value, default=call)
     except TypeError:  # An integer past 64 bits, in something echoed from the request.
-        return to_json(value, inf_nan_mode="null")
+        return to_json(value, inf_nan_mode="null", fallback=call)
+
+
+def built(value: Any) -> Any:
+    """A reply with each `Deferred` part in place, for a caller that does not encode it."""
+    if isinstance(value, dict):
+        return {key: built(item) for key, item in value.items()}
+    if isinstance(value, list) and value and not isinstance(value[-1], int | float | str):
+        return list(map(built, value))
+    return value() if callable(value) else value
 
 
 def event(value: Json) -> bytes:

@@ -9,7 +9,7 @@ from typing import ClassVar, NamedTuple
 
 from pydantic import Field
 
-from replique.api.encoding import END_OF_STREAM, Json, event
+from replique.api.encoding import END_OF_STREAM, Deferred, Json, event
 from replique.api.errors import describe
 from replique.errors import RequestError
 from replique.frontend import Completion, Delta, Frontend, Options
@@ -44,7 +44,7 @@ class Exchange(ABC):
     """Whether a stream's last events repeat the whole reply."""
 
     @abstractmethod
-    def whole(self) -> Json | list[Json]: ...
+    def whole(self) -> Json | list[Deferred]: ...
 
     def opening(self) -> bytes:
         return b""

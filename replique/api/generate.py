@@ -3,9 +3,9 @@
 from collections.abc import Mapping, Sequence
 from functools import partial
 
-from replique.api.encoding import Json, event
+from replique.api.encoding import Deferred, Json, event
 from replique.api.exchange import Context, Events, Exchange, check_choice_count
-from replique.api.limits import check_repeated, token_counter
+from replique.api.limits import check_repeated, check_stop_characters, token_counter
 from replique.frontend import Completion, Delta
 from replique.frontend.sglang import GenerateRequest
 
@@ -15,7 +15,9 @@ class GenerateExchange(Exchange):
         self._request = request = GenerateRequest.parse(body)
         field = "input_ids" if request.text is None else "text"
         check_choice_count(field, len(request.prompts))
-        check_choice_count(field, sum(options.n for options in request.options()))
+        options = request.options()
+        check_choice_count(field, sum(each.n for each in options))
+        check_stop_characters("sampling_params", (each.stop for each in options))
         self.streams = request.stream
         self.completions = request.prepare(context.frontend, token_counter(field, request.prompts))
         if request.return_prompt_token_ids:
@@ -23,9 +25,10 @@ class GenerateExchange(Exchange):
             check_repeated("return_prompt_token_ids", ((prompt, 1) for prompt in prompts))
         self._finished: set[int] = set()
 
-    def whole(self) -> Json | list[Json]:
-        results = [self._request.result(completion) for completion in self.completions]
-        return results if self._request.is_batch else results[0]
+    def whole(self) -> Json | list[Deferred]:
+        if not self._request.is_batch:
+            return self._request.result(self.completions[0])
+        return [partial(self._request.result, completion) for completion in self.completions]
 
     def events(self, deltas: Sequence[Delta]) -> Events:
         # Each event repeats all that came before, so one for each choice says everything.

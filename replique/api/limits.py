@@ -13,6 +13,16 @@ MAX_LOGPROB_COUNT = 2**23
 MAX_REPEATED_BYTES = 64 * 2**20
 MAX_TOKENS_OF_TEXT = 2**22
 """Of all prompts together. Past 16 Mi characters, it is one for every four."""
+MAX_STOP_CHARACTERS = 2**18
+"""Of a batch whose prompts each have their own stop strings."""
+
+
+def check_stop_characters(field: str, stops: Iterable[Sequence[str]]) -> None:
+    """`stops` has each prompt's stop strings. Equal lists are read once, and count once."""
+    distinct = set(map(tuple, stops))
+    if (count := sum(sum(map(len, each)) for each in distinct)) > MAX_STOP_CHARACTERS:
+        reason = f"has {count} characters of stop strings, and the limit is {MAX_STOP_CHARACTERS}"
+        raise RequestError(field, f"{reason}; split the request")
 
 
 def token_counter(field: str, prompts: Sequence[Prompt]) -> Callable[[int], None]:

@@ -1,8 +1,9 @@
 """Logprobs in the shapes that OpenAI's and vLLM's routes give them."""
 
 from collections.abc import Sequence
+from functools import cache, partial
 
-from replique.api.encoding import Json
+from replique.api.encoding import Deferred, Json
 from replique.core.request import TokenLogprobs
 from replique.text.detokenizer import Detokenizer
 from replique.text.tokenizer import Tokenizer
@@ -13,47 +14,49 @@ _FLOOR = -9999.0  # JSON has no -inf.
 class LogprobsWriter:
     def __init__(self, tokenizer: Tokenizer, *, as_token_ids: bool = False) -> None:
         self._tokenizer = tokenizer
-        self.label = "token_id:{}".format if as_token_ids else tokenizer.label
+        self.label = cache("token_id:{}".format if as_token_ids else tokenizer.label)
 
-    def entries(self, entries: Sequence[TokenLogprobs], top: int | None = None) -> list[Json]:
+    def entries(self, entries: Sequence[TokenLogprobs]) -> list[Deferred]:
         """Chat's list. The entries' bytes join up to the output, so a control token has none."""
-        return [
-            {
-                **self._entry(entry.token_id, entry.logprob),
-                "top_logprobs": [self._entry(*each) for each in entry.top[:top]],
-            }
-            for entry in entries
-        ]
+        return [partial(self._with_alternatives, entry) for entry in entries]
 
-    def prompt_logprobs(self, entries: Sequence[TokenLogprobs], top: int) -> list[Json | None]:
+    def prompt_logprobs(self, entries: Sequence[TokenLogprobs], top: int) -> list[Deferred | None]:
         """vLLM's `prompt_logprobs`: at each position, its token and the `top` likeliest."""
-        positions: list[Json | None] = [None]
-        for entry in entries:
-            ranks = {entry.token_id: entry.rank}
-            ranks |= {token_id: rank for rank, (token_id, _) in enumerate(entry.top, 1)}
-            listed = [(entry.token_id, entry.logprob), *entry.top[:top]]
-            positions.append(
-                {
-                    str(token_id): {
-                        "logprob": max(logprob, _FLOOR),
-                        "rank": ranks[token_id],
-                        "decoded_token": self.label(token_id),
-                    }
-                    for token_id, logprob in listed
-                }
-            )
-        return positions
+        return [None, *(partial(self._ranked, entry, top) for entry in entries)]
+
+    def by_label(self, entry: TokenLogprobs, top: int) -> Json:
+        """The completions route's `top_logprobs`. Two tokens may look alike; the likelier stays."""
+        labelled: dict[str, float] = {}
+        for token_id, logprob in (*entry.top[:top], (entry.token_id, entry.logprob)):
+            labelled.setdefault(self.label(token_id), max(logprob, _FLOOR))
+        return labelled
+
+    def _with_alternatives(self, entry: TokenLogprobs) -> Json:
+        top = [self._entry(*each) for each in entry.top]
+        return {**self._entry(entry.token_id, entry.logprob), "top_logprobs": top}
 
     def _entry(self, token_id: int, logprob: float) -> Json:
         data = list(self._tokenizer.decode_token(token_id))
         return {"token": self.label(token_id), "logprob": max(logprob, _FLOOR), "bytes": data}
+
+    def _ranked(self, entry: TokenLogprobs, top: int) -> Json:
+        ranks = {entry.token_id: entry.rank}
+        ranks |= {token_id: rank for rank, (token_id, _) in enumerate(entry.top, 1)}
+        return {
+            str(token_id): {
+                "logprob": max(logprob, _FLOOR),
+                "rank": ranks[token_id],
+                "decoded_token": self.label(token_id),
+            }
+            for token_id, logprob in ((entry.token_id, entry.logprob), *entry.top[:top])
+        }
 
 
 class LogprobColumns:
     """The completions route's parallel lists, for one choice, handed out piece by piece."""
 
     def __init__(self, writer: LogprobsWriter, tokenizer: Tokenizer, top: int) -> None:
-        self._label = writer.label
+        self._writer = writer
         self._tokenizer = tokenizer
         self._top = top
         self._detokenizer = Detokenizer(tokenizer.decode_token)
@@ -75,18 +78,15 @@ class LogprobColumns:
 
     def add(self, entries: Sequence[TokenLogprobs]) -> None:
         for entry in entries:
-            listed = (*entry.top[: self._top], (entry.token_id, entry.logprob))
-            top: dict[str, float] = {}
-            for token_id, logprob in listed:  # Two tokens may look alike; the likelier stays.
-                top.setdefault(self._label(token_id), max(logprob, _FLOOR))
+            top = partial(self._writer.by_label, entry, self._top)
             self._add_row(entry.token_id, max(entry.logprob, _FLOOR), top)
 
     def take(self) -> Json:
         columns, self._columns = self._columns, _no_columns()
         return columns
 
-    def _add_row(self, token_id: int, logprob: float | None, top: Json | None) -> None:
-        self._columns["tokens"].append(self._label(token_id))
+    def _add_row(self, token_id: int, logprob: float | None, top: Deferred | None) -> None:
+        self._columns["tokens"].append(self._writer.label(token_id))
         self._columns["token_logprobs"].append(logprob)
         self._columns["top_logprobs"].append(top)
         self._columns["text_offset"].append(self._offset)

@@ -24,7 +24,7 @@ class _Tool(Fields):
     name: ToolName
     description: Text | None = None
     input_schema: Json | None = None
-    input_examples: list[Json] = Field(default_factory=list, fail_fast=True)
+    input_examples: list[Json] = Field(default_factory=list, max_length=128, fail_fast=True)
     strict: Flag | None = None
     defer_loading: Flag = False
     allowed_callers: list[Text] = Field(default=["direct"], fail_fast=True)

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, count
 from typing import Any
 
-from replique.api.encoding import Json, named_event
+from replique.api.encoding import Deferred, Json, named_event
 from replique.api.errors import describe
 from replique.api.exchange import Context, Events, Exchange, check_output_wanted
 from replique.api.logprobs import LogprobsWriter
@@ -38,7 +38,7 @@ class ResponsesExchange(Exchange):
 
         self._sequence = count()
         self._streamed: list[Item] = []
-        self._unsent_logprobs: list[Json] = []
+        self._unsent_logprobs: list[Deferred] = []
 
     def whole(self) -> Json:
         completion = self._completion
@@ -113,11 +113,11 @@ class ResponsesExchange(Exchange):
         item_id = self._completion.part_id("msg", part.position)
         return Message(part, item_id, self._message_logprobs, self._take_unsent_logprobs)
 
-    def _message_logprobs(self) -> list[Json]:
+    def _message_logprobs(self) -> list[Deferred]:
         # The tokens of calls are not the message's, and no token marks where they begin.
         return [] if self._completion.calls else self._writer.entries(self._completion.logprobs)
 
-    def _take_unsent_logprobs(self) -> list[Json]:
+    def _take_unsent_logprobs(self) -> list[Deferred]:
         logprobs, self._unsent_logprobs = self._unsent_logprobs, []
         return logprobs
 

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 
-from replique.api.encoding import Json, decode_arguments
+from replique.api.encoding import Deferred, Json, decode_arguments
 from replique.api.responses_tools import Callee
 from replique.text.replies.parts import Part
 
@@ -54,8 +54,8 @@ class Message(Item):
         self,
         part: Part,
         item_id: str,
-        logprobs: Callable[[], list[Json]],
-        unsent_logprobs: Callable[[], list[Json]],
+        logprobs: Callable[[], list[Deferred]],
+        unsent_logprobs: Callable[[], list[Deferred]],
     ) -> None:
         super().__init__(part, item_id)
         self._logprobs = logprobs
@@ -141,5 +141,5 @@ def _reasoning_text(text: str) -> Json:
     return {"type": "reasoning_text", "text": text}
 
 
-def _output_text(text: str, logprobs: list[Json]) -> Json:
+def _output_text(text: str, logprobs: list[Deferred]) -> Json:
     return {"type": "output_text", "text": text, "annotations": [], "logprobs": logprobs}

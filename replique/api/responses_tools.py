@@ -131,13 +131,15 @@ class ResponsesTools:
     def _allowed(self, tools: Sequence[Any]) -> Iterator[Any]:
         if len(tools) > MAX_TOOLS:
             raise RequestError("tool_choice.tools", f"must have at most {MAX_TOOLS} entries")
+        namespaces = []
         for index, given in enumerate(tools):
             if not isinstance(given, dict):
                 yield given
             elif given.get("type") == "namespace":
-                for name, callee in self.callees.items():
-                    if callee.namespace == given.get("name"):
-                        yield {"name": name}
+                if (namespace := given.get("name")) not in namespaces:
+                    namespaces.append(namespace)
+                    callees = self.callees.items()
+                    yield from ({"name": n} for n, each in callees if each.namespace == namespace)
             elif not _is_hosted(given) or self._is_client_search(given):
                 yield self._as_function(given, f"tool_choice.tools[{index}]")
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from replique.api.chat import ChatExchange
 from replique.api.completions import CompletionsExchange
-from replique.api.encoding import Json
+from replique.api.encoding import Json, built
 from replique.api.errors import StatusError
 from replique.api.exchange import Context, Exchange
 from replique.api.generate import GenerateExchange
@@ -52,7 +52,7 @@ class Api:
             return exchange
         async with self.generate(exchange) as generation:
             await generation.finish()
-        return exchange.whole()
+        return built(exchange.whole())
 
     def generate(
         self,

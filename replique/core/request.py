@@ -83,7 +83,7 @@ class TokenLogprobs(NamedTuple):
 
     token_id: int
     logprob: float
-    top: tuple[tuple[int, float], ...] = ()
+    top: Sequence[tuple[int, float]] = ()
     """(token id, logprob), likeliest first; ties go to the lower id."""
     rank: int | None = None
     """The token's place in that order over the whole vocabulary, from 1. Set for prompt tokens."""

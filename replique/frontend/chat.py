@@ -22,6 +22,7 @@ from replique.text.tokenizer import Tokenizer
 _RESERVED_VARIABLES = ("messages", "tools", "add_generation_prompt", "strftime_now")
 _COMMON_MARKERS = "<tool_response></tool_response><think></think>"
 """Models that have these tokens were trained on them, even where the template prints none."""
+_UNTRUSTED = ("user", "tool")
 _END_OF_PREFILL = "^40962217~"
 
 
@@ -116,10 +117,11 @@ class ChatRenderer:
                 texts.append(self._template.render(messages))
         return "\0".join(texts)
 
-    def _escape_message(self, message: Message) -> Message:
+    def _escape_messages(self, messages: list[Message]) -> list[Message]:
         # A system prompt may describe markers, and the model's own turns hold real ones.
-        is_untrusted = message["role"] in ("user", "tool")
-        return self._escape_markers(message) if is_untrusted else self._escape(message)
+        users = iter(self._escape_markers([m for m in messages if m["role"] in _UNTRUSTED]))
+        others = iter(self._escape([m for m in messages if m["role"] not in _UNTRUSTED]))
+        return [next(users if each["role"] in _UNTRUSTED else others) for each in messages]
 
     def _reasoning_mode(self, chat: Chat, budget: int | None) -> ReasoningMode:
         if chat.include_reasoning is False:
@@ -133,7 +135,7 @@ class ChatRenderer:
         opens_reply = not chat.continue_final_message and chat.add_generation_prompt is not False
         # Escaping comes first, since the adapter's own text may hold real control tokens.
         messages, tools, omitted = self._adapter.adapt(
-            [self._escape_message(message.for_template()) for message in chat.messages],
+            self._escape_messages([message.for_template() for message in chat.messages]),
             self._escape(toolbox.definitions),
             opens_reply,
         )

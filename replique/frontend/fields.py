@@ -102,7 +102,7 @@ def check_names(
             raise RequestError(join_path(path, name), unsupported[name])
     # Clients add harmless fields of their own, but ignoring a typo would lose an option.
     unknown = [name for name in unknown if name not in unsupported and name not in HARMLESS]
-    for name in unknown[:64]:
+    for name in unknown[: len(known)]:  # Each takes time, and a request may have many tools.
         close = get_close_matches(str(name)[:64], known, n=1, cutoff=0.87)
         if close and value[name] is not None:
             raise RequestError(

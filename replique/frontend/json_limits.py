@@ -16,7 +16,7 @@ from replique.frontend.fields import join_path
 MAX_DEPTH = 200
 """The parser's own limit on nesting."""
 MAX_VALUES = 3 * 2**20
-MAX_NODES = 2**19
+MAX_NODES = 2**18
 """Arrays, objects and strings, keys included."""
 
 _USUAL_BYTES = 16 * 2**20

@@ -44,6 +44,8 @@ class LogprobOptions:
 
 
 def _drafts(value: Any) -> list[list[int]]:
+    if isinstance(value, list) and len(value) > MAX_CHOICES and isinstance(value[0], list):
+        raise ValueError(f"must have at most {MAX_CHOICES} lists, one for each choice")
     return [SharedList(draft) for draft in token_id_lists(value)]
 
 

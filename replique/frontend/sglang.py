@@ -1,6 +1,7 @@
 """SGLang's request and result shapes, which /generate and `Engine` share."""
 
 from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Annotated, Any, Self, TypeVar
 
 from pydantic import BeforeValidator, Field, PlainValidator, PrivateAttr
@@ -136,7 +137,7 @@ class GenerateRequest(Fields):
                 choice.rid = rid
             completions += choices
         self._is_batch |= len(completions) > 1
-        self._label = frontend.tokenizer.label if self.return_text_in_logprobs else None
+        self._label = cache(frontend.tokenizer.label) if self.return_text_in_logprobs else None
         return completions
 
     def result(self, completion: Completion) -> dict[str, Any]:

@@ -10,8 +10,14 @@ from typing import Any
 
 import regex
 
+from replique.errors import RequestError
+
 # ASCII without letters, so that it survives a template's `tojson`, `upper` and `trim`.
 MARK = "^73051984~"
+MAX_ESCAPES = 2**17
+"""In one value. Each takes a microsecond, and becomes several tokens."""
+
+_TOO_MANY = f"The chat's text has the names of over {MAX_ESCAPES} control tokens; shorten it."
 
 _Trie = dict[str, "_Trie"]
 
@@ -31,15 +37,24 @@ class Escaper:
 
     def escape(self, value: Any) -> Any:
         """A copy of a JSON value with every string escaped, keys included."""
-        if isinstance(value, str):
-            if not self._first_characters.search(value):  # Far quicker, for short strings.
-                return value
-            return self._starts.sub(rf"\g<0>{MARK}", value, concurrent=True)
-        if isinstance(value, dict):
-            return {self.escape(key): self.escape(item) for key, item in value.items()}
-        if isinstance(value, list | tuple):
-            return [item if type(item) is int else self.escape(item) for item in value]
-        return value
+        left = MAX_ESCAPES
+
+        def copy(value: Any) -> Any:
+            nonlocal left
+            if isinstance(value, str):
+                if not self._first_characters.search(value):  # Far quicker, for short strings.
+                    return value
+                text, count = self._starts.subn(rf"\g<0>{MARK}", value, left + 1, concurrent=True)
+                if (left := left - count) < 0:
+                    raise RequestError("", _TOO_MANY)
+                return text
+            if isinstance(value, dict):
+                return {copy(key): copy(item) for key, item in value.items()}
+            if isinstance(value, list | tuple):
+                return [item if type(item) is int else copy(item) for item in value]
+            return value
+
+        return copy(value)
 
 
 def keep_marks(text: str) -> str:

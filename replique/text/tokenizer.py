@@ -80,6 +80,8 @@ class Tokenizer:
 
     def controls_in(self, text: str) -> list[tuple[str, int]]:
         """The name and id of each control token that a raw prompt of this text would have."""
+        if self.escape(text) == text:  # Far quicker than tokenising.
+            return []
         token_ids = dict.fromkeys(self.encode(text, add_special_tokens=False))
         return [
             (self._control_names[each].decode(), each)

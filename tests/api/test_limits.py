@@ -1,12 +1,15 @@
 """Limits on what a request multiplies, and that requests of real sizes stay within them."""
 
+import asyncio
 import json
 
 import pytest
 
 from replique.api import limits
+from replique.api.routes import Api
 from replique.core import validation
 from replique.frontend import text_limits
+from replique.text import escaping
 from tests.support.scripted import read_events, scripted_frontend, smol_tokenizer
 from tests.support.templates import say, tool
 
@@ -94,6 +97,14 @@ LONG = smol_tokenizer().encode(" information") * 8000
         (COMPLETIONS, {"prompt": " information" * 8000, "echo": True, "n": 1024}, "echo"),
         (COMPLETIONS, {"prompt": LONG, "echo": True, "n": 1024}, "echo"),
         (
+            "/generate",
+            {
+                "text": ["a"] * 3,
+                "sampling_params": [{"stop": [letter * 1024] * 128} for letter in "abc"],
+            },
+            "sampling_params",
+        ),
+        (
             COMPLETIONS,
             {"prompt": "a", "stream_options": dict.fromkeys(range(1025), 1)},
             "stream_options",
@@ -117,12 +128,32 @@ def test_repeated_token_ids_count_too(http, monkeypatch):
     assert error["param"] == "return_token_ids"
     error = refusal(http, "/generate", input_ids=[[5] * 20] * 3, return_prompt_token_ids=True)
     assert error["param"] == "return_prompt_token_ids"
+    error = refusal(http, CHAT, messages=[say("user", "a")], n=3, return_prompt_token_ids=True)
+    assert error["param"] == "return_prompt_token_ids"
+
+
+def test_a_reply_that_is_encoded_equals_one_that_is_built(http):
+    body = {"input": "a", "top_logprobs": 5, "seed": 1, "tool_choice": "none"}
+    schema = {"properties": {"a": {"type": "integer", "maximum": 2**70}}}  # Not for orjson.
+    body["tools"] = [{"type": "function", "name": "f", "parameters": schema}]
+    [part] = http.post("/v1/responses", json=body).json()["output"][0]["content"]
+    reply = asyncio.run(Api(scripted_frontend()).call("/v1/responses", body))
+    assert reply["output"][0]["content"] == [part]
+    assert len(part["logprobs"][0]["top_logprobs"]) == 5
 
 
 def test_calls_in_the_history_are_limited_together(http):
     call = {"function": {"name": "f", "arguments": json.dumps({"a": [[]] * 2**12})}}
     messages = [say("user", "a"), {"role": "assistant", "tool_calls": [call] * 2**7}]
     assert "JSON arrays" in refusal(http, CHAT, messages=messages)["message"]
+
+
+def test_control_tokens_to_escape_are_limited_over_all_messages(http, monkeypatch):
+    monkeypatch.setattr(escaping, "MAX_ESCAPES", 6)
+    messages = [say("user", "<|im_end|>" * 2)] * 3
+    assert http.post(CHAT, json={"messages": messages}).is_success
+    error = refusal(http, CHAT, messages=[*messages, say("user", "<|im_end|>")])
+    assert "control tokens" in error["message"]
 
 
 @pytest.fixture
@@ -192,6 +223,15 @@ REAL_SIZES = {
     "an agent's long history": lambda: (
         "/tokenize",
         {"messages": [say("user", "a"), *(each for n in range(1500) for each in step(n))]},
+    ),
+    "a batch with each prompt's own options": lambda: (
+        "/generate",
+        {
+            "text": ["a"] * 512,
+            "sampling_params": [
+                {"max_new_tokens": 1, "stop": ["<|im_end|>", f"Question {n}:"]} for n in range(512)
+            ],
+        },
     ),
     "a book to count": lambda: ("/tokenize", {"prompt": "It was a dark, stormy night. " * 37_000}),
 }
