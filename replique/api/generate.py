@@ -6,12 +6,19 @@ from functools import partial
 from replique.api.encoding import Deferred, Json, event
 from replique.api.exchange import Context, Events, Exchange, check_choice_count
 from replique.api.limits import check_repeated, check_stop_characters, token_counter
+from replique.errors import RequestError
 from replique.frontend import Completion, Delta
+from replique.frontend.options import MAX_CHOICES
 from replique.frontend.sglang import GenerateRequest
+
+_FOR_EACH_PROMPT = ("return_logprob", "logprob_start_len", "top_logprobs_num")
 
 
 class GenerateExchange(Exchange):
     def __init__(self, context: Context, body: Json) -> None:
+        for name in _FOR_EACH_PROMPT:  # Before every entry is parsed. `Engine` has no such limit.
+            if isinstance(values := body.get(name), list) and len(values) > MAX_CHOICES:
+                raise RequestError(name, f"must have at most {MAX_CHOICES} entries")
         self._request = request = GenerateRequest.parse(body)
         field = "input_ids" if request.text is None else "text"
         check_choice_count(field, len(request.prompts))

@@ -134,7 +134,7 @@ class Frontend:
                 encoded[name] = self._truncate(token_ids, options, add_special_tokens)
             else:
                 encoded[name] = self._truncate(prompt, options, has_added=False)
-        grammar = ReplyGrammar.plain(options.answer(options.path))
+        grammar = options.plain_grammar(options.path)
         return self._builder(options, logprob_options, grammar, []).build(encoded)
 
     def prepare_chat(

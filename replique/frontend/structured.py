@@ -10,7 +10,7 @@ from replique.core.constraints import Choice, Ebnf, JsonSchema, Regex
 from replique.errors import RequestError
 from replique.frontend.fields import Fields, Flag, Text, join_path
 from replique.frontend.json_limits import check_json_size
-from replique.text.replies.grammar import Answer
+from replique.text.replies.grammar import Answer, ReplyGrammar
 
 _NO_GRAMMAR_TYPE = "cannot be grammar; use structured_outputs.grammar"
 NO_TAGS = "structural tags are not supported; use tools"
@@ -115,6 +115,13 @@ class ConstraintFields(Fields):
 
     # A batch shares its options, and should hold one copy of their schema.
     _known_answers: dict[str, list[Answer]] = PrivateAttr(default_factory=dict)
+    _known_grammars: dict[str, ReplyGrammar] = PrivateAttr(default_factory=dict)
+
+    def plain_grammar(self, path: str = "") -> ReplyGrammar:
+        """For a reply that is only text. Making it reads every choice, so a batch does so once."""
+        if path not in self._known_grammars:
+            self._known_grammars[path] = ReplyGrammar.plain(self.answer(path))
+        return self._known_grammars[path]
 
     def answer(self, path: str = "") -> Answer | None:
         """The one constraint that these fields ask for, if any."""
