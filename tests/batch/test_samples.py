@@ -3,7 +3,8 @@
 replique batch TINY_MODEL input-1.jsonl records-1.jsonl --device cpu --dtype float32
 
 In float32, another order of sums does not change a greedy token. So the greedy records stay true
-under a later fingerprint, while those with samples and logprobs may not.
+under a later fingerprint, while those with samples and logprobs may not. Nor does the tool call,
+since its keys may now come in any order.
 """
 
 import json
@@ -28,8 +29,9 @@ def fingerprint(records):
     return records[0]["response"]["body"]["system_fingerprint"]
 
 
-def is_greedy(record):
-    return record["request"]["body"].get("temperature") == 0
+def stays_true(record):
+    body = record["request"]["body"]
+    return body.get("temperature") == 0 and record["custom_id"] != "tool call"
 
 
 @pytest.fixture(scope="module")
@@ -76,7 +78,7 @@ def test_the_same_input_gives_the_same_ids_seeds_and_fields(fresh, current):
         if old["error"]:  # Its wording may change, and its ids with it.
             old["id"] = old["response"]["request_id"] = str
             old["error"]["message"] = old["response"]["body"]["error"]["message"] = str
-        elif not is_greedy(old) and fingerprint(fresh) != fingerprint(RECORDS):
+        elif not stays_true(old) and fingerprint(fresh) != fingerprint(RECORDS):
             old["response"]["body"] = dict.fromkeys(old["response"]["body"], object)
         assert_matches(new, old)
 
@@ -102,20 +104,20 @@ def test_verify_confirms_the_records_that_are_still_true(verify, fresh, current)
     for verdict, record in zip(verify(current)[1], RECORDS, strict=True):
         if record["error"]:
             assert verdict["finding"] == "no_reply"
-        elif same_bits or is_greedy(record):
+        elif same_bits or stays_true(record):
             assert verdict["finding"] == "confirmed", verdict
         else:
             assert verdict["finding"] in ("confirmed", "differs"), verdict
 
 
 def test_verify_exits_by_what_it_finds(verify, current):
-    greedy = [each for each in read_records(current) if not each["error"] and is_greedy(each)]
+    greedy = [each for each in read_records(current) if not each["error"] and stays_true(each)]
     assert verify(write_lines(current, greedy))[0] == 0
     for record in greedy:
         body = record["response"]["body"]
         body.get("choices", [body])[0]["token_ids"][0] ^= 1
     status, verdicts = verify(write_lines(current, greedy))
-    assert (status, [each["finding"] for each in verdicts]) == (1, ["differs"] * 6)
+    assert (status, [each["finding"] for each in verdicts]) == (1, ["differs"] * 5)
     status, verdicts = verify(write_lines(current, [greedy[0] | {"version": 999}]))
     assert (status, verdicts[0]["finding"]) == (3, "unchecked")
     assert verify(current.with_name("absent.jsonl")) == (2, [])
