@@ -1,5 +1,7 @@
 """How much fits: the step's token budget, and the context and the cache in what memory is left."""
 
+from bisect import bisect_right
+
 import torch
 
 from replique.errors import Setting, StartupError
@@ -50,29 +52,38 @@ class MemoryBudget:
                 ", or use a quantised checkpoint.",
             )
 
-    def longest_context(self, layout: BlockLayout) -> int:
-        """The most tokens that one sequence can have, once the weights are loaded."""
-        room = self._room(layout) - (1 + layout.state_blocks) * layout.block_bytes
-        page_bytes = layout.block_bytes + self._history_bytes(layout.page_size)
-        return max(0, room // page_bytes) * layout.page_size
+    def longest_context(self, layout: BlockLayout, limit: int) -> int:
+        """The most tokens, up to `limit`, that one sequence can have beside the loaded weights."""
+        wanted, page_size = self._config.kv_cache_tokens, layout.page_size
+        lengths = range(page_size, limit + 2 * page_size, page_size)
+        if wanted:
+            pages = bisect_right(lengths, layout.blocks_for(wanted), key=layout.blocks_to_run)
+            # The flag's last page is rounded up, and that part is not counted.
+            return min(limit, pages * page_size - -wanted % page_size)
+
+        def needed(context: int) -> int:
+            blocks = 1 + layout.blocks_to_run(context)
+            return blocks * layout.block_bytes + self._table_bytes(layout, context)
+
+        return min(limit, bisect_right(lengths, self._room(layout), key=needed) * page_size)
 
     def cache_blocks(self, layout: BlockLayout, context: int) -> int:
         """The size of the pool, without the block that pads graphs."""
-        config, one_sequence = self._config, layout.blocks_for(context)
-        room = max(0, self._room(layout) - self._history_bytes(context)) // layout.block_bytes - 1
-        wanted = config.kv_cache_tokens
-        if wanted is not None and wanted < context:
+        config, one_sequence = self._config, layout.blocks_to_run(context)
+        free = max(0, self._room(layout) - self._table_bytes(layout, context))
+        room, wanted = free // layout.block_bytes - 1, config.kv_cache_tokens
+        if wanted is not None and self.longest_context(layout, context) < context:
             raise StartupError(
                 Setting("--kv-cache-tokens", str(wanted)),
                 f" cannot hold one context of {context} tokens; raise it or lower ",
                 Setting("--max-model-len"),
                 ".",
             )
-        if room < layout.blocks_for(wanted or context):
+        if room < (layout.blocks_for(wanted) if wanted else one_sequence):
             tokens = (
-                (room - layout.state_blocks) * layout.page_size
+                (room - layout.state_blocks) // layout.tables * layout.page_size
                 if wanted
-                else self.longest_context(layout)
+                else self.longest_context(layout, context)
             )
             raise StartupError(
                 f"Memory is left for a cache of {max(tokens, 0)} tokens, not "
@@ -86,14 +97,15 @@ class MemoryBudget:
             return layout.blocks_for(wanted)
         if self._device.type == "cpu":
             room = min(room, max(one_sequence, _CPU_CACHE_BYTES // layout.block_bytes))
-        return min(room, 4 * config.max_num_seqs * one_sequence)
+        return min(room, 4 * config.max_num_seqs * layout.blocks_for(context))
 
     def _room(self, layout: BlockLayout) -> int:
         copied_state = layout.state_blocks * layout.block_bytes
         return self._allowed - self._weight_bytes() - self._working_bytes() - copied_state
 
-    def _history_bytes(self, context: int) -> int:
-        return self._config.max_num_seqs * context * 4
+    def _table_bytes(self, layout: BlockLayout, context: int) -> int:
+        """Every slot's tokens and block table."""
+        return self._config.max_num_seqs * (context + layout.blocks_for(context)) * 4
 
     def _weight_bytes(self) -> int:
         if self._device.type == "cpu":

@@ -30,8 +30,8 @@ logger = logging.getLogger(__name__)
 
 _SCORED_BLOCK = 256
 """Prompt positions whose logits exist at one time."""
-_MAX_TABLE_TOKENS = 2**31 * 7 // 8
-"""Tables have int32 indices, and the blocks take a part of them."""
+_MAX_TABLE_ENTRIES = 2**31 * 15 // 16
+"""Tables have int32 indices, and states take a part of them."""
 _NO_CHUNKS = np.empty((0, 4), np.int32)
 
 
@@ -100,8 +100,9 @@ class Shard:
             STEP_DRAFTS,
             pages,
             layout.state_blocks,
+            layout.page_groups,
         )
-        self.tables = Tables(slots, pages + layout.state_blocks, self.max_model_len)
+        self.tables = Tables(slots, layout.blocks_for(self.max_model_len), self.max_model_len)
         if self.tables.size >= 2**31:
             raise StartupError(
                 f"{slots} sequences of {self.max_model_len} tokens are too many to index; lower ",
@@ -111,8 +112,7 @@ class Shard:
                 ".",
             )
         self._buffer = torch.zeros(self.tables.size, dtype=torch.int32, device=device)
-        block_table = self._buffer[: self.tables.history_start].view(slots + 1, -1)
-        self._page_table, self._state_table = block_table[:, :pages], block_table[:, pages:]
+        self._block_table = self._buffer[: self.tables.history_start].view(slots + 1, -1)
         self.history = self._buffer[self.tables.history_start :].view(slots + 1, -1)
         self._cache: Cache | None = self._allocate_cache()
 
@@ -189,9 +189,13 @@ class Shard:
         return Outputs(logits, scores)
 
     def _longest_that_fits(self, config: WorkerConfig, memory: MemoryBudget, longest: int) -> int:
-        fitting = config.kv_cache_tokens or self._group.least(memory.longest_context(self._layout))
+        layout = self._layout
+        fitting = self._group.least(memory.longest_context(layout, longest))
+        indexed = (
+            _MAX_TABLE_ENTRIES // (config.max_num_seqs + 1) // (layout.page_size + layout.tables)
+        )
         # With no room at all, sizing the cache gives the error.
-        context = max(min(longest, fitting, _MAX_TABLE_TOKENS // (config.max_num_seqs + 1)), 1)
+        context = max(min(fitting, indexed * layout.page_size), 1)
         if 1 < context < longest and self._group.rank == 0:
             logger.warning(
                 "The context is %d tokens, the longest that fits; the model allows %d.",
@@ -201,7 +205,7 @@ class Shard:
         return context
 
     def _allocate_cache(self) -> Cache:
-        return Cache(self._layout, self.capacity.blocks, self.kernels, self._state_table)
+        return Cache(self._layout, self.capacity.blocks, self.kernels, self._block_table)
 
     def _capture_graphs(self) -> Graphs | None:
         if not self._uses_graphs:
@@ -223,5 +227,5 @@ class Shard:
         # Only rank 0 samples, so only its history is whole.
         token_ids = self._group.broadcast(self.history[slots, positions])
         single_rows = len(slots) if single_rows is None else single_rows
-        layout = TokenLayout(slots, positions, self._page_table, single_rows, chunks, spans)
+        layout = TokenLayout(slots, positions, self._block_table, single_rows, chunks, spans)
         return self._decoder.forward(token_ids, layout, self._cache.layers, rows)

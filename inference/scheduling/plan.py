@@ -8,21 +8,42 @@ from replique.core.request import GenerationRequest, TokenLogprobs
 from replique.inference.masks.source import SessionMasks
 
 
+class PageGroup(NamedTuple):
+    """The attention layers that have one window and one size of page."""
+
+    window: int = 0
+    """How many positions a query sees. 0 means all."""
+    page_bytes: int = 1
+    """Of one layer."""
+    tables: int = 1
+    """Layers that share a block share a page table, so a page takes this many blocks."""
+
+
 @dataclass(frozen=True, slots=True)
 class Capacity:
     """What the device has room for."""
 
     blocks: int
-    """In the cache's pool. A block holds one page of keys and values, for all layers."""
+    """In the cache's pool. A block holds one page of keys and values, for one table's layers."""
     page_size: int
     sequences: int
     step_tokens: int
     step_drafts: int
     """Drafted tokens in a step. Each costs a row of logits."""
     pages_per_slot: int = 0
-    """The first columns of a slot's block table. Its state's blocks come after them."""
+    """The columns of one page table. A slot's block table has these tables, then its state."""
     state_blocks: int = 0
     """What one sequence's recurrent state takes of the pool."""
+    page_groups: tuple[PageGroup, ...] = (PageGroup(),)
+    """Those without a window come first."""
+
+    @property
+    def page_tables(self) -> int:
+        return sum(group.tables for group in self.page_groups)
+
+    def tables_of(self, group: int) -> range:
+        first = sum(each.tables for each in self.page_groups[:group])
+        return range(first, first + self.page_groups[group].tables)
 
 
 class Piece(NamedTuple):
@@ -86,7 +107,7 @@ class Plan:
     copies: list[tuple[list[int], list[int]]] = field(default_factory=list)
     """States to copy before the step, in this order: from some blocks to others."""
     cleared: list[int] = field(default_factory=list)
-    """New pages to zero after the copies, because they last held a state."""
+    """New pages to zero after the copies, because they last held a state or other-sized pages."""
 
 
 @dataclass(slots=True)

@@ -61,6 +61,7 @@ class Scheduler:
 
     def plan(self, drafts: Drafts, stalled: Container[int]) -> Plan:
         """`stalled` are the sequences that missed a step for want of a mask, and still lack it."""
+        self.cache.slide()
         plan = Plan()
         budget = self.capacity.step_tokens
         preemptions = self.counters.preemptions
@@ -128,7 +129,7 @@ class Scheduler:
             hit = self.cache.match(sequence)
             if self.cache.should_wait(sequence, hit):
                 passed_over.append(self.waiting.popleft())
-            # Leave a block for each running sequence, or the newcomer would soon be preempted.
+            # Leave a page for each running sequence, or the newcomer would soon be preempted.
             elif self.cache.has_room(sequence, hit, spare=len(self.running)):
                 self._admit(self.waiting.popleft(), hit, plan)
                 budget -= self._schedule(sequence, budget, drafts, plan)
@@ -153,7 +154,7 @@ class Scheduler:
         start, known = sequence.computed, sequence.known
         end, samples, scored = min(known, start + budget), 0, range(0)
         if end > start + 1:
-            end = min(end, self.cache.step_limit(sequence))
+            end = self._stretch(sequence, min(end, self.cache.step_limit(sequence)), plan)
         draft: tuple[int, ...] = ()
         if end == known < sequence.max_length:  # It reaches the last token, and so samples.
             if sequence.number in drafts and not sequence.pending:
@@ -179,7 +180,13 @@ class Scheduler:
         length = len(sequence.tokens)
         rows = self.capacity.step_drafts - plan.drafted
         draft = draft[: min(budget, rows, sequence.max_length - length - 1)]
-        return draft if self.cache.grow(sequence, length + len(draft), plan) else ()
+        if not self.cache.grow(sequence, length + len(draft), plan):
+            return ()
+        return draft[: self._stretch(sequence, length + len(draft), plan) - length]
+
+    def _stretch(self, sequence: Sequence, end: int, plan: Plan) -> int:
+        """How far a piece can go, if the other sequences are each left a page to grow by."""
+        return self.cache.stretch(sequence, end, len(self.running) - 1, plan)
 
     def _release(self, sequence: Sequence) -> None:
         self.running.remove(sequence)

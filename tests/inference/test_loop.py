@@ -4,6 +4,7 @@ import random
 import zlib
 from array import array
 from collections import defaultdict, deque
+from itertools import product
 from typing import NamedTuple
 
 import pytest
@@ -13,10 +14,11 @@ from replique.core.folding import CHUNK, MAX_UNFOLDED
 from replique.core.request import GenerationRequest, SamplingParams, TokenLogprobs, WorkerInfo
 from replique.errors import GrammarError, UnavailableError
 from replique.inference.drafting.drafter import Drafter
+from replique.inference.execution.cache import BlockLayout
 from replique.inference.loop import OverlappedLoop, StepLoop
 from replique.inference.masks.sessions import GrammarSessions
 from replique.inference.masks.source import MISSING, MaskUpdate, SessionMasks
-from replique.inference.scheduling.plan import Capacity, Sampled
+from replique.inference.scheduling.plan import Capacity, PageGroup, Sampled
 from replique.inference.scheduling.scheduler import Scheduler
 from replique.inference.scheduling.sequence import Sequence
 from tests.support.worker import Reply
@@ -65,7 +67,7 @@ class StatePart(NamedTuple):
 
 
 class FakeDevice:
-    """Sees only what a plan says, and reads every context back through the block table.
+    """Sees only what a plan says, and checks every context through the block table.
 
     Like a GPU, it runs what was launched later, and then may go on without some masks. It is both
     the loop's runner and its mask table.
@@ -75,7 +77,7 @@ class FakeDevice:
         self.capacity, self.rng, self.is_asynchronous = capacity, rng, rng.random() < 0.7
         self.block_table, self.history = {}, {}
         self.blocks = defaultdict(dict)
-        """A page maps offsets to tokens. A part of a state is a `StatePart`."""
+        """A page has the context that its keys came from. A part of a state is a `StatePart`."""
         self.launched = deque()
 
     def launch(self, work):
@@ -87,18 +89,40 @@ class FakeDevice:
         while not condition():
             self.launched.popleft()()
 
-    def page(self, slot, position):
-        page = self.blocks[self.block_table[slot, position // self.capacity.page_size]]
-        assert not isinstance(page, StatePart)
-        return page
-
     def context(self, slot, length):
-        return [self.page(slot, at)[at % self.capacity.page_size] for at in range(length)]
+        return [self.history[slot, at] for at in range(length)]
+
+    def pages(self, piece, reading):
+        """The pages that the piece writes or reads, each with its column and its first position."""
+        capacity, size = self.capacity, self.capacity.page_size
+        for index, (window, page_bytes, _) in enumerate(capacity.page_groups):
+            first_seen = max(0, piece.start - window + 1) if window else 0
+            starts = range((first_seen if reading else piece.start) // size * size, piece.end, size)
+            for table, start in product(capacity.tables_of(index), starts):
+                column = table * capacity.pages_per_slot + start // size
+                page = self.blocks[self.block_table[piece.slot, column]]
+                assert not isinstance(page, StatePart)
+                assert page.setdefault("bytes", page_bytes) == page_bytes
+                yield page, column, start
+
+    def store(self, piece, context):
+        for page, column, start in self.pages(piece, reading=False):
+            if start < piece.start:
+                assert page["column"] == column
+                assert page["context"][: piece.start] == context[: piece.start]
+            page.update(column=column, context=context[: start + self.capacity.page_size])
+
+    def attend(self, piece, context):
+        for page, column, start in self.pages(piece, reading=True):
+            assert page["column"] == column
+            assert page["context"] == context[: start + self.capacity.page_size]
 
     def advance_state(self, piece, fold):
         """Check that the state holds the piece's context, and keep only what the kernels keep."""
-        columns = range(self.capacity.state_blocks)
-        blocks = [self.block_table[piece.slot, self.capacity.pages_per_slot + n] for n in columns]
+        first = self.capacity.pages_per_slot * self.capacity.page_tables
+        blocks = [
+            self.block_table[piece.slot, first + n] for n in range(self.capacity.state_blocks)
+        ]
         context = []
         for index, block in enumerate(blocks if piece.start else []):
             part = self.blocks[block]
@@ -132,12 +156,12 @@ class FakeDevice:
             for piece in plan.pieces:
                 slot, drafted = piece.slot, enumerate(piece.draft, piece.end - len(piece.draft))
                 self.history |= {(slot, at): token for at, token in drafted}
-                for position in range(piece.start, piece.end):
-                    offset = position % self.capacity.page_size
-                    self.page(slot, position)[offset] = self.history[slot, position]
+                contexts.append(self.context(slot, piece.end))
+                self.store(piece, contexts[-1])
+            for piece, context in zip(plan.pieces, contexts, strict=True):
+                self.attend(piece, context)
             for piece in plan.pieces if self.capacity.state_blocks else []:
                 self.advance_state(piece, plan.folds[piece.slot])
-            contexts.extend(self.context(piece.slot, piece.end) for piece in plan.pieces)
 
         self.launch(run)
         return plan, contexts
@@ -255,20 +279,28 @@ def random_request(rng, number, stems):
 
 def check_blocks(scheduler):
     """Every block is held or available."""
-    (full, *states), pool = scheduler.cache._groups, scheduler.cache.pool
-    assert full._held.keys() == {sequence.number for sequence in scheduler.running}
-    held = {page for each in full._held.values() for page in each.pages}
-    held |= {block for state in states for each in state._held.values() for block in each.blocks}
+    held, pool = set(), scheduler.cache.pool
+    for group in scheduler.cache._groups:
+        assert group._held.keys() == {sequence.number for sequence in scheduler.running}
+        held |= {block for each in group._held.values() for block in each.blocks}
     assert len(held) + pool.available == pool.capacity
 
 
-def simulate(seed, state_blocks):
+def random_page_groups(rng):
+    """Sometimes no layer sees all, sometimes there are two windows, and pages differ in size."""
+    windows = [0] * rng.choice([0, 1, 1]) + rng.sample([1, 2, 7, 16, 33, 50], rng.choice([1, 1, 2]))
+    return tuple(PageGroup(window, rng.randint(1, 2), rng.randint(1, 2)) for window in windows)
+
+
+def simulate(seed, state_blocks, windows):
     rng = random.Random(seed)
+    groups = random_page_groups(rng) if windows else (PageGroup(),)
     page_size = rng.choice([16, 32] if state_blocks else [1, 4, 16])
     pages = -(-MODEL.max_model_len // page_size)
-    blocks = 1 + rng.choice([1, 1, 2, 3, 8]) * (pages + state_blocks)
+    layout = BlockLayout([], page_size, groups, (), 1, 1, state_blocks)
+    blocks = 1 + rng.choice([1, 1, 2, 3, 8]) * layout.blocks_to_run(MODEL.max_model_len)
     sequences, step_tokens = rng.choice([1, 4, 16, 16]), rng.choice([3, 7, 30, 100, 100])
-    capacity = Capacity(blocks, page_size, sequences, step_tokens, 40, pages, state_blocks)
+    capacity = Capacity(blocks, page_size, sequences, step_tokens, 40, pages, state_blocks, groups)
     scheduler, masks = Scheduler(capacity, prefix_cache=rng.random() < 0.8), FakeMasks(rng)
     replies = {}
 
@@ -321,11 +353,19 @@ def simulate(seed, state_blocks):
     return scheduler.counters
 
 
-@pytest.mark.parametrize("state_blocks", [0, 3])
-@pytest.mark.parametrize("count", [80, pytest.param(1000, marks=pytest.mark.slow)])
-def test_every_reply_is_exact_and_every_block_comes_back(monkeypatch, count, state_blocks):
+@pytest.mark.parametrize(
+    ("state_blocks", "windows", "count"),
+    [
+        (0, False, 80),
+        (3, False, 80),
+        (0, True, 50),
+        *(pytest.param(n, w, 1000, marks=pytest.mark.slow) for n in (0, 3) for w in (False, True)),
+    ],
+)
+def test_every_reply_is_exact_and_every_block_comes_back(monkeypatch, state_blocks, windows, count):
+    monkeypatch.setattr("replique.inference.scheduling.caches.window.RESERVED_TOKENS", 2)
     # No clock, so seeds replay.
     monkeypatch.setattr("replique.inference.masks.sessions.GRACE_SECONDS", 0)
-    runs = [simulate(seed, state_blocks) for seed in range(count)]
+    runs = [simulate(seed, state_blocks, windows) for seed in range(count)]
     for counter in ("preemptions", "cached_tokens", "accepted_tokens", "late_masks"):
         assert sum(getattr(run, counter) for run in runs) > 50, counter

@@ -139,6 +139,24 @@ def test_what_an_earlier_request_left_in_a_page_is_not_seen(sequences):
     assert_same_bits(torch.cat(stale), torch.cat(sequences.run(WHOLE)))
 
 
+def test_a_page_that_has_left_the_window_is_never_loaded(kernels):
+    """Its block may now hold anything, so even a weight of zero would not do."""
+    sequences, size = Sequences(kernels, *CASES["windowed-with-norms"]), kernels.attention.page_size
+    spec = AttentionSpec(
+        sequences.shape, sequences.scale, sequences.window, sequences.norms[0].spec
+    )
+    page_bytes = size * spec.values_per_token * kernels.dtype.itemsize
+    pages = kernels.allocate(8 * page_bytes).view(8, -1)
+    cache, table = kernels.attention.attach(spec, pages), Inputs(kernels).permutation(8)[None]
+    first = 3 * size + spec.window - 1  # The first position that sees nothing of three pages.
+    end = first + 20
+    expected = sequences._step(sequences.qkv, cache, token_layout(table, (), [(0, 0, end)]))
+    pages[table[0, :3]] = 255  # NaN in every dtype.
+    for layout in (token_layout(table, [(0, first)]), token_layout(table, (), [(0, first, end)])):
+        for place, result in sequences._step(sequences.qkv, cache, layout).items():
+            assert_same_bits(result, expected[place])
+
+
 def test_head_bits_do_not_follow_the_ranks_share(kernels):
     whole = Sequences(kernels, *CASES["grouped"])
     # A rank of a wide group holds one query head, and a copy of the second KV head.

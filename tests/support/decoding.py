@@ -53,10 +53,9 @@ class Conversation:
     def __init__(self, decoder):
         layout = BlockLayout.of(decoder.spec.cache_specs(decoder.group.size), decoder.kernels)
         self.decoder = decoder
-        blocks, pages = layout.blocks_for(512), 512 // layout.page_size
-        table = self._indices([list(range(blocks))])
-        self.cache = Cache(layout, blocks, decoder.kernels, table[:, pages:]).layers
-        self.page_table = table[:, :pages]
+        blocks = layout.blocks_for(512)
+        self.block_table = self._indices([list(range(blocks))])
+        self.cache = Cache(layout, blocks, decoder.kernels, self.block_table).layers
         self.length = 0
 
     def feed(self, tokens):
@@ -66,7 +65,7 @@ class Conversation:
         layout = TokenLayout(
             slots=self._indices([0] * count),
             positions=self._indices(range(start, self.length)),
-            page_table=self.page_table,
+            page_table=self.block_table,
             single_rows=int(count == 1),
             chunks=np.int32([] if count == 1 else [0, count, 0, start]).reshape(-1, 4),
             spans=self._indices(

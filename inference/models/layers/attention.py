@@ -77,14 +77,14 @@ class Attention(Layer):
         return AttentionSpec(shape, self.scale, self.window, self.head_norm, unrotated, self.gated)
 
     def forward(self, hidden: Tensor, weights: Weights, cache: Any, step: ForwardPass) -> Tensor:
-        kernels, plan = step.kernels, step.attention_plan(cache.spec.shape)
+        kernels, pages, plan = step.kernels, cache.pages, step.attention_plan(cache)
         norms = (weights["query_norm"], weights["key_norm"]) if self.head_norm else None
         x = kernels.norm.normalize(hidden, weights["norm"], weights["qkv"])
         qkv = kernels.linear.multiply(x, weights["qkv"])
-        queries = kernels.attention.rotate_and_store(qkv, weights["rotary"], cache, plan, norms)
-        heads = kernels.attention.attend(queries, cache, plan)
+        queries = kernels.attention.rotate_and_store(qkv, weights["rotary"], pages, plan, norms)
+        heads = kernels.attention.attend(queries, pages, plan)
         if self.gated:
-            heads = kernels.attention.gate(heads, qkv, cache.spec)
+            heads = kernels.attention.gate(heads, qkv, pages.spec)
         return step.add_output(hidden, heads, weights["output"])
 
     @property

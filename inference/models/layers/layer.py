@@ -1,14 +1,14 @@
 """What every layer is, and what it is given for one forward pass."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Any, Protocol, TypeAlias
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from torch import Tensor
 
 from replique.inference.models.group import RankGroup
 from replique.inference.models.weights import Declared
-from replique.kernels.attention import AttentionPlan, AttentionShape, AttentionSpec
+from replique.kernels.attention import AttentionPlan, AttentionShape, AttentionSpec, KVCache
 from replique.kernels.backend import Kernels
 from replique.kernels.layout import TokenLayout
 from replique.kernels.linear import Packed
@@ -19,6 +19,14 @@ Weights: TypeAlias = Mapping[str, Any]
 """A layer's `weights()` under the same keys, loaded and packed for the kernels."""
 
 
+class PagedCache(NamedTuple):
+    """An attention layer's cache. Layers whose pages share blocks have the same `table`."""
+
+    pages: KVCache
+    table: Tensor
+    """Its columns of the block table, as `TokenLayout.page_table` has them."""
+
+
 @dataclass(slots=True)
 class ForwardPass:
     """What all layers share in one step, on one rank."""
@@ -26,15 +34,18 @@ class ForwardPass:
     kernels: Kernels
     group: RankGroup
     layout: TokenLayout
+    """`attention_plan` puts each layer's own page table in it."""
     keep: Tensor | None = None
     """Set for the last layer that has a cache: the only rows that are needed past it."""
-    _plans: dict[AttentionShape, AttentionPlan] = field(default_factory=dict)
+    _plans: dict[tuple[AttentionShape, int], AttentionPlan] = field(default_factory=dict)
     _recurrent_plan: RecurrentPlan | None = None
 
-    def attention_plan(self, shape: AttentionShape) -> AttentionPlan:
-        if shape not in self._plans:
-            self._plans[shape] = self.kernels.attention.plan(self.layout, shape)
-        return self._plans[shape]
+    def attention_plan(self, cache: PagedCache) -> AttentionPlan:
+        key = cache.pages.spec.shape, id(cache.table)
+        if key not in self._plans:
+            layout = replace(self.layout, page_table=cache.table)
+            self._plans[key] = self.kernels.attention.plan(layout, cache.pages.spec.shape)
+        return self._plans[key]
 
     def recurrent_plan(self) -> RecurrentPlan:
         if self._recurrent_plan is None:

@@ -1,50 +1,64 @@
-"""PagedAttention's cache: the keys and values of every position, a page to a block."""
+"""PagedAttention's cache: the keys and values of every position, in pages."""
 
 from dataclasses import dataclass
 
 from replique.inference.scheduling.caches.group import CacheGroup
 from replique.inference.scheduling.caches.hashes import PrefixHashes
 from replique.inference.scheduling.caches.pool import BlockPool
-from replique.inference.scheduling.plan import NewBlocks, Plan
+from replique.inference.scheduling.plan import Capacity, NewBlocks, Plan
 from replique.inference.scheduling.sequence import Sequence
 
 
 @dataclass(slots=True)
-class _Held:
-    pages: list[int]
+class HeldPages:
+    sequence: Sequence
+    first: int
+    end: int
+    """It holds the pages from `first` up to this one."""
+    blocks: list[int]
+    """Page by page, one for each table."""
     published: int
-    """How many leading pages the prefix cache has been offered."""
+    """The pages before this one have been offered to the prefix cache."""
 
 
 class Full(CacheGroup):
-    """Its pages are the first columns of a slot's block table."""
+    """A page takes one block in each of the group's page tables."""
 
-    def __init__(self, pool: BlockPool, page_size: int, hashes: PrefixHashes | None) -> None:
-        self._pool, self._page_size, self._hashes = pool, page_size, hashes
-        self._held: dict[int, _Held] = {}
+    def __init__(
+        self, pool: BlockPool, capacity: Capacity, index: int, hashes: PrefixHashes | None
+    ) -> None:
+        """`index` is its place in `capacity.page_groups`."""
+        self._pool, self._page_size, self._hashes = pool, capacity.page_size, hashes
+        self._group, tables = capacity.page_groups[index], capacity.tables_of(index)
+        self._columns = [table * capacity.pages_per_slot for table in tables]
+        # Shorter than a state's suffix, so that the two kinds of key cannot meet.
+        self._key_suffixes = [table.to_bytes(2) for table in tables]
+        self.tables = len(tables)
+        self._held: dict[int, HeldPages] = {}
 
     def match(self, sequence: Sequence, limit: int) -> int:
-        return len(self._cached(sequence, limit)) * self._page_size
+        cached = self._cached(sequence, 0, limit // self._page_size)
+        return len(cached) // self.tables * self._page_size
 
     def blocks_to_start(self, sequence: Sequence, hit: int) -> int:
-        cached = self._cached(sequence, hit)
-        return self._pages_for(len(sequence.tokens)) - len(cached) + self._pool.count_idle(cached)
+        first, end = self._first_page(hit), hit // self._page_size
+        new_pages = self._end_page(first, len(sequence.tokens)) - end
+        return new_pages * self.tables + self._pool.count_idle(self._cached(sequence, first, end))
 
     def start(self, sequence: Sequence, hit: int, plan: Plan) -> None:
-        cached = self._cached(sequence, hit)
+        first, end = self._first_page(hit), hit // self._page_size
+        cached = self._cached(sequence, first, end)
         self._pool.share(cached)
-        self._held[sequence.number] = _Held(cached.copy(), len(cached))
-        plan.new_blocks.append(NewBlocks(sequence.slot, 0, cached))
+        held = self._held[sequence.number] = HeldPages(sequence, first, first, [], end)
+        self._append(held, cached, plan)
 
     def blocks_to_grow(self, sequence: Sequence, length: int) -> int:
-        return max(0, self._pages_for(length) - len(self._held[sequence.number].pages))
+        held = self._held[sequence.number]
+        return max(0, self._end_page(held.first, length) - held.end) * self.tables
 
     def grow(self, sequence: Sequence, length: int, plan: Plan) -> None:
-        pages = self._held[sequence.number].pages
-        added = self._pool.allocate(self.blocks_to_grow(sequence, length))
-        plan.new_blocks.append(NewBlocks(sequence.slot, len(pages), added))
-        plan.cleared += self._pool.take_raw(added)
-        pages += added
+        held = self._held[sequence.number]
+        self._allocate(held, self._end_page(held.first, length), plan)
 
     def commit(self, sequence: Sequence, plan: Plan) -> None:
         """Offer the pages that are full of confirmed tokens, never of drafted or unseen ones.
@@ -54,22 +68,49 @@ class Full(CacheGroup):
         """
         held = self._held[sequence.number]
         full = min(sequence.computed, len(sequence.tokens)) // self._page_size
-        while self._hashes and held.published < full:
-            page = held.pages[held.published]
-            held.published += 1
-            self._pool.publish(page, self._hashes.of(sequence, held.published))
+        if held.published < full:
+            self._publish(held, full)
 
     def release(self, sequence: Sequence) -> None:
-        self._pool.release(self._held.pop(sequence.number).pages)
+        self._pool.release(self._held.pop(sequence.number).blocks)
 
-    def _cached(self, sequence: Sequence, limit: int) -> list[int]:
-        pages: list[int] = []
-        while self._hashes and len(pages) < limit // self._page_size:
-            page = self._pool.find(self._hashes.of(sequence, len(pages) + 1))
-            if page is None:
-                break
-            pages.append(page)
-        return pages
+    def _first_page(self, position: int) -> int:
+        """The first that a query at this position reads."""
+        return 0
 
-    def _pages_for(self, length: int) -> int:
+    def _end_page(self, first: int, length: int) -> int:
+        """Where the pages end that are set aside for a sequence of this length."""
         return -(-length // self._page_size)
+
+    def _allocate(self, held: HeldPages, end: int, plan: Plan) -> None:
+        if held.end < end:
+            blocks = self._pool.allocate((end - held.end) * self.tables)
+            plan.cleared += self._pool.use_as_pages(blocks, self._group.page_bytes)
+            self._append(held, blocks, plan)
+
+    def _append(self, held: HeldPages, blocks: list[int], plan: Plan) -> None:
+        slot = held.sequence.slot
+        for table, column in enumerate(self._columns):
+            plan.new_blocks.append(NewBlocks(slot, column + held.end, blocks[table :: self.tables]))
+        held.blocks += blocks
+        held.end += len(blocks) // self.tables
+
+    def _publish(self, held: HeldPages, end: int) -> None:
+        while self._hashes and held.published < end:
+            place = (held.published - held.first) * self.tables
+            held.published += 1
+            prefix = self._hashes.of(held.sequence, held.published)
+            for index, suffix in enumerate(self._key_suffixes, place):
+                self._pool.publish(held.blocks[index], prefix + suffix)
+
+    def _cached(self, sequence: Sequence, first: int, end: int) -> list[int]:
+        """The blocks of these pages, up to the first page that has lost any."""
+        blocks: list[int] = []
+        if self._hashes:
+            for page in range(first, end):
+                prefix = self._hashes.of(sequence, page + 1)
+                for suffix in self._key_suffixes:
+                    if (block := self._pool.find(prefix + suffix)) is None:
+                        return blocks[: (page - first) * self.tables]
+                    blocks.append(block)
+        return blocks

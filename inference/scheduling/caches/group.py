@@ -29,7 +29,7 @@ class CacheGroup(Protocol):
         return 0
 
     def grow(self, sequence: Sequence, length: int, plan: Plan) -> None:
-        """Make room for this many tokens."""
+        """Make room for this many tokens, or in a window for the next of them."""
         return
 
     def step_limit(self, sequence: Sequence) -> int:

@@ -5,6 +5,7 @@ from replique.inference.scheduling.caches.group import CacheGroup
 from replique.inference.scheduling.caches.hashes import PrefixHashes
 from replique.inference.scheduling.caches.pool import BlockPool
 from replique.inference.scheduling.caches.state import State
+from replique.inference.scheduling.caches.window import Window
 from replique.inference.scheduling.plan import Capacity, Plan
 from replique.inference.scheduling.sequence import Sequence
 
@@ -16,10 +17,20 @@ class CacheManager:
         self.pool = BlockPool(capacity.blocks)
         self._hashes = PrefixHashes(capacity.page_size)
         hashes = self._hashes if prefix_cache else None
-        full = Full(self.pool, capacity.page_size, hashes)
-        self._groups: list[CacheGroup] = [full]
+        self._page_size, self._page_tables = capacity.page_size, capacity.page_tables
+        paged = [
+            (Window if group.window else Full)(self.pool, capacity, index, hashes)
+            for index, group in enumerate(capacity.page_groups)
+        ]
+        self._windows = [group for group in paged if isinstance(group, Window)]
+        self._groups: list[CacheGroup] = [*paged]
         if capacity.state_blocks:
-            self._groups.append(State(self.pool, capacity, hashes, full.match))
+            self._groups.append(State(self.pool, capacity, hashes, paged[0].match))
+
+    def slide(self) -> None:
+        """Before each plan: free the pages that have left their windows."""
+        for window in self._windows:
+            window.slide()
 
     def match(self, sequence: Sequence) -> int:
         """The longest prefix from which every group can resume."""
@@ -34,8 +45,9 @@ class CacheManager:
         return any(group.should_wait(sequence, hit) for group in self._groups)
 
     def has_room(self, sequence: Sequence, hit: int, spare: int) -> bool:
+        """`spare` is how many pages of all layers must be left."""
         needed = sum(group.blocks_to_start(sequence, hit) for group in self._groups)
-        return needed + spare <= self.pool.available
+        return needed + spare * self._page_tables <= self.pool.available
 
     def start(self, sequence: Sequence, hit: int, plan: Plan) -> None:
         # Pages take their cached blocks first, since allocating may evict.
@@ -53,6 +65,18 @@ class CacheManager:
             for group in self._groups:
                 group.grow(sequence, length, plan)
         return True
+
+    def stretch(self, sequence: Sequence, end: int, spare: int, plan: Plan) -> int:
+        """After `grow`: make room in the windows for a piece up to `end`, or as near as can be."""
+        if not self._windows:
+            return end
+        blocks = max(0, self.pool.available - spare * self._page_tables)
+        pages = blocks // sum(window.tables for window in self._windows)
+        room = min(window.room(sequence) for window in self._windows)
+        end = min(end, room + pages * self._page_size)
+        for window in self._windows:
+            window.stretch(sequence, end, plan)
+        return end
 
     def step_limit(self, sequence: Sequence) -> int:
         return min(group.step_limit(sequence) for group in self._groups)

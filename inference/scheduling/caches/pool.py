@@ -4,6 +4,7 @@ from collections import OrderedDict
 
 PADDING_BLOCK = 0
 """Never handed out. Rows that only pad a CUDA graph write here."""
+_ZEROS, _RAW = 0, -1
 
 
 class BlockPool:
@@ -20,7 +21,7 @@ class BlockPool:
         self._idle: OrderedDict[int, None] = OrderedDict()  # Least recently used first.
         self._block_by_key: dict[bytes, int] = {}
         self._key_by_block: dict[int, bytes] = {}
-        self._raw: set[int] = set()
+        self._contents = [_ZEROS] * blocks  # Or the size in bytes of the pages that each last held.
 
     @property
     def available(self) -> int:
@@ -35,14 +36,19 @@ class BlockPool:
     def allocate_raw(self, count: int) -> list[int]:
         """For states. Attention might read their bytes as NaN, so the blocks are marked raw."""
         blocks = self.allocate(count)
-        self._raw.update(blocks)
+        for block in blocks:
+            self._contents[block] = _RAW
         return blocks
 
-    def take_raw(self, blocks: list[int]) -> list[int]:
-        """The raw ones among them, now unmarked: the caller zeroes them for use as pages."""
-        raw = [block for block in blocks if block in self._raw]
-        self._raw.difference_update(raw)
-        return raw
+    def use_as_pages(self, blocks: list[int], page_bytes: int) -> list[int]:
+        """Returns those that the caller must zero, as they are raw or had pages of another size.
+
+        Attention needs stale values to be finite. Keys need not be, and could now lie among them.
+        """
+        unlike = [block for block in blocks if self._contents[block] not in (_ZEROS, page_bytes)]
+        for block in blocks:
+            self._contents[block] = page_bytes
+        return unlike
 
     def find(self, key: bytes) -> int | None:
         return self._block_by_key.get(key)
@@ -56,6 +62,10 @@ class BlockPool:
             self._idle.pop(block, None)
 
     def publish(self, block: int, key: bytes) -> None:
+        """An idle block with the same key gives way, or its eviction would hide this one."""
+        older = self._block_by_key.get(key, PADDING_BLOCK)
+        if older in self._idle:
+            self.discard([older])
         if key not in self._block_by_key:
             self._block_by_key[key] = block
             self._key_by_block[block] = key

@@ -48,7 +48,7 @@ class State(CacheGroup):
     ) -> None:
         self._pool, self._hashes, self._match_pages = pool, hashes, match_pages
         self._page_size, self._size = capacity.page_size, capacity.state_blocks
-        self._column = capacity.pages_per_slot
+        self._column = capacity.pages_per_slot * capacity.page_tables
         self._held: dict[int, _Held] = {}
         self._promising: dict[int, _Held] = {}
 
