@@ -15,7 +15,8 @@ GPU_TESTS := tests/mesh/test_same_bits_on_gpu.py tests/mesh/test_recurrent_failo
 	tests/inference/test_invariance.py tests/inference/test_recurrent_cache.py \
 	tests/inference/test_window_cache.py \
 	tests/inference/test_commands.py tests/inference/execution tests/inference/masks/test_step.py \
-	tests/inference/models tests/kernels tests/golden
+	tests/inference/models tests/kernels tests/golden \
+	tests/pooling/test_models.py tests/pooling/test_invariance.py
 
 .PHONY: serve test lint test-slow test-gpu format stubs pins redis-server
 

@@ -99,7 +99,9 @@ async def _refusal(request: Request, error: Exception) -> Response:
 async def _no_such_route(request: Request, error: Exception) -> Response:
     status = error.status_code if isinstance(error, HTTPException) else 404
     message = f"There is no route {request.method} {request.scope['path'][:200]}."
-    if request.scope["path"].startswith(("/chat/", "/completions", "/responses", "/models")):
+    if request.scope["path"].startswith(
+        ("/chat/", "/completions", "/responses", "/models", "/embeddings")
+    ):
         message += " The base URL must end in /v1."
     elif request.scope["path"].startswith("/v1/v1/"):
         message += " This client adds /v1 itself, so take it off the base URL."

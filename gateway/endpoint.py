@@ -26,6 +26,8 @@ logger = logging.getLogger(__name__)
 
 _LARGE_BODY_BYTES = 128 * 2**10
 _MANY_SCORES = 4096
+_POOLED_BYTES_PER_SCORE = 64
+"""Writing this many takes about as long as writing one logprob."""
 _CLIENT_LEFT = 499  # As nginx logs it.
 
 _Result = TypeVar("_Result")
@@ -92,6 +94,7 @@ class Endpoint:
         self._metrics.record_reply(completions)
 
         scores = sum(each.prompt_logprob_count + each.output_logprob_count for each in completions)
+        scores += sum(len(each.pooled) for each in completions) // _POOLED_BYTES_PER_SCORE
         if exchange.streams:
             closing = await self._written(exchange.closing, scores if exchange.closes_whole else 0)
             await connection.write(closing, last=True)

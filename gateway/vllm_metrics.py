@@ -109,7 +109,8 @@ class VllmMetrics:
         self, completion: Completion, to_submit: float, to_first: float, to_last: float
     ) -> None:
         """Times are from the request's arrival: to submission, and to its first and last token."""
-        (self._cut_short if completion.finish_reason == "length" else self._stopped).inc()
+        is_cut_short = completion.finish_reason == "length" and not completion.pooled
+        (self._cut_short if is_cut_short else self._stopped).inc()
         tokens, decode = len(completion.token_ids), to_last - to_first
         self._end_to_end.observe(to_last)
         prefill = max(to_first - to_submit - completion.queue_seconds, 0)

@@ -1,10 +1,16 @@
-"""A worker's settings. Only the model's files, dtype, device and attention backend change bits."""
+"""A worker's settings. Only the model, its dtype, the device and attention backend change bits."""
 
 from dataclasses import dataclass
-from typing import Literal, get_args, get_origin, get_type_hints
+from typing import Any, Literal, NamedTuple, get_args, get_origin, get_type_hints
 
 from replique.errors import StartupError
 from replique.runtime.model_source import ModelSource
+
+
+class PoolingFlags(NamedTuple):
+    runner: str = "auto"
+    convert: str = "auto"
+    pooler_config: dict[str, Any] | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -12,6 +18,9 @@ class WorkerConfig(ModelSource):
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
     quantization: str | None = None
     """Detected from the checkpoint. If given, it must agree."""
+    runner: Literal["auto", "generate", "pooling"] = "auto"
+    convert: Literal["auto", "generate", "embed", "classify", "reward"] = "auto"
+    pooler_config: dict[str, Any] | None = None
     load_format: Literal["auto", "safetensors", "dummy"] = "auto"
     device: Literal["auto", "cpu", "cuda"] = "auto"
     attention_backend: Literal["auto", "triton", "flashinfer"] = "auto"
@@ -40,6 +49,10 @@ class WorkerConfig(ModelSource):
     overlap: bool | None = None
     """Launch a step before reading the previous one. None means on a GPU only."""
     speculation: bool = True
+
+    @property
+    def pooling(self) -> PoolingFlags:
+        return PoolingFlags(self.runner, self.convert, self.pooler_config)
 
     def __post_init__(self) -> None:
         for name, kind in get_type_hints(type(self)).items():

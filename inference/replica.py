@@ -11,6 +11,7 @@ from replique.errors import Setting, StartupError
 from replique.inference.config import WorkerConfig
 from replique.inference.execution.device import choose_device, make_current
 from replique.inference.execution.group import Group, join_group
+from replique.inference.execution.pooling import PoolingRunner
 from replique.inference.execution.ranks import Followers
 from replique.inference.execution.runner import Runner
 from replique.inference.execution.shard import Shard, context_length
@@ -18,6 +19,7 @@ from replique.inference.fingerprint import worker_fingerprint
 from replique.inference.models.config import read_model_spec
 from replique.inference.models.digest import model_digest
 from replique.inference.models.overrides import warn_of_unknown_overrides
+from replique.inference.models.sentence_transformers import warn_of_default_prompt
 from replique.inference.models.spec import ModelSpec
 from replique.runtime.versions import require_tested
 
@@ -28,9 +30,11 @@ class Replica:
         # All that can be refused is refused before the weights are downloaded.
         self.folder = config.model_folder(weights=False)
         self.tokenizer_source = TokenizerSource.of(config, self.folder)
-        settings = config.dtype, config.quantization, config.hf_overrides
+        settings = config.dtype, config.quantization, config.hf_overrides, config.pooling
         model = read_model_spec(self.folder, *settings)
         warn_of_unknown_overrides(self.folder, config.hf_overrides)
+        if model.pooler:
+            warn_of_default_prompt(self.folder)
         model.check_tp_size(config.tp_size)
         context_length(config, model)
         self.device = choose_device(config)
@@ -53,7 +57,8 @@ class Replica:
             self.vocabulary = _read_vocabulary(self.tokenizer_source, model)
             self.shard = shard = self._load(config, model, progress)
             self.capacity = shard.capacity
-            self.runner = Runner(shard, self.followers, model.vocab_size)
+            runner = PoolingRunner if model.pooler else Runner
+            self.runner = runner(shard, self.followers, model.vocab_size)
             ends = self._eos_token_ids(model)
             self._digest = digest.result()
             fingerprint = worker_fingerprint(
@@ -68,7 +73,9 @@ class Replica:
             raise
         finally:
             background.shutdown(wait=False)
-        self.info = WorkerInfo(fingerprint, model.vocab_size, shard.max_model_len, ends)
+        self.info = WorkerInfo(
+            fingerprint, model.vocab_size, shard.max_model_len, ends, model.pooler
+        )
 
     def check_weights_unchanged(self) -> None:
         """Before they are loaded again under the same fingerprint."""

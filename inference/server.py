@@ -22,6 +22,7 @@ from replique.errors import (
 )
 from replique.inference.connection import Connection
 from replique.proto import worker_pb2 as messages
+from replique.proto.pooling_conversions import pooler_to_message
 from replique.proto.worker_commands import CommandsReader, parse_request
 from replique.proto.worker_conversions import (
     event_to_message,
@@ -40,6 +41,7 @@ _POLL_SECONDS = 0.1
 _SUBMISSIONS_PER_TURN = 64
 _SUBMISSIONS_TOGETHER = 1024
 _LONG_SCORED_PROMPT = 1024
+_LARGE_RESULT_BYTES = 2**14
 _MAX_STATUS_CHARACTERS = 600  # A status travels in a header, which clients limit to 8 KiB.
 
 logger = logging.getLogger(__name__)
@@ -157,9 +159,10 @@ class WorkerServer:
         next_status = time.monotonic() + HEARTBEAT_SECONDS
         while (events := await connection.take(next_status - time.monotonic())) is not None:
             # A scored prompt can be a third of the largest message, so a message ends after each.
-            cuts = [
-                0,
-                *(index for index, each in enumerate(events[:-1], 1) if each.prompt_logprobs),
+            cuts = [0] + [
+                index
+                for index, each in enumerate(events[:-1], 1)
+                if each.prompt_logprobs or (each.pooled and len(each.pooled) > _LARGE_RESULT_BYTES)
             ]
             for start, stop in pairwise(cuts):
                 await context.write(await self._to_message(events[start:stop], context))
@@ -227,6 +230,7 @@ class WorkerServer:
             kv_cache_usage=stats.pages_used / stats.pages_total,
             tokenizer_digest=self._tokenizer_digest,
             reads_shared=True,
+            pooler=pooler_to_message(info.pooler),
         )
 
 

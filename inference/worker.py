@@ -23,6 +23,7 @@ from replique.inference.masks.sessions import TABLE_ROWS, GrammarSessions
 from replique.inference.masks.source import MaskSource, MaskSourceFactory
 from replique.inference.masks.table import MaskTable
 from replique.inference.replica import Replica
+from replique.inference.scheduling.pooling import PoolingSequence
 from replique.inference.scheduling.scheduler import Scheduler
 from replique.inference.scheduling.sequence import Sequence, StepEvents
 from replique.runtime.build_caches import use_build_caches
@@ -128,8 +129,9 @@ class Worker:
                 raise RequestError(
                     "response_format", "this worker has no tokenizer or no grammar service"
                 )
+        kind = PoolingSequence if self.info.pooler else Sequence
         sequences = {
-            request.request_id: Sequence.start(next(self._numbers), request, self.info)
+            request.request_id: kind.start(next(self._numbers), request, self.info)
             for request in requests
         }
         with self._lock:

@@ -27,12 +27,19 @@ from replique.errors import (
 )
 from replique.proto import worker_pb2 as messages
 from replique.proto.grammar_conversions import spec_from_message, spec_to_message, with_limits
+from replique.proto.pooling_conversions import (
+    pooler_from_status,
+    pooling_from_request,
+    pooling_to_message,
+)
 
 MAX_REQUEST_ID_LENGTH = 512
 SHARED_TOKEN_LISTS = ("prompt_ids", "draft_ids")
 SHARED_OPTIONS = [name for name, (_, rule) in SAMPLING_FIELDS.items() if rule.max_entries]
 
 _DETAILED = -1
+_POOLED_BYTES_PER_TOKEN = 256
+"""About what a buffered token's event takes."""
 _DEFAULTS = SamplingParams()
 _PROTO_FIELDS = frozenset(messages.Sampling.DESCRIPTOR.fields_by_name)
 _NUMBERS: dict[Any, type] = {float: float, int: int, int | None: int, bool: bool}
@@ -54,6 +61,7 @@ def request_to_message(request: GenerationRequest) -> messages.GenerateRequest:
         resume_ids=request.resume_ids,
         draft_ids=request.draft_ids,
         priority=request.priority,
+        pooling=pooling_to_message(request.pooling),
     )
     try:
         message.cache_salt = request.cache_salt
@@ -77,15 +85,19 @@ def request_from_message(
     elif message.HasField("grammar"):
         grammar = spec_from_message(message.grammar)  # Raises, for a missing constraint.
     options = {name: values[name] for name in SHARED_OPTIONS if name in values}
+    numbers = _numbers_from_message(message.sampling)
+    if pooling := pooling_from_request(message):
+        numbers.setdefault("max_tokens", 0)
     return GenerationRequest(
         request_id=message.request_id,
         prompt_ids=values.get("prompt_ids", []),
-        sampling=SamplingParams(**_numbers_from_message(message.sampling), **options),
+        sampling=SamplingParams(**numbers, **options),
         grammar=grammar,
         resume_ids=_token_ids(message.resume_ids, max_model_len),
         draft_ids=values.get("draft_ids", []),
         cache_salt=message.cache_salt,
         priority=message.priority,
+        pooling=pooling,
     )
 
 
@@ -116,6 +128,7 @@ def event_to_message(event: TokenEvent) -> messages.TokenEvent:
         steered=event.steered,
         warnings=event.warnings,
         queue_seconds=event.queue_seconds,
+        pooled=event.pooled,
     )
     message.logprobs.extend(map(_logprobs_to_message, event.logprobs))
     message.prompt_logprobs.extend(map(_logprobs_to_message, event.prompt_logprobs))
@@ -135,6 +148,7 @@ def event_from_message(request_id: str, message: messages.TokenEvent) -> TokenEv
         steered=message.steered,
         warnings=tuple(message.warnings),
         queue_seconds=message.queue_seconds,
+        pooled=message.pooled,
     )
 
 
@@ -174,7 +188,11 @@ def events_from_message(message: messages.Events) -> Iterator[TokenEvent]:
 
 def info_from_message(status: messages.WorkerStatus) -> WorkerInfo:
     return WorkerInfo(
-        status.fingerprint, status.vocab_size, status.max_model_len, tuple(status.eos_token_ids)
+        status.fingerprint,
+        status.vocab_size,
+        status.max_model_len,
+        tuple(status.eos_token_ids),
+        pooler_from_status(status),
     )
 
 
@@ -265,5 +283,7 @@ def _error_from_message(message: messages.Error) -> RepliqueError:
 
 def event_weight(event: TokenEvent) -> int:
     """An event's size in tokens and alternatives, by which buffers are bounded."""
-    others = sum(len(entry.top) for entry in event.logprobs) if event.logprobs else 0
-    return max(len(event.token_ids), 1) + others
+    alternatives = sum(len(entry.top) for entry in event.logprobs) if event.logprobs else 0
+    return (
+        max(len(event.token_ids), 1) + alternatives + len(event.pooled) // _POOLED_BYTES_PER_TOKEN
+    )

@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from replique.proto import grammar_pb2 as replique_dot_proto_dot_grammar__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1breplique/proto/worker.proto\x12\x12replique.worker.v1\x1a\x1creplique/proto/grammar.proto\"\x12\n\x10GetStatusRequest\"\xf9\x02\n\x0cWorkerStatus\x12\x35\n\x05state\x18\x01 \x01(\x0e\x32&.replique.worker.v1.WorkerStatus.State\x12\x13\n\x0b\x66ingerprint\x18\x02 \x01(\t\x12\x12\n\nvocab_size\x18\x03 \x01(\r\x12\x15\n\rmax_model_len\x18\x04 \x01(\r\x12\x15\n\reos_token_ids\x18\x05 \x03(\r\x12\x17\n\x0fmasks_available\x18\x06 \x01(\x08\x12\x0f\n\x07running\x18\x07 \x01(\r\x12\x0f\n\x07waiting\x18\x08 \x01(\r\x12\x16\n\x0ekv_cache_usage\x18\t \x01(\x01\x12\x18\n\x10tokenizer_digest\x18\n \x01(\t\x12\x14\n\x0creads_shared\x18\x0b \x01(\x08\"X\n\x05State\x12\x15\n\x11STATE_UNSPECIFIED\x10\x00\x12\x11\n\rSTATE_SERVING\x10\x01\x12\x12\n\x0eSTATE_DRAINING\x10\x02\x12\x11\n\rSTATE_STALLED\x10\x03\"\xf9\x01\n\x0fGenerateRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x12\n\nprompt_ids\x18\x02 \x03(\r\x12.\n\x08sampling\x18\x03 \x01(\x0b\x32\x1c.replique.worker.v1.Sampling\x12\x31\n\x07grammar\x18\x04 \x01(\x0b\x32 .replique.grammar.v1.GrammarSpec\x12\x12\n\nresume_ids\x18\x05 \x03(\r\x12\x11\n\tdraft_ids\x18\x06 \x03(\r\x12\x12\n\ncache_salt\x18\x07 \x01(\t\x12\x10\n\x08priority\x18\x08 \x01(\x12\x12\x0e\n\x06shared\x18\t \x03(\r\"\xe4\x05\n\x08Sampling\x12\x18\n\x0btemperature\x18\x01 \x01(\x01H\x00\x88\x01\x01\x12\r\n\x05top_k\x18\x02 \x01(\r\x12\x12\n\x05top_p\x18\x03 \x01(\x01H\x01\x88\x01\x01\x12\r\n\x05min_p\x18\x04 \x01(\x01\x12\x11\n\x04seed\x18\x05 \x01(\x12H\x02\x88\x01\x01\x12\x0e\n\x06\x63hoice\x18\x06 \x01(\r\x12\x1f\n\x12repetition_penalty\x18\x07 \x01(\x01H\x03\x88\x01\x01\x12\x19\n\x11\x66requency_penalty\x18\x08 \x01(\x01\x12\x18\n\x10presence_penalty\x18\t \x01(\x01\x12?\n\nlogit_bias\x18\n \x03(\x0b\x32+.replique.worker.v1.Sampling.LogitBiasEntry\x12\x17\n\nmax_tokens\x18\x0b \x01(\rH\x04\x88\x01\x01\x12\x12\n\nmin_tokens\x18\x0c \x01(\r\x12\x12\n\nignore_eos\x18\r \x01(\x08\x12\x16\n\x0estop_token_ids\x18\x0e \x03(\r\x12\x15\n\x08logprobs\x18\x0f \x01(\rH\x05\x88\x01\x01\x12\x1c\n\x0fprompt_logprobs\x18\x10 \x01(\rH\x06\x88\x01\x01\x12\"\n\x15prompt_logprobs_start\x18\x11 \x01(\rH\x07\x88\x01\x01\x12:\n\x07options\x18\x12 \x03(\x0b\x32).replique.worker.v1.Sampling.OptionsEntry\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x1a.\n\x0cOptionsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42\x0e\n\x0c_temperatureB\x08\n\x06_top_pB\x07\n\x05_seedB\x15\n\x13_repetition_penaltyB\r\n\x0b_max_tokensB\x0b\n\t_logprobsB\x12\n\x10_prompt_logprobsB\x18\n\x16_prompt_logprobs_start\"\xe1\x03\n\nTokenEvent\x12\x11\n\ttoken_ids\x18\x01 \x03(\r\x12\x33\n\x08logprobs\x18\x02 \x03(\x0b\x32!.replique.worker.v1.TokenLogprobs\x12:\n\x0fprompt_logprobs\x18\x03 \x03(\x0b\x32!.replique.worker.v1.TokenLogprobs\x12\x42\n\rfinish_reason\x18\x04 \x01(\x0e\x32+.replique.worker.v1.TokenEvent.FinishReason\x12(\n\x05\x65rror\x18\x05 \x01(\x0b\x32\x19.replique.worker.v1.Error\x12\x13\n\x0b\x66ingerprint\x18\x06 \x01(\t\x12\x15\n\rcached_tokens\x18\x07 \x01(\r\x12\x0f\n\x07steered\x18\x08 \x01(\x08\x12\x11\n\x04seed\x18\t \x01(\x12H\x00\x88\x01\x01\x12\x15\n\rqueue_seconds\x18\n \x01(\x01\x12\x10\n\x08warnings\x18\x0b \x03(\t\"_\n\x0c\x46inishReason\x12\x1d\n\x19\x46INISH_REASON_UNSPECIFIED\x10\x00\x12\x16\n\x12\x46INISH_REASON_STOP\x10\x01\x12\x18\n\x14\x46INISH_REASON_LENGTH\x10\x02\x42\x07\n\x05_seed\"m\n\rTokenLogprobs\x12\x10\n\x08token_id\x18\x01 \x01(\r\x12\x0f\n\x07logprob\x18\x02 \x01(\x01\x12\x15\n\rtop_token_ids\x18\x03 \x03(\r\x12\x14\n\x0ctop_logprobs\x18\x04 \x03(\x01\x12\x0c\n\x04rank\x18\x05 \x01(\r\"\xdf\x01\n\x05\x45rror\x12,\n\x04kind\x18\x01 \x01(\x0e\x32\x1e.replique.worker.v1.Error.Kind\x12\r\n\x05\x66ield\x18\x02 \x01(\t\x12\x0e\n\x06reason\x18\x03 \x01(\t\x12\x0c\n\x04\x63ode\x18\x04 \x01(\t\"{\n\x04Kind\x12\x14\n\x10KIND_UNSPECIFIED\x10\x00\x12\x18\n\x14KIND_INVALID_REQUEST\x10\x01\x12\x18\n\x14KIND_INVALID_GRAMMAR\x10\x02\x12\x13\n\x0fKIND_OVERLOADED\x10\x03\x12\x14\n\x10KIND_UNAVAILABLE\x10\x04\"\x83\x01\n\x08\x43ommands\x12\x33\n\x06submit\x18\x01 \x03(\x0b\x32#.replique.worker.v1.GenerateRequest\x12\r\n\x05\x61\x62ort\x18\x02 \x03(\t\x12\x33\n\x06shared\x18\x03 \x03(\x0b\x32#.replique.worker.v1.GenerateRequest\"\xaa\x01\n\x06\x45vents\x12\x13\n\x0brequest_ids\x18\x01 \x03(\t\x12\x11\n\ttoken_ids\x18\x02 \x03(\x11\x12\x15\n\rcached_tokens\x18\x03 \x03(\r\x12/\n\x07\x64\x65tails\x18\x04 \x03(\x0b\x32\x1e.replique.worker.v1.TokenEvent\x12\x30\n\x06status\x18\x05 \x01(\x0b\x32 .replique.worker.v1.WorkerStatus2\xfb\x01\n\x06Worker\x12S\n\tGetStatus\x12$.replique.worker.v1.GetStatusRequest\x1a .replique.worker.v1.WorkerStatus\x12Q\n\x08Generate\x12#.replique.worker.v1.GenerateRequest\x1a\x1e.replique.worker.v1.TokenEvent0\x01\x12I\n\tMultiplex\x12\x1c.replique.worker.v1.Commands\x1a\x1a.replique.worker.v1.Events(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1breplique/proto/worker.proto\x12\x12replique.worker.v1\x1a\x1creplique/proto/grammar.proto\"\x12\n\x10GetStatusRequest\"\xa5\x03\n\x0cWorkerStatus\x12\x35\n\x05state\x18\x01 \x01(\x0e\x32&.replique.worker.v1.WorkerStatus.State\x12\x13\n\x0b\x66ingerprint\x18\x02 \x01(\t\x12\x12\n\nvocab_size\x18\x03 \x01(\r\x12\x15\n\rmax_model_len\x18\x04 \x01(\r\x12\x15\n\reos_token_ids\x18\x05 \x03(\r\x12\x17\n\x0fmasks_available\x18\x06 \x01(\x08\x12\x0f\n\x07running\x18\x07 \x01(\r\x12\x0f\n\x07waiting\x18\x08 \x01(\r\x12\x16\n\x0ekv_cache_usage\x18\t \x01(\x01\x12\x18\n\x10tokenizer_digest\x18\n \x01(\t\x12\x14\n\x0creads_shared\x18\x0b \x01(\x08\x12*\n\x06pooler\x18\x0c \x01(\x0b\x32\x1a.replique.worker.v1.Pooler\"X\n\x05State\x12\x15\n\x11STATE_UNSPECIFIED\x10\x00\x12\x11\n\rSTATE_SERVING\x10\x01\x12\x12\n\x0eSTATE_DRAINING\x10\x02\x12\x11\n\rSTATE_STALLED\x10\x03\"\xf0\x01\n\x06Pooler\x12\r\n\x05tasks\x18\x01 \x03(\t\x12\r\n\x05width\x18\x02 \x01(\r\x12\x12\n\nactivation\x18\x03 \x01(\t\x12\x16\n\x0euse_activation\x18\x04 \x01(\x08\x12\x0e\n\x06method\x18\x05 \x01(\t\x12\x17\n\ndimensions\x18\x06 \x01(\rH\x00\x88\x01\x01\x12\x19\n\x0cpad_token_id\x18\x07 \x01(\x04H\x01\x88\x01\x01\x12\x18\n\x0bstep_tag_id\x18\x08 \x01(\rH\x02\x88\x01\x01\x12\x0e\n\x06labels\x18\t \x03(\tB\r\n\x0b_dimensionsB\x0f\n\r_pad_token_idB\x0e\n\x0c_step_tag_id\"o\n\x07Pooling\x12\x0c\n\x04task\x18\x01 \x01(\t\x12\x1b\n\x0euse_activation\x18\x02 \x01(\x08H\x00\x88\x01\x01\x12\x17\n\ndimensions\x18\x03 \x01(\rH\x01\x88\x01\x01\x42\x11\n\x0f_use_activationB\r\n\x0b_dimensions\"\xa7\x02\n\x0fGenerateRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x12\n\nprompt_ids\x18\x02 \x03(\r\x12.\n\x08sampling\x18\x03 \x01(\x0b\x32\x1c.replique.worker.v1.Sampling\x12\x31\n\x07grammar\x18\x04 \x01(\x0b\x32 .replique.grammar.v1.GrammarSpec\x12\x12\n\nresume_ids\x18\x05 \x03(\r\x12\x11\n\tdraft_ids\x18\x06 \x03(\r\x12\x12\n\ncache_salt\x18\x07 \x01(\t\x12\x10\n\x08priority\x18\x08 \x01(\x12\x12\x0e\n\x06shared\x18\t \x03(\r\x12,\n\x07pooling\x18\n \x01(\x0b\x32\x1b.replique.worker.v1.Pooling\"\xe4\x05\n\x08Sampling\x12\x18\n\x0btemperature\x18\x01 \x01(\x01H\x00\x88\x01\x01\x12\r\n\x05top_k\x18\x02 \x01(\r\x12\x12\n\x05top_p\x18\x03 \x01(\x01H\x01\x88\x01\x01\x12\r\n\x05min_p\x18\x04 \x01(\x01\x12\x11\n\x04seed\x18\x05 \x01(\x12H\x02\x88\x01\x01\x12\x0e\n\x06\x63hoice\x18\x06 \x01(\r\x12\x1f\n\x12repetition_penalty\x18\x07 \x01(\x01H\x03\x88\x01\x01\x12\x19\n\x11\x66requency_penalty\x18\x08 \x01(\x01\x12\x18\n\x10presence_penalty\x18\t \x01(\x01\x12?\n\nlogit_bias\x18\n \x03(\x0b\x32+.replique.worker.v1.Sampling.LogitBiasEntry\x12\x17\n\nmax_tokens\x18\x0b \x01(\rH\x04\x88\x01\x01\x12\x12\n\nmin_tokens\x18\x0c \x01(\r\x12\x12\n\nignore_eos\x18\r \x01(\x08\x12\x16\n\x0estop_token_ids\x18\x0e \x03(\r\x12\x15\n\x08logprobs\x18\x0f \x01(\rH\x05\x88\x01\x01\x12\x1c\n\x0fprompt_logprobs\x18\x10 \x01(\rH\x06\x88\x01\x01\x12\"\n\x15prompt_logprobs_start\x18\x11 \x01(\rH\x07\x88\x01\x01\x12:\n\x07options\x18\x12 \x03(\x0b\x32).replique.worker.v1.Sampling.OptionsEntry\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x1a.\n\x0cOptionsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42\x0e\n\x0c_temperatureB\x08\n\x06_top_pB\x07\n\x05_seedB\x15\n\x13_repetition_penaltyB\r\n\x0b_max_tokensB\x0b\n\t_logprobsB\x12\n\x10_prompt_logprobsB\x18\n\x16_prompt_logprobs_start\"\xf1\x03\n\nTokenEvent\x12\x11\n\ttoken_ids\x18\x01 \x03(\r\x12\x33\n\x08logprobs\x18\x02 \x03(\x0b\x32!.replique.worker.v1.TokenLogprobs\x12:\n\x0fprompt_logprobs\x18\x03 \x03(\x0b\x32!.replique.worker.v1.TokenLogprobs\x12\x42\n\rfinish_reason\x18\x04 \x01(\x0e\x32+.replique.worker.v1.TokenEvent.FinishReason\x12(\n\x05\x65rror\x18\x05 \x01(\x0b\x32\x19.replique.worker.v1.Error\x12\x13\n\x0b\x66ingerprint\x18\x06 \x01(\t\x12\x15\n\rcached_tokens\x18\x07 \x01(\r\x12\x0f\n\x07steered\x18\x08 \x01(\x08\x12\x11\n\x04seed\x18\t \x01(\x12H\x00\x88\x01\x01\x12\x15\n\rqueue_seconds\x18\n \x01(\x01\x12\x10\n\x08warnings\x18\x0b \x03(\t\x12\x0e\n\x06pooled\x18\x0c \x01(\x0c\"_\n\x0c\x46inishReason\x12\x1d\n\x19\x46INISH_REASON_UNSPECIFIED\x10\x00\x12\x16\n\x12\x46INISH_REASON_STOP\x10\x01\x12\x18\n\x14\x46INISH_REASON_LENGTH\x10\x02\x42\x07\n\x05_seed\"m\n\rTokenLogprobs\x12\x10\n\x08token_id\x18\x01 \x01(\r\x12\x0f\n\x07logprob\x18\x02 \x01(\x01\x12\x15\n\rtop_token_ids\x18\x03 \x03(\r\x12\x14\n\x0ctop_logprobs\x18\x04 \x03(\x01\x12\x0c\n\x04rank\x18\x05 \x01(\r\"\xdf\x01\n\x05\x45rror\x12,\n\x04kind\x18\x01 \x01(\x0e\x32\x1e.replique.worker.v1.Error.Kind\x12\r\n\x05\x66ield\x18\x02 \x01(\t\x12\x0e\n\x06reason\x18\x03 \x01(\t\x12\x0c\n\x04\x63ode\x18\x04 \x01(\t\"{\n\x04Kind\x12\x14\n\x10KIND_UNSPECIFIED\x10\x00\x12\x18\n\x14KIND_INVALID_REQUEST\x10\x01\x12\x18\n\x14KIND_INVALID_GRAMMAR\x10\x02\x12\x13\n\x0fKIND_OVERLOADED\x10\x03\x12\x14\n\x10KIND_UNAVAILABLE\x10\x04\"\x83\x01\n\x08\x43ommands\x12\x33\n\x06submit\x18\x01 \x03(\x0b\x32#.replique.worker.v1.GenerateRequest\x12\r\n\x05\x61\x62ort\x18\x02 \x03(\t\x12\x33\n\x06shared\x18\x03 \x03(\x0b\x32#.replique.worker.v1.GenerateRequest\"\xaa\x01\n\x06\x45vents\x12\x13\n\x0brequest_ids\x18\x01 \x03(\t\x12\x11\n\ttoken_ids\x18\x02 \x03(\x11\x12\x15\n\rcached_tokens\x18\x03 \x03(\r\x12/\n\x07\x64\x65tails\x18\x04 \x03(\x0b\x32\x1e.replique.worker.v1.TokenEvent\x12\x30\n\x06status\x18\x05 \x01(\x0b\x32 .replique.worker.v1.WorkerStatus2\xfb\x01\n\x06Worker\x12S\n\tGetStatus\x12$.replique.worker.v1.GetStatusRequest\x1a .replique.worker.v1.WorkerStatus\x12Q\n\x08Generate\x12#.replique.worker.v1.GenerateRequest\x1a\x1e.replique.worker.v1.TokenEvent0\x01\x12I\n\tMultiplex\x12\x1c.replique.worker.v1.Commands\x1a\x1a.replique.worker.v1.Events(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -39,31 +39,35 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_GETSTATUSREQUEST']._serialized_start=81
   _globals['_GETSTATUSREQUEST']._serialized_end=99
   _globals['_WORKERSTATUS']._serialized_start=102
-  _globals['_WORKERSTATUS']._serialized_end=479
-  _globals['_WORKERSTATUS_STATE']._serialized_start=391
-  _globals['_WORKERSTATUS_STATE']._serialized_end=479
-  _globals['_GENERATEREQUEST']._serialized_start=482
-  _globals['_GENERATEREQUEST']._serialized_end=731
-  _globals['_SAMPLING']._serialized_start=734
-  _globals['_SAMPLING']._serialized_end=1474
-  _globals['_SAMPLING_LOGITBIASENTRY']._serialized_start=1246
-  _globals['_SAMPLING_LOGITBIASENTRY']._serialized_end=1294
-  _globals['_SAMPLING_OPTIONSENTRY']._serialized_start=1296
-  _globals['_SAMPLING_OPTIONSENTRY']._serialized_end=1342
-  _globals['_TOKENEVENT']._serialized_start=1477
-  _globals['_TOKENEVENT']._serialized_end=1958
-  _globals['_TOKENEVENT_FINISHREASON']._serialized_start=1854
-  _globals['_TOKENEVENT_FINISHREASON']._serialized_end=1949
-  _globals['_TOKENLOGPROBS']._serialized_start=1960
-  _globals['_TOKENLOGPROBS']._serialized_end=2069
-  _globals['_ERROR']._serialized_start=2072
-  _globals['_ERROR']._serialized_end=2295
-  _globals['_ERROR_KIND']._serialized_start=2172
-  _globals['_ERROR_KIND']._serialized_end=2295
-  _globals['_COMMANDS']._serialized_start=2298
-  _globals['_COMMANDS']._serialized_end=2429
-  _globals['_EVENTS']._serialized_start=2432
-  _globals['_EVENTS']._serialized_end=2602
-  _globals['_WORKER']._serialized_start=2605
-  _globals['_WORKER']._serialized_end=2856
+  _globals['_WORKERSTATUS']._serialized_end=523
+  _globals['_WORKERSTATUS_STATE']._serialized_start=435
+  _globals['_WORKERSTATUS_STATE']._serialized_end=523
+  _globals['_POOLER']._serialized_start=526
+  _globals['_POOLER']._serialized_end=766
+  _globals['_POOLING']._serialized_start=768
+  _globals['_POOLING']._serialized_end=879
+  _globals['_GENERATEREQUEST']._serialized_start=882
+  _globals['_GENERATEREQUEST']._serialized_end=1177
+  _globals['_SAMPLING']._serialized_start=1180
+  _globals['_SAMPLING']._serialized_end=1920
+  _globals['_SAMPLING_LOGITBIASENTRY']._serialized_start=1692
+  _globals['_SAMPLING_LOGITBIASENTRY']._serialized_end=1740
+  _globals['_SAMPLING_OPTIONSENTRY']._serialized_start=1742
+  _globals['_SAMPLING_OPTIONSENTRY']._serialized_end=1788
+  _globals['_TOKENEVENT']._serialized_start=1923
+  _globals['_TOKENEVENT']._serialized_end=2420
+  _globals['_TOKENEVENT_FINISHREASON']._serialized_start=2316
+  _globals['_TOKENEVENT_FINISHREASON']._serialized_end=2411
+  _globals['_TOKENLOGPROBS']._serialized_start=2422
+  _globals['_TOKENLOGPROBS']._serialized_end=2531
+  _globals['_ERROR']._serialized_start=2534
+  _globals['_ERROR']._serialized_end=2757
+  _globals['_ERROR_KIND']._serialized_start=2634
+  _globals['_ERROR_KIND']._serialized_end=2757
+  _globals['_COMMANDS']._serialized_start=2760
+  _globals['_COMMANDS']._serialized_end=2891
+  _globals['_EVENTS']._serialized_start=2894
+  _globals['_EVENTS']._serialized_end=3064
+  _globals['_WORKER']._serialized_start=3067
+  _globals['_WORKER']._serialized_end=3318
 # @@protoc_insertion_point(module_scope)

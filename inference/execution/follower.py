@@ -47,7 +47,8 @@ def _follow(
     from replique.inference.models.config import read_model_spec
 
     folder = Path(config.model)
-    model = read_model_spec(folder, config.dtype, config.quantization, config.hf_overrides)
+    settings = config.dtype, config.quantization, config.hf_overrides, config.pooling
+    model = read_model_spec(folder, *settings)
     device = choose_device(config, rank)
     make_current(device)
     leader.write(STARTED)

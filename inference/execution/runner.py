@@ -9,6 +9,7 @@ import numpy as np
 from torch import Tensor
 
 from replique.core.request import TokenLogprobs
+from replique.inference import loop
 from replique.inference.execution.commands import Control
 from replique.inference.execution.device import Marker, download, upload
 from replique.inference.execution.ranks import Followers
@@ -67,7 +68,7 @@ class Runner:
             self._sampler.admit(admission)
         return Logits(plan, outputs)
 
-    def sample(self, logits: Logits, masks: StepMasks) -> Sampling:
+    def sample(self, logits: Logits, masks: StepMasks) -> loop.Sampling:
         plan, outputs = logits
         tokens: Tensor | None = None
         logprobs: list[Logprobs] = []

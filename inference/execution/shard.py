@@ -40,6 +40,8 @@ class Outputs(NamedTuple):
     """Of the step's sampled rows."""
     scores: list[Logprobs]
     """Of its scored rows, block by block."""
+    pooled: Tensor | None = None
+    """In place of those, a pooling model's outputs in fp32."""
 
 
 def context_length(config: WorkerConfig, model: ModelSpec) -> int:
@@ -178,6 +180,8 @@ class Shard:
             chunks = step.chunks.reshape(-1, 4)
             hidden = self._hidden(slots, positions, spans, step.single_rows, chunks, rows)
 
+        if self._model.pooler:
+            return Outputs(None, [], hidden[: len(scored)].float())
         scores = []
         for start in range(0, len(scored), _SCORED_BLOCK):
             rows = scored[start : start + _SCORED_BLOCK]

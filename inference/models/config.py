@@ -1,20 +1,25 @@
 """From a folder's config.json to a `ModelSpec`."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from replique.errors import Setting, StartupError
+from replique.inference.config import PoolingFlags
 from replique.inference.models.families import find_family
 from replique.inference.models.files import TensorFiles, TensorNames
 from replique.inference.models.formats import read_quantization
 from replique.inference.models.overrides import apply_overrides
+from replique.inference.models.pooling import with_pooling_head
+from replique.inference.models.pooling_kind import pooling_kind
 from replique.inference.models.spec import ModelSpec
 from replique.runtime.hub import read_json, weight_files
 
 _DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
+_AS_STORED = PoolingFlags()
 
 
 def read_model_spec(
@@ -22,6 +27,7 @@ def read_model_spec(
     dtype: str = "auto",
     quantization: str | None = None,
     overrides: Mapping[str, Any] | None = None,
+    pooling: PoolingFlags = _AS_STORED,
 ) -> ModelSpec:
     """Read config.json through transformers, which knows each architecture's defaults."""
     path = folder / "config.json"
@@ -29,7 +35,10 @@ def read_model_spec(
     if not stored:
         raise StartupError(f"{folder} has no config.json; give a model in transformers' format.")
     stored = apply_overrides(stored, overrides or {})
-    family = find_family(stored)
+    kind, stem = pooling_kind(folder, stored, pooling)
+    family = find_family(stored, stem)
+    if kind:
+        family = replace(family, tensor_names=replace(family.tensor_names, bare=True))
     if dtype != "auto" and dtype not in _DTYPES:
         raise StartupError(f"dtype {dtype!r} is not supported; use auto, {', '.join(_DTYPES)}.")
 
@@ -42,7 +51,7 @@ def read_model_spec(
         scheme = read_quantization(folder, declared, quantization, family.tensor_names)
         config = AutoConfig.for_model(**stored)
         model = family.build(config)
-        return ModelSpec(
+        spec = ModelSpec(
             model.head,
             model.layers,
             model.max_positions,
@@ -50,6 +59,9 @@ def read_model_spec(
             scheme,
             family.tensor_names,
         )
+        if kind:
+            return with_pooling_head(spec, kind, config, folder, pooling.pooler_config or {})
+        return spec
     except StartupError:
         raise
     except Exception as error:  # transformers' validators raise classes of their own.

@@ -34,8 +34,16 @@ class TensorNames:
     """Parts of stored names and their replacements, applied in order."""
     unused: tuple[str, ...] = ()
     """The starts of the names of tensors that are never read, nor fingerprinted."""
+    bare: bool = False
+    """Whether the decoder may have been saved alone, so that its names lack `model.`."""
 
     def canonical(self, name: str) -> str:
+        renamed = self._renamed(name)
+        if self.bare and not renamed.startswith(("model.", "lm_head.", "score.")):
+            return self._renamed(f"model.{name}")
+        return renamed
+
+    def _renamed(self, name: str) -> str:
         for stored, replacement in self.renamed:
             name = name.replace(stored, replacement)
         return name

@@ -57,7 +57,7 @@ def warn_of_unknown_overrides(folder: Path, overrides: Mapping[str, Any] | None)
 
     stored = read_json(folder / "config.json")
     defaults = AutoConfig.for_model(overrides.get("model_type") or stored["model_type"]).to_dict()
-    known = {*_ROPE_KEYS, "torch_dtype", "quantization_config", *defaults, *stored}
+    known = {*_ROPE_KEYS, "torch_dtype", "quantization_config", "num_labels", *defaults, *stored}
     known |= {*(defaults.get("text_config") or ()), *(stored.get("text_config") or ())}
     for key in sorted({*overrides, *(overrides.get("text_config") or ())} - known):
         logger.warning(

@@ -6,11 +6,13 @@ from functools import cached_property
 
 import torch
 
+from replique.core.pooling import Pooler
 from replique.errors import StartupError
 from replique.inference.models.files import TensorNames
 from replique.inference.models.formats.format import WeightFormat
 from replique.inference.models.layers.head import LanguageHead
 from replique.inference.models.layers.layer import CacheSpec, Layer
+from replique.inference.models.layers.pooling import PoolingHead
 from replique.inference.models.weights import (
     Declared,
     Linear,
@@ -49,6 +51,12 @@ class ModelSpec:
     @property
     def hidden_size(self) -> int:
         return self.head.norm.width
+
+    @cached_property
+    def pooler(self) -> Pooler | None:
+        """None if the model generates."""
+        last = self.layers[-1]
+        return last.pooler if isinstance(last, PoolingHead) else None
 
     @cached_property
     def weights(self) -> list[Declared]:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from replique.core.request import GenerationRequest, TokenLogprobs
 from replique.inference.masks.source import SessionMasks
+from replique.inference.pooling import Rows
 
 
 class PageGroup(NamedTuple):
@@ -120,3 +121,5 @@ class Sampled:
     prompt_logprobs: dict[int, list[TokenLogprobs]] = field(default_factory=dict)
     masks: dict[int, SessionMasks] = field(default_factory=dict)
     """The masks that constrained sequences were sampled under."""
+    outputs: dict[int, Rows] = field(default_factory=dict)
+    """A pooling model's, in place of prompt logprobs."""

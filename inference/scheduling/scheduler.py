@@ -94,7 +94,7 @@ class Scheduler:
     def _take_results(self, sequence: Sequence, piece: Piece, sampled: Sampled) -> bool:
         """Whether the piece gives the sequence an event."""
         if piece.scored:
-            sequence.prompt_logprobs += sampled.prompt_logprobs[piece.number]
+            sequence.take_scores(piece, sampled)
         if not piece.samples:
             return piece.end == sequence.max_length  # It only wanted its prompt scored.
         if piece.first_sampled != len(sequence.tokens):
@@ -163,8 +163,8 @@ class Scheduler:
                 )
             end, samples = end + len(draft), 1 + len(draft)
             sequence.pending += 1
-        if sequence.unscored < sequence.prompt_length:
-            scored = range(sequence.unscored, min(end + 1, sequence.prompt_length))
+        if sequence.unscored < sequence.scored_end:
+            scored = range(sequence.unscored, min(end + 1, sequence.scored_end))
             sequence.unscored += len(scored)
         sequence.computed = end
         number, request, slot = sequence.number, sequence.request, sequence.slot

@@ -14,7 +14,7 @@ from replique.core.request import (
 )
 from replique.core.shared import once
 from replique.core.validation import output_limit
-from replique.inference.scheduling.plan import Sampled
+from replique.inference.scheduling.plan import Piece, Sampled
 
 
 @dataclass(slots=True, eq=False)
@@ -35,6 +35,7 @@ class Sequence:
     stop_ids: frozenset[int]
     unscored: int
     """The first prompt position whose logprob is wanted and not yet planned."""
+    scored_end: int
 
     computed: int = 0
     """Positions whose keys and values are written, or will be by a step already launched."""
@@ -68,6 +69,7 @@ class Sequence:
             max_length=prompt_length + output_limit(request, model.max_model_len),
             stop_ids=once(_union, sampling.stop_token_ids, ends),
             unscored=sampling.prompt_logprobs_start if scores_prompt else prompt_length,
+            scored_end=prompt_length,
         )
 
     @property
@@ -87,13 +89,16 @@ class Sequence:
     @property
     def reusable(self) -> int:
         """How many positions may come from the cache: all those whose logits are not needed."""
-        scoring = self.unscored < self.prompt_length
+        scoring = self.unscored < self.scored_end
         return (self.unscored if scoring else len(self.tokens)) - 1
 
     def first_admitted(self, cached: int) -> None:
         self.tokens = self.tokens[:]
         self.cached_tokens = min(cached, self.prompt_length)
         self.queue_seconds = time.monotonic() - self.arrival
+
+    def take_scores(self, piece: Piece, sampled: Sampled) -> None:
+        self.prompt_logprobs += sampled.prompt_logprobs[self.number]
 
     def extend(self, sampled: Sampled, draft: tuple[int, ...]) -> TokenEvent:
         """Take sampled tokens for as long as the draft they followed was right."""

@@ -13,6 +13,13 @@ from replique.api.exchange import Context, Exchange
 from replique.api.generate import GenerateExchange
 from replique.api.limits import check_logprob_count, logprob_counter
 from replique.api.messages import MessagesExchange, count_tokens
+from replique.api.pooling import (
+    ClassifyExchange,
+    EmbeddingsExchange,
+    EncodeExchange,
+    PoolingExchange,
+    classify,
+)
 from replique.api.responses import ResponsesExchange
 from replique.api.tokens import detokenize, tokenize
 from replique.errors import RequestError, UnavailableError
@@ -26,6 +33,11 @@ ROUTES: dict[str, Callable[[Context, Json], Exchange | Json]] = {
     "/v1/messages": MessagesExchange,
     "/v1/messages/count_tokens": count_tokens,
     "/generate": GenerateExchange,
+    "/classify": classify,
+    "/v1/classify": ClassifyExchange,
+    "/pooling": PoolingExchange,
+    "/v1/embeddings": EmbeddingsExchange,
+    "/encode": EncodeExchange,
     "/tokenize": tokenize,
     "/detokenize": detokenize,
     "/v1/tokenize": tokenize,

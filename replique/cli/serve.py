@@ -12,10 +12,14 @@ from replique.cli.parser import Parser
 from replique.cli.service import DRAIN_TIMEOUT, LOG_FLAGS, RPC_SECRET
 from replique.cli.supervisor import Supervisor
 from replique.cli.worker import STALL_TIMEOUT
+from replique.inference.config import PoolingFlags
+from replique.inference.models.pooling_kind import pooling_kind
 from replique.runtime.build_caches import use_build_caches
 from replique.runtime.discovery import join_address, listen_on
 from replique.runtime.host import available_cpus
-from replique.settings.flags import Flag, address, command_line, count, secret_variables
+from replique.runtime.hub import read_json
+from replique.runtime.model_source import ModelSource
+from replique.settings.flags import Flag, address, build, command_line, count, secret_variables
 from replique.settings.foreign import FOREIGN_FLAGS
 from replique.settings.model import ENGINE_FLAGS, MODEL_FLAGS, SOURCE_FLAGS
 
@@ -79,14 +83,25 @@ def run(arguments: Namespace) -> int:
     return 0
 
 
+def _pools(arguments: Namespace) -> bool:
+    """Once the worker has started, its files are here and have been checked."""
+    folder = build(ModelSource, arguments).model_folder(weights=False)
+    config = read_json(folder / "config.json") | (arguments.hf_overrides or {})
+    flags = PoolingFlags(arguments.runner, arguments.convert, arguments.pooler_config)
+    return pooling_kind(folder, config, flags).kind is not None
+
+
 def _banner(arguments: Namespace) -> str:
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(arguments.host, arguments.host)
     url = f"http://{join_address(host, arguments.port)}"
     message = {"role": "user", "content": "Why is the sky blue?"}
-    body = {"model": served_names(arguments)[0], "messages": [message], "max_tokens": 64}
+    route, body = "/v1/chat/completions", {"messages": [message], "max_tokens": 64}
+    if _pools(arguments):
+        route, body = "/pooling", {"input": message["content"]}
+    body = {"model": served_names(arguments)[0], **body}
     key = '-H "Authorization: Bearer $REPLIQUE_API_KEY" ' if arguments.api_key else ""
     return (
         f"\nServing {body['model']} at {url}\n\nTry it:\n"
-        f"  curl {url}/v1/chat/completions {key}-H 'Content-Type: application/json' \\\n"
+        f"  curl {url}{route} {key}-H 'Content-Type: application/json' \\\n"
         f"    -d {shlex.quote(json.dumps(body))}\n"
     )

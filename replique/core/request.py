@@ -6,6 +6,7 @@ from typing import Annotated, Literal, NamedTuple, Protocol
 
 from replique.core.constraints import GrammarSpec
 from replique.core.options import INT32_MAX, Option, Range, declarations
+from replique.core.pooling import Pooler, PoolingParams
 from replique.errors import RepliqueError
 
 MAX_LOGPROBS = 128
@@ -76,6 +77,8 @@ class GenerationRequest:
     """Only requests with the same salt share cached pages."""
     priority: int = 0
     """Lower is scheduled first. It changes the order, never the result."""
+    pooling: PoolingParams | None = None
+    """For a reward or embedding model, with `max_tokens` 0."""
 
 
 class TokenLogprobs(NamedTuple):
@@ -115,6 +118,8 @@ class TokenEvent:
     """The schema keywords that were relaxed, each as "path: reason". Set in the first event."""
     queue_seconds: float = field(default=0.0, compare=False)
     """From reaching the worker to the first step. Set in the event with the first output token."""
+    pooled: bytes = b""
+    """A pooling request's result, as little-endian float32. Set in the last event."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -125,6 +130,8 @@ class WorkerInfo:
     vocab_size: int
     max_model_len: int
     eos_token_ids: tuple[int, ...]
+    pooler: Pooler | None = None
+    """None if the model generates."""
 
 
 class TokenStream(Protocol):

@@ -1,8 +1,10 @@
 """The checks that every request passes before it is queued, whoever sent it."""
 
+import math
 from collections.abc import Collection, Mapping, Sized
 
 from replique.core.options import Range
+from replique.core.pooling import MAX_POOLED_VALUES, Pooler, PoolingParams
 from replique.core.request import SAMPLING_FIELDS, GenerationRequest, SamplingParams, WorkerInfo
 from replique.core.shared import once
 from replique.errors import ContextLengthError, Overflow, RequestError
@@ -12,6 +14,7 @@ _PRIORITIES = Range(-(2**63), 2**63 - 1)
 
 def validate(request: GenerationRequest, model: WorkerInfo) -> None:
     """Raise a `RequestError` naming the first field that this model cannot serve."""
+    check_model_kind(model, pools=request.pooling is not None)
     if max(request.sampling.max_tokens or 0, request.sampling.min_tokens) > model.max_model_len:
         _check_lengths(request, model.max_model_len)  # An overflow, even past the option's range.
     _check_sampling(request.sampling, model.vocab_size)
@@ -27,6 +30,32 @@ def validate(request: GenerationRequest, model: WorkerInfo) -> None:
         )
     if request.grammar and request.grammar.finish_within and request.sampling.ignore_eos:
         raise RequestError("ignore_eos", "cannot be combined with finish_within_limit; drop one")
+    if request.pooling and model.pooler:
+        _check_pooling(request, request.pooling, model.pooler)
+
+
+def check_model_kind(model: WorkerInfo, pools: bool) -> None:
+    if pools and model.pooler is None:
+        raise RequestError(
+            "model",
+            "generates text, and gives no scores or embeddings; serve a reward or embedding "
+            "model, or start this one with --runner pooling",
+        )
+    if model.pooler and not pools:
+        calls = "/classify, /pooling" if model.pooler.classifies else "/v1/embeddings, /pooling"
+        raise RequestError(
+            "model", f"is a pooling model, which generates no text; use {calls} or encode()"
+        )
+
+
+def check_pooling_params(params: PoolingParams, pooler: Pooler) -> None:
+    if params.task not in pooler.tasks:
+        tasks = " and ".join(pooler.tasks)
+        raise RequestError("task", f"this model serves {tasks}, and not {params.task:.40}")
+    if params.dimensions is not None:
+        if pooler.classifies:
+            raise RequestError("dimensions", "is for embedding models, and this one gives scores")
+        check_range("dimensions", params.dimensions, Range(1, pooler.width))
 
 
 def output_limit(request: GenerationRequest, max_model_len: int) -> int:
@@ -64,6 +93,20 @@ def _check_sampling(sampling: SamplingParams, vocab_size: int) -> None:
             check_token_ids(name, value, vocab_size)
             if isinstance(value, Mapping) and (entry := once(_first_out_of_range, value, rule)):
                 check_range(f"{name}.{entry[0]}", entry[1], rule)
+
+
+def _check_pooling(request: GenerationRequest, params: PoolingParams, pooler: Pooler) -> None:
+    check_pooling_params(params, pooler)
+    sampling = request.sampling
+    scores_prompt = sampling.prompt_logprobs is not None
+    if sampling.max_tokens != 0 or scores_prompt or request.grammar or request.draft_ids:
+        raise RequestError("pooling", "cannot be combined with output, logprobs or a grammar")
+    values = math.prod(pooler.shape(params, request.prompt_ids))
+    if not values:
+        raise RequestError("prompt", f"has no step; end each with the token {pooler.step_tag_id}")
+    if values > MAX_POOLED_VALUES:
+        limit = f"the limit is {MAX_POOLED_VALUES}"
+        raise RequestError("prompt", f"would give {values} values, and {limit}; shorten it")
 
 
 def _first_invalid_id(token_ids: Collection[int], vocab_size: int) -> int | None:

@@ -28,7 +28,9 @@ class Call:
 
             def count(index: int) -> None:
                 if (completion := self.completions[index]).finish_reason:
-                    scored = len(completion.prompt_logprobs)
+                    scored = len(
+                        completion.prompt_ids if completion.pooled else completion.prompt_logprobs
+                    )
                     progress.advance(len(completion.token_ids) or scored)
 
             await self._run(count)

@@ -11,7 +11,7 @@ from replique import __version__
 from replique.engine.call import Call, Result
 from replique.engine.keywords import read_keywords
 from replique.engine.offline import OfflineModel
-from replique.engine.prompts import chat_call, generate_call
+from replique.engine.prompts import chat_call, encode_call, generate_call
 from replique.engine.scoring import Scores, score_call
 
 TokenIds = Sequence[int]
@@ -127,6 +127,34 @@ class Engine(OfflineModel):
         )
         await scoring.call.finish(use_tqdm)
         return scoring.scores()
+
+    def encode(
+        self,
+        prompt: str | Conversation | Sequence[str | Conversation] | None = None,
+        *,
+        input_ids: TokenIds | Sequence[TokenIds] | None = None,
+        use_tqdm: bool = True,
+        **options: Any,
+    ) -> Any:
+        """An embedding model's vector or a reward model's raw scores, for a prompt or a batch.
+
+        A result is a dict of `embedding` and `meta_info`. `options` are the fields of /encode, such
+        as `dimensions` and `use_activation`.
+        """
+        call = encode_call(self._open_model(), prompt, input_ids=input_ids, **options)
+        return self._run(call, False, use_tqdm)
+
+    async def async_encode(
+        self,
+        prompt: str | Conversation | Sequence[str | Conversation] | None = None,
+        *,
+        input_ids: TokenIds | Sequence[TokenIds] | None = None,
+        use_tqdm: bool = False,
+        **options: Any,
+    ) -> Any:
+        model = self._open_model()
+        call = await asyncio.to_thread(encode_call, model, prompt, input_ids=input_ids, **options)
+        return await self._run_async(call, False, use_tqdm)
 
     def get_server_info(self) -> dict[str, Any]:
         """The settings in effect, and under `stats` the worker's load and totals."""

@@ -1,7 +1,8 @@
-"""From the arguments of `generate` and `chat` to a `Call`. All is checked before anything runs."""
+"""From the arguments of `Engine`'s methods to a `Call`. All is checked before anything runs."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 from replique.engine.call import Call
@@ -13,10 +14,13 @@ from replique.frontend.chat import ChatSettings
 from replique.frontend.fields import Fields, Flag, to_list
 from replique.frontend.foreign import HARMLESS, REFUSED
 from replique.frontend.options import TopCount
+from replique.frontend.pooling import pooler_of
+from replique.frontend.sglang_encode import EncodeRequest, encode_result
 from replique.settings.flags import suggest
 
 # Scripts often pass SGLang's other arguments as None. `GenerateRequest` says why one is refused.
 _GENERATE_ARGUMENTS = {*sglang.GenerateRequest.names(), *REFUSED, *HARMLESS} - {"text"}
+_ENCODE_ARGUMENTS = {*EncodeRequest.names(), *EncodeRequest.unsupported, *HARMLESS} - {"text"}
 
 
 class _ChatLogprobs(Fields):
@@ -50,6 +54,16 @@ def chat_call(model: LocalModel, messages: Any, sampling_params: Any, **argument
         completions += model.frontend.prepare_chat(chat, options, logprob_options, field)
     is_batch |= len(completions) > 1
     return Call(model, completions, lambda each: sglang.result(each, label), is_batch)
+
+
+def encode_call(model: LocalModel, prompt: Any, **arguments: Any) -> Call:
+    _check_names("encode", arguments, _ENCODE_ARGUMENTS)
+    result = partial(encode_result, pooler_of(model.frontend))
+    request = EncodeRequest.parse({"text": prompt, **arguments})
+    if isinstance(prompt, list) and not prompt:
+        return Call(model, [], result)
+    inputs, is_batch = request.inputs("prompt")
+    return Call(model, request.prepare_all(model.frontend, inputs), result, is_batch)
 
 
 def parse_conversations(messages: Any, settings: Mapping[str, Any]) -> tuple[dict[str, Chat], bool]:
@@ -90,7 +104,7 @@ def _options_for_each(given: Any, count: int) -> list[sglang.SamplingOptions]:
 def _check_names(method: str, arguments: Mapping[str, Any], known: Iterable[str]) -> None:
     for name in arguments.keys() - known:
         hint = suggest(name, known) or "see docs/offline.md."
-        if name in sglang.SamplingOptions.names():
+        if method != "encode" and name in sglang.SamplingOptions.names():
             hint = "it belongs in sampling_params."
         raise TypeError(f"Engine.{method} has no argument {name}; {hint}")
 

@@ -77,6 +77,7 @@ class CompletionBuilder:
             sampling,
             cache_salt=options.cache_salt,
             priority=options.priority,
+            pooling=options.pooling,
         )
         if self._constraint is not None:
             limit = output_limit(request, context) if options.finish_within_limit else None

@@ -72,6 +72,8 @@ class Completion:
         self.cached_tokens = 0
         self.queue_seconds = 0.0
         self.steered = False
+        self.pooled = b""
+        """A pooling request's result. `pooled_values` reads it."""
 
     @property
     def text(self) -> str:
@@ -137,7 +139,7 @@ class Completion:
             self.finish_reason = finish = (
                 "tool_calls" if finish == "stop" and self.calls else finish
             )
-            self.steered = event.steered
+            self.steered, self.pooled = event.steered, event.pooled
         self.reasoning_tokens = reader.reasoning_tokens
         self.token_ids += token_ids
         self.logprobs += logprobs

@@ -81,6 +81,26 @@ REFUSED = {
 }
 """Each with the reason that its error gives. A request type's own field of that name wins."""
 
+REFUSED_IN_POOLING = {
+    "chat_template": "cannot be set by a request; start the server with --chat-template",
+    "stream": "is not supported; a score or an embedding comes whole",
+    "task": "is for /pooling",
+    **_each("lora_path lora_id lora_request", "adapters are not pooled; serve the merged model"),
+    **_each("input_type prompt_name instruction", "adds no prompt; send it with the text"),
+    **_each(
+        "embed_overrides embed_override_token_id",
+        "embeddings as input are not supported; send text or token ids",
+    ),
+    **_each("embedding_truncate embedding_max_tokens", "use truncate_prompt_tokens"),
+    "embedding_add_special_tokens": "use add_special_tokens",
+    "is_cross_encoder_request": "pairs are not supported; join them into one text",
+    **_each("late_chunking late_chunking_params", "is not supported; use the task token_embed"),
+    **_each("step_tag_id returned_token_ids", "is not a request's to set; see --pooler-config"),
+    "return_pooled_hidden_states": "is not returned; serve the model with --convert embed",
+    "return_prompt_token_ids": "is not supported here; use /tokenize",
+}
+"""The same for the routes of reward and embedding models."""
+
 REFUSED_EVEN_IF_EMPTY = frozenset({"web_search_options", "max_thinking_tokens"})
 
 HARMLESS = frozenset(

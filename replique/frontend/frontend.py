@@ -10,6 +10,7 @@ from typing import Any
 import tokenizers
 
 from replique.core.request import TokenStream
+from replique.core.validation import check_model_kind
 from replique.errors import ContextLengthError, RequestError
 from replique.frontend.builder import CompletionBuilder
 from replique.frontend.chat import Chat, ChatRenderer, RenderedChat
@@ -145,6 +146,7 @@ class Frontend:
         field: str = "messages",
     ) -> list[Completion]:
         """`options.n` replies to a conversation."""
+        check_model_kind(self.stream.info(), pools=options.pooling is not None)
         token_ids, (_, grammar, warnings) = self._encode_chat(chat, options, field)
         encoded = {field: self._truncate(token_ids, options, bool(options.add_special_tokens))}
         return self._builder(options, logprob_options, grammar, warnings).build(encoded)
@@ -197,6 +199,9 @@ class Frontend:
     ) -> tuple[list[int], RenderedChat]:
         answer, budget = options.answer(options.path), options.thinking_token_budget
         rendered = self.render_chat(chat, answer, budget, field, options.finish_within_limit)
+        if options.pooling:  # No reply follows, so none is begun or constrained.
+            prompt = rendered.prompt.removesuffix(rendered.grammar.prefill)
+            rendered = rendered._replace(prompt=prompt, grammar=ReplyGrammar.plain(None))
         self._check_text(rendered.prompt, options, field)
         special = bool(options.add_special_tokens)
         return self.tokenizer.encode_escaped(rendered.prompt, add_special_tokens=special), rendered

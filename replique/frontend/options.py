@@ -6,6 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import AliasChoices, BeforeValidator, Field, PlainValidator, PrivateAttr
 
+from replique.core.pooling import PoolingParams
 from replique.core.request import MAX_LOGPROBS
 from replique.core.shared import SharedList
 from replique.frontend.fields import (
@@ -79,6 +80,7 @@ class Options(SamplingFields, ConstraintFields):
     _path: str = PrivateAttr("")
     _given: frozenset[str] = PrivateAttr(frozenset())
     _default_max_tokens: int | None = PrivateAttr(None)
+    _pooling: PoolingParams | None = PrivateAttr(None)
 
     @classmethod
     def parse(cls, value: Any, path: str = "") -> Self:
@@ -88,6 +90,17 @@ class Options(SamplingFields, ConstraintFields):
         options._path = path
         options._given = frozenset(name for name, item in value.items() if item is not None)
         return options
+
+    @classmethod
+    def for_pooling(cls, params: PoolingParams, **fields: Any) -> Self:
+        """For prompts that are pooled, and have no output."""
+        options = cls(max_tokens=0, temperature=0, **fields)
+        options._pooling = params
+        return options
+
+    @property
+    def pooling(self) -> PoolingParams | None:
+        return self._pooling
 
     @property
     def path(self) -> str:

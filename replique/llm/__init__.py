@@ -3,6 +3,15 @@
 from replique.llm.inputs import PromptType, TextPrompt, TokensPrompt
 from replique.llm.llm import LLM
 from replique.llm.outputs import CompletionOutput, Logprob, RequestOutput
+from replique.llm.pooling import (
+    ClassificationOutput,
+    ClassificationRequestOutput,
+    EmbeddingOutput,
+    EmbeddingRequestOutput,
+    PoolingOutput,
+    PoolingParams,
+    PoolingRequestOutput,
+)
 from replique.llm.sampling_params import (
     GuidedDecodingParams,
     RequestOutputKind,
@@ -12,9 +21,16 @@ from replique.llm.sampling_params import (
 
 __all__ = [
     "LLM",
+    "ClassificationOutput",
+    "ClassificationRequestOutput",
     "CompletionOutput",
+    "EmbeddingOutput",
+    "EmbeddingRequestOutput",
     "GuidedDecodingParams",
     "Logprob",
+    "PoolingOutput",
+    "PoolingParams",
+    "PoolingRequestOutput",
     "PromptType",
     "RequestOutput",
     "RequestOutputKind",

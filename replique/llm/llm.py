@@ -8,19 +8,31 @@ from functools import cached_property
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, NoReturn
 
+from replique.core.pooling import Task
 from replique.engine.call import Call
 from replique.engine.keywords import read_keywords
 from replique.engine.no_tokenizer import NO_TOKENIZER
 from replique.engine.offline import OfflineModel
 from replique.errors import RequestError
+from replique.frontend.pooling import pooled_values, pooler_of
+from replique.llm import pooling
 from replique.llm.inputs import PromptType
 from replique.llm.outputs import PreparedRequest, RequestOutput
+from replique.llm.pooling import (
+    ClassificationRequestOutput,
+    EmbeddingRequestOutput,
+    PoolingCall,
+    PoolingOutput,
+    PoolingParams,
+    PoolingRequestOutput,
+)
 from replique.llm.requests import CallOptions, prepare_chats, prepare_prompts
 from replique.llm.sampling_params import SamplingParams
 from replique.runtime.hub import read_json
 
 Conversation = Sequence[Mapping[str, Any]]
 Params = SamplingParams | Sequence[SamplingParams] | None
+Pooling = PoolingParams | Sequence[PoolingParams] | None
 Priority = int | Sequence[int] | None
 UseTqdm = bool | Callable[..., Any]
 
@@ -29,7 +41,7 @@ _MISSING = {
     for names, way_out in (
         ("beam_search", "sample with n"),
         ("enqueue enqueue_chat wait_for_completion", "call generate or chat, from any threads"),
-        ("embed encode classify score reward", "only text is generated"),
+        ("score", "join each pair into one text, and call classify"),
         (
             "sleep wake_up release_kv_cache_memory init_weight_transfer_engine update_weights "
             "shutdown_weight_transfer_engine start_weight_update start_draft_weight_update "
@@ -123,6 +135,67 @@ class LLM(OfflineModel):
         requests = prepare_chats(self._open_model(), messages, call, chat_template, settings)
         return self._run(requests, use_tqdm)
 
+    def encode(
+        self,
+        prompts: PromptType | Sequence[PromptType],
+        pooling_params: Pooling = None,
+        *,
+        use_tqdm: UseTqdm = True,
+        lora_request: Any = None,
+        pooling_task: Task | None = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+        cache_salt: str | None = None,
+    ) -> list[PoolingRequestOutput[PoolingOutput]]:
+        """Each prompt's result for a task, by default the model's own, in `outputs.data`."""
+        options = pooling_params, lora_request, tokenization_kwargs, cache_salt
+        return self._pool(PoolingCall(prompts, pooling_task, *options), pooling.ANY_SHAPE, use_tqdm)
+
+    def embed(
+        self,
+        prompts: PromptType | Sequence[PromptType],
+        *,
+        use_tqdm: UseTqdm = True,
+        pooling_params: Pooling = None,
+        lora_request: Any = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+        cache_salt: str | None = None,
+    ) -> list[EmbeddingRequestOutput]:
+        """Each prompt's vector, in `outputs.embedding`."""
+        options = pooling_params, lora_request, tokenization_kwargs, cache_salt
+        return self._pool(PoolingCall(prompts, "embed", *options), pooling.EMBEDDING, use_tqdm)
+
+    def classify(
+        self,
+        prompts: PromptType | Sequence[PromptType],
+        *,
+        use_tqdm: UseTqdm = True,
+        pooling_params: Pooling = None,
+        lora_request: Any = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+        cache_salt: str | None = None,
+    ) -> list[ClassificationRequestOutput]:
+        """Each prompt's score for each label, in `outputs.probs`."""
+        options = pooling_params, lora_request, tokenization_kwargs, cache_salt
+        return self._pool(
+            PoolingCall(prompts, "classify", *options), pooling.CLASSIFICATION, use_tqdm
+        )
+
+    def reward(
+        self,
+        prompts: PromptType | Sequence[PromptType],
+        *,
+        use_tqdm: UseTqdm = True,
+        pooling_params: Pooling = None,
+        lora_request: Any = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+        cache_salt: str | None = None,
+    ) -> list[PoolingRequestOutput[PoolingOutput]]:
+        """The scores at each token or step, in `outputs.data`."""
+        options = pooling_params, lora_request, tokenization_kwargs, cache_salt
+        return self._pool(
+            PoolingCall(prompts, "token_classify", *options), pooling.ANY_SHAPE, use_tqdm
+        )
+
     def get_tokenizer(self) -> Any:
         """transformers' tokenizer for this model. Changing it changes no prompt."""
         return self._tokenizer
@@ -170,6 +243,22 @@ class LLM(OfflineModel):
         if sampling_params is None:
             sampling_params = self.get_default_sampling_params()
         return CallOptions(sampling_params, *others)
+
+    def _pool(self, call: PoolingCall, shape: pooling.Shape, use_tqdm: UseTqdm) -> list[Any]:
+        model = self._open_model()
+        completions, pooler = call.prepare(model), pooler_of(model.frontend)
+        self._loop.run(Call(model, completions).finish(bool(use_tqdm)))
+        request_output, outputs = shape
+        return [
+            request_output(
+                str(next(self._request_ids)),
+                outputs(pooled_values(pooler, each)),
+                list(each.prompt_ids),
+                each.cached_tokens,
+                system_fingerprint=each.fingerprint,
+            )
+            for each in completions
+        ]
 
     def _run(self, requests: list[PreparedRequest], use_tqdm: UseTqdm) -> list[RequestOutput]:
         completions = [completion for request in requests for completion in request.completions]

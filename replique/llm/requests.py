@@ -25,12 +25,12 @@ class CallOptions:
     def for_each(self, cache_salts: Sequence[str]) -> list[LLMOptions]:
         """The options of as many prompts as there are salts."""
         count = len(cache_salts)
-        if any(_for_each("lora_request", self.lora_request, count)):
+        if any(for_each("lora_request", self.lora_request, count)):
             raise RequestError("lora_request", LLMOptions.unsupported["lora_request"])
         kwargs = TokenizationKwargs.parse(self.tokenization_kwargs or {}, "tokenization_kwargs")
         tokenization = kwargs.as_options()
-        all_params = _for_each("sampling_params", self.sampling_params, count)
-        priorities = _for_each("priority", self.priority, count)
+        all_params = for_each("sampling_params", self.sampling_params, count)
+        priorities = for_each("priority", self.priority, count)
         is_list = _is_list(self.sampling_params)
 
         # Prompts with equal options share them, so that a batch holds one copy of its schema.
@@ -86,7 +86,7 @@ def _is_list(value: Any) -> bool:
     return isinstance(value, Iterable) and not isinstance(value, str | Mapping)
 
 
-def _for_each(name: str, value: Any, count: int) -> list[Any]:
+def for_each(name: str, value: Any, count: int) -> list[Any]:
     if not _is_list(value := to_list(value)):
         return [value] * count
     if len(listed := list(value)) != count:

@@ -26,15 +26,18 @@ _TEXT_FILES = (
     _LEGACY_TOKENS,
     "chat_template.jinja",
     "chat_template.json",
+    "config_sentence_transformers.json",
     "generation_config.json",
+    "modules.json",
     "quant_config.json",
     "quantize_config.json",
+    "sentence_bert_config.json",
     "special_tokens_map.json",
     "tokenizer.json",
     "tokenizer_config.json",
 )
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json")
-_TEMPLATES_FOLDER = "additional_chat_templates/"
+_TEXT_IN_FOLDERS = re.compile(r"additional_chat_templates/.*|\d+_Pooling/config\.json")
 
 
 class _Repo(NamedTuple):
@@ -120,7 +123,7 @@ def _weight_names(folder: Path, names: Collection[str]) -> list[str]:
 
 
 def _text_names(names: Collection[str]) -> list[str]:
-    return [name for name in names if name in _TEXT_FILES or name.startswith(_TEMPLATES_FOLDER)]
+    return [name for name in names if name in _TEXT_FILES or _TEXT_IN_FOLDERS.fullmatch(name)]
 
 
 def _cached_snapshot(repo: _Repo, revision: str | None) -> Path | None:

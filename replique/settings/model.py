@@ -55,6 +55,22 @@ def _load_format(text: str) -> str:
     return one_of("auto", "safetensors", "dummy", aliases=aliases)(text)
 
 
+def _runner(text: str) -> str:
+    if text.lower() == "draft":
+        raise ArgumentTypeError("draft is not supported: drop it, as there are no draft models")
+    return one_of("auto", "generate", "pooling")(text)
+
+
+def _convert(text: str) -> str:
+    if text.lower() in ("score", "transcription", "draft"):
+        raise ArgumentTypeError(
+            f"{text} is not supported: use generate, embed, or classify for a model that scores "
+            "a pair as one text"
+        )
+    aliases = {"none": "auto", "embedding": "embed"}
+    return one_of("auto", "generate", "embed", "classify", "reward", aliases=aliases)(text)
+
+
 SOURCE_FLAGS = (
     Flag("--revision", "The hub's branch, tag or commit."),
     Flag(
@@ -80,6 +96,31 @@ MODEL_FLAGS = (
         _DEFAULTS.dtype,
     ),
     Flag("--quantization -q", "Detected from the checkpoint. If given, it must agree."),
+    Flag(
+        "--runner",
+        "generate, or pooling for scores and embeddings; auto follows the model's files.",
+        _runner,
+        _DEFAULTS.runner,
+    ),
+    Flag(
+        "--is-embedding",
+        "The same as --runner pooling.",
+        None,
+        _DEFAULTS.runner,
+        "pooling",
+        "runner",
+    ),
+    Flag(
+        "--convert --task",
+        "embed pools the hidden states, whatever the head; classify and reward insist on a head.",
+        _convert,
+        _DEFAULTS.convert,
+    ),
+    Flag(
+        "--pooler-config --override-pooler-config",
+        "Pooling settings that replace those in the model's files.",
+        json_object,
+    ),
     Flag(
         "--load-format",
         "safetensors, or dummy for seeded random weights.",

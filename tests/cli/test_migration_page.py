@@ -71,4 +71,4 @@ def test_routes_exist_or_answer_404(tiny_mesh):
 
     assert 404 not in map(status, quoted(re.search(r"\| Routes \|.*", PAGE)[0]))
     missing = quoted(re.search(r"control routes, such as\s.*", PAGE)[0])
-    assert set(map(status, [*missing, "/v1/embeddings", "/score", "/rerank"])) == {404}
+    assert set(map(status, [*missing, "/score", "/rerank"])) == {404}

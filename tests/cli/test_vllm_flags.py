@@ -16,7 +16,7 @@ HONOURED = """
 --tensor-parallel-size 2 | -tp 2 | --tool-call-parser hermes | --reasoning-parser qwen3
 --hf-overrides '{"a": 1}' | --override-generation-config '{"top_k": 1}'
 --default-chat-template-kwargs '{"a": 1}' | --default-chat-template-kwargs.thinking true
---default-chat-template-kwargs.reasoning_effort low
+--default-chat-template-kwargs.reasoning_effort low | --runner pooling
 """
 ALREADY_THE_DEFAULT = "--enable-prefix-caching | --max-model-len auto | --generation-config auto"
 NO_EFFECT = """
@@ -54,7 +54,9 @@ REFUSED = {
         --stage-init-timeout 9 | --task-type x | --text-encoder-tp-size 2 | --ulysses-degree 2
         --use-hsdp | --usp 2 | --vae-parallel-mode x | --vae-patch-parallel-size 2
         --vae-use-tiling""",
-    "its present server": "--diffusion-config {} | --runner pooling",
+    "its present server": "--diffusion-config {}",
+    "no draft models": "--runner draft",
+    "classify": "--task score",
     "replique gateway": """
         --data-parallel-size 2 | -dp 2 | --data-parallel-size-local 2 | --data-parallel-rank 1
         --data-parallel-start-rank 2 | --kv-transfer-config {}""",

@@ -18,6 +18,7 @@ from replique import Engine
 from tests.support import gpu
 from tests.support.checkpoints import ARCHITECTURES, write_checkpoint, write_tokenizer
 from tests.support.mesh import REPO
+from tests.support.pooling import write_classifier, write_embedder
 from tests.support.quantized import write_quantized_checkpoint as quantized
 from tests.support.saved import QWEN3_5, QWEN3_5_EXPERTS, SIZES
 
@@ -66,6 +67,15 @@ SMALL_SHAPES = {
         write_shape, "qwen3.5-35b-a3b", fp8=True, **QWEN3_5, **QWEN3_5_EXPERTS
     ),
 }
+POOLING_MODELS = {
+    "classifier": write_classifier,
+    "reward": partial(write_classifier, labels=1, family="qwen3", torch_dtype="float16"),
+    "process-reward": partial(
+        write_classifier, head="ForProcessRewardModel", labels=2, family="qwen2"
+    ),
+    "embedding": write_embedder,
+    "mean-embedding": partial(write_embedder, mode="mean_tokens", family="mistral"),
+}
 REAL_SHAPES = {
     "qwen3.5-9b": partial(write_shape, "qwen3.5-9b", layers=4),
     "qwen3.5-35b-a3b-fp8": partial(write_shape, "qwen3.5-35b-a3b", layers=4, fp8=True),
@@ -95,6 +105,8 @@ LOGPROBS = ("output_token_logprobs", "output_top_logprobs", "input_token_logprob
 def measure(folder, **settings):
     sizes = {"max_model_len": 1024, "max_total_tokens": 4096, "max_num_seqs": 8}
     with Engine(folder, max_num_batched_tokens=512, **sizes, **settings) as engine:
+        if engine._model.info().pooler:
+            return {"fingerprint": engine.fingerprint, "pooled": pooled_digest(engine)}
         digests = {mode: digest(engine, options) for mode, options in MODES.items()}
         return {"fingerprint": engine.fingerprint, **digests}
 
@@ -110,6 +122,12 @@ def digest(engine, options):
     )
     # JSON writes a float so that it reads back to the same bits.
     bits = [[each["output_ids"], *map(each["meta_info"].get, LOGPROBS)] for each in results]
+    return hashlib.sha256(json.dumps(bits).encode()).hexdigest()[:16]
+
+
+def pooled_digest(engine):
+    results = [engine.encode(PROMPTS, use_activation=wanted) for wanted in (False, True)]
+    bits = [each["embedding"] for batch in results for each in batch]
     return hashlib.sha256(json.dumps(bits).encode()).hexdigest()[:16]
 
 
@@ -169,6 +187,12 @@ def test_bits_at_small_shapes_are_the_recorded_ones(tmp_path, check, name):
     shape = SMALL_SHAPES[name]
     write_tokenizer(shape(tmp_path, **SIZES | shape.keywords))
     check(f"{name}, random weights", tmp_path, "cpu", load_format="dummy")
+
+
+@pytest.mark.parametrize("name", POOLING_MODELS)
+def test_pooled_bits_are_the_recorded_ones(tmp_path, check, name):
+    steps = {"step_tag_id": 276} if name == "process-reward" else None  # The token " r".
+    check(name, POOLING_MODELS[name](tmp_path), "cpu", pooler_config=steps)
 
 
 @pytest.mark.gpu

@@ -237,8 +237,8 @@ def test_wrong_argument_is_refused_by_name(llm, prompts, arguments, field):
 def test_missing_method_or_keyword_is_refused_by_name(llm):
     with pytest.raises(AttributeError, match="beam_search is not supported; sample with n"):
         llm.beam_search([])
-    with pytest.raises(StartupError, match="runner='pooling' is not supported"):
-        LLM("m", runner="pooling")
+    with pytest.raises(StartupError, match="runner draft is not supported"):
+        LLM("m", runner="draft")
     with pytest.raises(TypeError, match=r"LLM has no argument max_modle_len; .* max_model_len"):
         LLM("m", max_modle_len=8)
 

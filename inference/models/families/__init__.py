@@ -14,11 +14,13 @@ def families() -> list[Family]:
     return [import_module(f"{__name__}.{each.name}").FAMILY for each in iter_modules(__path__)]
 
 
-def find_family(config: dict[str, Any]) -> Family:
+def find_family(config: dict[str, Any], stem: str = "") -> Family:
+    """`stem` is the family's part of an architecture that has another head, such as `Llama`."""
     kind, named = config.get("model_type"), config.get("architectures")
     known = [name for family in families() for name in family.architectures]
     # Early checkpoints write LLaMAForCausalLM, and merged ones may name a relative of their type.
-    if not named or any(name.lower() in str(named).lower() for name in known):
+    is_known = any(name.lower() in str(named).lower() for name in known)
+    if not named or is_known or f"{stem}ForCausalLM" in known:
         for family in families():
             if kind in family.model_types:
                 return family

@@ -34,10 +34,9 @@ UNSUPPORTED_FLAGS = (
     ),
     # Other kinds of model.
     *unsupported(
-        "--runner=auto,generate --task=auto,generate --convert=auto,none --is-embedding "
-        "--pooler-config= --enable-flash-late-interaction --io-processor-plugin= "
+        "--enable-flash-late-interaction --io-processor-plugin= "
         "--diffusion-config|-dc= --mm-encoder-only --attention-config.use_non_causal=false",
-        "only autoregressive text generation is served; keep this model on its present server.",
+        "only causal language models are served; keep this model on its present server.",
     ),
     *unsupported(
         "--omni --deploy-config= --model-class-name= --task-type= --num-gpus= --init-timeout= "

@@ -34,7 +34,7 @@ def read(tmp_path):
             {"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]},
             "GPT2LMHead.*LlamaForCausal",
         ),
-        ({"architectures": ["LlamaForSequenceClassification"]}, "Classification.*not supported"),
+        ({"architectures": ["LlamaForQuestionAnswering"]}, "Answering.*not supported"),
         ({"model_type": None, "architectures": None}, "not supported"),
         ({"hidden_act": "gelu"}, "'gelu' is not supported"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2.0}}, "'dynamic' is not supported"),
