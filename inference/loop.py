@@ -88,6 +88,14 @@ class StepLoop:
                 events.append((sequence, event))
         return events
 
+    def change_fingerprint(self, fingerprint: str) -> StepEvents:
+        """Once drained. Each accepted sequence is told what makes its tokens from now on."""
+        self.fingerprint = fingerprint
+        return [
+            (sequence, TokenEvent(sequence.request.request_id, fingerprint=fingerprint))
+            for sequence in self.scheduler.forget_weights()
+        ]
+
     def _plan(self, device_idle: bool = True) -> Plan:
         if device_idle and self.drafter.max_length:  # It is 0 while no rows are spare for drafts.
             self.masks.wait_for_drafts(len(self.scheduler.running))

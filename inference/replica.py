@@ -1,14 +1,17 @@
 """Loading one replica of a model: its ranks, its runner and its identity."""
 
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import partial
 
 import torch
 
+from replique.core.control import ControlState
 from replique.core.request import WorkerInfo
 from replique.core.vocabulary import TokenizerSource, Vocabulary
-from replique.errors import Setting, StartupError
+from replique.errors import RequestError, Setting, StartupError, UnavailableError
 from replique.inference.config import WorkerConfig
+from replique.inference.execution.commands import ReadWeights
 from replique.inference.execution.device import choose_device, make_current
 from replique.inference.execution.group import Group, join_group
 from replique.inference.execution.pooling import PoolingRunner
@@ -18,9 +21,11 @@ from replique.inference.execution.shard import Shard, context_length
 from replique.inference.fingerprint import worker_fingerprint
 from replique.inference.models.config import read_model_spec
 from replique.inference.models.digest import model_digest
+from replique.inference.models.manifest import Manifest
 from replique.inference.models.overrides import warn_of_unknown_overrides
 from replique.inference.models.sentence_transformers import warn_of_default_prompt
 from replique.inference.models.spec import ModelSpec
+from replique.inference.updates import Update, UpdateReader
 from replique.runtime.versions import require_tested
 
 
@@ -50,23 +55,24 @@ class Replica:
         self.group = Group()
         self.shard: Shard | None = None
         self.followers = Followers(config, self.folder) if config.tp_size > 1 else None
-        self._model_digest = partial(model_digest, model, self.folder, dummy)
+        self.updates = UpdateReader(config, model, self.folder)
         background = ThreadPoolExecutor(1)
         try:
-            digest = background.submit(self._model_digest)
+            manifest = background.submit(Manifest.read, model, self.folder, dummy)
             self.vocabulary = _read_vocabulary(self.tokenizer_source, model)
             self.shard = shard = self._load(config, model, progress)
             self.capacity = shard.capacity
             runner = PoolingRunner if model.pooler else Runner
             self.runner = runner(shard, self.followers, model.vocab_size)
             ends = self._eos_token_ids(model)
-            self._digest = digest.result()
-            fingerprint = worker_fingerprint(
-                self._digest,
-                str(model.dtype),
-                shard.kernels.identity(),
-                self.vocabulary.digest if self.vocabulary else "",
-                ends,
+            self.manifest = manifest.result()
+            self.digest = model_digest(model, self.manifest)
+            self._fingerprint = partial(
+                worker_fingerprint,
+                dtype=str(model.dtype),
+                kernels=shard.kernels.identity(),
+                vocabulary=self.vocabulary.digest if self.vocabulary else "",
+                ends=ends,
             )
         except BaseException:
             self.end_ranks()
@@ -74,13 +80,31 @@ class Replica:
         finally:
             background.shutdown(wait=False)
         self.info = WorkerInfo(
-            fingerprint, model.vocab_size, shard.max_model_len, ends, model.pooler
+            self._fingerprint(self.digest),
+            model.vocab_size,
+            shard.max_model_len,
+            ends,
+            model.pooler,
+            dtype=str(model.dtype),
+            tp_size=config.tp_size,
         )
 
-    def check_weights_unchanged(self) -> None:
-        """Before they are loaded again under the same fingerprint."""
-        if self._model_digest() != self._digest:
-            raise StartupError(f"The weights in {self.folder} have changed; restart the worker.")
+    def change_weights(self, update: Update, state: ControlState) -> None:
+        """Between steps. After a `RequestError` nothing has changed, and any other is fatal."""
+        command, tensors = update.command, update.tensors
+        # Tensors have been checked. All that can still fail is a GPU's memory.
+        may_fail = isinstance(command, ReadWeights) or self.device.type == "cuda"
+        if may_fail and (refusal := self.runner.control(replace(command, trial=True), tensors)):
+            raise RequestError(update.field_name, refusal)
+        if update.files_have_changed():
+            raise RequestError(
+                update.field_name, "is still being written; send it once it is whole"
+            )
+        self.runner.control(command, tensors)
+        if update.files_have_changed():
+            raise UnavailableError("The files of an update changed while they were loaded.")
+        self.manifest, self.digest = update.manifest, update.digest
+        self.info = replace(self.info, fingerprint=self._fingerprint(self.digest), control=state)
 
     def abort(self) -> None:
         """Release a step that waits for another rank. Safe from any thread."""

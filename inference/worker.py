@@ -7,16 +7,17 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, wait
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 
 import torch
 
-from replique.core.request import GenerationRequest, TokenEvent
+from replique.core.control import ControlState, PauseMode
+from replique.core.request import GenerationRequest, TokenEvent, WorkerInfo
 from replique.core.validation import validate
 from replique.errors import OverloadedError, RequestError, UnavailableError
 from replique.inference.config import WorkerConfig
 from replique.inference.drafting.drafter import Drafter
-from replique.inference.execution.commands import Control, Rebuild, Release
+from replique.inference.execution.commands import Control, Release
 from replique.inference.execution.device import make_current
 from replique.inference.loop import OverlappedLoop, StepLoop
 from replique.inference.masks.sessions import TABLE_ROWS, GrammarSessions
@@ -26,6 +27,7 @@ from replique.inference.replica import Replica
 from replique.inference.scheduling.pooling import PoolingSequence
 from replique.inference.scheduling.scheduler import Scheduler
 from replique.inference.scheduling.sequence import Sequence, StepEvents
+from replique.inference.updates import Update
 from replique.runtime.build_caches import use_build_caches
 
 logger = logging.getLogger(__name__)
@@ -35,6 +37,7 @@ Sink = Callable[[list[TokenEvent]], None]
 _FREE_ROWS = {"cuda": 32, "cpu": 12}
 """Up to about this many rows, a step's time goes into reading the weights."""
 _IDLE_SECONDS = 0.25
+_HALT_POLL_SECONDS = 0.02
 _LAST_STEP_SECONDS = 2
 """How long closing waits for a step before it ends the other ranks, one of which may be frozen."""
 
@@ -61,7 +64,7 @@ class _Inbox:
 
     added: list[Sequence] = field(default_factory=list)
     aborted: list[Sequence] = field(default_factory=list)
-    commands: list[tuple[Control, Future[None]]] = field(default_factory=list)
+    jobs: list[tuple[Callable[[], None], Future[None]]] = field(default_factory=list)
 
 
 class Channel:
@@ -90,9 +93,9 @@ class Worker:
     ) -> None:
         use_build_caches()
         self._config = config
-        self._replica = replica = Replica(config, progress)
+        self.replica = replica = Replica(config, progress)
         self.tokenizer_source = replica.tokenizer_source
-        self.info, self.folder, self.model = replica.info, replica.folder, replica.model
+        self.folder, self.model = replica.folder, replica.model
         self.failure: BaseException | None = None
 
         self._lock = threading.Lock()
@@ -102,6 +105,9 @@ class Worker:
         self._wake = threading.Event()
         self._stopped = False
         self._step_began: float | None = None
+        self._held: dict[Sequence, None] | None = None
+        """During a halt, the sequences that have arrived since it began."""
+        self._frozen = False
 
         self._masks: MaskSource | None = None
         try:
@@ -117,6 +123,10 @@ class Worker:
         gc.freeze()  # A full collection over torch and transformers would stall a step by 100 ms.
         self._thread = threading.Thread(target=self._run, name="replique-loop", daemon=True)
         self._thread.start()
+
+    @property
+    def info(self) -> WorkerInfo:
+        return self.replica.info
 
     def connect(self, sink: Sink) -> Channel:
         """`sink` gets a step's events at once, on the loop's thread, and must not block."""
@@ -155,19 +165,57 @@ class Worker:
         self._wake.set()
 
     def control(self, command: Control) -> None:
-        """Run a command between steps, and wait for it.
+        """While the weights or the cache are released, requests wait and lose nothing."""
 
-        While the weights or the cache are released, requests wait and lose nothing.
-        """
-        if isinstance(command, Rebuild) and "weights" in command.resources:
-            self._replica.check_weights_unchanged()
-        done: Future[None] = Future()
-        with self._lock:
-            self.check_serving()
-            self._inbox.commands.append((command, done))
-        self._wake.set()
-        while not wait([done], _IDLE_SECONDS).done:
-            self.check_serving()
+        def run() -> None:
+            if isinstance(command, Release) and "cache" in command.resources:
+                self._scheduler.reset_cache()
+            if refusal := self.replica.runner.control(command):
+                raise RequestError("", refusal)
+
+        self._between_steps(run)
+
+    def reset_cache(self) -> None:
+        self._between_steps(self._scheduler.reset_cache)
+
+    def change_weights(self, update: Update, state: ControlState) -> None:
+        def run() -> None:
+            self.replica.change_weights(update, state)
+            self._report(self._loop.change_fingerprint(self.info.fingerprint))
+
+        if update.digest == self.replica.digest:
+            self.set_state(state)
+        else:
+            self._between_steps(run)
+
+    def set_state(self, state: ControlState) -> None:
+        def run() -> None:
+            self.replica.info = replace(self.info, control=state)
+
+        self._between_steps(run)
+
+    def halt(self, mode: PauseMode) -> None:
+        """Return once no step runs. Until `proceed`, new requests wait."""
+
+        def run() -> None:
+            self._held = self._held or {}
+            if mode == "abort":
+                self._abort_all()
+            scheduler = self._scheduler
+            busy = scheduler.running or scheduler.waiting or self._loop.masks.unstarted
+            self._frozen |= mode != "wait" or not busy
+
+        self._between_steps(run)
+        while not self._frozen:
+            time.sleep(_HALT_POLL_SECONDS)
+            self._between_steps(run)
+
+    def proceed(self) -> None:
+        def run() -> None:
+            held, self._held, self._frozen = self._held or {}, None, False
+            self._report(self._loop.update(held, ()))
+
+        self._between_steps(run)
 
     def check_serving(self) -> None:
         if self._stopped:
@@ -198,15 +246,15 @@ class Worker:
             return
         self._thread.join(_LAST_STEP_SECONDS)
         if self._thread.is_alive():
-            self._replica.end_ranks()
+            self.replica.end_ranks()
             self._thread.join()
         if self._masks:
             self._masks.shutdown()
-        self._inbox = _Inbox()
+        self._inbox, self._held = _Inbox(), None
         del self._loop
-        self._replica.close()
+        self.replica.close()
         gc.unfreeze()
-        if self._replica.device.type == "cuda":
+        if self.replica.device.type == "cuda":
             gc.collect()
             torch.cuda.empty_cache()
 
@@ -217,7 +265,7 @@ class Worker:
         self.close()
 
     def _build_loop(self) -> StepLoop:
-        config, replica, device = self._config, self._replica, self._replica.device.type
+        config, replica, device = self._config, self.replica, self.replica.device.type
         assert replica.shard
         rows = TABLE_ROWS if self._masks else 0
         table = MaskTable(replica.shard.kernels, rows, self.info.vocab_size)
@@ -230,25 +278,51 @@ class Worker:
             self.info.fingerprint,
         )
 
+    def _between_steps(self, job: Callable[[], None]) -> None:
+        """Run it on the loop's thread. Any error but a `RequestError` ends the worker."""
+        done: Future[None] = Future()
+        with self._lock:
+            self.check_serving()
+            self._inbox.jobs.append((job, done))
+        self._wake.set()
+        while not wait([done], _IDLE_SECONDS).done:
+            self.check_serving()
+        done.result()
+
+    def _abort_all(self) -> None:
+        with self._lock:  # Those in the inbox came after the halt.
+            live = self._channels.keys() - self._inbox.added
+        self._held = {}
+        self._report(self._loop.update((), live))
+        self._report([(each, each.aborted(self.info.fingerprint)) for each in live])
+
     def _turn(self) -> bool:
         """Take in what has arrived, and run a step. False if there was none to run."""
         with self._lock:
             inbox, self._inbox = self._inbox, _Inbox()
+        if self._held is not None:
+            self._held |= dict.fromkeys(inbox.added)
+            inbox.added = []
+            for sequence in inbox.aborted:
+                self._held.pop(sequence, None)
         self._report(self._loop.update(inbox.added, inbox.aborted))
-        for command, done in inbox.commands:
+        for job, done in inbox.jobs:
             self._report(self._loop.drain())
-            if isinstance(command, Release) and "cache" in command.resources:
-                self._scheduler.reset_cache()
-            self._replica.runner.control(command)
-            done.set_result(None)
-        shard = self._replica.shard
-        events = self._loop.step() if shard and shard.can_step else None
+            self._step_began = None  # Loading weights may take longer than any step.
+            try:
+                job()
+                done.set_result(None)
+            except RequestError as error:
+                done.set_exception(error)
+            self._step_began = time.monotonic()
+        shard = self.replica.shard
+        events = self._loop.step() if shard and shard.can_step and not self._frozen else None
         self._report(events or [])
         return events is not None
 
     def _run(self) -> None:
         try:
-            make_current(self._replica.device)
+            make_current(self.replica.device)
             while not self._stopped:
                 self._wake.clear()
                 self._step_began = time.monotonic()
@@ -259,7 +333,7 @@ class Worker:
         except BaseException as error:
             if self._stopped:
                 return
-            followers = self._replica.followers
+            followers = self.replica.followers
             if followers and (cause := followers.cause_of_failure()):
                 self._fail(UnavailableError(str(cause)))
             else:
@@ -285,7 +359,7 @@ class Worker:
         if not self._stopped:
             self.failure = error
             self._stop()
-            self._replica.abort()
+            self.replica.abort()
 
     def _stop(self) -> None:
         with self._lock:

@@ -90,6 +90,10 @@ class LinearKernels(Protocol):
         """One weight that has the outputs of all parts, side by side."""
         ...
 
+    def unpack(self, weight: Packed, expert: int = 0) -> DenseWeight:
+        """The dense parts that went into `pack`, as one. Its bias is in fp32."""
+        ...
+
     def multiply(self, x: Operand, weight: Packed, residual: Tensor | None = None) -> Tensor:
         """`x @ weight.T + bias`, then the epilogue. The residual may be a slice of columns."""
         ...

@@ -1,9 +1,11 @@
 """Requests and token events to and from their protobuf messages."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import asdict
 from typing import Any
 
 from replique.core.alternatives import alternatives
+from replique.core.control import ControlState, read_mode, read_tags
 from replique.core.options import INT32_MAX
 from replique.core.request import (
     SAMPLING_FIELDS,
@@ -47,6 +49,7 @@ _FINISH_CODES: dict[FinishReason | None, messages.TokenEvent.FinishReason] = {
     None: messages.TokenEvent.FINISH_REASON_UNSPECIFIED,
     "stop": messages.TokenEvent.FINISH_REASON_STOP,
     "length": messages.TokenEvent.FINISH_REASON_LENGTH,
+    "abort": messages.TokenEvent.FINISH_REASON_ABORT,
 }
 _FINISH_REASONS = {code: reason for reason, code in _FINISH_CODES.items()}
 
@@ -193,6 +196,24 @@ def info_from_message(status: messages.WorkerStatus) -> WorkerInfo:
         status.max_model_len,
         tuple(status.eos_token_ids),
         pooler_from_status(status),
+        dtype=status.dtype,
+        tp_size=status.tp_size or 1,
+        control=control_from_message(status.control),
+    )
+
+
+def control_to_message(state: ControlState) -> messages.ControlState:
+    return messages.ControlState(**asdict(state) | {"asleep": sorted(state.asleep)})
+
+
+def control_from_message(message: messages.ControlState) -> ControlState:
+    return ControlState(
+        message.version,
+        message.paused,
+        read_tags(message.asleep),
+        read_mode(message.mode or "keep"),
+        message.weights_path,
+        message.weights_digest,
     )
 
 

@@ -13,7 +13,7 @@ class GetStatusRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class WorkerStatus(_message.Message):
-    __slots__ = ("state", "fingerprint", "vocab_size", "max_model_len", "eos_token_ids", "masks_available", "running", "waiting", "kv_cache_usage", "tokenizer_digest", "reads_shared", "pooler")
+    __slots__ = ("state", "fingerprint", "vocab_size", "max_model_len", "eos_token_ids", "masks_available", "running", "waiting", "kv_cache_usage", "tokenizer_digest", "reads_shared", "pooler", "dtype", "tp_size", "control")
     class State(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         STATE_UNSPECIFIED: _ClassVar[WorkerStatus.State]
@@ -36,6 +36,9 @@ class WorkerStatus(_message.Message):
     TOKENIZER_DIGEST_FIELD_NUMBER: _ClassVar[int]
     READS_SHARED_FIELD_NUMBER: _ClassVar[int]
     POOLER_FIELD_NUMBER: _ClassVar[int]
+    DTYPE_FIELD_NUMBER: _ClassVar[int]
+    TP_SIZE_FIELD_NUMBER: _ClassVar[int]
+    CONTROL_FIELD_NUMBER: _ClassVar[int]
     state: WorkerStatus.State
     fingerprint: str
     vocab_size: int
@@ -48,7 +51,34 @@ class WorkerStatus(_message.Message):
     tokenizer_digest: str
     reads_shared: bool
     pooler: Pooler
-    def __init__(self, state: _Optional[_Union[WorkerStatus.State, str]] = ..., fingerprint: _Optional[str] = ..., vocab_size: _Optional[int] = ..., max_model_len: _Optional[int] = ..., eos_token_ids: _Optional[_Iterable[int]] = ..., masks_available: _Optional[bool] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ..., kv_cache_usage: _Optional[float] = ..., tokenizer_digest: _Optional[str] = ..., reads_shared: _Optional[bool] = ..., pooler: _Optional[_Union[Pooler, _Mapping]] = ...) -> None: ...
+    dtype: str
+    tp_size: int
+    control: ControlState
+    def __init__(self, state: _Optional[_Union[WorkerStatus.State, str]] = ..., fingerprint: _Optional[str] = ..., vocab_size: _Optional[int] = ..., max_model_len: _Optional[int] = ..., eos_token_ids: _Optional[_Iterable[int]] = ..., masks_available: _Optional[bool] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ..., kv_cache_usage: _Optional[float] = ..., tokenizer_digest: _Optional[str] = ..., reads_shared: _Optional[bool] = ..., pooler: _Optional[_Union[Pooler, _Mapping]] = ..., dtype: _Optional[str] = ..., tp_size: _Optional[int] = ..., control: _Optional[_Union[ControlState, _Mapping]] = ...) -> None: ...
+
+class ControlState(_message.Message):
+    __slots__ = ("version", "paused", "asleep", "mode", "weights_path", "weights_digest")
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    PAUSED_FIELD_NUMBER: _ClassVar[int]
+    ASLEEP_FIELD_NUMBER: _ClassVar[int]
+    MODE_FIELD_NUMBER: _ClassVar[int]
+    WEIGHTS_PATH_FIELD_NUMBER: _ClassVar[int]
+    WEIGHTS_DIGEST_FIELD_NUMBER: _ClassVar[int]
+    version: int
+    paused: bool
+    asleep: _containers.RepeatedScalarFieldContainer[str]
+    mode: str
+    weights_path: str
+    weights_digest: str
+    def __init__(self, version: _Optional[int] = ..., paused: _Optional[bool] = ..., asleep: _Optional[_Iterable[str]] = ..., mode: _Optional[str] = ..., weights_path: _Optional[str] = ..., weights_digest: _Optional[str] = ...) -> None: ...
+
+class ControlRequest(_message.Message):
+    __slots__ = ("state", "reset_cache")
+    STATE_FIELD_NUMBER: _ClassVar[int]
+    RESET_CACHE_FIELD_NUMBER: _ClassVar[int]
+    state: ControlState
+    reset_cache: bool
+    def __init__(self, state: _Optional[_Union[ControlState, _Mapping]] = ..., reset_cache: _Optional[bool] = ...) -> None: ...
 
 class Pooler(_message.Message):
     __slots__ = ("tasks", "width", "activation", "use_activation", "method", "dimensions", "pad_token_id", "step_tag_id", "labels")
@@ -167,9 +197,11 @@ class TokenEvent(_message.Message):
         FINISH_REASON_UNSPECIFIED: _ClassVar[TokenEvent.FinishReason]
         FINISH_REASON_STOP: _ClassVar[TokenEvent.FinishReason]
         FINISH_REASON_LENGTH: _ClassVar[TokenEvent.FinishReason]
+        FINISH_REASON_ABORT: _ClassVar[TokenEvent.FinishReason]
     FINISH_REASON_UNSPECIFIED: TokenEvent.FinishReason
     FINISH_REASON_STOP: TokenEvent.FinishReason
     FINISH_REASON_LENGTH: TokenEvent.FinishReason
+    FINISH_REASON_ABORT: TokenEvent.FinishReason
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     LOGPROBS_FIELD_NUMBER: _ClassVar[int]
     PROMPT_LOGPROBS_FIELD_NUMBER: _ClassVar[int]

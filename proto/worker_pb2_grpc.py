@@ -49,6 +49,11 @@ class WorkerStub:
                 request_serializer=replique_dot_proto_dot_worker__pb2.Commands.SerializeToString,
                 response_deserializer=replique_dot_proto_dot_worker__pb2.Events.FromString,
                 _registered_method=True)
+        self.Control = channel.unary_unary(
+                '/replique.worker.v1.Worker/Control',
+                request_serializer=replique_dot_proto_dot_worker__pb2.ControlRequest.SerializeToString,
+                response_deserializer=replique_dot_proto_dot_worker__pb2.WorkerStatus.FromString,
+                _registered_method=True)
 
 
 class WorkerServicer:
@@ -74,6 +79,13 @@ class WorkerServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Control(self, request, context):
+        """Change the worker's weights, pause it or put it to sleep. It needs --enable-control-routes.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_WorkerServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -91,6 +103,11 @@ def add_WorkerServicer_to_server(servicer, server):
                     servicer.Multiplex,
                     request_deserializer=replique_dot_proto_dot_worker__pb2.Commands.FromString,
                     response_serializer=replique_dot_proto_dot_worker__pb2.Events.SerializeToString,
+            ),
+            'Control': grpc.unary_unary_rpc_method_handler(
+                    servicer.Control,
+                    request_deserializer=replique_dot_proto_dot_worker__pb2.ControlRequest.FromString,
+                    response_serializer=replique_dot_proto_dot_worker__pb2.WorkerStatus.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -174,6 +191,33 @@ class Worker:
             '/replique.worker.v1.Worker/Multiplex',
             replique_dot_proto_dot_worker__pb2.Commands.SerializeToString,
             replique_dot_proto_dot_worker__pb2.Events.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Control(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/replique.worker.v1.Worker/Control',
+            replique_dot_proto_dot_worker__pb2.ControlRequest.SerializeToString,
+            replique_dot_proto_dot_worker__pb2.WorkerStatus.FromString,
             options,
             channel_credentials,
             insecure,

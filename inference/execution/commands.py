@@ -13,7 +13,7 @@ RESOURCES: tuple[Resource, ...] = get_args(Resource)
 
 @dataclass(frozen=True, slots=True)
 class Release:
-    """Free device memory. Graphs hold the addresses of the others, so they go with either."""
+    """Free device memory. Weights move to the host, and graphs go with either of the others."""
 
     resources: tuple[Resource, ...] = RESOURCES
 
@@ -25,7 +25,25 @@ class Rebuild:
     resources: tuple[Resource, ...] = RESOURCES
 
 
-Control: TypeAlias = Release | Rebuild
+@dataclass(frozen=True, slots=True)
+class ReadWeights:
+    """Replace the weights with a checkpoint's. A trial only finds out whether that would work."""
+
+    folder: str
+    trial: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class TakeTensors:
+    """The same for some weights, which rank 0 has and broadcasts."""
+
+    headers: dict[str, tuple[str, tuple[int, ...]]]
+    """Each tensor's dtype and shape, by name."""
+    tied: bool
+    trial: bool = False
+
+
+Control: TypeAlias = Release | Rebuild | ReadWeights | TakeTensors
 Command: TypeAlias = Step | Control
 
 _KINDS = get_args(Command)

@@ -1,6 +1,6 @@
 """Rank 0's side of a step: launch the forward pass, sample, and read the results back."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from typing import NamedTuple
@@ -78,11 +78,11 @@ class Runner:
         scores = [_download(block) for block in outputs.scores]
         return Sampling(plan, masks, tokens, logprobs, scores, Marker(self._shard.device))
 
-    def control(self, command: Control) -> None:
-        """Run a command on every rank. No step may be in flight."""
+    def control(self, command: Control, tensors: Mapping[str, Tensor] | None = None) -> str | None:
+        """Run a command on every rank, or say why they refuse it. No step may be in flight."""
         if self._followers:
             self._followers.send(command)
-        self._shard.execute(command)
+        return self._shard.execute(command, tensors)
 
     def _sample(
         self, logits: Tensor, pieces: list[Piece], masks: StepMasks

@@ -2,6 +2,7 @@
 
 import gc
 import logging
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -13,15 +14,24 @@ from torch import Tensor
 from replique.errors import Setting, StartupError
 from replique.inference.config import WorkerConfig
 from replique.inference.execution.cache import BlockLayout, Cache
-from replique.inference.execution.commands import Command, Rebuild, Release
-from replique.inference.execution.device import load_kernels, upload
+from replique.inference.execution.commands import (
+    Command,
+    ReadWeights,
+    Rebuild,
+    Release,
+    Resource,
+    TakeTensors,
+)
+from replique.inference.execution.device import Marker, load_kernels, upload
 from replique.inference.execution.graphs import Graphs
 from replique.inference.execution.group import Group
 from replique.inference.execution.memory import STEP_DRAFTS, MemoryBudget
 from replique.inference.execution.step import MAX_SINGLE_ROWS, Ints, Step, Tables
-from replique.inference.models.decoder import Decoder
+from replique.inference.models.hashing import FLOATS
 from replique.inference.models.loading import load_decoder
+from replique.inference.models.offloading import Offloader
 from replique.inference.models.spec import ModelSpec
+from replique.inference.models.updating import Updater
 from replique.inference.scheduling.plan import Capacity
 from replique.kernels.layout import SPAN_FIELDS, TokenLayout
 from replique.kernels.sampling import Logprobs
@@ -32,6 +42,7 @@ _SCORED_BLOCK = 256
 """Prompt positions whose logits exist at one time."""
 _MAX_TABLE_ENTRIES = 2**31 * 15 // 16
 """Tables have int32 indices, and states take a part of them."""
+_DTYPES = {str(dtype): dtype for dtype in FLOATS.values()}
 _NO_CHUNKS = np.empty((0, 4), np.int32)
 
 
@@ -76,8 +87,7 @@ class Shard:
         self.step_tokens = group.least(memory.step_tokens)
 
         self.kernels = load_kernels(config, model.dtype, device)
-        self._load_weights = partial(
-            load_decoder,
+        self._decoder = load_decoder(
             model,
             folder,
             self.kernels,
@@ -86,7 +96,9 @@ class Shard:
             dummy=config.load_format == "dummy",
             progress=progress,
         )
-        self._decoder: Decoder | None = self._load_weights()
+        self._has_weights = True
+        self._updater = Updater(self._decoder, in_place=device.type == "cuda")
+        self._offloader = Offloader(self._decoder) if device.type == "cuda" else None
 
         self._layout = layout = BlockLayout.of(model.cache_specs(group.size), self.kernels)
         self.max_model_len = config.max_model_len or self._longest_that_fits(
@@ -124,28 +136,25 @@ class Shard:
 
     @property
     def can_step(self) -> bool:
-        return self._decoder is not None and self._cache is not None
+        return self._has_weights and self._cache is not None
 
-    def execute(self, command: Command) -> None:
+    def execute(self, command: Command, tensors: Mapping[str, Tensor] | None = None) -> str | None:
+        """Returns the reason if the ranks refuse it. Only rank 0 has the command's `tensors`."""
         match command:
             case Step():
                 self.forward(command)
             case Release(resources):
-                self.release_graphs()
-                if "weights" in resources:
-                    self._decoder = None
-                if "cache" in resources:
-                    self._cache = None
-                if self.device.type == "cuda":
-                    gc.collect()
-                    torch.cuda.empty_cache()
+                self._release(resources)
             case Rebuild(resources):
-                if "weights" in resources and self._decoder is None:
-                    self._decoder = self._load_weights()
-                if "cache" in resources and self._cache is None:
-                    self._cache = self._allocate_cache()
-                if "graphs" in resources and self._graphs is None and self.can_step:
-                    self._graphs = self._capture_graphs()
+                return self._rebuild(resources)
+            case ReadWeights(folder, trial):
+                return self._update(partial(self._updater.from_folder, Path(folder)), trial)
+            case TakeTensors(headers, tied, trial):
+                fetch = partial(self._broadcast, command, tensors or {})
+                return self._update(
+                    partial(self._updater.from_tensors, headers, fetch, tied), trial
+                )
+        return None
 
     def release_graphs(self) -> None:
         graphs, self._graphs = self._graphs, None
@@ -159,7 +168,7 @@ class Shard:
 
     def forward(self, step: Step, top_count: int = 0) -> Outputs:
         """`top_count` is how many alternatives each scored row reports."""
-        assert self._decoder and self._cache
+        assert self._cache
         padded = self._graphs.pad(step) if self._graphs else None
         indices, values, slots, positions, _, sampled, scored, spans, copies, cleared = upload(
             self.device, *(padded or step)
@@ -191,6 +200,64 @@ class Shard:
                 scores.append(self.kernels.sampling.logprobs(block, targets, top_count))
         logits = self._decoder.logits(hidden[len(scored) :]) if len(sampled) else None
         return Outputs(logits, scores)
+
+    def _release(self, resources: tuple[Resource, ...]) -> None:
+        self.release_graphs()
+        if "cache" in resources:
+            self._cache = None
+        if "weights" in resources:
+            self._has_weights = False
+            if self._offloader:
+                self._offloader.offload()
+        if self.device.type == "cuda":
+            gc.collect()
+            torch.cuda.empty_cache()
+
+    def _rebuild(self, resources: tuple[Resource, ...]) -> str | None:
+        def allocate() -> None:
+            if "weights" in resources and self._offloader:
+                self._offloader.restore()
+            if "cache" in resources and self._cache is None:
+                self._cache = self._allocate_cache()
+
+        if self.device.type == "cuda":
+            torch.cuda.empty_cache()  # What a trainer in this process has freed.
+        if refusal := self._on_all_ranks(allocate):
+            self._release(resources)
+            return refusal
+        self._has_weights |= "weights" in resources
+        if "graphs" in resources and self._graphs is None and self.can_step:
+            self._graphs = self._capture_graphs()
+        return None
+
+    def _update(self, update: Callable[[bool], None], trial: bool) -> str | None:
+        if trial:
+            return self._on_all_ranks(partial(update, True))
+        update(False)
+        Marker(self.device).wait()  # The caller may now change its tensors.
+        return None
+
+    def _on_all_ranks(self, attempt: Callable[[], None]) -> str | None:
+        """Why it failed, on this rank or another."""
+        refusal = None
+        try:
+            attempt()
+        except (StartupError, OSError) as error:
+            refusal = str(error)
+        except (torch.OutOfMemoryError, MemoryError):
+            refusal = f"The {self.device.type} device has too little free memory; free some."
+        if self._group.least(int(refusal is None)):
+            return None
+        return refusal or "Another tensor-parallel rank cannot read its share, or has no room."
+
+    def _broadcast(self, command: TakeTensors, own: Mapping[str, Tensor], name: str) -> Tensor:
+        if self._group.size == 1:
+            return own[name]
+        dtype, shape = command.headers[name]
+        whole = torch.empty(shape, dtype=_DTYPES[dtype], device=self.device)
+        if self._group.rank == 0:
+            whole.copy_(own[name])
+        return self._group.broadcast(whole.view(torch.uint8)).view(whole.dtype)
 
     def _longest_that_fits(self, config: WorkerConfig, memory: MemoryBudget, longest: int) -> int:
         layout = self._layout
@@ -227,7 +294,7 @@ class Shard:
         chunks: Ints = _NO_CHUNKS,
         rows: Tensor | None = None,
     ) -> Tensor:
-        assert self._decoder and self._cache
+        assert self._cache
         # Only rank 0 samples, so only its history is whole.
         token_ids = self._group.broadcast(self.history[slots, positions])
         single_rows = len(slots) if single_rows is None else single_rows

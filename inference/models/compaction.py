@@ -23,7 +23,7 @@ class Compactor:
 
     def compact(self, weights: Iterable[Any]) -> None:
         """In place, so that whatever refers to the tensors still does."""
-        tensors = list({id(each): each for each in _tensors(tuple(weights))}.values())
+        tensors = tensors_of(tuple(weights))
         sizes = (-(-each.nbytes // _ALIGNMENT) * _ALIGNMENT for each in tensors)
         *starts, total = accumulate(sizes, initial=0)
         with torch.cuda.stream(self._stream):
@@ -32,6 +32,11 @@ class Compactor:
             place = memory[start : start + tensor.nbytes].view(tensor.dtype).view(tensor.shape)
             # Setting `data` would not do: a view would go on holding its base.
             torch.utils.swap_tensors(tensor, place.copy_(tensor))
+
+
+def tensors_of(packed: Any) -> list[Tensor]:
+    """Those that a packed weight, or a tuple of them, is made of. Each comes once."""
+    return list({id(each): each for each in _tensors(packed)}.values())
 
 
 def _tensors(value: Any) -> Iterator[Tensor]:

@@ -4,23 +4,17 @@ import dataclasses
 import hashlib
 import json
 from dataclasses import MISSING, Field
-from pathlib import Path
 from typing import Any
 
 import torch
 
-from replique.inference.models import random_tensors
-from replique.inference.models.files import TensorFiles
+from replique.inference.models.manifest import Manifest
 from replique.inference.models.spec import ModelSpec
 
 
-def model_digest(spec: ModelSpec, folder: Path, dummy: bool) -> str:
-    if dummy:  # Random weights come from torch's generator.
-        content = f"dummy {random_tensors.VERSION} {torch.__version__}"
-    else:
-        content = TensorFiles(folder, spec.tensor_names).digest()
+def model_digest(spec: ModelSpec, manifest: Manifest) -> str:
     settings = canonical([spec.head, spec.layers, spec.dtype, spec.quantization])
-    text = json.dumps([settings, content], sort_keys=True)
+    text = json.dumps([settings, manifest.digest()], sort_keys=True)
     return hashlib.sha256(text.encode()).hexdigest()
 
 

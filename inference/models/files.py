@@ -1,6 +1,6 @@
 """The tensors in a checkpoint's safetensors files, under the names that layers use."""
 
-import json
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,22 +8,19 @@ from typing import Any, TypeAlias
 
 import numpy as np
 import torch
-import xxhash
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from replique.errors import StartupError
-from replique.runtime.host import available_cpus
+from replique.inference.models.hashing import FLOATS, StoredTensor, hash_blocks, hash_threads
 from replique.runtime.hub import weight_files
 
 Index: TypeAlias = tuple[int | slice, ...]
 
-_FLOATS = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 _INTEGERS = {"I32": torch.int32, "I64": torch.int64}
 _FP8 = {"F8_E4M3": torch.float8_e4m3fn}
-_DTYPES = _FLOATS | _INTEGERS | _FP8
+_DTYPES = FLOATS | _INTEGERS | _FP8
 _MAPPED_BYTES = 32 << 20
-_HASH_THREADS = 8
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,12 +77,13 @@ class _Mappings:
             self._files, self._resident = {}, 0
 
     def hash(self, entry: _Entry) -> str:
-        state = xxhash.xxh3_128(f"{entry.dtype}{entry.shape}".encode())
+        return hash_blocks(entry.dtype, entry.shape, self._blocks(entry))
+
+    def _blocks(self, entry: _Entry) -> Iterator[Tensor]:
         for start in range(0, self.tensor(entry).nbytes, _MAPPED_BYTES):
             block = self.tensor(entry).flatten().view(torch.uint8)[start : start + _MAPPED_BYTES]
-            state.update(block.numpy().data)
+            yield block
             self.count_read(len(block))
-        return state.hexdigest()
 
 
 class TensorFiles:
@@ -143,7 +141,7 @@ class TensorFiles:
         """A copy of `tensor[index]`, whose whole must have `shape`. Only that part is read."""
         entry = self._entry(name)
         self.check_shape(name, shape)
-        kinds = next(each for each in (_FLOATS, _INTEGERS, _FP8) if dtype in each.values())
+        kinds = next(each for each in (FLOATS, _INTEGERS, _FP8) if dtype in each.values())
         if (stored := kinds.get(entry.dtype)) is None:
             raise StartupError(
                 f"{entry.name} in {entry.path} is stored as {entry.dtype}, where config.json "
@@ -160,10 +158,8 @@ class TensorFiles:
     def are_equal(self, first: str, second: str) -> bool:
         return self._mappings.hash(self._entry(first)) == self._mappings.hash(self._entry(second))
 
-    def digest(self) -> str:
-        """Of every tensor's name, type, shape and bytes, however they are spread over files."""
-        entries = sorted(self._entries.values(), key=lambda entry: entry.name)
-        threads = min(_HASH_THREADS, available_cpus())
+    def hash(self) -> dict[str, StoredTensor]:
+        entries, threads = list(self._entries.values()), hash_threads()
         hashes = [""] * len(entries)
 
         def hash_share(thread: int) -> None:
@@ -171,8 +167,10 @@ class TensorFiles:
 
         with ThreadPoolExecutor(threads) as pool:
             list(pool.map(hash_share, range(threads)))
-        names = [entry.name for entry in entries]
-        return xxhash.xxh3_128_hexdigest(json.dumps([names, hashes]).encode())
+        return {
+            name: StoredTensor(entry.name, _DTYPES.get(entry.dtype), each)
+            for (name, entry), each in zip(self._entries.items(), hashes, strict=True)
+        }
 
     def _add(self, name: str, entry: _Entry) -> None:
         other = self._entries.get(name)
@@ -190,6 +188,12 @@ class TensorFiles:
                 "download them again, with the config.json that belongs to them."
             )
         return self._entries[name]
+
+
+def read_file(path: Path) -> dict[str, Tensor]:
+    """Views of one file's tensors, by their stored names."""
+    file = _open(path)
+    return {name: file.get_tensor(name) for name in file.offset_keys()}
 
 
 def _open(path: Path) -> Any:

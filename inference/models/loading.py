@@ -49,7 +49,7 @@ def load_decoder(
     spec.check_tp_size(group.size)
     device = kernels.device
     source = RandomWeights(spec, device) if dummy else Checkpoint(spec, folder, device)
-    loader = _Loader(source, kernels, group, max_model_len)
+    loader = Loader(source, kernels, group, max_model_len)
     quiet = not progress or group.rank != 0
     try:
         head = loader.load(spec.head.weights())
@@ -66,9 +66,9 @@ def load_decoder(
     return Decoder(spec, kernels, group, head, weights)
 
 
-class _Loader:
+class Loader:
     def __init__(
-        self, source: WeightSource, kernels: Kernels, group: RankGroup, positions: int
+        self, source: WeightSource, kernels: Kernels, group: RankGroup, positions: int = 0
     ) -> None:
         self._source, self._kernels, self._group = source, kernels, group
         self._positions = positions
@@ -77,17 +77,17 @@ class _Loader:
 
     def load(self, declared: Mapping[str, Declared]) -> Weights:
         shared = set(self._rotary_tables)
-        weights = {key: self._load(weight) for key, weight in declared.items()}
+        weights = {key: self.load_one(weight) for key, weight in declared.items()}
         if self._compactor:
             self._compactor.compact(
                 weights[key]
                 for key, weight in declared.items()
                 if not (isinstance(weight, Rotary) and weight in shared)
             )
-        _return_freed_host_memory()
+        return_freed_host_memory()
         return weights
 
-    def _load(self, weight: Declared) -> Any:
+    def load_one(self, weight: Declared) -> Any:
         match weight:
             case Norm():
                 return self._kernels.norm.pack(weight.spec, self._source.norm(weight))
@@ -141,7 +141,7 @@ class _Loader:
 
         embedding = pack(_ALL, self._share(table.width))
         if not self._source.is_tied(table):
-            return embedding, self._load(table.head)
+            return embedding, self.load_one(table.head)
         if self._group.size == 1:
             return embedding, embedding
         return embedding, pack(self._share(table.head.parts[0].outputs), _ALL)
@@ -173,7 +173,7 @@ def _report_unlike(name: str) -> None:
     logger.warning("The parts of %s are quantised differently, so they are held unpacked.", name)
 
 
-def _return_freed_host_memory() -> None:
+def return_freed_host_memory() -> None:
     """glibc keeps the gaps between packed weights, which can add a third to a model's size."""
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)

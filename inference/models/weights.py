@@ -163,6 +163,26 @@ def linears(weight: Declared) -> Iterator[Linear]:
                 yield from expert.parts
 
 
+def tensor_shapes(weight: Declared) -> dict[str, tuple[int, ...]]:
+    """The tensors of floats that it can be read from: experts both stacked and one by one."""
+    shapes: dict[str, tuple[int, ...]] = {}
+    match weight:
+        case Norm():
+            shapes[f"{weight.name}.weight"] = (weight.spec.width,)
+        case Parameter():
+            shapes[weight.name] = weight.shape
+        case Table():
+            shapes[f"{weight.name}.weight"] = (weight.vocab_size, weight.width.size)
+            shapes |= tensor_shapes(weight.head)
+    for linear in linears(weight):
+        shapes[f"{linear.name}.weight"] = linear.shape
+        if linear.bias:
+            shapes[f"{linear.name}.bias"] = linear.shape[:1]
+        if stack := linear.stacked_in:
+            shapes[stack.name] = stack.shape
+    return shapes
+
+
 def splits(weight: Declared) -> set[Split]:
     match weight:
         case Table():

@@ -59,6 +59,13 @@ class Scheduler:
             self._preempt_last()
         self.cache.pool.forget_idle()
 
+    def forget_weights(self) -> list[Sequence]:
+        """Leave nothing that the old weights computed, and return the sequences that go on."""
+        self.reset_cache()
+        for sequence in self.waiting:
+            sequence.forget_results()
+        return list(self.waiting)
+
     def plan(self, drafts: Drafts, stalled: Container[int]) -> Plan:
         """`stalled` are the sequences that missed a step for want of a mask, and still lack it."""
         self.cache.slide()

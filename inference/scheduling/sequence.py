@@ -100,6 +100,20 @@ class Sequence:
     def take_scores(self, piece: Piece, sampled: Sampled) -> None:
         self.prompt_logprobs += sampled.prompt_logprobs[self.number]
 
+    def forget_results(self) -> None:
+        """Drop what it has gathered and not reported, since other weights made it."""
+        if self.prompt_logprobs:
+            self.prompt_logprobs, self.unscored = [], self.request.sampling.prompt_logprobs_start
+
+    def aborted(self, fingerprint: str) -> TokenEvent:
+        """Its last event, which may also be its first."""
+        return TokenEvent(
+            self.request.request_id,
+            finish_reason="abort",
+            fingerprint=fingerprint,
+            steered=self.steered,
+        )
+
     def extend(self, sampled: Sampled, draft: tuple[int, ...]) -> TokenEvent:
         """Take sampled tokens for as long as the draft they followed was right."""
         tokens, masks = sampled.tokens.get(self.number, []), sampled.masks.get(self.number)

@@ -12,12 +12,15 @@ from replique.kernels.cpu.panels import PANEL
 from replique.kernels.cpu.part import Part
 from replique.kernels.cpu.vectors import KINDS, LANES
 from replique.kernels.cpu.weights import PackedWeight
-from replique.kernels.linear import Epilogue, Weight
+from replique.kernels.linear import DenseWeight, Epilogue, Weight
 
 
 class CpuLinear(Part):
     def pack(self, parts: Sequence[Weight], epilogue: Epilogue) -> PackedWeight:
         return weights.pack(parts, epilogue, self._dtype)
+
+    def unpack(self, weight: PackedWeight, expert: int = 0) -> DenseWeight:
+        return weights.unpack(weight, expert, self._dtype)
 
     def multiply(self, x: Tensor, weight: PackedWeight, residual: Tensor | None = None) -> Tensor:
         dtype = torch.float32 if weight.epilogue.float32 else self._dtype

@@ -241,3 +241,19 @@ def _to_slabs(panels: Tensor) -> Tensor:
         part = steps[:, number::SLABS]
         slab[:, : part.shape[1]] = part
     return slabs
+
+
+def unpack(weight: PackedWeight, expert: int, dtype: torch.dtype) -> DenseWeight:
+    """The inverse of `pack`, for dense parts."""
+    (segment,) = weight.segments
+    memory = {tensor.data_ptr(): tensor for tensor in segment.memory}
+    values, biases = [], []
+    for matrix in map(Panels._make, segment.table[expert].tolist()):
+        steps = memory[matrix.values].permute(1, 2, 0, 3).flatten(1, 2)[:, : weight.inputs]
+        panels = steps.contiguous().view(dtype)
+        if matrix.kind == BFLOAT16:
+            panels = panels.unflatten(2, (LANES, 2)).transpose(2, 3).flatten(2)
+        values.append(panels.transpose(1, 2).flatten(0, 1)[: segment.outputs])
+        if matrix.bias:
+            biases.append(memory[matrix.bias].flatten()[: segment.outputs])
+    return DenseWeight(torch.cat(values), torch.cat(biases) if biases else None)

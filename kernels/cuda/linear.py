@@ -3,13 +3,14 @@
 from collections.abc import Iterator, Sequence
 from weakref import WeakSet
 
+import torch
 from torch import Tensor
 
 from replique.kernels.cuda import rowwise, weights
 from replique.kernels.cuda.products import compare_tiles, multiply
 from replique.kernels.cuda.selftest import Comparison, Gpu, Inputs, Part
 from replique.kernels.cuda.weights import Matrix, one_of_each_form
-from replique.kernels.linear import Epilogue, Operand, Weight
+from replique.kernels.linear import DenseWeight, Epilogue, Operand, Weight
 
 
 class CudaLinear(Part):
@@ -24,6 +25,13 @@ class CudaLinear(Part):
         gpu.has_fp8_inputs |= matrix.fp8_inputs
         self._matrices.add(matrix)
         return matrix
+
+    def unpack(self, weight: Matrix, expert: int = 0) -> DenseWeight:
+        def own(tensor: Tensor) -> Tensor:
+            rows = tensor.chunk(weight.experts)[expert]
+            return torch.cat([rows[0::2], rows[1::2]]) if weight.gated else rows
+
+        return DenseWeight(own(weight.values), None if weight.bias is None else own(weight.bias))
 
     def multiply(self, x: Operand, weight: Matrix, residual: Tensor | None = None) -> Tensor:
         return multiply(self._gpu, x, weight, residual)

@@ -15,6 +15,7 @@ from replique.errors import RequestError
 from replique.frontend import Completion, Delta, Frontend, Options
 from replique.frontend.fields import Fields, Flag, Integer
 from replique.frontend.options import MAX_CHOICES, TopCount
+from replique.frontend.spans import shared_fingerprint, spans_field
 
 
 @dataclass(frozen=True, slots=True)
@@ -115,7 +116,7 @@ class ChoicesExchange(Exchange):
         """The route's own fields of a chunk's choice."""
 
     def whole(self) -> Json:
-        choices = []
+        choices, envelope = [], self._envelope(self.whole_object) | self.warnings()
         for index, completion in enumerate(self.completions):
             choice = {
                 "index": index,
@@ -124,8 +125,9 @@ class ChoicesExchange(Exchange):
             }
             if self._request.return_token_ids:
                 choice["token_ids"] = completion.token_ids
+            if envelope["system_fingerprint"] is None:
+                choice |= spans_field(completion)
             choices.append(choice)
-        envelope = self._envelope(self.whole_object) | self.warnings()
         return {**envelope, "choices": choices, "usage": self._usage()}
 
     def opening(self) -> bytes:
@@ -143,12 +145,16 @@ class ChoicesExchange(Exchange):
             choice = self.delta_choice(delta)
             choice["index"] = delta.choice
             if delta.finish_reason:
-                choice |= self._ending(self.completions[delta.choice])
+                completion = self.completions[delta.choice]
+                choice |= self._ending(completion)
+                if len(completion.spans) > 1:
+                    choice |= spans_field(completion)
             else:
                 choice["finish_reason"] = None
             if self._request.return_token_ids:
                 choice["token_ids"] = delta.token_ids
             self._streamed_tokens += len(delta.token_ids)
+            self._chunk["system_fingerprint"] = delta.fingerprint
             events.append(self.chunk(choice))
         return b"".join(events)
 
@@ -158,6 +164,7 @@ class ChoicesExchange(Exchange):
     def closing(self) -> bytes:
         if not self._request.stream_options.include_usage:
             return END_OF_STREAM
+        self._chunk["system_fingerprint"] = shared_fingerprint(self.completions)
         return event({**self._chunk, "choices": [], "usage": self._usage()}) + END_OF_STREAM
 
     def chunk(self, choice: Json, extra: Json | None = None) -> bytes:
@@ -172,7 +179,7 @@ class ChoicesExchange(Exchange):
             "object": kind,
             "created": self._created,
             "model": self.context.model,
-            "system_fingerprint": self.completions[0].fingerprint,
+            "system_fingerprint": shared_fingerprint(self.completions),
             "seed": self.completions[0].seed,
         }
 

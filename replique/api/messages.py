@@ -9,9 +9,15 @@ from replique.api.exchange import Context, Events, Exchange
 from replique.api.messages_content import signature_holding
 from replique.api.messages_request import MessagesRequest
 from replique.frontend import Delta
+from replique.frontend.spans import fingerprint_fields
 from replique.text.replies.parts import Part
 
-_STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
+_STOP_REASONS = {
+    "stop": "end_turn",
+    "length": "max_tokens",
+    "tool_calls": "tool_use",
+    "abort": "pause_turn",
+}
 _DELTAS = {
     "reasoning": ("thinking_delta", "thinking"),
     "text": ("text_delta", "text"),
@@ -40,6 +46,7 @@ class MessagesExchange(Exchange):
         self._completion = self.completions[0]
         self._context = context
         self._streamed: list[Part] = []
+        self._opened_with: str | None = None
 
     def whole(self) -> Json:
         content = [self._block(part) for part in self._completion.parts]
@@ -47,7 +54,8 @@ class MessagesExchange(Exchange):
         return self._message() | ending | self._extensions()
 
     def opening(self) -> bytes:
-        return _event("message_start", message=self._message())
+        self._opened_with = (message := self._message())["system_fingerprint"]
+        return _event("message_start", message=message)
 
     def events(self, deltas: Sequence[Delta]) -> Events:
         return Events(lambda: b"".join(self._block_events(deltas)))
@@ -105,7 +113,7 @@ class MessagesExchange(Exchange):
             "type": "message",
             "role": "assistant",
             "model": self._context.model,
-            "system_fingerprint": self._completion.fingerprint,
+            **fingerprint_fields(self._completion),
             "seed": self._completion.seed,
             "content": [],
             "stop_reason": None,
@@ -135,6 +143,9 @@ class MessagesExchange(Exchange):
 
     def _extensions(self) -> Json:
         completion, fields = self._completion, Json()
+        made_by = fingerprint_fields(completion)
+        if made_by["system_fingerprint"] != self._opened_with:  # The weights changed meanwhile.
+            fields |= made_by
         if self._request.finish_within_limit:
             fields["steered"] = completion.steered
         if self._request.return_token_ids:

@@ -27,6 +27,7 @@ from replique.frontend.pooling import (
     whole_prompt_task,
 )
 from replique.frontend.sglang_encode import EncodeRequest, encode_result
+from replique.frontend.spans import shared_fingerprint
 
 MAX_REPEATED_SETTINGS_BYTES = 2**20
 """Of `tools` and `chat_template_kwargs`, times the conversations after the first."""
@@ -110,7 +111,7 @@ class _ListExchange(_PooledExchange):
             "object": "list",
             "created": self._created,
             "model": self._context.model,
-            "system_fingerprint": self.completions[0].fingerprint,
+            "system_fingerprint": shared_fingerprint(self.completions),
             "data": [{"index": index, **self.entry(each)} for index, each in enumerate(results)],
             "usage": usage,
             **self.warnings(),

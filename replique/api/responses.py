@@ -12,6 +12,7 @@ from replique.api.logprobs import LogprobsWriter
 from replique.api.responses_items import Item, Message, Reasoning, call_item
 from replique.api.responses_request import ResponsesRequest
 from replique.frontend import Delta, LogprobOptions, Options
+from replique.frontend.spans import fingerprint_fields
 from replique.text.replies.parts import Part
 
 
@@ -122,7 +123,8 @@ class ResponsesExchange(Exchange):
         return logprobs
 
     def _status(self) -> str:
-        return "incomplete" if self._completion.finish_reason == "length" else "completed"
+        cut_short = self._completion.finish_reason in ("length", "abort")
+        return "incomplete" if cut_short else "completed"
 
     def _response(self, status: str) -> Json:
         request, sampling = self._request, self._completion.sampling
@@ -131,7 +133,7 @@ class ResponsesExchange(Exchange):
             "object": "response",
             "created_at": self._created,
             "model": self._context.model,
-            "system_fingerprint": self._completion.fingerprint,
+            **fingerprint_fields(self._completion),
             "seed": self._completion.seed,
             "status": status,
             "error": None,

@@ -5,13 +5,15 @@ from dataclasses import dataclass, field
 from typing import Annotated, Literal, NamedTuple, Protocol
 
 from replique.core.constraints import GrammarSpec
+from replique.core.control import ControlState
 from replique.core.options import INT32_MAX, Option, Range, declarations
 from replique.core.pooling import Pooler, PoolingParams
 from replique.errors import RepliqueError
 
 MAX_LOGPROBS = 128
 
-FinishReason = Literal["stop", "length"]
+FinishReason = Literal["stop", "length", "abort"]
+"""A request is aborted by a pause or a sleep."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -109,7 +111,7 @@ class TokenEvent:
     finish_reason: FinishReason | None = None
     error: RepliqueError | None = None
     fingerprint: str = ""
-    """The serving worker's. Set in the first event."""
+    """The serving worker's. Set in the first event, and without tokens when its weights change."""
     cached_tokens: int = 0
     """Prompt tokens found in the prefix cache. Set from the first output token on."""
     steered: bool = False
@@ -132,6 +134,9 @@ class WorkerInfo:
     eos_token_ids: tuple[int, ...]
     pooler: Pooler | None = None
     """None if the model generates."""
+    dtype: str = ""
+    tp_size: int = 1
+    control: ControlState = field(default_factory=ControlState)
 
 
 class TokenStream(Protocol):

@@ -168,7 +168,15 @@ class Engine(OfflineModel):
         }
 
     def flush_cache(self) -> None:
-        """Do nothing. Scripts flush for repeatable results, and here the cache changes none."""
+        """Empty the prefix cache. That changes no result."""
+        self._open_model().controller.reset_cache()
+
+    def release_memory_occupation(self, tags: Sequence[str] | None = None) -> None:
+        """SGLang's `sleep`, for `weights`, `kv_cache` or both. It waits for running requests."""
+        self._change(lambda state: state.release(tags, "wait"))
+
+    def resume_memory_occupation(self, tags: Sequence[str] | None = None) -> None:
+        self.wake_up(tags)
 
     def _run(self, call: Call, stream: bool, use_tqdm: bool) -> Any:
         if stream:

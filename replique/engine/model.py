@@ -35,6 +35,7 @@ class LocalModel:
 
         # These bring in torch and the kernels, which must find the build caches already placed.
         # With torch loaded, the tokenizer needs no process of its own.
+        from replique.inference.controller import Controller
         from replique.inference.local import LocalStream
         from replique.inference.masks.local import LocalMasks
         from replique.inference.worker import Worker
@@ -49,7 +50,11 @@ class LocalModel:
         pod = functools.partial(InProcessPod, limits=limits(settings))
         self.worker = Worker(config, functools.partial(LocalMasks, pod=pod))
         self._stream = LocalStream(self.worker)
-        self.fingerprint = self.frontend.fingerprint()
+        self.controller = Controller(self.worker)
+
+    @property
+    def fingerprint(self) -> str:
+        return self.frontend.fingerprint(self.worker.info.fingerprint)
 
     def frontend_for(self, chat_template: str | None) -> Frontend:
         """The frontend, or one that has another template and so another fingerprint."""

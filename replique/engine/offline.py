@@ -5,11 +5,13 @@ import os
 import threading
 import weakref
 from argparse import Namespace
-from typing import Self
+from collections.abc import Callable, Iterable
+from typing import Any, Self
 
+from replique.core.control import ControlState, PauseMode
 from replique.engine.background import SHUT_DOWN, BackgroundLoop
 from replique.engine.model import LocalModel
-from replique.errors import StartupError, UnavailableError
+from replique.errors import RequestError, StartupError, UnavailableError
 
 
 class OfflineModel:
@@ -21,11 +23,59 @@ class OfflineModel:
             self._model = LocalModel(settings, settings.random_seed)
         except StartupError as error:
             raise StartupError(error.message.with_keywords()) from error.__cause__
-        self.fingerprint = self._model.fingerprint
-        """The `system_fingerprint` of its results. A server that has it gives the same bits."""
         self._loop = BackgroundLoop()
         self._process = os.getpid()
         self._shut_down = weakref.finalize(self, _close, self._loop, self._model, self._process)
+
+    @property
+    def fingerprint(self) -> str:
+        """The `system_fingerprint` of its results. A server that has it gives the same bits."""
+        return self._model.fingerprint
+
+    def update_weights_from_disk(self, model_path: str | os.PathLike[str]) -> tuple[bool, str]:
+        """Serve the checkpoint in a folder, or take some weights from one safetensors file.
+
+        A refusal raises `RequestError` and changes nothing. The result is SGLang's for a success.
+        """
+        path = os.fspath(model_path) if isinstance(model_path, os.PathLike) else model_path
+        if not isinstance(path, str) or not path:
+            raise RequestError("model_path", "must be a path")
+        self._change(lambda state: state.update_weights(path))
+        return self._updated()
+
+    def update_weights_from_tensor(
+        self, named_tensors: Iterable[Any], load_format: None = None, flush_cache: bool = True
+    ) -> tuple[bool, str]:
+        """The same from pairs of transformers' name and a tensor, or a dict, for any weights.
+
+        They are copied. What the old weights left in the cache goes, whatever `flush_cache` says.
+        """
+        if load_format is not None:
+            raise RequestError("load_format", "is not supported; give each tensor under its name")
+        self._open_model().controller.update_from_tensors(named_tensors)
+        return self._updated()
+
+    def pause(self, mode: PauseMode = "abort") -> None:
+        """Stop generating. Running requests end now, are waited for, or are kept for `resume`."""
+        self._change(lambda state: state.pause(mode))
+
+    def resume(self) -> None:
+        self._change(ControlState.resume)
+
+    def is_paused(self) -> bool:
+        return self._open_model().controller.state.paused
+
+    def sleep(self, level: int = 1, mode: PauseMode = "abort") -> None:
+        """Pause, free the cache and move the weights to the host. Level 0 only pauses."""
+        self._change(lambda state: state.sleep(level, mode))
+
+    def wake_up(self, tags: Iterable[str] | None = None) -> bool:
+        """Bring back `weights`, `kv_cache` or all, and return whether all is awake."""
+        self._change(lambda state: state.wake_up(tags))
+        return not self.is_sleeping()
+
+    def is_sleeping(self) -> bool:
+        return bool(self._open_model().controller.state.asleep)
 
     def shutdown(self) -> None:
         """Fail running calls, end the other ranks and free the memory. Exiting does this too."""
@@ -36,6 +86,12 @@ class OfflineModel:
 
     def __exit__(self, *exception: object) -> None:
         self.shutdown()
+
+    def _change(self, transition: Callable[[ControlState], ControlState]) -> None:
+        self._open_model().controller.change(transition)
+
+    def _updated(self) -> tuple[bool, str]:
+        return True, f"The fingerprint is now {self.fingerprint}."
 
     def _open_model(self) -> LocalModel:
         if os.getpid() != self._process:

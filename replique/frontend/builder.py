@@ -17,6 +17,8 @@ from replique.frontend.sampling import stages_with_optional_calls
 from replique.text.replies.grammar import ReplyGrammar
 from replique.text.tokenizer import Tokenizer
 
+MAX_RESUMED_TOKENS = 2**20
+
 
 class CompletionBuilder:
     """Holds what all prompts of a request share: sampling parameters and the constraint."""
@@ -50,6 +52,7 @@ class CompletionBuilder:
     def build(self, prompts: Mapping[str, Sequence[int]]) -> list[Completion]:
         """`n` completions of each prompt in turn. A prompt's key names it in errors."""
         n = self._options.n
+        self._check_resumed(len(prompts) * n)
         drafts = iter(self._drafts(len(prompts) * n))
         # A repeated prompt continues the choice numbers, or it would get the same samples again.
         choices: Counter[tuple[int, ...]] = Counter()
@@ -75,6 +78,7 @@ class CompletionBuilder:
             "",
             SharedList(prompt_ids),
             sampling,
+            resume_ids=options.resume_token_ids or (),
             cache_salt=options.cache_salt,
             priority=options.priority,
             pooling=options.pooling,
@@ -103,6 +107,17 @@ class CompletionBuilder:
         call_id = partial(part_id, stages[0].sampling, stages[0].prompt_ids, "call")
         reader = OutputReader(self._tokenizer, self._options, self._grammar, call_id)
         return Completion(stages, reader, self._options, self._seed, field, self._warnings)
+
+    def _check_resumed(self, completions: int) -> None:
+        if not (resumed := self._options.resume_token_ids):
+            return
+        field = self._options.field_path("resume_token_ids")
+        if self._sampling.prompt_logprobs is not None:
+            raise RequestError(field, "cannot be combined with logprobs of the prompt")
+        if len(resumed) * completions > MAX_RESUMED_TOKENS:
+            raise RequestError(
+                field, f"may have {MAX_RESUMED_TOKENS} tokens in all choices together"
+            )
 
     def _drafts(self, completions: int) -> Sequence[Sequence[int]]:
         drafts = self._options.draft_token_ids or [[]]

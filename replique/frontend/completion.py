@@ -9,12 +9,19 @@ from typing import Literal, NamedTuple, Self
 
 from replique.core.request import GenerationRequest, SamplingParams, TokenEvent, TokenLogprobs
 from replique.core.shared import once
-from replique.errors import RequestError
+from replique.errors import RequestError, UnavailableError
 from replique.frontend.options import Options
 from replique.frontend.reader import OutputReader
 from replique.text.replies.parts import Kind, Part, PartDelta
 
-Finish = Literal["stop", "length", "tool_calls"]
+Finish = Literal["stop", "length", "tool_calls", "abort"]
+
+
+class Span(NamedTuple):
+    """Output tokens that one fingerprint made, up to the next span's."""
+
+    start: int
+    fingerprint: str
 
 
 class Delta(NamedTuple):
@@ -27,6 +34,8 @@ class Delta(NamedTuple):
     token_ids: Sequence[int]
     logprobs: Sequence[TokenLogprobs]
     finish_reason: Finish | None
+    fingerprint: str
+    """The one that made its tokens."""
 
     @property
     def text(self) -> str:
@@ -59,6 +68,8 @@ class Completion:
         self.rid = ""
         """The id that the caller gave it, in SGLang's shape."""
         self.fingerprint = ""
+        """The one that makes its next token. An update of the weights changes it."""
+        self.spans: tuple[Span, ...] = ()
         self.token_ids: list[int] = []
         """Up to the token that ended the output, which is included."""
         self.logprobs: list[TokenLogprobs] = []
@@ -110,7 +121,9 @@ class Completion:
         if self.finish_reason or not self._stages:
             return None
         self.request_id = request_id
-        return replace(self._stages.pop(0), request_id=request_id, resume_ids=tuple(self.token_ids))
+        stage = self._stages.pop(0)
+        resume_ids = (*stage.resume_ids, *self.token_ids)
+        return replace(stage, request_id=request_id, resume_ids=resume_ids)
 
     def feed(self, event: TokenEvent, choice: int) -> Delta:
         reader, token_ids, logprobs = self._reader, event.token_ids, event.logprobs
@@ -118,6 +131,10 @@ class Completion:
         if not self.token_ids:
             self.cached_tokens, self.queue_seconds = event.cached_tokens, event.queue_seconds
             self.prompt_logprobs = event.prompt_logprobs or self.prompt_logprobs
+            if finish == "abort" and self.prompt_logprob_count:
+                raise UnavailableError("A pause ended the request before its prompt was scored.")
+        if not self.spans or (self.spans[-1].fingerprint != self.fingerprint and token_ids):
+            self.spans += (Span(len(self.token_ids), self.fingerprint),)
 
         ended = finish == "stop"  # The last token is a stop token, and not part of the text.
         for count, token_id in enumerate(token_ids[:-1] if ended else token_ids, 1):
@@ -143,7 +160,8 @@ class Completion:
         self.reasoning_tokens = reader.reasoning_tokens
         self.token_ids += token_ids
         self.logprobs += logprobs
-        return Delta(choice, reader.reply.take_deltas(), token_ids, logprobs, finish)
+        parts = reader.reply.take_deltas()
+        return Delta(choice, parts, token_ids, logprobs, finish, self.spans[-1].fingerprint)
 
     def with_caller_field(self, error: RequestError) -> RequestError:
         """A worker's error, with its field renamed to the one that the caller wrote."""
@@ -173,4 +191,6 @@ def with_caller_field(error: RequestError, options: Options, prompt_field: str) 
         return error.at(prompt_field)
     if name == "finish_within":
         name = "max_tokens"
+    if name == "resume_ids":
+        name = "resume_token_ids"
     return error.at(options.field_path(name) + dot + rest)

@@ -147,6 +147,9 @@ class Frontend:
     ) -> list[Completion]:
         """`options.n` replies to a conversation."""
         check_model_kind(self.stream.info(), pools=options.pooling is not None)
+        if options.resume_token_ids:
+            path = options.field_path("resume_token_ids")
+            raise RequestError(path, "is not for a chat; send the chat's token ids as a prompt")
         token_ids, (_, grammar, warnings) = self._encode_chat(chat, options, field)
         encoded = {field: self._truncate(token_ids, options, bool(options.add_special_tokens))}
         return self._builder(options, logprob_options, grammar, warnings).build(encoded)
@@ -223,10 +226,10 @@ class Frontend:
         grammar: ReplyGrammar,
         warnings: list[str],
     ) -> CompletionBuilder:
+        model = self.stream.info()
+        model.control.check_accepting()
         sampling, seed = sampling_params(options, logprob_options, self._defaults, self._draw_seed)
-        return CompletionBuilder(
-            self.tokenizer, self.stream.info(), options, sampling, seed, grammar, warnings
-        )
+        return CompletionBuilder(self.tokenizer, model, options, sampling, seed, grammar, warnings)
 
 
 def _always_has_parts(folder: Path) -> bool:

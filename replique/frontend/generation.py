@@ -121,6 +121,8 @@ class Generation:
                         warnings = dict.fromkeys([*completion.warnings, *event.warnings])
                         completion.warnings[:] = warnings
                         self._accept(completion, event.fingerprint)
+                    elif event.fingerprint:
+                        completion.fingerprint = self._full_fingerprint(event.fingerprint)
                     if event.token_ids or event.finish_reason:
                         self._publish(completion.feed(event, choice))
                         if completion.finish_reason:
@@ -128,13 +130,15 @@ class Generation:
         raise UnavailableError("The worker's stream ended before the reply did.")
 
     def _accept(self, completion: Completion, worker_fingerprint: str) -> None:
-        if self._worker_fingerprint not in (None, worker_fingerprint):
+        differs = self._worker_fingerprint not in (None, worker_fingerprint)
+        # Only a trainer, who updates the weights, expects a reply that several fingerprints made.
+        if differs and not self._stream.info().control.weights_digest:
             raise UnavailableError("The workers changed to another fingerprint during the request.")
         self._worker_fingerprint = worker_fingerprint
         if not completion.fingerprint:
-            completion.fingerprint = self._full_fingerprint(worker_fingerprint)
             self._unaccepted -= 1
             self._wake()
+        completion.fingerprint = self._full_fingerprint(worker_fingerprint)
 
     def _publish(self, delta: Delta) -> None:
         if self._observe is not None:

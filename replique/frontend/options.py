@@ -13,6 +13,7 @@ from replique.frontend.fields import (
     Flag,
     Integer,
     Text,
+    TokenIds,
     check_names,
     join_path,
     token_id_lists,
@@ -69,6 +70,8 @@ class Options(SamplingFields, ConstraintFields):
     truncate_prompt_tokens: Annotated[Integer, Field(ge=-1)] | None = None
     truncation_side: Literal["left", "right"] = "left"
     draft_token_ids: Annotated[list[list[int]], PlainValidator(_drafts)] | None = None
+    resume_token_ids: TokenIds | None = None
+    """Output that the reply goes on from, and does not repeat."""
     cache_salt: CacheSalt = Field(default="", validation_alias=CACHE_SALT_NAMES)
     priority: Integer = 0
 

@@ -52,7 +52,7 @@ class OutputReader:
         self._reasoning = grammar.reasoning
         self._keep_stop = free_text and bool(options.include_stop_str_in_output)
         self._min_tokens = options.min_tokens or 0
-        self._tokens_read = 0
+        self._tokens_read = len(options.resume_token_ids or ())
         self.reply = PartsBuilder(call_id)
         self.stop: str | None = None
         """The stop string that has ended the output."""

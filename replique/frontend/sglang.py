@@ -24,6 +24,7 @@ from replique.frontend.fields import (
 from replique.frontend.foreign import HARMLESS, REFUSED
 from replique.frontend.frontend import Frontend, Prompt
 from replique.frontend.options import CACHE_SALT_NAMES, CacheSalt, LogprobOptions, Options, TopCount
+from replique.frontend.spans import fingerprint_fields
 
 DEFAULT_MAX_NEW_TOKENS = 128
 MAX_RID_LENGTH = 1024
@@ -169,7 +170,7 @@ def result(completion: Completion, label: Any = None) -> dict[str, Any]:
         "completion_tokens": len(completion.token_ids),
         "cached_tokens": completion.cached_tokens,
         "seed": completion.seed,
-        "system_fingerprint": completion.fingerprint,
+        **fingerprint_fields(completion),
     }
     if completion.options.finish_within_limit:
         meta_info["steered"] = completion.steered
@@ -193,6 +194,8 @@ def result(completion: Completion, label: Any = None) -> dict[str, Any]:
 def _finish_reason(completion: Completion) -> dict[str, Any] | None:
     if completion.finish_reason == "length":
         return {"type": "length", "length": len(completion.token_ids)}
+    if completion.finish_reason == "abort":
+        return {"type": "abort"}
     return {"type": "stop", "matched": completion.stop} if completion.finish_reason else None
 
 

@@ -8,6 +8,7 @@ from functools import cached_property
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, NoReturn
 
+from replique.core.control import KV_CACHE
 from replique.core.pooling import Task
 from replique.engine.call import Call
 from replique.engine.keywords import read_keywords
@@ -43,10 +44,10 @@ _MISSING = {
         ("enqueue enqueue_chat wait_for_completion", "call generate or chat, from any threads"),
         ("score", "join each pair into one text, and call classify"),
         (
-            "sleep wake_up release_kv_cache_memory init_weight_transfer_engine update_weights "
+            "init_weight_transfer_engine update_weights "
             "shutdown_weight_transfer_engine start_weight_update start_draft_weight_update "
             "finish_weight_update update_weight_version get_weight_version",
-            "shut it down and start another",
+            "call update_weights_from_tensor or update_weights_from_disk, and read fingerprint",
         ),
         ("collective_rpc apply_model get_model_inspection", "the model is not a torch module"),
         ("start_profile stop_profile get_metrics", "`replique serve` has metrics"),
@@ -212,8 +213,12 @@ class LLM(OfflineModel):
     def reset_prefix_cache(
         self, reset_running_requests: bool = False, reset_connector: bool = False
     ) -> bool:
-        """Do nothing. Scripts reset it for repeatable results, and here it changes none."""
+        """Empty it, which changes no result. Running requests are computed again."""
+        self._open_model().controller.reset_cache()
         return True
+
+    def release_kv_cache_memory(self) -> None:
+        self._change(lambda state: state.release([KV_CACHE], "wait"))
 
     def reset_mm_cache(self) -> None:
         """Do nothing, since there is no such cache."""

@@ -2,9 +2,11 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from replique.core.request import TokenLogprobs
 from replique.frontend import Completion
+from replique.frontend.spans import shared_fingerprint, spans_field
 from replique.llm.sampling_params import LLMOptions
 from replique.text.tokenizer import Tokenizer
 
@@ -33,6 +35,8 @@ class CompletionOutput:
     """The stop string or stop token of the request that ended it."""
     steered: bool = field(default=False, repr=False)
     """Ours: whether `finish_within_limit` shaped the output."""
+    fingerprint_spans: list[dict[str, Any]] | None = field(default=None, repr=False)
+    """Ours: which fingerprint made which tokens, if the request has no single one."""
 
     # vLLM's, for features that are refused.
     lora_request = routed_experts = sampling_mask = spec_decode_metrics = weight_versions = None
@@ -53,7 +57,8 @@ class RequestOutput:
     # Ours.
     seed: int | None = None
     """Give it back to get the same outputs from any model with this fingerprint."""
-    system_fingerprint: str = ""
+    system_fingerprint: str | None = ""
+    """None if the weights changed while it ran."""
     warnings: list[str] = field(default_factory=list)
 
     # vLLM's, for features that are refused or off by default.
@@ -69,27 +74,30 @@ class PreparedRequest:
     prompt: str | None
     options: LLMOptions
     completions: Sequence[Completion]
-    fingerprint: str
 
     def output(self, request_id: str, tokenizer: Tokenizer) -> RequestOutput:
         def decode(token_id: int) -> str | None:
             data = tokenizer.decode_token_with_controls(token_id)
             return data.decode(errors="replace") if self.options.detokenize else None
 
-        first = self.completions[0]
+        first, fingerprint = self.completions[0], shared_fingerprint(self.completions)
         prompt_logprobs = None
         if self.options.prompt_logprobs is not None:
             scored = [_position(entry, decode) for entry in first.prompt_logprobs]
             prompt_logprobs = [*[None] * (len(first.prompt_ids) - len(scored)), *scored]
+        choices = [self._choice(index, each, decode) for index, each in enumerate(self.completions)]
+        if fingerprint is None:
+            for choice, completion in zip(choices, self.completions, strict=True):
+                choice.fingerprint_spans = spans_field(completion)["fingerprint_spans"]
         return RequestOutput(
             request_id,
             self.prompt,
             list(first.prompt_ids),
             prompt_logprobs,
-            [self._choice(index, each, decode) for index, each in enumerate(self.completions)],
+            choices,
             num_cached_tokens=first.cached_tokens,
             seed=first.seed,
-            system_fingerprint=self.fingerprint,
+            system_fingerprint=fingerprint,
             warnings=list(first.warnings),
         )
 

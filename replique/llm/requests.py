@@ -56,7 +56,7 @@ def prepare_prompts(model: LocalModel, given: Any, call: CallOptions) -> list[Pr
         choices = model.frontend.prepare([prompt.content], options, options.logprob_options, field)
         if not model.has_tokenizer:
             refuse_text_options(choices)
-        requests.append(PreparedRequest(prompt.prompt, options, choices, model.fingerprint))
+        requests.append(PreparedRequest(prompt.prompt, options, choices))
     return requests
 
 
@@ -72,13 +72,12 @@ def prepare_chats(
         frontend = model.frontend_for(chat_template)
     except StartupError as error:
         raise RequestError("chat_template", error.message.with_keywords()) from None
-    fingerprint = frontend.fingerprint()
     chats, _ = parse_conversations(messages, settings)
     requests = []
     for (field, chat), options in zip(chats.items(), call.for_each([""] * len(chats)), strict=True):
         choices = frontend.prepare_chat(chat, options, options.logprob_options, field)
         prompt = frontend.tokenizer.decode(choices[0].prompt_ids)
-        requests.append(PreparedRequest(prompt, options, choices, fingerprint))
+        requests.append(PreparedRequest(prompt, options, choices))
     return requests
 
 

@@ -31,6 +31,7 @@ NO_EFFECT = """
 --disable-chunked-mm-input | --disable-custom-all-reduce | --disable-hybrid-kv-cache-manager
 --disable-log-requests | --distributed-executor-backend mp | --enable-auto-tool-choice
 --enable-chunked-prefill | --enable-expert-parallel | --enable-flashinfer-autotune
+--enable-sleep-mode
 --enable-mamba-cache-stochastic-rounding | --guided-decoding-backend x
 --kernel-config.enable_flashinfer_autotune False | --kv-cache-dtype auto | --kv-cache-dtype bfloat16
 --language-model-only | --limit-mm-per-prompt '{"image": 1}' | --limit-mm-per-prompt.image 1
@@ -74,7 +75,6 @@ REFUSED = {
     "quantised checkpoint": "--ignored-layers x",
     "logit_bias": "--logits-processors a b",
     "in the client": "--tool-server x",
-    "start again": "--enable-sleep-mode",
 }
 
 

@@ -5,12 +5,10 @@ from dataclasses import replace
 
 import pytest
 
-from replique.errors import StartupError
 from replique.inference.config import WorkerConfig
 from replique.inference.execution.commands import Rebuild, Release
 from replique.inference.worker import Worker
 from tests.support import gpu
-from tests.support.checkpoints import write_checkpoint
 from tests.support.worker import Caller, generate, request
 
 REQUEST = request(list(range(40, 140)), temperature=1, max_tokens=900, ignore_eos=True, logprobs=1)
@@ -49,24 +47,11 @@ def test_released_memory_is_let_go_and_nothing_cached_is_used(tiny_model):
     short = replace(REQUEST, sampling=replace(REQUEST.sampling, max_tokens=2))
     with start(tiny_model, device="cpu") as worker:
         (expected,) = generate(worker, [short])
-        shard = worker._replica.shard
-        weight = weakref.ref(shard._decoder.layer_weights[0]["norm"].values)
-        keys = weakref.ref(shard._cache)
+        keys = weakref.ref(worker.replica.shard._cache)
         worker.control(Release(("weights",)))
-        assert (weight() is None, keys() is None) == (True, False)
+        assert keys() is not None
         worker.control(Release(("cache",)))
         assert keys() is None
         worker.control(Rebuild())
         (again,) = generate(worker, [short])
         assert (again, again.cached_tokens) == (expected, 0)
-
-
-def test_weights_that_changed_on_disk_are_not_loaded_under_the_old_fingerprint(tmp_path):
-    with start(write_checkpoint(tmp_path), device="cpu") as worker:
-        worker.control(Release())
-        write_checkpoint(tmp_path, seed=1)
-        with pytest.raises(StartupError, match="have changed"):
-            worker.control(Rebuild())
-        write_checkpoint(tmp_path)
-        worker.control(Rebuild())
-        assert generate(worker, [request([5], max_tokens=2)])[0].finish_reason

@@ -165,9 +165,13 @@ HARMLESS_FLAGS = (
     *harmless(
         "--offload-backend= --offload-num-in-group= --offload-prefetch-step= --offload-params=* "
         "--cpu-offload-params=* --kv-offloading-backend= --max-num-inflight-kv-loads= "
-        "--max-async-kv-loads-per-step= --sleep-mode-backend= --sleep-mode-offload-cudagraph "
-        "--sleep-preserve-parameter-names=*",
+        "--max-async-kv-loads-per-step=",
         "weights and the KV cache stay on the device.",
+    ),
+    *harmless(
+        "--enable-sleep-mode --enable-memory-saver --enable-weights-cpu-backup "
+        "--sleep-mode-backend= --sleep-mode-offload-cudagraph --sleep-preserve-parameter-names=*",
+        "a model can always sleep, and keeps all its weights on the host meanwhile.",
     ),
     # The HTTP server, logs and metrics.
     *harmless(

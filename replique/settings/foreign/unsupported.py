@@ -88,9 +88,8 @@ UNSUPPORTED_FLAGS = (
         "`replique gateway`, which routes by prefix.",
     ),
     *unsupported(
-        "--enable-sleep-mode --weight-transfer-config= --model-share-config= "
-        "--checkpoint-prepare-on-startup",
-        "weights stay as they were loaded; start again to free or change them.",
+        "--weight-transfer-config= --model-share-config= --checkpoint-prepare-on-startup",
+        "weights are updated from disk, or from tensors in an Engine; drop it.",
     ),
     # Plugins.
     *unsupported(

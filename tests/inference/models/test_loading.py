@@ -8,6 +8,7 @@ from safetensors.torch import load_file, save_file
 from replique.errors import StartupError
 from replique.inference.models.config import read_model_spec
 from replique.inference.models.digest import model_digest
+from replique.inference.models.manifest import Manifest
 from tests.support.checkpoints import write_checkpoint
 from tests.support.decoding import DEVICES, edit_tensors, greedy, load, logits_of, random_tokens
 
@@ -15,7 +16,8 @@ NAME = "model.layers.1.mlp.up_proj.weight"
 
 
 def digest(folder, dtype="auto", dummy=False):
-    return model_digest(read_model_spec(folder, dtype), folder, dummy)
+    spec = read_model_spec(folder, dtype)
+    return model_digest(spec, Manifest.read(spec, folder, dummy))
 
 
 @pytest.mark.parametrize(

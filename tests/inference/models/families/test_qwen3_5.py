@@ -9,6 +9,7 @@ from replique.core.vocabulary import configured_eos_token_ids
 from replique.errors import StartupError
 from replique.inference.models.config import read_model_spec
 from replique.inference.models.digest import model_digest
+from replique.inference.models.manifest import Manifest
 from tests.support.decoding import (
     DEVICES,
     assert_close,
@@ -62,13 +63,13 @@ def test_every_rank_of_every_group_size_gets_the_same_bits(tmp_path, dummy):
 def test_vision_and_mtp_tensors_are_neither_read_nor_fingerprinted(tmp_path):
     path = save_qwen3_5(tmp_path, wrapped=True) / "model.safetensors"
     spec, expected = read_model_spec(tmp_path), logits_of(load(tmp_path), random_tokens(5))
-    digest = model_digest(spec, tmp_path, dummy=False)
+    digest = model_digest(spec, Manifest.read(spec, tmp_path))
     tensors = {name: each.clone() for name, each in load_file(path).items()}
     assert any(name.startswith("model.language_model.layers") for name in tensors)
     spoilt = {name: torch.zeros(1) for name in tensors if name.startswith("model.visual.")}
     assert spoilt
     save_file(tensors | spoilt | {"mtp.fc.weight": torch.zeros(3)}, path)
-    assert model_digest(spec, tmp_path, dummy=False) == digest
+    assert model_digest(spec, Manifest.read(spec, tmp_path)) == digest
     assert logits_of(load(tmp_path), random_tokens(5)).equal(expected)
 
 

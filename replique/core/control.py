@@ -1,0 +1,81 @@
+"""What a trainer has asked of a worker: its weights, and whether it is paused or asleep."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Any, Literal, Self, get_args
+
+from replique.errors import RequestError, UnavailableError
+
+PauseMode = Literal["abort", "wait", "keep"]
+"""What becomes of running requests: they end now, run to their end, or go on later."""
+
+WEIGHTS, KV_CACHE, SCHEDULING = "weights", "kv_cache", "scheduling"
+_GRAPHS = "cuda_graph"  # SGLang's tag. Graphs go and come with the memory that they point into.
+_TAGS = (WEIGHTS, KV_CACHE, SCHEDULING, _GRAPHS)
+
+
+@dataclass(frozen=True, slots=True)
+class ControlState:
+    """A whole state and not a change, so a worker that missed some needs only the newest."""
+
+    version: int = 0
+    """A later state has a higher one."""
+    paused: bool = False
+    asleep: frozenset[str] = frozenset()
+    """The tags that have been put to sleep."""
+    mode: PauseMode = "keep"
+    """Of the last pause or sleep."""
+    weights_path: str = ""
+    """Where the last update came from, if it was read from disk."""
+    weights_digest: str = ""
+    """Empty until the first update. Beside a path, empty asks for whatever is there now."""
+
+    @property
+    def halted(self) -> bool:
+        return self.paused or bool(self.asleep)
+
+    def pause(self, mode: Any) -> Self:
+        return replace(self, paused=True, mode=read_mode(mode))
+
+    def resume(self) -> Self:
+        return replace(self, paused=False)
+
+    def sleep(self, level: Any, mode: Any) -> Self:
+        if type(level) is not int or not 0 <= level <= 2:
+            raise RequestError("level", "must be 0, 1 or 2")
+        return self.release([WEIGHTS, KV_CACHE] if level else [SCHEDULING], mode)
+
+    def release(self, tags: Any, mode: Any) -> Self:
+        released = read_tags([WEIGHTS, KV_CACHE] if tags is None else tags)
+        return replace(self, asleep=self.asleep | released, mode=read_mode(mode))
+
+    def wake_up(self, tags: Any) -> Self:
+        return replace(self, asleep=self.asleep - read_tags(_TAGS if tags is None else tags))
+
+    def update_weights(self, path: str) -> Self:
+        if WEIGHTS in self.asleep:
+            raise RequestError("", "The weights are asleep; wake up the tag 'weights' first.")
+        return replace(self, weights_path=path, weights_digest="")
+
+    def halts_more_than(self, other: "ControlState") -> bool:
+        added = self.paused > other.paused or not self.asleep <= other.asleep
+        return added or (self.halted and self.mode != other.mode)
+
+    def check_accepting(self) -> None:
+        """As in vLLM, a new request waits only in the mode that keeps running ones."""
+        if self.halted and self.mode != "keep":
+            state, way_out = ("asleep", "wake it up") if self.asleep else ("paused", "resume it")
+            raise UnavailableError(f"The model is {state}; {way_out}, or try again later.")
+
+
+def read_mode(mode: Any) -> PauseMode:
+    if mode not in get_args(PauseMode):
+        raise RequestError("mode", "must be abort, wait or keep")
+    return mode
+
+
+def read_tags(tags: Any) -> frozenset[str]:
+    listed = list(tags) if isinstance(tags, Iterable) else [tags]
+    if not all(tag in _TAGS for tag in listed):
+        raise RequestError("tags", f"must be a list of some of {', '.join(_TAGS)}")
+    return frozenset(listed) - {_GRAPHS}
