@@ -20,13 +20,15 @@ from replique.errors import RepliqueError, RequestError, UnavailableError
 from replique.frontend import Frontend
 from replique.gateway.config import GatewayConfig
 from replique.gateway.connection import error_response, json_response
+from replique.gateway.control import ControlRoutes
 from replique.gateway.endpoint import Endpoint
 from replique.gateway.metrics import GatewayMetrics
 from replique.gateway.middleware import ApiKey, RequestIds
+from replique.gateway.workers.control import FleetControl
 from replique.gateway.workers.fleet import Load
 from replique.runtime.observability import new_registry
 
-_HEALTH_PATHS = ("/health", "/health_generate", "/ping")
+_HEALTH_PATHS = ("/health", "/health_generate", "/ping", "/liveness")
 
 
 def create_app(
@@ -35,6 +37,7 @@ def create_app(
     *,
     ready: Callable[[], bool] | None = None,
     load: Callable[[], Load] = Load,
+    control: FleetControl | None = None,
     lifespan: Lifespan[Starlette] | None = None,
     registry: CollectorRegistry | None = None,
 ) -> Starlette:
@@ -73,6 +76,7 @@ def create_app(
         Route("/v1/responses/{rest:path}", stored_response, methods=["GET", "POST", "DELETE"]),
         Route("/version", version),
         Route("/metrics", metrics),
+        *ControlRoutes(control, frontend, config).routes(),
     ]
     return Starlette(
         routes=routes,

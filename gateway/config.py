@@ -10,6 +10,8 @@ class GatewayConfig:
     api_key: str | None = field(default=None, repr=False)
     allowed_origins: tuple[str, ...] = ()
     """Web origins whose pages may call the API from a browser."""
+    enable_control_routes: bool = False
+    """Serve the routes that change the weights, pause the workers and the like."""
 
     max_body_bytes: int = 16 * 2**20
     max_concurrent_requests: int = 4096

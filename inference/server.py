@@ -25,6 +25,9 @@ from replique.proto import worker_pb2 as messages
 from replique.proto.pooling_conversions import pooler_to_message
 from replique.proto.worker_commands import CommandsReader, parse_request
 from replique.proto.worker_conversions import (
+    FIELD_TRAILER,
+    control_from_message,
+    control_to_message,
     event_to_message,
     events_to_message,
     request_from_message,
@@ -32,12 +35,14 @@ from replique.proto.worker_conversions import (
 from replique.runtime.rpc import RpcServer
 
 if TYPE_CHECKING:
+    from replique.inference.controller import Controller
     from replique.inference.worker import Worker
 
 SERVICE = messages.DESCRIPTOR.services_by_name["Worker"].full_name
 HEARTBEAT_SECONDS = 0.5
 
 _POLL_SECONDS = 0.1
+_MAX_CONTROL_BYTES = 64 * 2**10
 _SUBMISSIONS_PER_TURN = 64
 _SUBMISSIONS_TOGETHER = 1024
 _LONG_SCORED_PROMPT = 1024
@@ -51,8 +56,15 @@ class WorkerServer:
     """Serves one `Worker` until it is stopped or fails."""
 
     def __init__(
-        self, worker: "Worker", server: RpcServer, stall_timeout: float, tokenizer_digest: str = ""
+        self,
+        worker: "Worker",
+        server: RpcServer,
+        stall_timeout: float,
+        tokenizer_digest: str = "",
+        controller: "Controller | None" = None,
     ) -> None:
+        """Without a `controller`, nothing can change the worker."""
+        self._controller = controller
         self._worker = worker
         self._server = server
         self._stall_timeout = stall_timeout
@@ -69,6 +81,7 @@ class WorkerServer:
             "GetStatus": handler(grpc.unary_unary_rpc_method_handler, self._get_status),
             "Generate": handler(grpc.unary_stream_rpc_method_handler, self._generate),
             "Multiplex": handler(grpc.stream_stream_rpc_method_handler, self._multiplex),
+            "Control": handler(grpc.unary_unary_rpc_method_handler, self._control),
         }
         service = grpc.method_handlers_generic_handler(SERVICE, methods)
         self._server.grpc.add_generic_rpc_handlers([service])
@@ -105,6 +118,25 @@ class WorkerServer:
         return sum(connection.live for connection in self._connections)
 
     async def _get_status(self, request: bytes, context: Any) -> messages.WorkerStatus:
+        return self._status()
+
+    async def _control(self, request: bytes, context: Any) -> messages.WorkerStatus:
+        try:
+            if self._controller is None:
+                raise RequestError("", "The worker was started without --enable-control-routes.")
+            if len(request or b"") > _MAX_CONTROL_BYTES:
+                raise RequestError("", f"the message is over {_MAX_CONTROL_BYTES} bytes")
+            message = messages.ControlRequest.FromString(request or b"")
+            await asyncio.to_thread(self._controller.apply, control_from_message(message.state))
+            if message.reset_cache:
+                await asyncio.to_thread(self._controller.reset_cache)
+        except DecodeError:
+            await _abort(context, RequestError("", "the message is not a valid ControlRequest"))
+        except RequestError as error:
+            context.set_trailing_metadata([(FIELD_TRAILER, error.field)])
+            await _abort(context, error.at(""))
+        except RepliqueError as error:
+            await _abort(context, error)
         return self._status()
 
     async def _generate(self, request: bytes, context: Any) -> None:
@@ -155,9 +187,13 @@ class WorkerServer:
         return True
 
     async def _write_events(self, connection: Connection, context: Any) -> None:
+        reported = self._worker.info
         await context.write(messages.Events(status=self._status()))
         next_status = time.monotonic() + HEARTBEAT_SECONDS
         while (events := await connection.take(next_status - time.monotonic())) is not None:
+            if reported is not self._worker.info:  # An update is announced before its tokens.
+                reported = self._worker.info
+                await context.write(messages.Events(status=self._status()))
             # A scored prompt can be a third of the largest message, so a message ends after each.
             cuts = [0] + [
                 index
@@ -231,6 +267,9 @@ class WorkerServer:
             tokenizer_digest=self._tokenizer_digest,
             reads_shared=True,
             pooler=pooler_to_message(info.pooler),
+            dtype=info.dtype,
+            tp_size=info.tp_size,
+            control=control_to_message(info.control),
         )
 
 

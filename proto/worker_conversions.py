@@ -36,6 +36,8 @@ from replique.proto.pooling_conversions import (
 )
 
 MAX_REQUEST_ID_LENGTH = 512
+FIELD_TRAILER = "replique-field"
+"""The trailing metadata in which a refusal of `Control` names its field."""
 SHARED_TOKEN_LISTS = ("prompt_ids", "draft_ids")
 SHARED_OPTIONS = [name for name, (_, rule) in SAMPLING_FIELDS.items() if rule.max_entries]
 

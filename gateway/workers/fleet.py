@@ -10,10 +10,11 @@ from typing import NamedTuple
 from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from replique.core.control import ControlState
 from replique.core.request import WorkerInfo
 from replique.gateway.workers.config import PoolConfig
 from replique.gateway.workers.link import STATES, WorkerLink
-from replique.proto.worker_conversions import info_from_message
+from replique.proto.worker_conversions import control_from_message, info_from_message
 from replique.runtime.discovery import Endpoint, discover
 from replique.runtime.rpc import Security
 
@@ -32,6 +33,8 @@ class Fleet(Collector):
     def __init__(self, addresses: Sequence[str], security: Security, config: PoolConfig) -> None:
         self.info: WorkerInfo | None = None
         """The model that new requests get, or None if no worker is serving."""
+        self.target = ControlState()
+        """The newest that any worker has had. One with an older state gets no requests."""
         self._addresses = addresses
         self._security = security
         self._config = config
@@ -54,6 +57,12 @@ class Fleet(Collector):
                     tasks.create_task(link.run())
                 self._refresh()
 
+    def current(self) -> list[WorkerLink]:
+        return self._serving
+
+    def behind(self) -> list[WorkerLink]:
+        return [link for link in self._links.values() if self._state(link) == "behind"]
+
     def candidates(
         self, fingerprint: str, needs_masks: bool, avoid: Collection[WorkerLink]
     ) -> list[WorkerLink]:
@@ -61,7 +70,9 @@ class Fleet(Collector):
 
         Workers in `avoid`, late with heartbeats or without a needed grammar pod are a last resort.
         """
-        fingerprint = fingerprint or (self.info.fingerprint if self.info else "")
+        # Once weights are being updated, a request goes on under the newest, in a span of its own.
+        if not fingerprint or self.target.weights_digest:
+            fingerprint = self.info.fingerprint if self.info else ""
         links = [link for link in self._serving if link.status.fingerprint == fingerprint]
         links = [link for link in links if link not in avoid] or links
         links = [link for link in links if not link.is_late] or links
@@ -83,7 +94,7 @@ class Fleet(Collector):
 
     def collect(self) -> Iterator[Metric]:
         links = list(self._links.values())
-        states = Counter(link.state for link in links)
+        states = Counter(map(self._state, links))
         workers = GaugeMetricFamily("replique_gateway_workers", "Listed workers.", labels=["state"])
         for state in STATES:
             workers.add_metric([state], states[state])
@@ -101,8 +112,16 @@ class Fleet(Collector):
                     gauge.add_metric([link.address], getattr(link.status, field))
             yield gauge
 
+    def _state(self, link: WorkerLink) -> str:
+        is_behind = link.status.control.version < self.target.version
+        return "behind" if link.state == "serving" and is_behind else link.state
+
     def _refresh(self) -> None:
-        self._serving = [link for link in self._links.values() if link.state == "serving"]
+        links = self._links.values()
+        for link in links:
+            if link.state == "serving" and link.status.control.version > self.target.version:
+                self.target = control_from_message(link.status.control)
+        self._serving = [link for link in links if self._state(link) == "serving"]
         self.info = self._elect()
         self._changed.set()
         self._changed = asyncio.Event()

@@ -10,18 +10,18 @@ from typing import Any
 import grpc
 
 from replique.core.request import GenerationRequest
-from replique.errors import encodable
+from replique.errors import RequestError, UnavailableError, encodable
 from replique.gateway.workers.attempt import Attempt, Interruption
 from replique.gateway.workers.config import PoolConfig
 from replique.gateway.workers.pacing import Pacer
 from replique.proto import worker_pb2 as messages
 from replique.proto.worker_commands import CommandsWriter
-from replique.proto.worker_conversions import events_from_message
+from replique.proto.worker_conversions import FIELD_TRAILER, events_from_message
 from replique.proto.worker_pb2_grpc import WorkerStub
 from replique.runtime.discovery import Endpoint
 from replique.runtime.rpc import Security, open_channel
 
-STATES = ("serving", "draining", "stalled", "mismatched", "unreachable")
+STATES = ("serving", "behind", "draining", "stalled", "mismatched", "unreachable")
 
 _TICK_SECONDS = 0.25
 _LATE_TICKS = 6  # Three missed heartbeats.
@@ -62,6 +62,8 @@ class WorkerLink:
         self._other_gateways_load = 0
         self._silent_ticks = 0
         self._failures = 0
+        self._stub: Any = None
+        self._calls: set[Any] = set()
 
     @property
     def load(self) -> int:
@@ -98,6 +100,40 @@ class WorkerLink:
             self._commands.abort(attempt.wire_id)
             self._has_commands.set()
 
+    def hand_over(self) -> None:
+        """Move its requests to other workers."""
+        self._interrupt_all(Interruption.DRAINED)
+
+    async def control(self, request: messages.ControlRequest) -> None:
+        await self._call("Control", request)
+
+    async def read_status(self) -> None:
+        await self._call("GetStatus", messages.GetStatusRequest())
+
+    async def _call(self, method: str, request: Any) -> None:
+        """With no deadline, since weights may take long. It ends if the worker stops serving."""
+        lost = UnavailableError(f"The worker at {self.address} was lost.")
+        if self.state != "serving":
+            raise lost
+        call = getattr(self._stub, method)(request, metadata=self._security.metadata)
+        self._calls.add(call)
+        try:
+            status = await call
+        except grpc.aio.AioRpcError as error:
+            if error.code() == grpc.StatusCode.INVALID_ARGUMENT:
+                field = dict(error.trailing_metadata() or ()).get(FIELD_TRAILER, "")
+                raise RequestError(field, error.details() or "") from None
+            raise UnavailableError(f"The worker at {self.address}: {error.details()}") from None
+        except asyncio.CancelledError:
+            if call in self._calls:
+                raise
+            raise lost from None
+        finally:
+            self._calls.discard(call)
+        if self.state != "serving":
+            raise lost
+        self._update_status(status)
+
     async def run(self) -> None:
         while self.listed:
             try:
@@ -117,7 +153,8 @@ class WorkerLink:
 
     async def _run_stream(self, channel: grpc.aio.Channel) -> str:
         """Use one stream until it ends, and say why it did."""
-        call = WorkerStub(channel).Multiplex(metadata=self._security.metadata)
+        self._stub = WorkerStub(channel)
+        call = self._stub.Multiplex(metadata=self._security.metadata)
         self._silent_ticks = 0
         pacer = Pacer(self._deliver)
         jobs = self._read(call, pacer), pacer.run(), self._write(call), self._watch_heartbeats()
@@ -181,6 +218,9 @@ class WorkerLink:
         return "it is no longer listed"
 
     def _update_status(self, status: messages.WorkerStatus) -> None:
+        old = self.status
+        if self.state != "unreachable" and status.control.version < old.control.version:
+            return  # A heartbeat that the reply to a call overtook.
         self.status = messages.WorkerStatus()
         self.status.CopyFrom(status)  # A reference would keep the whole message in memory.
         self._other_gateways_load = max(status.running + status.waiting - len(self._attempts), 0)
@@ -195,6 +235,8 @@ class WorkerLink:
             logger.log(level, f"worker {state}", extra=facts)
             self._failures = 0
             self._set_state(state)
+        elif status.control.version != old.control.version:
+            self._on_change()
         if state == "stalled":
             self._interrupt_all(Interruption.LOST)
 
@@ -207,6 +249,8 @@ class WorkerLink:
 
     def _set_state(self, state: str) -> None:
         self.state = state
+        while state not in ("serving", "draining") and self._calls:
+            self._calls.pop().cancel()
         self._on_change()
 
     def _interrupt_all(self, reason: Interruption) -> None:

@@ -15,6 +15,7 @@ from replique.core.validation import validate
 from replique.errors import OverloadedError, RepliqueError, UnavailableError
 from replique.gateway.workers.attempt import Attempt, Interruption
 from replique.gateway.workers.config import PoolConfig
+from replique.gateway.workers.control import FleetControl
 from replique.gateway.workers.fleet import Fleet, Load
 from replique.gateway.workers.link import WorkerLink
 from replique.gateway.workers.routing import Router, prefix_keys
@@ -58,6 +59,7 @@ class WorkerPool:
     ) -> None:
         self._config = config or PoolConfig()
         self._fleet = Fleet(addresses, security, self._config)
+        self.control = FleetControl(self._fleet)
         self._router = Router(self._config.load_factor)
         registry.register(self._fleet)
         self._failovers = Counter(
@@ -72,12 +74,13 @@ class WorkerPool:
         )
 
     async def __aenter__(self) -> Self:
-        self._task = asyncio.create_task(self._fleet.run())
+        self._tasks = [asyncio.create_task(job.run()) for job in (self._fleet, self.control)]
         return self
 
     async def __aexit__(self, *exception: object) -> None:
-        self._task.cancel()
-        await asyncio.wait([self._task])
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.wait(self._tasks)
 
     def masks_available(self) -> bool:
         """Whether a constrained request could be served now."""

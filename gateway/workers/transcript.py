@@ -12,7 +12,7 @@ class Transcript:
 
     def __init__(self, request: GenerationRequest) -> None:
         self.fingerprint = ""
-        """That of the first worker to accept the request. Only its equals may resume it."""
+        """The one that makes its tokens. Only an update of the weights changes it."""
         self.token_ids: list[int] = []
         self._request = request
         self._cached_tokens = 0
@@ -32,7 +32,7 @@ class Transcript:
     def record(self, event: TokenEvent) -> bool:
         """Store an event's tokens and hide the failover in it. False for a second acceptance."""
         if event.fingerprint:
-            if self.fingerprint:
+            if event.fingerprint == self.fingerprint and not event.finish_reason:
                 return False
             self.fingerprint = event.fingerprint
         if not self.token_ids:

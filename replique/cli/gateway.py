@@ -39,6 +39,7 @@ HTTP_FLAGS = (
     Flag("--host", "The address to serve HTTP on.", default="127.0.0.1"),
     Flag("--port", "Its port; 0 takes any that is free.", port, 8000),
     API_KEY,
+    shared.CONTROL_ROUTES,
     Flag("--allowed-origins", "Origins that browsers may call from, or *.", many=True),
     Flag("--max-body-bytes", "The largest request body.", count, _GATEWAY_DEFAULTS.max_body_bytes),
     Flag(
@@ -110,7 +111,7 @@ def add_arguments(parser: Parser) -> None:
 def run(arguments: Namespace) -> int:
     listen = join_address(arguments.host, arguments.port)
     with shared.service("gateway", arguments, listen) as service:
-        service.warn_if_exposed(arguments.api_key, API_KEY)
+        service.warn_if_exposed(arguments.api_key, API_KEY, arguments.enable_control_routes)
         _allow_many_connections()
         source = build(ModelSource, arguments)
         folder = source.model_folder(weights=False)
@@ -143,7 +144,14 @@ async def _serve(
     )
     # Under `serve`, wait for the grammar pods too. A lone gateway can serve without them.
     ready = pool.masks_available if service.supervised else lambda: True
-    app = create_app(frontend, config, ready=ready, load=pool.load, registry=service.registry)
+    app = create_app(
+        frontend,
+        config,
+        ready=ready,
+        load=pool.load,
+        control=pool.control,
+        registry=service.registry,
+    )
 
     async def announce() -> None:
         while not ready():

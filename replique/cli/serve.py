@@ -9,7 +9,7 @@ from argparse import Namespace
 from replique.cli.gateway import API_FLAGS, HTTP_FLAGS, POOL_FLAGS, served_names
 from replique.cli.grammar import POD_FLAGS
 from replique.cli.parser import Parser
-from replique.cli.service import DRAIN_TIMEOUT, LOG_FLAGS, RPC_SECRET
+from replique.cli.service import CONTROL_ROUTES, DRAIN_TIMEOUT, LOG_FLAGS, RPC_SECRET
 from replique.cli.supervisor import Supervisor
 from replique.cli.worker import STALL_TIMEOUT
 from replique.inference.config import PoolingFlags
@@ -37,7 +37,7 @@ _GRAMMAR_PODS = Flag(
 )
 FLAGS_BY_SERVICE = {
     "grammar": POD_FLAGS,
-    "worker": (*MODEL_FLAGS, *ENGINE_FLAGS, STALL_TIMEOUT),
+    "worker": (*MODEL_FLAGS, *ENGINE_FLAGS, STALL_TIMEOUT, CONTROL_ROUTES),
     "gateway": (*HTTP_FLAGS, *API_FLAGS, *POOL_FLAGS, *SOURCE_FLAGS),
 }
 

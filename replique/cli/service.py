@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from replique.core.vocabulary import TokenizerSource, Vocabulary
-from replique.errors import RepliqueError
+from replique.errors import RepliqueError, StartupError
 from replique.runtime.discovery import join_address, listen_on, split_address
 from replique.settings.flags import Flag, address, log_level, one_of, seconds
 
@@ -34,6 +34,12 @@ DRAIN_TIMEOUT = Flag(
 )
 RPC_SECRET = Flag(
     "--rpc-secret", "The secret that all services share.", variable="REPLIQUE_RPC_SECRET"
+)
+CONTROL_ROUTES = Flag(
+    "--enable-control-routes",
+    "Let callers update the weights, pause and sleep. Gateways and workers each need it.",
+    parse=None,
+    default=False,
 )
 RPC_CLIENT_FLAGS = (
     Flag("--rpc-tls-ca", "Call other services over TLS, trusting this PEM authority.", Path),
@@ -75,11 +81,16 @@ class Service:
             taken = serve_metrics(metrics_listen, self.registry)
             logger.info("serving metrics", extra={"address": taken})
 
-    def warn_if_exposed(self, protection: str | None, flag: Flag) -> None:
+    def warn_if_exposed(self, protection: str | None, flag: Flag, controlled: bool = False) -> None:
+        """With `controlled`, callers can change the service, so it does not start."""
         host = self.listener.getsockname()[0]
-        if not protection and not (host.startswith("127.") or host == "::1"):
-            advice = f"set {flag.name} or {flag.variable}"
-            logger.warning(f"{self.address} is open to anyone who can reach it; {advice}")
+        if protection or host.startswith("127.") or host == "::1":
+            return
+        problem = f"{self.address} is open to anyone who can reach it"
+        advice = f"set {flag.name} or {flag.variable}"
+        if controlled:
+            raise StartupError(f"{problem}, which {CONTROL_ROUTES.name} does not allow; {advice}.")
+        logger.warning(f"{problem}; {advice}")
 
     def release_port(self) -> str:
         """Close our socket and return its address, since gRPC must bind the port itself."""

@@ -43,7 +43,7 @@ def add_arguments(parser: Parser) -> None:
     parser.add_model()
     parser.add_flags("addresses", _ADDRESS_FLAGS)
     parser.add_flags("model", MODEL_FLAGS)
-    parser.add_flags("engine", (*ENGINE_FLAGS, STALL_TIMEOUT))
+    parser.add_flags("engine", (*ENGINE_FLAGS, STALL_TIMEOUT, shared.CONTROL_ROUTES))
     parser.add_flags(
         "process", (*shared.PROCESS_FLAGS, *shared.RPC_SERVER_FLAGS, *shared.RPC_CLIENT_FLAGS)
     )
@@ -53,7 +53,8 @@ def add_arguments(parser: Parser) -> None:
 def run(arguments: Namespace) -> int:
     use_build_caches(private=arguments.disable_disk_cache)
     with shared.service("worker", arguments, arguments.listen) as service:
-        service.warn_if_exposed(arguments.rpc_secret, shared.RPC_SECRET)
+        controlled = arguments.enable_control_routes
+        service.warn_if_exposed(arguments.rpc_secret, shared.RPC_SECRET, controlled)
         worker = _load(arguments, service)
         try:
             service.run(_serve(worker, service, arguments))
@@ -90,6 +91,7 @@ def _load(arguments: Namespace, service: shared.Service) -> "Worker":
 
 
 async def _serve(worker: "Worker", service: shared.Service, arguments: Namespace) -> None:
+    from replique.inference.controller import Controller
     from replique.inference.metrics import WorkerMetrics
     from replique.inference.server import WorkerServer
     from replique.proto.worker_commands import MAX_COMMANDS_BYTES
@@ -100,7 +102,8 @@ async def _serve(worker: "Worker", service: shared.Service, arguments: Namespace
         service.release_port(), service.security, service.announce_ready, MAX_COMMANDS_BYTES
     )
     tokenizer = "" if service.supervised else shared.tokenizer_digest(worker.tokenizer_source)
-    server = WorkerServer(worker, rpc, arguments.stall_timeout, tokenizer)
+    controller = Controller(worker) if arguments.enable_control_routes else None
+    server = WorkerServer(worker, rpc, arguments.stall_timeout, tokenizer, controller)
     await server.start()
     await server.wait_for(service.stopping)
     await server.drain(arguments.drain_timeout, service.forced)

@@ -14,7 +14,7 @@ LOCAL_MODEL_FLAGS = (
 SERVER_FLAGS = (
     *harmless(
         "--host= --port= --api-key= --served-model-name=* --allowed-origins=* --log-level= "
-        "--uvicorn-log-level= --watchdog-timeout= --max-queued-requests=",
+        "--uvicorn-log-level= --watchdog-timeout= --max-queued-requests= --enable-control-routes",
         "no server runs.",
     ),
     *harmless(

@@ -1,0 +1,101 @@
+"""Brings every worker to one `ControlState`.
+
+Workers report their states, and the newest is the one that all should have. So gateways need share
+nothing: any of them may make a change, and any may bring up a worker that has missed one.
+"""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable
+from dataclasses import replace
+
+from replique.core.control import ControlState
+from replique.errors import RepliqueError, RequestError, UnavailableError
+from replique.gateway.workers.fleet import Fleet
+from replique.gateway.workers.link import WorkerLink
+from replique.proto import worker_pb2 as messages
+from replique.proto.worker_conversions import control_to_message
+
+_RETRY_SECONDS = 10.0
+"""After a refusal. Each try may read a whole checkpoint."""
+
+logger = logging.getLogger(__name__)
+
+
+class FleetControl:
+    def __init__(self, fleet: Fleet) -> None:
+        self._fleet = fleet
+        self._lock = asyncio.Lock()
+        self._catching_up: set[WorkerLink] = set()
+
+    async def run(self) -> None:
+        """Bring up the workers that are behind, until cancelled."""
+        async with asyncio.TaskGroup() as tasks:
+            while True:
+                for link in set(self._fleet.behind()) - self._catching_up:
+                    self._catching_up.add(link)
+                    tasks.create_task(self._catch_up(link))
+                await self._fleet.wait_for_change(1)
+
+    async def state(self) -> ControlState:
+        """Asks the workers, since another gateway may just have changed it."""
+        links = self._links()
+        await asyncio.gather(*(link.read_status() for link in links), return_exceptions=True)
+        return self._fleet.target
+
+    async def change(self, transition: Callable[[ControlState], ControlState]) -> list[str]:
+        """Returns the addresses of the workers that are left behind. Raises if all are."""
+        async with self._lock:
+            current = await self.state()
+            # The clock keeps two gateways from giving one version to two states.
+            target = replace(transition(current), version=max(current.version + 1, time.time_ns()))
+            if target.weights_path and not target.weights_digest:
+                target = await self._update_one(target)
+            await self._on_all(messages.ControlRequest(state=control_to_message(target)))
+            if self._fleet.target.version > target.version:
+                raise UnavailableError("Another gateway made a change meanwhile; try again.")
+            return [link.address for link in self._fleet.behind()]
+
+    async def reset_cache(self) -> None:
+        await self._on_all(messages.ControlRequest(reset_cache=True))
+
+    def _links(self) -> list[WorkerLink]:
+        """Those that are up to date come first."""
+        if not (links := [*self._fleet.current(), *self._fleet.behind()]):
+            raise UnavailableError("no worker is ready; try again shortly")
+        return links
+
+    async def _update_one(self, target: ControlState) -> ControlState:
+        """One worker goes first. It refuses a bad checkpoint for all, or says what digest it has."""
+        request = messages.ControlRequest(state=control_to_message(target))
+        for link in self._links():
+            try:
+                await link.control(request)
+            except UnavailableError as error:
+                logger.warning("update failed", extra={"worker": link.address, "why": str(error)})
+            else:
+                return replace(target, weights_digest=link.status.control.weights_digest)
+        raise UnavailableError("Every worker was lost during the update; send it again.")
+
+    async def _on_all(self, request: messages.ControlRequest) -> None:
+        calls = (link.control(request) for link in self._links())
+        errors = await asyncio.gather(*calls, return_exceptions=True)
+        if None not in errors:
+            raise next(error for error in errors if error)
+
+    async def _catch_up(self, link: WorkerLink) -> None:
+        target = self._fleet.target
+        try:
+            await link.control(messages.ControlRequest(state=control_to_message(target)))
+        except RepliqueError as error:
+            logger.warning("worker is behind", extra={"worker": link.address, "why": str(error)})
+            if isinstance(error, RequestError):
+                link.hand_over()  # It may be paused, and could then never be resumed.
+            retry_at = time.monotonic() + _RETRY_SECONDS
+            while self._fleet.target is target and link.state == "serving":
+                if (remaining := retry_at - time.monotonic()) <= 0:
+                    break
+                await self._fleet.wait_for_change(remaining)
+        finally:
+            self._catching_up.remove(link)

@@ -1,0 +1,187 @@
+"""Who may call the control routes, and how gateways agree on the workers' state."""
+
+import asyncio
+from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import replace
+from types import SimpleNamespace
+
+import httpx
+import pytest
+from prometheus_client import CollectorRegistry
+
+from replique.cli import main
+from replique.errors import RequestError
+from replique.frontend import Frontend
+from replique.gateway.app import create_app
+from replique.gateway.config import GatewayConfig
+from replique.gateway.workers.config import PoolConfig
+from replique.gateway.workers.pool import WorkerPool
+from replique.runtime.rpc import Security
+from tests.support.scripted_worker import serving, until
+
+pytestmark = pytest.mark.anyio
+
+CHANGING = """/update_weights_from_disk /update_weights /pause /resume /sleep /wake_up /flush_cache
+/reset_prefix_cache /release_memory_occupation /resume_memory_occupation /release_kv_cache_memory"""
+
+
+def controlled(worker):
+    """Its fingerprint is the path that it last read."""
+
+    def apply(state):
+        if state.weights_path in worker.unreadable:
+            raise RequestError("model_path", "cannot be read")
+        if state.version > worker.info.control.version:
+            state = replace(state, weights_digest=state.weights_path)
+            fingerprint = state.weights_path or worker.info.fingerprint
+            worker.info = replace(worker.info, fingerprint=fingerprint, control=state)
+
+    worker.unreadable = set()
+    worker.server._controller = SimpleNamespace(apply=apply, reset_cache=lambda: None)
+    return worker
+
+
+@asynccontextmanager
+async def gateway(folder, workers, **settings):
+    addresses, patient = [each.address for each in workers], PoolConfig(2, 60, 60)
+    async with WorkerPool(addresses, Security(), CollectorRegistry(), patient) as pool:
+        fleet = pool._fleet
+        await until(lambda: len(fleet.current()) + len(fleet.behind()) == len(workers))
+        config = GatewayConfig(**{"enable_control_routes": True, **settings})
+        app = create_app(Frontend(folder, pool), config, control=pool.control)
+        transport = httpx.ASGITransport(app)
+        async with httpx.AsyncClient(transport=transport, base_url="http://test") as client:
+            yield client
+
+
+@pytest.fixture
+async def workers():
+    async with AsyncExitStack() as stack:
+        yield [controlled(await stack.enter_async_context(serving())) for _ in range(2)]
+
+
+async def test_the_routes_are_off_without_the_flag(tiny_model, workers):
+    async with gateway(tiny_model, workers, enable_control_routes=False) as client:
+        for route in CHANGING.split():
+            reply = await client.post(route, json={"model_path": "x"})
+            assert reply.status_code == 403
+            assert "--enable-control-routes" in reply.text
+        assert (await client.get("/is_paused")).json() == {"is_paused": False}
+    assert [worker.info.control.version for worker in workers] == [0, 0]
+
+
+async def test_a_worker_needs_the_flag_too(tiny_model):
+    async with serving() as worker, gateway(tiny_model, [worker]) as client:
+        reply = await client.post("/pause")
+        assert reply.status_code == 400
+        assert "without --enable-control-routes" in reply.text
+
+
+async def test_they_need_the_key_and_without_one_no_browser_may_call(tiny_model, workers):
+    page = {"origin": "http://page.test"}
+    async with gateway(tiny_model, workers) as client:
+        assert (await client.post("/pause", headers=page)).status_code == 403
+    async with gateway(tiny_model, workers, api_key="k") as client:
+        for route in CHANGING.split():
+            assert (await client.post(route)).status_code == 401
+        assert not workers[0].info.control.paused
+        await client.post("/pause", headers=page | {"x-api-key": "k"})
+        assert workers[0].info.control.paused
+
+
+@pytest.mark.parametrize(
+    ("command", "way_out"),
+    [("gateway", "--api-key"), ("worker", "--rpc-secret")],
+)
+def test_a_service_off_loopback_does_not_start_unprotected(command, way_out, capsys, monkeypatch):
+    listener = SimpleNamespace(getsockname=lambda: ("0.0.0.0", 1))
+    monkeypatch.setattr("replique.cli.service.listen_on", lambda _: listener)
+    monkeypatch.setattr("replique.runtime.observability.configure_logging", lambda *_: None)
+    assert main([command, "./none", "--enable-control-routes"]) == 1
+    assert f"does not allow; set {way_out}" in capsys.readouterr().err
+
+
+async def test_transfers_pickles_and_calls_by_name_are_refused(tiny_model, workers):
+    async with gateway(tiny_model, workers) as client:
+        for route, reason in {
+            "/init_weight_transfer_engine": "NCCL; save the weights",
+            "/update_weights": "NCCL; save the weights",
+            "/update_weights_from_tensor": "pickle",
+            "/collective_rpc": "by name",
+        }.items():
+            reply = await client.post(route, json={"update_info": {}})
+            assert reply.status_code == 400
+            assert f"{route} is not supported" in reply.text
+            assert reason in reply.text
+
+
+async def test_bad_fields_are_refused_by_name(tiny_model, workers):
+    update = "/update_weights_from_disk"
+    async with gateway(tiny_model, workers) as client:
+        for route, body, field in [
+            ("/pause?mode=freeze", None, "mode"),
+            ("/pause?clear_cache=maybe", None, "clear_cache"),
+            ("/sleep?level=3", None, "level"),
+            ("/wake_up?tags=all", None, "tags"),
+            ("/release_memory_occupation", {"tags": ["weights"] * 17}, "tags"),
+            (update, {}, "model_path"),
+            (update, {"model_path": "x" * 4097}, "model_path"),
+            (update, {"model_path": "x", "load_format": "pt"}, "load_format"),
+            (update, {"model_path": "x", "abort_all_requests": True}, "abort_all_requests"),
+        ]:
+            reply = await client.post(route, json=body)
+            assert (reply.status_code, reply.json()["error"]["param"]) == (400, field)
+        assert (await client.post(update, json={"model_path": "x" * 2**16})).status_code == 413
+    assert [worker.info.control.version for worker in workers] == [0, 0]
+
+
+async def test_one_gateway_builds_on_what_another_just_did(tiny_model, workers):
+    async with gateway(tiny_model, workers) as one, gateway(tiny_model, workers) as other:
+        await one.post("/pause?mode=keep")
+        await other.post("/update_weights_from_disk", json={"model_path": "new"})
+        assert (await one.get("/is_paused")).json() == {"is_paused": True}
+        await one.post("/resume")
+    states = {(each.info.control.paused, each.info.fingerprint) for each in workers}
+    assert states == {(False, "new")}
+
+
+async def test_a_new_gateway_brings_up_a_worker_that_missed_an_update(tiny_model, workers):
+    async with gateway(tiny_model, workers[:1]) as client:
+        await client.post("/update_weights_from_disk", json={"model_path": "new"})
+        await client.post("/sleep")
+    async with gateway(tiny_model, workers, enable_control_routes=False):
+        await until(lambda: workers[1].info == workers[0].info)
+    assert workers[1].info.control.asleep == {"weights", "kv_cache"}
+
+
+@pytest.mark.parametrize(
+    ("route", "body"),
+    [
+        (
+            "/v1/chat/completions",
+            {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 9},
+        ),
+        ("/v1/messages", {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 9}),
+        ("/v1/responses", {"input": "Hi", "max_output_tokens": 9}),
+        ("/generate", {"text": "Hi", "sampling_params": {"max_new_tokens": 9}}),
+    ],
+)
+async def test_requests_leave_a_worker_that_cannot_catch_up(tiny_model, workers, route, body):
+    for worker in workers:
+        worker.hold_at = 4
+    async with gateway(tiny_model, workers) as client:
+        old = (await client.get("/v1/models/m")).json()["system_fingerprint"]
+        asking = asyncio.create_task(client.post(route, json=body))
+        while "output_tokens_total 4" not in (await client.get("/metrics")).text:
+            await asyncio.sleep(0.005)
+        stuck, healthy = sorted(workers, key=lambda worker: not worker.live)
+        stuck.unreadable, healthy.hold_at = {"new"}, None
+        async with gateway(tiny_model, [healthy]) as other:
+            updated = await other.post("/update_weights_from_disk", json={"model_path": "new"})
+        reply = (await asking).json()
+    reply = reply.get("meta_info", reply)
+    assert reply["system_fingerprint"] is None
+    assert reply.get("choices", [reply])[0]["fingerprint_spans"] == [
+        {"start": 0, "end": 4, "system_fingerprint": old},
+        {"start": 4, "end": 9, "system_fingerprint": updated.json()["system_fingerprint"]},
+    ]
