@@ -12,7 +12,6 @@ from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import Lifespan
 
-from replique import __version__
 from replique.api.errors import StatusError
 from replique.api.responses_input import NOT_STORED
 from replique.api.routes import ROUTES, Api
@@ -22,6 +21,7 @@ from replique.gateway.config import GatewayConfig
 from replique.gateway.connection import error_response, json_response
 from replique.gateway.control import ControlRoutes
 from replique.gateway.endpoint import Endpoint
+from replique.gateway.information import InformationRoutes
 from replique.gateway.metrics import GatewayMetrics
 from replique.gateway.middleware import ApiKey, RequestIds
 from replique.gateway.workers.control import FleetControl
@@ -42,7 +42,9 @@ def create_app(
     registry: CollectorRegistry | None = None,
 ) -> Starlette:
     """/health answers 200 only while the frontend's stream has a worker and `ready` agrees."""
-    api = Api(frontend, config.model_names, config.report_cached_tokens)
+    api = Api(
+        frontend, config.model_names, config.report_cached_tokens, config.return_sampling_mask
+    )
     collected = registry or new_registry()
     endpoint = Endpoint(api, config, GatewayMetrics(collected, api.model_name(None), load))
 
@@ -59,9 +61,6 @@ def create_app(
     async def model(request: Request) -> Response:
         return json_response(api.model_card(api.model_name(request.path_params["name"])))
 
-    async def version(_: Request) -> Response:
-        return json_response({"version": __version__})
-
     async def metrics(_: Request) -> Response:
         return Response(generate_latest(collected), media_type=CONTENT_TYPE_LATEST)
 
@@ -74,8 +73,8 @@ def create_app(
         Route("/v1/models", models),
         Route("/v1/models/{name:path}", model),
         Route("/v1/responses/{rest:path}", stored_response, methods=["GET", "POST", "DELETE"]),
-        Route("/version", version),
         Route("/metrics", metrics),
+        *InformationRoutes(api, config, control.count_workers if control else lambda: 1).routes(),
         *ControlRoutes(control, frontend, config).routes(),
     ]
     return Starlette(

@@ -20,3 +20,5 @@ class GatewayConfig:
 
     report_cached_tokens: bool = False
     """Add prefix cache hits to `usage`. They vary between runs, which nothing else in it does."""
+    return_sampling_mask: bool = False
+    """Have /inference/v1/generate list the tokens that each token was drawn from."""

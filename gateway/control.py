@@ -1,4 +1,4 @@
-"""The routes by which a trainer changes the server, in vLLM's, SGLang's and prime-rl's spellings."""
+"""The routes by which a trainer changes the server, as vLLM, SGLang and prime-rl name them."""
 
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import replace
@@ -97,7 +97,7 @@ class ControlRoutes:
             self._route("/flush_cache", self._reset_cache, "GET", "POST"),
             Route("/is_paused", self._is_paused),
             Route("/is_sleeping", self._is_sleeping),
-            *(Route(path, _refuse, methods=["POST"]) for path in _REFUSED),
+            *(Route(path, _refuse, methods=["POST"], include_in_schema=False) for path in _REFUSED),
         ]
 
     def _route(self, path: str, handler: _Handler, *methods: str) -> Route:
@@ -154,9 +154,9 @@ class ControlRoutes:
             raise error.at("weight_dir") if error.field == "model_path" else error from None
 
     async def _pause(self, request: Request, _: Json) -> Json:
-        waits = _switch(request, "wait_for_inflight_requests", False)  # vLLM's older spelling.
+        waits = read_switch(request, "wait_for_inflight_requests", False)  # vLLM's older spelling.
         mode = request.query_params.get("mode", "wait" if waits else "abort")
-        clears = _switch(request, "clear_cache", True)
+        clears = read_switch(request, "clear_cache", True)
         outcome = await self._change(lambda state: state.pause(mode))
         if clears:
             await self._control.reset_cache()
@@ -209,7 +209,7 @@ def _refusal(path: str, reason: str) -> RequestError:
     return RequestError("", f"{path} is not supported: {reason}.")
 
 
-def _switch(request: Request, name: str, default: bool) -> bool:
+def read_switch(request: Request, name: str, default: bool) -> bool:
     value = request.query_params.get(name, str(default)).lower()
     if value not in ("true", "false", "1", "0"):
         raise RequestError(name, "must be true or false")

@@ -54,6 +54,7 @@ class SamplingKernels(Protocol):
         biases: NDArray[np.void],
         history: Tensor,
         masks: Tensor,
+        keep_scores: bool = False,
     ) -> Tensor:
         """One token (int32) for each of the `SAMPLING_ROW` records. `logits` may be overwritten.
 
@@ -64,7 +65,9 @@ class SamplingKernels(Protocol):
         Gumbel noise hashed from (seed, choice, position - prompt_length, token id). Ties go to the
         lower id. Even if logits are NaN, the token is one that the mask allows.
 
-        Last, each token is written to `history[slot, position]`.
+        Last, each token is written to `history[slot, position]`. With `keep_scores`, `logits`
+        must be contiguous, and is left with the scores that were drawn from, less their maximum,
+        and -inf for each token that was ruled out. A greedy row has no temperature or filter.
         """
         ...
 

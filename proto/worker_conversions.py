@@ -44,6 +44,8 @@ SHARED_OPTIONS = [name for name, (_, rule) in SAMPLING_FIELDS.items() if rule.ma
 _DETAILED = -1
 _POOLED_BYTES_PER_TOKEN = 256
 """About what a buffered token's event takes."""
+_ALTERNATIVE_BYTES = 128
+"""About the memory that one alternative takes."""
 _DEFAULTS = SamplingParams()
 _PROTO_FIELDS = frozenset(messages.Sampling.DESCRIPTOR.fields_by_name)
 _NUMBERS: dict[Any, type] = {float: float, int: int, int | None: int, bool: bool}
@@ -205,7 +207,7 @@ def info_from_message(status: messages.WorkerStatus) -> WorkerInfo:
 
 
 def control_to_message(state: ControlState) -> messages.ControlState:
-    return messages.ControlState(**asdict(state) | {"asleep": sorted(state.asleep)})
+    return messages.ControlState(**asdict(state))
 
 
 def control_from_message(message: messages.ControlState) -> ControlState:
@@ -226,7 +228,7 @@ def _sampling_to_message(sampling: SamplingParams) -> messages.Sampling:
         if name in _PROTO_FIELDS:
             fields[name] = value
         elif value != getattr(_DEFAULTS, name):
-            options[name] = value
+            options[name] = float(value)
     return messages.Sampling(**fields, options=options)
 
 
@@ -261,6 +263,7 @@ def _logprobs_to_message(entry: TokenLogprobs) -> messages.TokenLogprobs:
         top_token_ids=[token_id for token_id, _ in entry.top],
         top_logprobs=[logprob for _, logprob in entry.top],
         rank=entry.rank,
+        mask=entry.mask,
     )
 
 
@@ -271,6 +274,7 @@ def _logprobs_from_messages(entries: Iterable[messages.TokenLogprobs]) -> tuple[
             entry.logprob,
             alternatives(entry.top_token_ids[:], entry.top_logprobs[:]),
             entry.rank or None,
+            entry.mask,
         )
         for entry in entries
     )
@@ -306,7 +310,9 @@ def _error_from_message(message: messages.Error) -> RepliqueError:
 
 def event_weight(event: TokenEvent) -> int:
     """An event's size in tokens and alternatives, by which buffers are bounded."""
-    alternatives = sum(len(entry.top) for entry in event.logprobs) if event.logprobs else 0
+    alternatives = 0
+    for entry in event.logprobs:
+        alternatives += len(entry.top) + len(entry.mask) // _ALTERNATIVE_BYTES
     return (
         max(len(event.token_ids), 1) + alternatives + len(event.pooled) // _POOLED_BYTES_PER_TOKEN
     )

@@ -38,6 +38,9 @@ class FleetControl:
                     tasks.create_task(self._catch_up(link))
                 await self._fleet.wait_for_change(1)
 
+    def count_workers(self) -> int:
+        return len(self._fleet.current())
+
     async def state(self) -> ControlState:
         """Asks the workers, since another gateway may just have changed it."""
         links = self._links()
@@ -67,7 +70,7 @@ class FleetControl:
         return links
 
     async def _update_one(self, target: ControlState) -> ControlState:
-        """One worker goes first. It refuses a bad checkpoint for all, or says what digest it has."""
+        """One worker goes first. It refuses a bad checkpoint for all, or finds its digest."""
         request = messages.ControlRequest(state=control_to_message(target))
         for link in self._links():
             try:

@@ -1,5 +1,6 @@
 """Rank 0's side of a step: launch the forward pass, sample, and read the results back."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
@@ -9,6 +10,7 @@ import numpy as np
 from torch import Tensor
 
 from replique.core.request import TokenLogprobs
+from replique.core.sampling_mask import pack_mask
 from replique.inference import loop
 from replique.inference.execution.commands import Control
 from replique.inference.execution.device import Marker, download, upload
@@ -39,12 +41,16 @@ class Sampling:
     scores: list[Logprobs]
     """The logprobs of prompt tokens."""
     done: Marker
+    kept: Tensor | None = None
+    """For each row that reports its sampling mask, whether each token is in it."""
 
     def result(self) -> Sampled:
         self.masks.supply_all()
         self.done.wait()
         token_ids = [] if self.tokens is None else self.tokens.tolist()
         sampled = _by_sequence(self.plan, token_ids, _unpack(self.logprobs), _unpack(self.scores))
+        if self.kept is not None:
+            _add_masks(self.plan, sampled, self.kept)
         self.masks.settle(sampled)
         return sampled
 
@@ -71,12 +77,13 @@ class Runner:
     def sample(self, logits: Logits, masks: StepMasks) -> loop.Sampling:
         plan, outputs = logits
         tokens: Tensor | None = None
+        kept: Tensor | None = None
         logprobs: list[Logprobs] = []
         if outputs.logits is not None:
             pieces = [piece for piece in plan.pieces if piece.samples]
-            tokens, logprobs = self._sample(outputs.logits, pieces, masks)
+            tokens, logprobs, kept = self._sample(outputs.logits, pieces, masks)
         scores = [_download(block) for block in outputs.scores]
-        return Sampling(plan, masks, tokens, logprobs, scores, Marker(self._shard.device))
+        return Sampling(plan, masks, tokens, logprobs, scores, Marker(self._shard.device), kept)
 
     def control(self, command: Control, tensors: Mapping[str, Tensor] | None = None) -> str | None:
         """Run a command on every rank, or say why they refuse it. No step may be in flight."""
@@ -86,20 +93,42 @@ class Runner:
 
     def _sample(
         self, logits: Tensor, pieces: list[Piece], masks: StepMasks
-    ) -> tuple[Tensor, list[Logprobs]]:
+    ) -> tuple[Tensor, list[Logprobs], Tensor | None]:
         counts = [piece.request.sampling.logprobs for piece in pieces]
         if all(count is None for count in counts):
-            return download(self._sampler.sample(logits, pieces, masks)), []
-        wanted = [count is not None for count in counts]
-        wanted_rows = np.flatnonzero(np.repeat(wanted, [piece.samples for piece in pieces]))
-        (rows,) = upload(self._shard.device, wanted_rows.astype(np.int32))
-        raw = logits.index_select(0, rows)  # A copy, since sampling overwrites its input.
-        tokens = self._sampler.sample(logits, pieces, masks)
+            return download(self._sampler.sample(logits, pieces, masks)), [], None
+        rows = self._rows(pieces, [count is not None for count in counts])
+        reported = logits.index_select(0, rows)  # A copy, since sampling overwrites its input.
+        processed = [piece.request.sampling.processed_logprobs for piece in pieces]
+        tokens = self._sampler.sample(logits, pieces, masks, keep_scores=any(processed))
+        kept = self._take_scores(logits, pieces, reported) if any(processed) else None
         top_count = max(count or 0 for count in counts)
         logprobs = self._shard.kernels.sampling.logprobs(
-            raw, tokens.index_select(0, rows), top_count
+            reported, tokens.index_select(0, rows), top_count
         )
-        return download(tokens), [_download(logprobs)]
+        return download(tokens), [_download(logprobs)], kept
+
+    def _take_scores(self, scores: Tensor, pieces: list[Piece], reported: Tensor) -> Tensor | None:
+        """Replace the logits of the rows that want processed logprobs, and return their masks."""
+
+        def scores_of(chosen: list[bool]) -> Tensor:
+            return scores.index_select(0, self._rows(pieces, chosen))
+
+        params = [piece.request.sampling for piece in pieces]
+        reporting = [piece for piece in pieces if piece.request.sampling.logprobs is not None]
+        places = self._rows(
+            reporting, [each.request.sampling.processed_logprobs for each in reporting]
+        )
+        reported.index_copy_(
+            0, places.long(), scores_of([each.processed_logprobs for each in params])
+        )
+        masked = [each.sampling_mask for each in params]
+        return download(scores_of(masked) > -math.inf) if any(masked) else None
+
+    def _rows(self, pieces: list[Piece], chosen: list[bool]) -> Tensor:
+        """The sampled rows of the chosen pieces."""
+        rows = np.flatnonzero(np.repeat(chosen, [piece.samples for piece in pieces]))
+        return upload(self._shard.device, rows.astype(np.int32))[0]
 
 
 _Row = tuple[float, int, list[int], list[float]]
@@ -139,3 +168,11 @@ def _by_sequence(
             if (count := piece.request.sampling.logprobs) is not None:
                 sampled.logprobs[piece.number] = _take(tokens, logprobs, count)
     return sampled
+
+
+def _add_masks(plan: Plan, sampled: Sampled, kept: Tensor) -> None:
+    masks = map(pack_mask, kept.numpy())
+    for piece in plan.pieces:
+        if piece.samples and piece.request.sampling.sampling_mask:
+            entries = sampled.logprobs[piece.number]
+            entries[:] = [entry._replace(mask=next(masks)) for entry in entries]

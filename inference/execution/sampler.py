@@ -49,7 +49,9 @@ class Sampler:
         if sampling.min_tokens:
             self._early_biases[slot] = once(_records, sampling.logit_bias, admission.stop_ids)
 
-    def sample(self, logits: Tensor, pieces: list[Piece], masks: StepMasks) -> Tensor:
+    def sample(
+        self, logits: Tensor, pieces: list[Piece], masks: StepMasks, keep_scores: bool = False
+    ) -> Tensor:
         """A token for each row of `logits`, which has `piece.samples` rows for each piece."""
         slots: list[int] = []
         positions: list[int] = []
@@ -67,7 +69,7 @@ class Sampler:
         rows["position"], rows["mask_row"] = positions, masks.rows
         # The kernel takes a table of masks even when no row uses one.
         words = masks.fetch.words if masks.fetch else self._history
-        return self._kernels.sample(logits, rows, _join(biases), self._history, words)
+        return self._kernels.sample(logits, rows, _join(biases), self._history, words, keep_scores)
 
 
 def _records(biases: Mapping[int, float], banned: Iterable[int] = ()) -> bytes:

@@ -44,6 +44,7 @@ class Sampling(NamedTuple):
     mask_stride: int
     mask_words: int
     out: int
+    keep_scores: int
 
 
 def scratch_bytes(width: int) -> int:
@@ -160,12 +161,18 @@ def sample(jobs: Any, index: int, scratch: int) -> None:
             allowed = lanes_of(shorts(mask)[start // LANES] if start < covered else 0)
             values = where(allowed, values, -math.inf)
         store(scores, start, where(values > _LARGEST, _LARGEST, values))
-    highest = row_max(scores, width)
+    highest, kept_scores = row_max(scores, width), floats(job.logits + 4 * index * job.stride)
     if highest == -math.inf:
         ints(job.out)[index] = _first_allowed(mask, covered)
+        if job.keep_scores:
+            for token in range(width):
+                kept_scores[token] = 0.0 if token == ints(job.out)[index] else -math.inf
         return
     if row.temperature == 0:
         ints(job.out)[index] = find(scores, width, highest)
+        if job.keep_scores:
+            for token in range(width):
+                kept_scores[token] = floats(scores)[token] - highest
         return
 
     for start in range(0, width, LANES):
@@ -179,3 +186,8 @@ def sample(jobs: Any, index: int, scratch: int) -> None:
     if row.top_p < 1:
         cutoff = _cutoff(scores, weights, width, float(row.top_p * lane_sum(total)))
     ints(job.out)[index] = _gumbel_max(row, scores, weights, width, cutoff)
+    if job.keep_scores:
+        for token in range(width):
+            score = floats(scores)[token]
+            is_kept = score >= cutoff and floats(weights)[token] >= row.min_p
+            kept_scores[token] = score if is_kept else -math.inf

@@ -25,6 +25,7 @@ class CpuSampling(Part):
         biases: NDArray[np.void],
         history: Tensor,
         masks: Tensor,
+        keep_scores: bool = False,
     ) -> Tensor:
         rows = np.ascontiguousarray(rows, SAMPLING_ROW)
         biases = np.ascontiguousarray(biases, LOGIT_BIAS)
@@ -45,6 +46,7 @@ class CpuSampling(Part):
             *rows_of(masks, torch.int32),
             masks.shape[1],
             out.data_ptr(),
+            keep_scores,
         )
         self._run(sampler.sample, job, count, sampler.scratch_bytes(width))
         # Only now: the rows of a draft share a slot, and each reads the drafted tokens before it.

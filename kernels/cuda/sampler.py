@@ -213,6 +213,33 @@ def _draw(
         tl.atomic_max(state + DRAW, best, sem="relaxed")
 
 
+@triton.jit(do_not_specialize=[*STEPWISE, "out"])
+def _keep_scores(
+    logits: tl.tensor,
+    records: tl.tensor,
+    states: tl.tensor,
+    masks: tl.tensor,
+    mask_stride: tl.tensor,
+    mask_words: tl.tensor,
+    vocabulary: tl.tensor,
+    out: tl.tensor,
+    DEPENDENT: tl.constexpr,
+) -> None:
+    """What `_draw` chose among. `out` may be `logits`, since a program writes what it has read."""
+    await_inputs(DEPENDENT)
+    record = records + tl.program_id(0) * WORDS
+    state = states + tl.program_id(0) * STATE
+    ids, scores, allowed = _load_block(logits, record, masks, mask_stride, mask_words, vocabulary)
+    cutoff = tl.maximum(_top_k_cutoff(record, state, PASSES), _top_p_cutoff(record, state, PASSES))
+    tempered = _tempered(scores, record, state)
+    passed = (ordered(scores) >= cutoff) & (tl.exp(tempered) >= load_float(record + MIN_P))
+    greedy = load_float(record + TEMPERATURE) == 0.0
+    kept = tl.where(greedy, scores - ranked_value(tl.load(state + ROW_MAX)), tempered)
+    allowed &= (passed | greedy) & (kept > -1e30)  # A banned token's logit was made finite.
+    out += tl.program_id(0).to(tl.int64) * vocabulary
+    tl.store(out + ids, tl.where(allowed, kept, -float("inf")), ids < vocabulary)
+
+
 @triton.jit(do_not_specialize=["history", "history_stride"])
 def _commit(
     records: tl.tensor,
@@ -240,13 +267,14 @@ def sample(
     biases: NDArray[np.void],
     history: Tensor,
     masks: Tensor,
+    keep_scores: bool = False,
 ) -> Tensor:
     """Launches only the passes that some row needs. A row ignores those that it does not."""
     count, vocabulary = logits.shape
     tokens = launch.empty(count, dtype=torch.int32)
     if not count:
         return tokens
-    logits = aligned(logits)
+    given, logits = logits, aligned(logits)
     records = launch.upload(rows)
     states = torch.zeros(count, STATE.value, dtype=torch.int64, device=launch.device)
     additive = rows["frequency_penalty"].any() or rows["presence_penalty"].any()
@@ -266,5 +294,7 @@ def sample(
                 for level in range(PASSES.value):
                     launch(_radix_pass, grid, *shared, settled, level, by_probability, warps=2)
         launch(_draw, grid, *shared)
+    if keep_scores:
+        launch(_keep_scores, grid, *shared, given)
     launch(_commit, (count,), records, states, tokens, history, history.stride(0), warps=1)
     return tokens

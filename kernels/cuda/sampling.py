@@ -22,8 +22,9 @@ class CudaSampling(Part):
         biases: NDArray[np.void],
         history: Tensor,
         masks: Tensor,
+        keep_scores: bool = False,
     ) -> Tensor:
-        return sampler.sample(self._launch, logits, rows, biases, history, masks)
+        return sampler.sample(self._launch, logits, rows, biases, history, masks, keep_scores)
 
     def logprobs(self, logits: Tensor, token_ids: Tensor, count: int) -> Logprobs:
         return logprobs.logprobs(self._launch, logits, token_ids, count)
@@ -37,6 +38,7 @@ class CudaSampling(Part):
         self.fetch_masks(table, table[0], 0)
         for vocabulary in (32, 33):  # Aligned rows have binaries of their own.
             logits = inputs.arange(vocabulary).float()[None]
-            tokens = self.sample(logits, rows, biases, table, table)
-            likeliest = self.logprobs(logits, tokens, 1).top_ids[0]
+            raw = logits.clone()
+            tokens = self.sample(logits, rows, biases, table, table, keep_scores=True)
+            likeliest = self.logprobs(raw, tokens, 1).top_ids[0]
             yield Comparison("the sampler misses the likeliest token", likeliest, tokens)

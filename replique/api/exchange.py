@@ -26,6 +26,7 @@ class Context:
     model: str
     reply_id: str
     report_cached_tokens: bool
+    return_sampling_mask: bool = False
 
 
 class Events(NamedTuple):

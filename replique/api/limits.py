@@ -9,7 +9,7 @@ from replique.frontend import Completion, Delta
 from replique.frontend.frontend import Prompt
 
 MAX_LOGPROB_COUNT = 2**23
-"""Of the prompts, and again of the outputs. Alternatives count."""
+"""Of the prompts, and again of the outputs. Alternatives count, as do the tokens of masks."""
 MAX_REPEATED_BYTES = 64 * 2**20
 MAX_TOKENS_OF_TEXT = 2**22
 """Of all prompts together. Past 16 Mi characters, it is one for every four."""
@@ -53,7 +53,7 @@ def logprob_counter(completions: Sequence[Completion]) -> Callable[[Delta], None
     def add(delta: Delta) -> None:
         nonlocal count
         if delta.logprobs:
-            count += len(delta.logprobs) * ((completions[delta.choice].sampling.logprobs or 0) + 1)
+            count += completions[delta.choice].count_logprobs(delta.logprobs)
             if count > MAX_LOGPROB_COUNT:
                 raise _too_many_logprobs("too many", "outputs")
 

@@ -11,6 +11,7 @@ from replique.api.encoding import Json, built
 from replique.api.errors import StatusError
 from replique.api.exchange import Context, Exchange
 from replique.api.generate import GenerateExchange
+from replique.api.inference import InferenceExchange
 from replique.api.limits import check_logprob_count, logprob_counter
 from replique.api.messages import MessagesExchange, count_tokens
 from replique.api.pooling import (
@@ -38,6 +39,7 @@ ROUTES: dict[str, Callable[[Context, Json], Exchange | Json]] = {
     "/pooling": PoolingExchange,
     "/v1/embeddings": EmbeddingsExchange,
     "/encode": EncodeExchange,
+    "/inference/v1/generate": InferenceExchange,
     "/tokenize": tokenize,
     "/detokenize": detokenize,
     "/v1/tokenize": tokenize,
@@ -51,11 +53,12 @@ class Api:
         frontend: Frontend,
         model_names: tuple[str, ...] = (),
         report_cached_tokens: bool = False,
+        return_sampling_mask: bool = False,
     ) -> None:
         """With no `model_names`, a request may call the model anything."""
         self.frontend = frontend
         self._model_names = model_names
-        self._report_cached_tokens = report_cached_tokens
+        self._reports = report_cached_tokens, return_sampling_mask
 
     async def call(self, route: str, body: Json) -> Any:
         """The whole reply to a request, whatever its `stream` says. Raises `RepliqueError`."""
@@ -88,7 +91,7 @@ class Api:
         if not isinstance(body, dict):
             raise RequestError("", "The body must be a JSON object.")
         model = self.model_name(body.get("model"))
-        context = Context(self.frontend, model, secrets.token_hex(12), self._report_cached_tokens)
+        context = Context(self.frontend, model, secrets.token_hex(12), *self._reports)
         prepared = ROUTES[route](context, body)
         if isinstance(prepared, Exchange):
             check_logprob_count(prepared.completions)

@@ -14,6 +14,7 @@ from typing import Any
 from replique.cli import service as shared
 from replique.cli.parser import Parser
 from replique.core.vocabulary import TokenizerSource
+from replique.errors import StartupError
 from replique.gateway.config import GatewayConfig
 from replique.gateway.workers.config import PoolConfig
 from replique.runtime.discovery import join_address
@@ -65,6 +66,12 @@ API_FLAGS = (
         default=False,
         setting="report_cached_tokens",
     ),
+    Flag(
+        "--return-sampling-mask",
+        "Have /inference/v1/generate list the tokens that each token was drawn from.",
+        parse=None,
+        default=False,
+    ),
 )
 POOL_FLAGS = (
     Flag(
@@ -109,6 +116,7 @@ def add_arguments(parser: Parser) -> None:
 
 
 def run(arguments: Namespace) -> int:
+    check_flags(arguments)
     listen = join_address(arguments.host, arguments.port)
     with shared.service("gateway", arguments, listen) as service:
         service.warn_if_exposed(arguments.api_key, API_KEY, arguments.enable_control_routes)
@@ -117,6 +125,11 @@ def run(arguments: Namespace) -> int:
         folder = source.model_folder(weights=False)
         service.run(_serve(service, folder, TokenizerSource.of(source, folder), arguments))
     return 0
+
+
+def check_flags(arguments: Namespace) -> None:
+    if arguments.return_sampling_mask and arguments.logprobs_mode != "processed_logprobs":
+        raise StartupError("--return-sampling-mask needs --logprobs-mode processed_logprobs.")
 
 
 def served_names(arguments: Namespace) -> tuple[str, ...]:

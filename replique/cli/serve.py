@@ -6,7 +6,7 @@ import shlex
 import socket
 from argparse import Namespace
 
-from replique.cli.gateway import API_FLAGS, HTTP_FLAGS, POOL_FLAGS, served_names
+from replique.cli.gateway import API_FLAGS, HTTP_FLAGS, POOL_FLAGS, check_flags, served_names
 from replique.cli.grammar import POD_FLAGS
 from replique.cli.parser import Parser
 from replique.cli.service import CONTROL_ROUTES, DRAIN_TIMEOUT, LOG_FLAGS, RPC_SECRET
@@ -53,6 +53,7 @@ def add_arguments(parser: Parser) -> None:
 
 
 def run(arguments: Namespace) -> int:
+    check_flags(arguments)
     public = listen_on(join_address(arguments.host, arguments.port))
     arguments.port = public.getsockname()[1]
     # Any user of the machine can reach loopback, so the services always need a secret.

@@ -55,6 +55,10 @@ class SamplingParams:
     """The same for prompt tokens, from `prompt_logprobs_start` on."""
     prompt_logprobs_start: Annotated[int, Range(1, INT32_MAX)] = 1
     """At least 1, since nothing predicts the first token. Earlier pages may come from the cache."""
+    processed_logprobs: Annotated[bool, Range()] = False
+    """With `logprobs`: take them from the distribution that was sampled."""
+    sampling_mask: Annotated[bool, Range()] = False
+    """With `processed_logprobs`: report the tokens that the filters left."""
 
 
 SAMPLING_FIELDS = declarations(SamplingParams)
@@ -84,7 +88,7 @@ class GenerationRequest:
 
 
 class TokenLogprobs(NamedTuple):
-    """Raw log-probabilities at one position: before masks, penalties and temperature."""
+    """Log-probabilities at one position: by default, before masks, penalties and temperature."""
 
     token_id: int
     logprob: float
@@ -92,6 +96,8 @@ class TokenLogprobs(NamedTuple):
     """(token id, logprob), likeliest first; ties go to the lower id."""
     rank: int | None = None
     """The token's place in that order over the whole vocabulary, from 1. Set for prompt tokens."""
+    mask: bytes = b""
+    """The tokens that it was drawn from, if asked for. See sampling_mask.py."""
 
 
 @dataclass(slots=True)

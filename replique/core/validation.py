@@ -82,6 +82,10 @@ def check_entry_count(field: str, entries: Sized, rule: Range) -> None:
 
 
 def _check_sampling(sampling: SamplingParams, vocab_size: int) -> None:
+    if sampling.processed_logprobs and sampling.logprobs is None:
+        raise RequestError("processed_logprobs", "needs logprobs")
+    if sampling.sampling_mask and not sampling.processed_logprobs:
+        raise RequestError("sampling_mask", "needs processed_logprobs")
     for name, (_, rule) in SAMPLING_FIELDS.items():
         value = getattr(sampling, name)
         if value is None:

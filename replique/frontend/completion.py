@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Literal, NamedTuple, Self
 
 from replique.core.request import GenerationRequest, SamplingParams, TokenEvent, TokenLogprobs
+from replique.core.sampling_mask import mask_size
 from replique.core.shared import once
 from replique.errors import RequestError, UnavailableError
 from replique.frontend.options import Options
@@ -107,7 +108,12 @@ class Completion:
     @property
     def output_logprob_count(self) -> int:
         """The same for the output so far."""
-        return len(self.logprobs) * ((self.sampling.logprobs or 0) + 1)
+        return self.count_logprobs(self.logprobs)
+
+    def count_logprobs(self, entries: Sequence[TokenLogprobs]) -> int:
+        """Alternatives count, and so do the tokens of sampling masks."""
+        masked = sum(mask_size(each.mask) for each in entries) if self.sampling.sampling_mask else 0
+        return len(entries) * ((self.sampling.logprobs or 0) + 1) + masked
 
     def snapshot(self) -> Self:
         """The output so far, for another thread to read while this one grows."""

@@ -21,3 +21,5 @@ class FrontendConfig:
     """Sampling defaults that replace those."""
     default_chat_template_kwargs: dict[str, Any] | None = None
     """Template variables for the requests that do not set them."""
+    logprobs_mode: str = "raw_logprobs"
+    """With `processed_logprobs`, an output's are taken after penalties, temperature and filters."""

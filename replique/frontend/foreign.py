@@ -62,9 +62,10 @@ REFUSED = {
         "is not supported; logprobs come as a list for each token",
     ),
     **_each(
-        "return_sampling_mask return_flat_raw_sampling_mask return_entropy",
-        "is not returned; ask for the likeliest tokens' logprobs",
+        "return_sampling_mask return_flat_raw_sampling_mask",
+        "is not returned here; use /inference/v1/generate, with --return-sampling-mask",
     ),
+    "return_entropy": "is not returned; ask for the likeliest tokens' logprobs",
     **_each(
         "return_input_ids_in_sglext return_output_ids_in_sglext",
         "is not supported; use return_token_ids",

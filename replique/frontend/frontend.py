@@ -23,6 +23,7 @@ from replique.frontend.sampling import (
     overridden_defaults,
     random_seed,
     sampling_params,
+    with_processed_logprobs,
 )
 from replique.frontend.text_limits import (
     check_overlong_text,
@@ -65,6 +66,8 @@ class Frontend:
         config = config or FrontendConfig()
         self.stream = stream
         self.tokenizer = Tokenizer(folder) if tokenizer is None else tokenizer
+        self.logprobs_mode = config.logprobs_mode
+        self._processed = config.logprobs_mode == "processed_logprobs"
         self._draw_seed = draw_seed
         self._defaults = model_defaults(folder) if config.sampling_defaults else {}
         self._defaults |= overridden_defaults(config.override_generation_config or {})
@@ -95,7 +98,7 @@ class Frontend:
             str(config.template_date),
             reply,
             self._defaults,
-            *filter(None, [config.default_chat_template_kwargs]),
+            *filter(None, [config.default_chat_template_kwargs, self._processed]),
         )
 
     @property
@@ -229,6 +232,8 @@ class Frontend:
         model = self.stream.info()
         model.control.check_accepting()
         sampling, seed = sampling_params(options, logprob_options, self._defaults, self._draw_seed)
+        if self._processed:
+            sampling = with_processed_logprobs(sampling)
         return CompletionBuilder(self.tokenizer, model, options, sampling, seed, grammar, warnings)
 
 

@@ -43,6 +43,7 @@ class LogprobOptions:
     logprobs: int | None = None
     prompt_logprobs: int | None = None
     prompt_logprobs_start: int = 1
+    sampling_mask: bool = False
 
 
 def _drafts(value: Any) -> list[list[int]]:

@@ -74,6 +74,14 @@ def sampling_params(
     return sampling, seed
 
 
+def with_processed_logprobs(sampling: SamplingParams) -> SamplingParams:
+    """Without a filter there is no sampling mask, since it would be the whole vocabulary."""
+    filters = sampling.temperature > 0 and (sampling.top_k or sampling.top_p < 1 or sampling.min_p)
+    if sampling.sampling_mask and filters:
+        return replace(sampling, logprobs=sampling.logprobs or 0, processed_logprobs=True)
+    return replace(sampling, processed_logprobs=sampling.logprobs is not None, sampling_mask=False)
+
+
 def stages_with_optional_calls(
     request: GenerationRequest, model: WorkerInfo
 ) -> list[GenerationRequest]:

@@ -249,6 +249,12 @@ TEXT_FLAGS = (
         "Template variables, such as enable_thinking, for requests that do not set them.",
         json_object,
     ),
+    Flag(
+        "--logprobs-mode",
+        "raw_logprobs, or processed_logprobs for those after penalties, temperature and filters.",
+        one_of("raw_logprobs", "processed_logprobs"),
+        "raw_logprobs",
+    ),
 )
 
 LIMIT_FLAGS = tuple(

@@ -69,6 +69,7 @@ def test_routes_exist_or_answer_404(tiny_mesh):
     def status(route):
         return httpx.post(f"{tiny_mesh.url}{route}", json={}, timeout=120).status_code
 
-    assert 404 not in map(status, quoted(re.search(r"\| Routes \|.*", PAGE)[0]))
-    missing = quoted(re.search(r"control routes, such as\s.*", PAGE)[0])
-    assert set(map(status, [*missing, "/score", "/rerank"])) == {404}
+    assert 404 not in map(status, quoted(re.search(r"\| Routes \|.*\n.*", PAGE)[0]))
+    refused = quoted(re.search(r"over NCCL, such as\s.*", PAGE)[0])
+    assert set(map(status, refused)) == {400}
+    assert set(map(status, ["/score", "/rerank"])) == {404}

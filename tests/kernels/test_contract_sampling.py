@@ -226,3 +226,24 @@ def test_fetched_masks_are_the_wanted_rows_and_missing_ones_are_empty(kernels):
     masks, taken = kernels.sampling.fetch_masks(table, wanted, 0)
     assert taken.tolist() == wanted.tolist()
     assert masks.tolist() == [table[row].tolist() if row >= 0 else [0] * 601 for row in wanted]
+
+
+def check_kept_scores(kernels, batch):
+    kept = []
+    history = torch.tensor(batch.history, dtype=torch.int32, device=kernels.device)
+    arguments = batch.rows, sorted(batch.biases), history, batch.allowed
+    tokens = sample(kernels, batch.logits, *arguments, kept=kept)
+    assert tokens.tolist() == batch.sample(kernels).tolist()
+    for number, row in enumerate(batch.rows):
+        scores = torch.from_numpy(batch.scores(number))
+        expected = scores.log_softmax(0)
+        if row["temperature"]:
+            expected = torch.from_numpy(exact_probabilities(scores.numpy(), row)).log()
+        found = kept[number].double().log_softmax(0)
+        assert found.isfinite().equal(expected.isfinite())
+        assert found[tokens[number]].isfinite()
+        assert (found - expected)[expected.isfinite()].abs().max() < 1e-4
+
+
+def test_kept_scores_are_the_distribution_that_was_sampled(kernels):
+    check_kept_scores(kernels, Batch())

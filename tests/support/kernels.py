@@ -158,8 +158,11 @@ def sampling_rows(count, **fields):
     return rows
 
 
-def sample(kernels, logits, rows, biases=(), history=None, allowed=None):
-    """Tokens as a NumPy array. `allowed` is the mask table as booleans."""
+def sample(kernels, logits, rows, biases=(), history=None, allowed=None, kept=None):
+    """Tokens as a NumPy array. `allowed` is the mask table as booleans.
+
+    A list given as `kept` gets the scores that each row was drawn from.
+    """
     device = kernels.device
     if history is None:
         shape = (rows["slot"].max() + 1, rows["position"].max() + 1)
@@ -170,7 +173,14 @@ def sample(kernels, logits, rows, biases=(), history=None, allowed=None):
     masks = torch.from_numpy(np.packbits(padded, axis=1, bitorder="little").view(np.int32))
     logits = logits.to(device, copy=True).contiguous()
     tokens = kernels.sampling.sample(
-        logits, rows, np.array(list(biases), LOGIT_BIAS), history, masks.to(device)
+        logits,
+        rows,
+        np.array(list(biases), LOGIT_BIAS),
+        history,
+        masks.to(device),
+        kept is not None,
     )
+    if kept is not None:
+        kept += logits.cpu()
     assert tokens.dtype == torch.int32
     return tokens.cpu().numpy()

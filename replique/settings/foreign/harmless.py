@@ -174,6 +174,7 @@ HARMLESS_FLAGS = (
         "a model can always sleep, and keeps all its weights on the host meanwhile.",
     ),
     # The HTTP server, logs and metrics.
+    *harmless("--enable-scale-out", "/inference/v1/generate is always served."),
     *harmless(
         "--api-server-count|-asc= --renderer-num-workers= --disable-frontend-multiprocessing",
         "a gateway is one process; start more with `replique gateway`.",

@@ -83,7 +83,7 @@ UNSUPPORTED_FLAGS = (
     *unsupported("--base-gpu-id=0 --device-ids=*", "choose GPUs with CUDA_VISIBLE_DEVICES."),
     *unsupported(
         "--kv-transfer-config= --kv-events-config= --ec-transfer-config= --ec-events-config= "
-        "--ec-manager-config= --enable-scale-out --tokens-only",
+        "--ec-manager-config= --tokens-only",
         "each worker does its own prefill and keeps its own cache; put several behind "
         "`replique gateway`, which routes by prefix.",
     ),
@@ -113,9 +113,9 @@ UNSUPPORTED_FLAGS = (
         "--structured-outputs-config.enable_in_reasoning=false",
         "whitespace in JSON is always bounded, and reasoning is never constrained; drop it.",
     ),
-    *unsupported("--logprobs-mode=raw_logprobs", "logprobs are always raw; drop it."),
+    *unsupported("--return-sampling-mask", "only a gateway returns sampling masks; drop it."),
     *unsupported(
-        "--enable-return-routed-experts --return-sampling-mask --aux-output-config= "
+        "--enable-return-routed-experts --aux-output-config= "
         "--enable-per-request-metrics --per-request-spec-decode-metrics=none",
         "a reply holds tokens and logprobs, and /metrics has the totals; drop it.",
     ),

@@ -172,6 +172,11 @@ def test_filters_leave_only_what_they_should(kernels):
         assert odds[token] > 0
 
 
+def test_kept_scores(kernels):
+    options = {"temperature": [0.6, 0, 1.7], "top_k": [5, 5, 0], "min_p": [0, 0.2, 0.2]}
+    sampling_contract.check_kept_scores(kernels, sampling_contract.Batch(3, top_p=1, **options))
+
+
 def test_fetching_masks(kernels):
     sampling_contract.test_fetched_masks_are_the_wanted_rows_and_missing_ones_are_empty(kernels)
 

@@ -1,0 +1,117 @@
+"""TRL's own code for asynchronous GRPO, against a server started as its errors advise.
+
+TRL is installed without its dependencies, so the parts that talk to the server are run alone.
+"""
+
+import ast
+import logging
+import math
+import random
+import time
+from dataclasses import dataclass, field
+from importlib.metadata import distribution
+from types import SimpleNamespace
+
+import aiohttp
+import pytest
+import requests
+from packaging.version import Version
+
+from tests.support.mesh import LIGHT, serve
+
+FLAGS = (
+    "--enable-control-routes --logprobs-mode processed_logprobs --return-sampling-mask "
+    "--enable-scale-out --max-model-len 512"
+)
+PROMPT = [5, 6, 7, 8]
+
+
+def from_trl(path, *names):
+    """Classes, functions and methods of one of its files, unchanged."""
+    tree = ast.parse(distribution("trl").locate_file(f"trl/{path}").read_text())
+    found = {}
+    for node in ast.walk(tree):
+        if isinstance(node, ast.ClassDef | ast.FunctionDef | ast.AsyncFunctionDef):
+            found.setdefault(node.name, node)
+    scope = {"logger": logging.getLogger("trl"), "is_requests_available": lambda: True}
+    scope |= {
+        each.__name__: each for each in (dataclass, field, math, random, requests, time, Version)
+    }
+    exec(compile(ast.Module([found[name] for name in names], []), path, "exec"), scope)
+    return SimpleNamespace(**scope)
+
+
+@pytest.fixture(scope="module")
+def server(tiny_model):
+    with serve(tiny_model, *LIGHT, *FLAGS.split()) as service:
+        yield service
+
+
+def test_its_client_reads_the_settings_pauses_and_resumes(server):
+    client = from_trl("generation/async_vllm_client.py", "AsyncVLLMClient").AsyncVLLMClient(
+        server.url
+    )
+
+    def is_paused():
+        return requests.get(f"{server.url}/is_paused").json()["is_paused"]
+
+    client.wait_for_server_ready()
+    assert (client.get_dtype(), client.get_max_model_len()) == ("torch.bfloat16", 512)
+    assert (client.get_world_size(), client.get_server_info()["lora_config"]) == (1, None)
+    client.pause()
+    assert is_paused()
+    with pytest.raises(Exception, match=r"400.*NCCL.*update_weights_from_disk"):
+        client.start_weight_update()
+    client.resume()
+    assert not is_paused()
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("top_p", [1.0, 0.8])
+async def test_its_trainer_checks_the_server_and_parses_rollouts(server, top_p):
+    names = (
+        "TurnRecord _by_token_id _generate_top_logprobs _check_sampling_replay generate_one_turn"
+    )
+    trl = from_trl("trainer/async_grpo_trainer.py", *names.split())
+    sampling = {"temperature": 0.7, "top_p": top_p, "top_k": 0, "min_p": None}
+
+    async with aiohttp.ClientSession() as session:
+
+        async def post(route, payload, timeout):
+            async with session.post(server.url + route, json=payload) as reply:
+                assert reply.status == 200, await reply.text()
+                return await reply.json()
+
+        worker = SimpleNamespace(
+            config=SimpleNamespace(max_completion_length=9, vllm_server_timeout=60, **sampling),
+            session=session,
+            vllm_server_url=server.url,
+            sampling_replay=top_p < 1,
+            num_sampler_logprobs=128,
+            eos_token_ids=[2],
+            model_version=0,
+            _request_model=server.model,
+            _post=post,
+            _retry=lambda call, **_: call(),
+        )
+        await trl._check_sampling_replay(worker)
+        turn = await trl.generate_one_turn(worker, PROMPT)
+
+    assert worker.sampling_replay == (top_p < 1) == (turn.output_sampling_mask is not None)
+    tops = turn.output_sampler_logprobs
+    assert [top[token] for token, top in zip(turn.output_ids, tops, strict=True)] == (
+        turn.output_log_probs
+    )
+    for mask, top in zip(turn.output_sampling_mask or (), tops, strict=False):
+        assert sum(math.exp(top[token]) for token in mask) == pytest.approx(1, abs=1e-5)
+
+
+def test_the_other_information_routes_agree(server):
+    def get(route):
+        return requests.get(server.url + route).json()
+
+    fingerprint = get("/v1/models")["data"][0]["system_fingerprint"]
+    model = get("/get_model_info")
+    assert (model["model_path"], model["system_fingerprint"]) == (server.model, fingerprint)
+    assert model.items() <= get("/get_server_info").items()
+    assert "/collective_rpc" not in get("/openapi.json")["paths"]
