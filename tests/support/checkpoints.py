@@ -174,7 +174,7 @@ def write_files(folder, config, tensors, *, shards=1, tokenizer=True):
 
 
 def _write_safetensors(path, tensors):
-    codes = {"uint16": "BF16", "float16": "F16", "float32": "F32", "int32": "I32"}
+    codes = {"uint16": "BF16", "float16": "F16", "float32": "F32", "int32": "I32", "int8": "I8"}
     header, end = {"__metadata__": {"format": "pt"}}, 0
     for name, values in tensors.items():
         start, end = end, end + values.nbytes

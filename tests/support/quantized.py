@@ -1,4 +1,4 @@
-"""Tiny GPTQ and AWQ checkpoints, in each variant of the formats."""
+"""Tiny GPTQ, AWQ and compressed-tensors checkpoints, in each variant of the formats."""
 
 import json
 
@@ -52,6 +52,8 @@ def write_quantized_checkpoint(
         write_files(twin, {**config, "torch_dtype": "float32"}, exact, tokenizer=False)
     if method == "awq":
         declared = {"bits": bits, "group_size": group_size, "zero_point": True, "version": "gemm"}
+    elif method == "compressed-tensors":
+        declared = _compressed_config(checkpoint_format, settings, layers)
     else:
         declared = {**settings, "checkpoint_format": checkpoint_format}
     declared = {"quant_method": method, **declared, **(labels or {})}
@@ -62,6 +64,20 @@ def write_quantized_checkpoint(
     if separate_file:
         (folder / separate_file).write_text(json.dumps(declared))
     return folder
+
+
+def _compressed_config(layout, settings, layers):
+    def group(target, bits, group_size, sym, desc_act):
+        weights = {"type": "int", "num_bits": bits, "symmetric": sym, "group_size": group_size}
+        weights["strategy"] = "channel" if group_size == -1 else "group"
+        return {"targets": [target], "weights": weights | {"actorder": desc_act and "group"}}
+
+    groups = {end: group(f"re:.*{end}$", **settings | own) for end, own in layers.items() if own}
+    return {
+        "format": layout,
+        "config_groups": {"all": group("Linear", **settings), **groups},
+        "ignore": [f"re:.*{end}$" for end, own in layers.items() if own is None],
+    }
 
 
 def _quantize(values, method, checkpoint_format, bits, group_size, sym, desc_act, order_seed=0):
@@ -84,6 +100,17 @@ def _quantize(values, method, checkpoint_format, bits, group_size, sym, desc_act
     if method == "awq":
         qweight, qzeros = (_pack(each, bits, _AWQ_NIBBLES) for each in (codes, zeros))
         return {"qweight": qweight, "qzeros": qzeros, "scales": scales}, exact
+    if method == "compressed-tensors":
+        tensors = {"weight_scale": scales.T}
+        if checkpoint_format == "pack-quantized":
+            padded = np.pad(zeros, [(0, 0), (0, -outputs % (32 // bits))])
+            tensors["weight_packed"], zeros = _pack(codes.T, bits), _pack(padded, bits).T
+        else:
+            tensors["weight"], zeros = (
+                (x.T - 2 ** (bits - 1)).astype("i1") for x in (codes, zeros)
+            )
+        tensors |= {} if sym else {"weight_zero_point": zeros}
+        return tensors | ({"weight_g_idx": group_of.astype(np.int32)} if desc_act else {}), exact
     qzeros = _pack(zeros, bits)
     if checkpoint_format == "gptq":
         qzeros -= _pack(np.ones_like(zeros), bits)

@@ -7,6 +7,7 @@ from typing import Any
 from replique.errors import StartupError
 from replique.inference.models.files import TensorNames
 from replique.inference.models.formats.awq import Awq
+from replique.inference.models.formats.compressed import parse_compressed
 from replique.inference.models.formats.format import SUPPORTED, WeightFormat, setting
 from replique.inference.models.formats.fp8 import Fp8
 from replique.inference.models.formats.gptq import Gptq
@@ -17,13 +18,14 @@ _PARSERS: dict[str, Callable[[dict[str, Any], TensorNames], WeightFormat]] = {
     "awq": Awq.parse,
     "fp8": Fp8.parse,
     "fbgemm_fp8": Fp8.parse,
-    "compressed-tensors": Fp8.parse_compressed,
+    "compressed-tensors": parse_compressed,
 }
 # Other servers name a kernel where we need only the file format.
 _ALIASES = {
     "gptq": ("gptq", "gptq_marlin", "gptq_bitblas", "marlin", "moe_wna16"),
     "awq": ("awq", "awq_marlin", "marlin", "moe_wna16"),
     "fp8": ("fp8", "w8a8_fp8", "fbgemm_fp8", "compressed-tensors"),
+    "compressed-tensors": ("compressed-tensors", "w8a8_int8", "moe_wna16"),
 }
 
 

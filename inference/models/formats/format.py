@@ -11,7 +11,9 @@ from replique.inference.models.random_tensors import RandomTensors
 from replique.inference.models.weights import Linear
 from replique.kernels.linear import Weight
 
-SUPPORTED = "FP8, GPTQ at 4 or 8 bits and AWQ (gemm) at 4 bits work"
+SUPPORTED = (
+    "FP8, compressed-tensors in int4 or int8, GPTQ at 4 or 8 bits and AWQ (gemm) at 4 bits work"
+)
 
 
 @dataclass(frozen=True, slots=True)

@@ -8,12 +8,9 @@
 Despite the first name, every scale multiplies.
 """
 
-import logging
 import math
-import re
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import combinations
 from typing import Any, Literal
 
 import torch
@@ -22,11 +19,10 @@ from torch import Tensor
 from replique.errors import StartupError
 from replique.inference.models.files import Index, TensorFiles, TensorNames
 from replique.inference.models.formats.format import SUPPORTED, Reader, setting
+from replique.inference.models.formats.modules import Modules
 from replique.inference.models.random_tensors import RandomTensors
 from replique.inference.models.weights import Linear, Random
 from replique.kernels.linear import FP8_BLOCK, Fp8Weight
-
-logger = logging.getLogger(__name__)
 
 _HOST = torch.device("cpu")
 _RANDOM_CODES_DEVIATION = 128.0
@@ -37,9 +33,8 @@ class Fp8:
     strategy: Literal["block", "channel", "tensor"]
     activations: Literal["dynamic", "static", "unquantized"]
     ignored: tuple[str, ...] = ()
-    """Modules that were left in floats, with all below them. A name may be any part of a path."""
     ignored_patterns: tuple[str, ...] = ()
-    """The same as regexes."""
+    """The `Modules` that were left in floats."""
     method: str = "fp8"
 
     @classmethod
@@ -56,32 +51,21 @@ class Fp8:
             settings, "modules_to_not_convert", "ignored_layers", "ignore", default=()
         )
         activations: Any = scheme
-        return cls("block" if block else "tensor", activations, *_ignored(skipped, names))
+        ignored = Modules.parse(skipped, names)
+        return cls("block" if block else "tensor", activations, ignored.names, ignored.patterns)
 
     @classmethod
-    def parse_compressed(cls, settings: dict[str, Any], names: TensorNames) -> "Fp8":
+    def parse_compressed(cls, groups: list[dict[str, Any]], ignored: Modules) -> "Fp8":
         """The same in compressed-tensors' terms, where each group of layers has a scheme."""
-        groups = (settings.get("config_groups") or {}).values()
         schemes = {_compressed_scheme(group) for group in groups}
-        sparse = (settings.get("sparsity_config") or {}).get("format", "dense") != "dense"
-        if len(schemes) != 1 or sparse or settings.get("transform_config"):
+        if len(schemes) != 1:
             raise StartupError(
-                "compressed-tensors is supported with one FP8 scheme, and without sparsity or "
-                f"transforms; {SUPPORTED}."
+                f"compressed-tensors with several FP8 schemes is not supported; {SUPPORTED}."
             )
-        if settings.get("kv_cache_scheme"):
-            logger.warning(
-                "The checkpoint's KV cache scales are unused: the cache is not quantised."
-            )
-        return cls(*schemes.pop(), *_ignored(settings.get("ignore") or (), names))
+        return cls(*schemes.pop(), ignored.names, ignored.patterns)
 
     def covers(self, linear: Linear) -> bool:
-        # By lookup: a model with experts has 100,000 layers, and its config lists hundreds.
-        parts = linear.name.split(".")
-        runs = (".".join(parts[a:b]) for a, b in combinations(range(len(parts) + 1), 2))
-        return self._ignored_set.isdisjoint(runs) and not any(
-            pattern.match(linear.name) for pattern in self._ignored_regexes
-        )
+        return linear.name not in self._ignored
 
     def holds(self, files: TensorFiles, linear: Linear) -> bool:
         name, _, _ = linear.stored_in(files, slice(0, 0))
@@ -111,12 +95,8 @@ class Fp8:
         return self._weight(values.to(torch.float8_e4m3fn).view(torch.uint8), scales, rows)
 
     @cached_property
-    def _ignored_set(self) -> frozenset[str]:
-        return frozenset(self.ignored)
-
-    @cached_property
-    def _ignored_regexes(self) -> list[re.Pattern[str]]:
-        return [re.compile(each) for each in self.ignored_patterns]
+    def _ignored(self) -> Modules:
+        return Modules(self.ignored, self.ignored_patterns)
 
     def _as_stored(self, files: TensorFiles, weight: str, shape: tuple[int, ...]) -> "Fp8":
         """Without blocks, `quant_method: fp8` does not say whether each output has a scale."""
@@ -189,20 +169,3 @@ def _check_input_scale(files: TensorFiles, weight: str, shape: tuple[int, ...]) 
     name = next((each for each in names if each in files), names[0])
     if math.prod(files.shape(name)) != math.prod(shape[:-2]):
         files.check_shape(name, shape[:-2])
-
-
-def _ignored(modules: Any, names: TensorNames) -> tuple[tuple[str, ...], tuple[str, ...]]:
-    """Names and regexes, as layers spell them. A regex starts with `re:` or has a `*`."""
-    plain, patterns = set(), set()
-    for module in map(names.canonical, modules):
-        if not module.startswith("re:") and "*" not in module:
-            plain.add(module.strip("."))
-            continue
-        for stored, replacement in names.renamed:
-            module = module.replace(re.escape(stored), re.escape(replacement))
-        # A glob may start with a star, which a regex cannot.
-        pattern = (
-            module.removeprefix("re:") if module.startswith("re:") else f".*{module.lstrip('*')}"
-        )
-        patterns.add(re.compile(pattern).pattern)  # A bad one fails while the config is read.
-    return tuple(sorted(plain)), tuple(sorted(patterns))

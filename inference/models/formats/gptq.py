@@ -12,9 +12,9 @@ from replique.errors import StartupError
 from replique.inference.models.files import TensorNames
 from replique.inference.models.formats.format import SUPPORTED, Reader, setting
 from replique.inference.models.formats.integer import (
-    HOST,
     IntegerFormat,
     assemble,
+    input_order,
     read_common,
     unpack,
 )
@@ -43,7 +43,8 @@ class Gptq(IntegerFormat):
         zeros = self._zeros(reader, linear, bits, -(-inputs // group_size))
         name, shape = f"{linear.name}.qweight", (inputs * bits // 32, outputs)
         words = reader.files.read(name, shape, torch.int32, reader.device, (slice(None), rows))
-        codes, order = unpack(words.T, bits), self._order(reader, linear, group_size)
+        codes = unpack(words.T, bits)
+        order = input_order(reader, f"{linear.name}.g_idx", inputs, group_size, self.desc_act)
         if order is not None:
             codes = codes[:, order]
         return assemble(reader, linear, rows, codes, zeros, bits, group_size, order)
@@ -70,22 +71,3 @@ class Gptq(IntegerFormat):
             return stored
         # Writers subtract the ones from whole words, so a zero point of 0 borrows from the next.
         return unpack(words + (0x11111111 if bits == 4 else 0x01010101), bits)
-
-    def _order(self, reader: Reader, linear: Linear, group_size: int) -> Tensor | None:
-        """The inputs sorted by group, if `desc_act` scattered them."""
-        name, inputs = linear.name, linear.inputs
-        if group_size == inputs or not (self.desc_act or f"{name}.g_idx" in reader.files):
-            return None
-        group_of = reader.files.read(f"{name}.g_idx", (inputs,), torch.int64, HOST)
-        in_order = torch.arange(inputs) // group_size
-        if group_of.equal(in_order):
-            return None
-        groups, order = group_of.sort(stable=True)
-        if groups.equal(in_order):
-            return order.to(reader.device, torch.int32)
-        if not self.desc_act and not group_of.any():
-            return None  # Some exporters leave it unfilled when nothing needs it.
-        raise StartupError(
-            f"{name}.g_idx does not put {group_size} inputs in each group; "
-            "download or quantise the model again."
-        )

@@ -1,4 +1,4 @@
-"""What GPTQ and AWQ share: integer codes in int32 words, with a scale and zero point a group."""
+"""What the integer formats share: codes in int32 words, with a scale and zero point a group."""
 
 import math
 import zlib
@@ -95,12 +95,37 @@ def read_common(
         if setting(settings, extra):
             raise StartupError(f"{method} with {extra} is not supported; plain {SUPPORTED}.")
     group_size = setting(settings, "group_size", "q_group_size", default=-1)
+    check_group_size(group_size)
+    return int(bits), int(group_size)
+
+
+def check_group_size(group_size: int) -> None:
     if group_size != -1 and (group_size <= 0 or group_size % GROUP_MULTIPLE):
         raise StartupError(
             f"A quantization group size of {group_size} is not supported; "
             f"-1 and multiples of {GROUP_MULTIPLE} are."
         )
-    return int(bits), int(group_size)
+
+
+def input_order(
+    reader: Reader, name: str, inputs: int, group_size: int, reordered: bool
+) -> Tensor | None:
+    """The inputs sorted by group, if the tensor `name` scatters them, as it must if `reordered`."""
+    if group_size == inputs or not (reordered or name in reader.files):
+        return None
+    group_of = reader.files.read(name, (inputs,), torch.int64, HOST)
+    in_order = torch.arange(inputs) // group_size
+    if group_of.equal(in_order) or (group_of == -1).all():  # compressed-tensors starts from -1.
+        return None
+    groups, order = group_of.sort(stable=True)
+    if groups.equal(in_order):
+        return order.to(reader.device, torch.int32)
+    if not reordered and not group_of.any():
+        return None  # Some exporters leave it unfilled when nothing needs it.
+    raise StartupError(
+        f"{name} does not put {group_size} inputs in each group; "
+        "download or quantise the model again."
+    )
 
 
 def assemble(
@@ -120,8 +145,20 @@ def assemble(
     if zeros is None:
         zeros = torch.tensor(1 << bits - 1).expand(groups, outputs)
     zeros = zeros[:, rows].to(reader.device, torch.int16)
+    return in_whole_groups(linear, codes, scales, zeros, bits, group_size, order)
 
-    # The kernels take whole groups, so a short last group makes all of them smaller.
+
+def in_whole_groups(
+    linear: Linear,
+    codes: Tensor,
+    scales: Tensor,
+    zeros: Tensor,
+    bits: int,
+    group_size: int,
+    order: Tensor | None,
+) -> QuantizedWeight:
+    """From scales and zeros of [groups, outputs]. A short last group makes all of them smaller."""
+    inputs = linear.inputs
     whole = math.gcd(group_size, inputs)
     if whole != inputs and whole % GROUP_MULTIPLE:
         raise StartupError(

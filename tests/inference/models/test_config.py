@@ -49,7 +49,7 @@ def read(tmp_path):
         ({"quantization_config": {"quant_method": "hqq"}}, "hqq.*GPTQ at 4 or 8 bits and AWQ"),
         (
             {"quantization_config": {"quant_method": "compressed-tensors"}},
-            "compressed-tensors is supported with one FP8",
+            "compressed-tensors without a scheme",
         ),
         ({"quantization_config": {"load_in_4bit": True}}, "not supported.*GPTQ"),
         ({"quantization_config": {**GPTQ, "bits": 3}}, "3 bits.*4 or 8"),

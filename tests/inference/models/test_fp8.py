@@ -135,7 +135,6 @@ def compressed(**weights):
     [
         ({"quant_method": "fp8", "weight_block_size": [64, 64]}, r"blocks of \[64, 64\]"),
         ({"quant_method": "fp8", "fmt": "e5m2"}, "e5m2"),
-        (compressed(type="int", num_bits=4), "int4"),
         (compressed(num_bits=4), "float4"),
         (compressed(strategy="group"), "each group"),
         (compressed() | {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparsity"),
