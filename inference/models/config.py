@@ -11,12 +11,12 @@ from replique.errors import Setting, StartupError
 from replique.inference.config import PoolingFlags
 from replique.inference.models.families import find_family
 from replique.inference.models.files import TensorFiles, TensorNames
-from replique.inference.models.formats import read_quantization
+from replique.inference.models.formats import check_other_labels, read_quantization
 from replique.inference.models.overrides import apply_overrides
 from replique.inference.models.pooling import with_pooling_head
 from replique.inference.models.pooling_kind import pooling_kind
 from replique.inference.models.spec import ModelSpec
-from replique.runtime.hub import read_json, weight_files
+from replique.runtime.hub import other_format, read_json, weight_files
 
 _DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
 _AS_STORED = PoolingFlags()
@@ -33,7 +33,10 @@ def read_model_spec(
     path = folder / "config.json"
     stored = read_json(path)
     if not stored:
-        raise StartupError(f"{folder} has no config.json; give a model in transformers' format.")
+        others = other_format(each.name for each in folder.glob("*"))
+        raise StartupError(
+            f"{folder} has no config.json{others}; give a model in transformers' format."
+        )
     stored = apply_overrides(stored, overrides or {})
     kind, stem = pooling_kind(folder, stored, pooling)
     family = find_family(stored, stem)
@@ -45,11 +48,17 @@ def read_model_spec(
     from transformers import AutoConfig
 
     try:
+        check_other_labels(folder, stored)
         # Early versions of compressed-tensors wrote the second.
         declared = stored.pop("quantization_config", None) or stored.pop("compression_config", None)
         declared = (stored.get("text_config") or {}).pop("quantization_config", None) or declared
         scheme = read_quantization(folder, declared, quantization, family.tensor_names)
         config = AutoConfig.for_model(**stored)
+        if not scheme and isinstance(config.dtype, torch.dtype) and config.dtype.itemsize < 2:
+            raise StartupError(
+                f"Weights in {config.dtype} without a quantization_config are not supported; "
+                "use a copy that has one, or is in 16 bits."
+            )
         model = family.build(config)
         spec = ModelSpec(
             model.head,

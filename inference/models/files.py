@@ -13,7 +13,7 @@ from torch import Tensor
 
 from replique.errors import StartupError
 from replique.inference.models.hashing import FLOATS, StoredTensor, hash_blocks, hash_threads
-from replique.runtime.hub import weight_files
+from replique.runtime.hub import other_format, weight_files
 
 Index: TypeAlias = tuple[int | slice, ...]
 
@@ -94,8 +94,9 @@ class TensorFiles:
         self._mappings = _Mappings()
         paths = weight_files(folder)
         if not paths:
+            others = other_format(each.name for each in folder.glob("*"))
             raise StartupError(
-                f"{folder} has no safetensors weights; download or convert them, "
+                f"{folder} has no safetensors weights{others}; download or convert them, "
                 "or use the dummy load format for random ones."
             )
         for path in paths:

@@ -8,7 +8,7 @@ import json
 import logging
 import os
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -28,6 +28,7 @@ _TEXT_FILES = (
     "chat_template.json",
     "config_sentence_transformers.json",
     "generation_config.json",
+    "hf_quant_config.json",
     "modules.json",
     "quant_config.json",
     "quantize_config.json",
@@ -38,6 +39,14 @@ _TEXT_FILES = (
 )
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json")
 _TEXT_IN_FOLDERS = re.compile(r"additional_chat_templates/.*|\d+_Pooling/config\.json")
+_OTHER_FORMATS = {
+    r".*\.gguf": "GGUF",
+    r"adapter_model\..*": "a LoRA adapter",
+    r"consolidated.*\.safetensors": "Mistral's own format",
+    r"pytorch_model.*\.bin|.*\.pth?": "PyTorch's pickle format",
+    r".*\.onnx": "ONNX",
+    r"openvino_model\.xml": "OpenVINO",
+}
 
 
 class _Repo(NamedTuple):
@@ -64,7 +73,10 @@ def resolve_model(
         if model and path.is_dir():
             return path
         if path.is_file():
-            raise StartupError(f"{model} is a file; give the folder that holds {main_file}.")
+            raise StartupError(
+                f"{model} is a file{other_format([path.name])}; give the folder that holds "
+                f"{main_file}."
+            )
         if not _HUB_ID.fullmatch(model):
             raise StartupError(f"{model!r} is neither a folder nor a hub id such as owner/name.")
         snapshot = _cached_snapshot(repo, revision)
@@ -93,6 +105,15 @@ def weight_files(folder: Path) -> list[Path]:
     """The safetensors files of a checkpoint. Its index may name some that are gone."""
     present = [path.name for path in folder.glob("*.safetensors*")]
     return [folder / name for name in _weight_names(folder, present)]
+
+
+def other_format(files: Iterable[str]) -> str:
+    """For an error: what these files are, if it is a format that we do not read."""
+    names = list(files)
+    for pattern, kind in _OTHER_FORMATS.items():
+        if any(re.fullmatch(pattern, name) for name in names):
+            return f", and {kind} is not supported"
+    return ""
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -171,7 +192,10 @@ def _download(repo: _Repo, revision: str | None, weights: bool) -> Path:
     listing = HfApi().model_info(model, revision=revision, timeout=constants.HF_HUB_ETAG_TIMEOUT)
     names = [file.rfilename for file in listing.siblings or ()]
     if main_file not in names:
-        raise StartupError(f"{model} has no {main_file}; choose a model in transformers' format.")
+        raise StartupError(
+            f"{model} has no {main_file}{other_format(names)}; choose a model in transformers' "
+            "format."
+        )
     # Fetching by the revision's name records its commit in the cache, for later starts.
     folder = Path(hf_hub_download(model, main_file, revision=revision, cache_dir=cache_dir)).parent
     wanted = ["config.json", *_text_names(names)]  # It may name the tokenizer's class.
@@ -180,7 +204,9 @@ def _download(repo: _Repo, revision: str | None, weights: bool) -> Path:
             hf_hub_download(model, _WEIGHTS_INDEX, revision=folder.name, cache_dir=cache_dir)
         shards = _weight_names(folder, names)
         if not shards:
-            raise StartupError(f"{model} has no safetensors weights; choose a copy that has.")
+            raise StartupError(
+                f"{model} has no safetensors weights{other_format(names)}; choose another copy."
+            )
         wanted += shards
     snapshot_download(model, revision=folder.name, cache_dir=cache_dir, allow_patterns=wanted)
     return folder

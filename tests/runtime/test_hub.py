@@ -22,6 +22,13 @@ MODEL = "team/tiny"
 OLD, NEW = "a" * 40, "b" * 40
 SHARDS = {"model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors"}
 TEXT = {"config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json"}
+MLX = {"group_size": 64, "bits": 4}
+GPTQ = {"quant_method": "gptq", "bits": 4}
+NVFP4 = {
+    "quant_method": "compressed-tensors",
+    "format": "nvfp4-pack-quantized",
+    "config_groups": {"group_0": {"weights": {"type": "float", "num_bits": 4}}},
+}
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -220,6 +227,15 @@ def test_importing_is_light():
     [
         ({"model_type": "gpt2"}, {}, "gpt2"),
         ({"quantization_config": {"quant_method": "bitsandbytes"}}, {}, "bitsandbytes"),
+        ({"quantization_config": {"load_in_8bit": True}}, {}, "bitsandbytes"),
+        ({"quantization": MLX}, {}, "MLX"),
+        ({"quantization": MLX, "quantization_config": MLX}, {}, "MLX"),
+        ({"quantization_config": {"quant_algo": "NVFP4"}}, {}, "modelopt"),
+        ({"quantization_config": GPTQ | {"pack_dtype": "int16"}}, {}, "GPTQ packed in int16"),
+        ({"quantization_config": GPTQ | {"dynamic": {"+:.*mlp": {"bits": 2}}}}, {}, "mlp.* 2 bits"),
+        ({"quantization_config": NVFP4}, {}, "nvfp4-pack-quantized"),
+        ({"compression_config": NVFP4}, {}, "nvfp4-pack-quantized"),
+        ({"torch_dtype": "float8_e4m3fn"}, {}, "float8_e4m3fn without a quantization_config"),
         ({}, {"tp_size": 3}, "tensor-parallel size of 3"),
         ({}, {"max_model_len": 99_999}, "own context"),
     ],
@@ -232,3 +248,29 @@ def test_what_cannot_be_served_is_refused_before_any_weight_is_fetched(
     with pytest.raises(StartupError, match=cause):
         Engine(MODEL, device="cpu", **settings)
     assert [request for request in hub.requests if request.endswith(".safetensors")] == []
+
+
+def test_modelopt_is_refused_by_its_own_file_before_any_weight_is_fetched(hub):
+    (hub.folder / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "NVFP4"}}')
+    with pytest.raises(StartupError, match="ModelOpt NVFP4"):
+        Engine(MODEL, device="cpu")
+    assert [request for request in hub.requests if request.endswith(".safetensors")] == []
+
+
+@pytest.mark.parametrize("on_hub", [True, False])
+@pytest.mark.parametrize(
+    ("weights", "has_config", "kind"),
+    [
+        ("tiny-Q4_K_M.gguf", False, "GGUF"),
+        ("adapter_model.safetensors", False, "LoRA"),
+        ("consolidated.safetensors", True, "Mistral"),
+        ("pytorch_model.bin", True, "PyTorch"),
+    ],
+)
+def test_another_kind_of_file_is_named_and_not_fetched(hub, on_hub, weights, has_config, kind):
+    for pattern in ("*.safetensors*", "*.bin", *([] if has_config else ["config.json"])):
+        remove(hub, pattern)
+    (hub.folder / weights).write_text("weights")
+    with pytest.raises(StartupError, match=f"{kind}.* is not supported"):
+        Engine(MODEL if on_hub else str(hub.folder), device="cpu")
+    assert [request for request in hub.requests if request.endswith(weights)] == []

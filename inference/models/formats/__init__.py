@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from replique.errors import StartupError
 from replique.inference.models.files import TensorNames
@@ -20,6 +20,14 @@ _PARSERS: dict[str, Callable[[dict[str, Any], TensorNames], WeightFormat]] = {
     "fbgemm_fp8": Fp8.parse,
     "compressed-tensors": parse_compressed,
 }
+# For settings that name no method.
+_TELLING_KEYS = {
+    "load_in_4bit": "bitsandbytes",
+    "load_in_8bit": "bitsandbytes",
+    "quant_algo": "modelopt",
+    "w_bit": "awq",
+    "bits": "gptq",
+}
 # Other servers name a kernel where we need only the file format.
 _ALIASES = {
     "gptq": ("gptq", "gptq_marlin", "gptq_bitblas", "marlin", "moe_wna16"),
@@ -27,6 +35,17 @@ _ALIASES = {
     "fp8": ("fp8", "w8a8_fp8", "fbgemm_fp8", "compressed-tensors"),
     "compressed-tensors": ("compressed-tensors", "w8a8_int8", "moe_wna16"),
 }
+
+
+def check_other_labels(folder: Path, config: dict[str, Any]) -> None:
+    """Refuse the formats that say what they are outside `quantization_config`."""
+    declared = config.get("quantization_config") or {}
+    # MLX copies its settings there too, where they would pass for GPTQ's.
+    if isinstance(config.get("quantization"), dict) and "quant_method" not in declared:
+        _refuse("MLX")
+    modelopt = read_json(folder / "hf_quant_config.json").get("quantization") or {}
+    if not declared and modelopt.get("quant_algo"):  # Otherwise it describes only the KV cache.
+        _refuse(f"ModelOpt {modelopt['quant_algo']}")
 
 
 def read_quantization(
@@ -47,8 +66,12 @@ def read_quantization(
 
 
 def _parse(settings: dict[str, Any], names: TensorNames) -> WeightFormat:
-    guess = "awq" if "w_bit" in settings else "gptq" if "bits" in settings else "unnamed"
+    guess = next((method for key, method in _TELLING_KEYS.items() if key in settings), "unnamed")
     method = str(setting(settings, "quant_method", "method", default=guess)).lower()
     if method not in _PARSERS:
-        raise StartupError(f"The checkpoint's {method} quantization is not supported; {SUPPORTED}.")
+        _refuse(method)
     return _PARSERS[method](settings, names)
+
+
+def _refuse(method: str) -> NoReturn:
+    raise StartupError(f"The checkpoint's {method} quantization is not supported; {SUPPORTED}.")

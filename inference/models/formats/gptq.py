@@ -21,6 +21,9 @@ from replique.inference.models.formats.integer import (
 from replique.inference.models.weights import Linear
 from replique.kernels.linear import QuantizedWeight
 
+_LAYOUTS = ("gptq", "gptq_v2")
+_WIDTHS = (4, 8)
+
 
 class Gptq(IntegerFormat):
     @classmethod
@@ -28,9 +31,15 @@ class Gptq(IntegerFormat):
         layout = str(setting(settings, "checkpoint_format", "format") or "gptq").lower()
         if setting(settings, "is_marlin_format"):
             layout = "marlin"
+        word = str(setting(settings, "pack_dtype", default="int32")).removeprefix("torch.")
+        if word != "int32":
+            raise StartupError(f"GPTQ packed in {word} words is not supported; int32 is.")
+        for pattern, own in (settings.get("dynamic") or {}).items():
+            if own and not pattern.startswith("-:"):  # Those layers are left in floats.
+                read_common(settings | own, f"For {pattern}, GPTQ", layout, _LAYOUTS, _WIDTHS)
         return cls(
             "gptq",
-            *read_common(settings, "GPTQ", layout, ("gptq", "gptq_v2"), (4, 8)),
+            *read_common(settings, "GPTQ", layout, _LAYOUTS, _WIDTHS),
             symmetric=bool(setting(settings, "sym", default=not setting(settings, "zero_point"))),
             desc_act=bool(setting(settings, "desc_act")),
             zeros_minus_one=layout == "gptq",

@@ -51,7 +51,7 @@ def read(tmp_path):
             {"quantization_config": {"quant_method": "compressed-tensors"}},
             "compressed-tensors without a scheme",
         ),
-        ({"quantization_config": {"load_in_4bit": True}}, "not supported.*GPTQ"),
+        ({"quantization_config": {"load_in_4bit": True}}, "bitsandbytes.*not supported.*GPTQ"),
         ({"quantization_config": {**GPTQ, "bits": 3}}, "3 bits.*4 or 8"),
         ({"quantization_config": {**GPTQ, "checkpoint_format": "marlin"}}, "marlin format"),
         ({"quantization_config": {**GPTQ, "group_size": 16}}, "group size of 16"),

@@ -42,7 +42,13 @@ VARIANTS = {
     "short last group": {"group_size": 128, "intermediate_size": 320, "desc_act": True},
     "real and spurious biases": {"architecture": "qwen2", "spurious_biases": True},
     "quantised head": {"layers": {"lm_head": {}}, "vocab_size": 520},
-    "settings per layer": {"layers": {"down_proj": {"bits": 8, "group_size": 64}, "o_proj": None}},
+    "settings per layer": {
+        "layers": {"down_proj": {"bits": 8, "group_size": 64}, "o_proj": None},
+        "labels": {
+            "pack_dtype": "int32",
+            "dynamic": {"+:.*down_proj": {"bits": 8, "group_size": 64}, "-:.*o_proj": {}},
+        },
+    },
     "unlike parts": {"desc_act": True, "layers": {"k_proj": {"order_seed": 1}, "up_proj": None}},
     "quantize_config.json": {"separate_file": "quantize_config.json", "labels": UNNAMED},
     "experts": {"architecture": "mixtral", "desc_act": True, "layers": {"1.w2": {"order_seed": 1}}},
