@@ -1,4 +1,4 @@
-"""A recurrent state dies with its worker, and the next worker's prefill rebuilds the same one."""
+"""A state or a window dies with its worker, and the next worker's prefill rebuilds the same one."""
 
 import json
 
@@ -7,7 +7,7 @@ import pytest
 
 from benchmarks.shapes import write_shape
 from tests.support import gpu, mesh
-from tests.support.checkpoints import write_tokenizer
+from tests.support.checkpoints import write_checkpoint, write_tokenizer
 from tests.support.fp8 import quantize_checkpoint
 from tests.support.saved import save_qwen3_5
 
@@ -44,6 +44,12 @@ def check_failover(folder, tokens, *flags):
 def test_a_worker_killed_in_mid_stream_changes_no_bit(tmp_path):
     floats = save_qwen3_5(tmp_path / "floats", experts=True)
     check_failover(quantize_checkpoint(floats, tmp_path / "fp8"), 800, *mesh.LIGHT)
+
+
+@pytest.mark.slow
+def test_windows_are_rebuilt_in_a_cache_shorter_than_the_reply(tmp_path):
+    folder = write_checkpoint(tmp_path, "mistral", sliding_window=41)
+    check_failover(folder, 800, "--device", "cpu", "--kv-cache-tokens", 384, "--threads", 1)
 
 
 @pytest.mark.gpu
