@@ -100,7 +100,11 @@ class _ListExchange(_PooledExchange):
     def entry(self, values: NDArray[np.float32]) -> Json: ...
 
     def whole(self) -> Json:
-        results = (pooled_values(self._pooler, each) for each in self.completions)
+        data, fingerprint = [], shared_fingerprint(self.completions)
+        for index, completion in enumerate(self.completions):
+            data.append({"index": index, **self.entry(pooled_values(self._pooler, completion))})
+            if fingerprint is None:  # The weights were updated meanwhile.
+                data[-1]["system_fingerprint"] = completion.fingerprint
         tokens = sum(len(each.prompt_ids) for each in self.completions)
         usage: Json = {"prompt_tokens": tokens, "completion_tokens": 0, "total_tokens": tokens}
         if self._context.report_cached_tokens:
@@ -111,8 +115,8 @@ class _ListExchange(_PooledExchange):
             "object": "list",
             "created": self._created,
             "model": self._context.model,
-            "system_fingerprint": shared_fingerprint(self.completions),
-            "data": [{"index": index, **self.entry(each)} for index, each in enumerate(results)],
+            "system_fingerprint": fingerprint,
+            "data": data,
             "usage": usage,
             **self.warnings(),
         }
@@ -172,7 +176,8 @@ class EncodeExchange(_PooledExchange):
         self.completions = request.prepare_all(context.frontend, inputs, counter)
         self._check_reply_size(_field_of(inputs))
 
-    def whole(self) -> Json | list[Json]:
+    def whole(self) -> Any:
+        """A result, or a list of them."""
         results = [encode_result(self._pooler, each) for each in self.completions]
         return results if self._is_batch else results[0]
 

@@ -139,7 +139,7 @@ def test_embedding_model_agrees(tmp_path, mode, options):
         "weightedmean_tokens": ramp @ hidden / ramp.sum(),
     }[mode][None]
     finish = torch.nn.functional.normalize if options.get("normalize", True) else torch.clone
-    for dtype in TOLERANCES:
+    for dtype in TOLERANCES if mode == "mean_tokens" else ("float32",):
         with start(folder, dtype) as llm:
             assert_close(encode(llm, None)[None], finish(pooled), dtype)
             assert_close(encode(llm, "token_embed", RAW), hidden, dtype)

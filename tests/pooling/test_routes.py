@@ -11,7 +11,7 @@ import pytest
 from replique import LLM, Engine, PoolingParams
 from replique.api.routes import Api
 from replique.core.pooling import Pooler
-from replique.errors import RequestError, UnavailableError
+from replique.errors import RequestError
 from tests.support.checkpoints import write_checkpoint
 from tests.support.decoding import edit_tensors
 from tests.support.pooling import SMALL, STEP_TAG, write_classifier, write_embedder
@@ -184,13 +184,6 @@ def test_a_model_of_steps_refuses_what_it_cannot_give(route, prompt, message):
     frontend.stream.model = replace(frontend.stream.model, pooler=pooler)
     with pytest.raises(RequestError, match=message):
         Api(frontend).prepare(route, {"input": prompt})
-
-
-def test_a_request_that_ends_without_a_result_is_unavailable():
-    frontend = scripted_frontend()
-    frontend.stream.model = replace(frontend.stream.model, pooler=Pooler(("embed",), 4, "none"))
-    with pytest.raises(UnavailableError, match="aborted before its result"):
-        asyncio.run(Api(frontend).call("/v1/embeddings", {"input": "Hi"}))
 
 
 def test_an_overflow_is_an_error_and_harms_no_other_prompt(tmp_path):

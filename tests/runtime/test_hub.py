@@ -7,6 +7,7 @@ import subprocess
 import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 from urllib.parse import urlsplit
 
 import pytest
@@ -17,6 +18,7 @@ from replique.errors import StartupError
 from replique.runtime.hub import resolve_model, weight_files
 from replique.runtime.model_source import ModelSource
 from tests.support.checkpoints import write_checkpoint
+from tests.support.pooling import write_modules
 
 MODEL = "team/tiny"
 OLD, NEW = "a" * 40, "b" * 40
@@ -38,7 +40,8 @@ class Handler(BaseHTTPRequestHandler):
         route = path.removeprefix("/api/models").removeprefix(f"/{MODEL}")
         kind, revision, name = [*route.split("/", 3), "", "", ""][1:4]
         commit = {"": hub.main, "main": hub.main, OLD: OLD, NEW: NEW}.get(revision)
-        files = {file.name: file.read_bytes() for file in hub.folder.iterdir()}
+        paths = filter(Path.is_file, hub.folder.rglob("*"))
+        files = {str(each.relative_to(hub.folder)): each.read_bytes() for each in paths}
         if MODEL not in path:
             self.reply(404, {"X-Error-Code": "RepoNotFound"})
         elif commit is None:
@@ -106,6 +109,13 @@ def state(folder):
 def test_only_the_needed_files_are_fetched(hub):
     assert names(resolve_model(MODEL, weights=False)) == TEXT
     assert names(resolve_model(MODEL)) == TEXT | SHARDS | {"model.safetensors.index.json"}
+
+
+def test_an_embedding_models_pooling_comes_with_its_config(hub):
+    write_modules(hub.folder, "mean_tokens")
+    folder = resolve_model(MODEL, weights=False)
+    assert names(folder) == TEXT | {"modules.json", "1_Pooling"}
+    assert names(folder / "1_Pooling") == {"config.json"}
 
 
 def test_download_dir_takes_the_place_of_the_cache(hub, tmp_path):
