@@ -59,8 +59,10 @@ def test_layers_with_and_without_a_window_agree_with_transformers(mixed):
 @pytest.mark.parametrize("device", DEVICES)
 def test_bits_do_not_depend_on_conditions_with_unlike_heads_in_one_pool(unlike_heads, device):
     config = config_for(unlike_heads, device, load_format="dummy", max_model_len=512)
-    cramped = {"kv_cache_tokens": 448, "overlap": True}
-    exercised = check_invariance(replace(config, kv_cache_tokens=4096), [cramped], 3, 6, 400, 100)
+    variations = [{"kv_cache_tokens": 448, "overlap": True}]
+    if device == "cuda":  # Its pages are longer, so few prefixes last in the small pool.
+        variations.append({})
+    exercised = check_invariance(replace(config, kv_cache_tokens=4096), variations, 3, 6, 400, 100)
     disturbances = ("cached_tokens", "preemptions", "accepted_tokens", "late_masks")
     assert all(exercised[name] for name in disturbances), exercised
 
