@@ -81,7 +81,7 @@ class ControlRequest(_message.Message):
     def __init__(self, state: _Optional[_Union[ControlState, _Mapping]] = ..., reset_cache: _Optional[bool] = ...) -> None: ...
 
 class Pooler(_message.Message):
-    __slots__ = ("tasks", "width", "activation", "use_activation", "method", "dimensions", "pad_token_id", "step_tag_id", "labels")
+    __slots__ = ("tasks", "width", "activation", "use_activation", "method", "dimensions", "pad_token_id", "step_tag_id", "labels", "wraps_text")
     TASKS_FIELD_NUMBER: _ClassVar[int]
     WIDTH_FIELD_NUMBER: _ClassVar[int]
     ACTIVATION_FIELD_NUMBER: _ClassVar[int]
@@ -91,6 +91,7 @@ class Pooler(_message.Message):
     PAD_TOKEN_ID_FIELD_NUMBER: _ClassVar[int]
     STEP_TAG_ID_FIELD_NUMBER: _ClassVar[int]
     LABELS_FIELD_NUMBER: _ClassVar[int]
+    WRAPS_TEXT_FIELD_NUMBER: _ClassVar[int]
     tasks: _containers.RepeatedScalarFieldContainer[str]
     width: int
     activation: str
@@ -100,7 +101,8 @@ class Pooler(_message.Message):
     pad_token_id: int
     step_tag_id: int
     labels: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, tasks: _Optional[_Iterable[str]] = ..., width: _Optional[int] = ..., activation: _Optional[str] = ..., use_activation: _Optional[bool] = ..., method: _Optional[str] = ..., dimensions: _Optional[int] = ..., pad_token_id: _Optional[int] = ..., step_tag_id: _Optional[int] = ..., labels: _Optional[_Iterable[str]] = ...) -> None: ...
+    wraps_text: bool
+    def __init__(self, tasks: _Optional[_Iterable[str]] = ..., width: _Optional[int] = ..., activation: _Optional[str] = ..., use_activation: _Optional[bool] = ..., method: _Optional[str] = ..., dimensions: _Optional[int] = ..., pad_token_id: _Optional[int] = ..., step_tag_id: _Optional[int] = ..., labels: _Optional[_Iterable[str]] = ..., wraps_text: _Optional[bool] = ...) -> None: ...
 
 class Pooling(_message.Message):
     __slots__ = ("task", "use_activation", "dimensions")

@@ -31,12 +31,12 @@ def with_pooling_head(
     _check_is_plain_decoder(kind, config)
     saved, norm = read_pooling(folder), spec.head.norm
     if kind == "embedding":
-        normalizes = saved is None or saved.normalizes
-        head = PoolingHead(
-            norm, Pooler(("embed", "token_embed"), norm.width, "normalize", normalizes)
-        )
-        if saved and not chooses_method(pooler_config):
-            head = replace(head, pooler=replace(head.pooler, method=_method(saved.mode)))
+        pooler = Pooler(("embed", "token_embed"), norm.width, "normalize")
+        if saved:
+            pooler = replace(pooler, use_activation=saved.normalizes, wraps_text=saved.wraps_text)
+            if not chooses_method(pooler_config):
+                pooler = replace(pooler, method=_method(saved.mode))
+        head = PoolingHead(norm, pooler)
     else:
         head = _classifier(kind, config, norm)
     head = replace(head, pooler=apply_pooler_config(head.pooler, pooler_config, spec.vocab_size))

@@ -17,6 +17,8 @@ class SavedPooling(NamedTuple):
     mode: str
     """As sentence-transformers names it. Several are joined by `+`."""
     normalizes: bool
+    wraps_text: bool
+    """Newer versions save this for any model that has a chat template."""
 
 
 def read_modules(folder: Path) -> dict[str, str]:
@@ -43,10 +45,10 @@ def read_pooling(folder: Path) -> SavedPooling | None:
                 f"The module {name} in {folder / 'modules.json'} is not supported; use a model "
                 f"with no others than {', '.join(_MODULES)}."
             )
-    if read_json(folder / "sentence_bert_config.json").get("do_lower_case"):
+    settings = read_json(path := folder / "sentence_bert_config.json")
+    for name in filter(settings.get, ("do_lower_case", "processing_kwargs")):
         raise StartupError(
-            f"do_lower_case in {folder / 'sentence_bert_config.json'} is not supported; set it to "
-            "false, and send lower-case text."
+            f"{name} in {path} is not supported; remove it, and prepare each input as it says."
         )
     if "Pooling" not in modules:
         return None
@@ -59,7 +61,9 @@ def read_pooling(folder: Path) -> SavedPooling | None:
     mode = "+".join(map(str, modes)) if isinstance(modes, list) else str(modes)
     if config.get("include_prompt") is False and mode != "lasttoken":
         mode += " without the prompt"
-    return SavedPooling(mode, "Normalize" in modules)
+    return SavedPooling(
+        mode, "Normalize" in modules, "message" in (settings.get("modality_config") or ())
+    )
 
 
 def warn_of_default_prompt(folder: Path) -> None:

@@ -43,6 +43,8 @@ class Pooler:
     step_tag_id: int | None = None
     """If set, only this token gets a vector where each would."""
     labels: tuple[str, ...] = ()
+    wraps_text: bool = False
+    """Whether a text goes through the chat template, as a user's message."""
 
     @property
     def classifies(self) -> bool:

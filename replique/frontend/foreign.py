@@ -86,6 +86,7 @@ REFUSED_IN_POOLING = {
     "chat_template": "cannot be set by a request; start the server with --chat-template",
     "stream": "is not supported; a score or an embedding comes whole",
     "task": "is for /pooling",
+    **_each("documents reasoning_effort", "is not read here; set it in chat_template_kwargs"),
     **_each("lora_path lora_id lora_request", "adapters are not pooled; serve the merged model"),
     **_each("input_type prompt_name instruction", "adds no prompt; send it with the text"),
     **_each(

@@ -104,14 +104,16 @@ class PoolingOptions(Fields):
         count_tokens: Callable[[int], None] = lambda _: None,
     ) -> list[Completion]:
         """One for each input. `count_tokens` may refuse the rest, as in `Frontend.prepare`."""
-        check_pooling_params(params, pooler_of(frontend))
+        check_pooling_params(params, pooler := pooler_of(frontend))
         if not any(map(is_conversation, inputs.values())):
             for name in filter(vars(self).get, _CHAT_SETTINGS):
                 raise RequestError(name, "is for messages; drop it, or send some")
         options, completions = self._options(frontend, params), []
         for field, given in inputs.items():
-            if is_conversation(given):
-                completions += frontend.prepare_chat(self._chat(given, field), options, field=field)
+            wraps = pooler.wraps_text and isinstance(given, str)
+            if wraps or is_conversation(given):
+                chat = self._chat([{"role": "user", "content": given}] if wraps else given, field)
+                completions += frontend.prepare_chat(chat, options, field=field)
                 count_tokens(len(completions[-1].prompt_ids))
             else:
                 prompt: Any = given

@@ -1,5 +1,6 @@
 """The openai client against real services."""
 
+import json
 import random
 from concurrent.futures import ThreadPoolExecutor
 
@@ -22,6 +23,8 @@ TEXTS = ["A lamp stood in the hall.", "東京", "The rain came down. " * 40]
 @pytest.fixture(scope="module")
 def services(tmp_path_factory):
     folder = write_embedder(tmp_path_factory.mktemp("mesh"), "mean_tokens")
+    settings = {"modality_config": {"text": {}, "message": {}}}
+    (folder / "sentence_bert_config.json").write_text(json.dumps(settings))
     flags = ("--api-key", "key", "--failover-timeout", mesh.START_SECONDS)
     with (
         mesh.start_worker(folder, (), *mesh.LIGHT, wait=False) as worker,
@@ -50,6 +53,11 @@ def test_openai_client_gets_the_engines_bits(services):
         client.with_options(api_key="other").embeddings.create(model="", input="Hi")
     with pytest.raises(openai.BadRequestError, match="generates no text"):
         client.responses.create(model=gateway.model, input="Hi")
+
+
+def test_a_model_saved_for_messages_gets_its_text_as_one(services):
+    *_, client = services
+    assert embed(client, TEXTS[0]) == embed(client, [{"role": "user", "content": TEXTS[0]}])
 
 
 def test_worker_pools_for_a_grpc_caller(services):

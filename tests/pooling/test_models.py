@@ -191,6 +191,7 @@ def test_other_pooling_is_refused_by_name(tmp_path, modules, message):
         ("modules.json", {"type": "Pooling"}, "modules.json is not a list of modules"),
         ("1_Pooling/config.json", {}, "1_Pooling/config.json is missing"),
         ("sentence_bert_config.json", {"do_lower_case": True}, "do_lower_case"),
+        ("sentence_bert_config.json", {"processing_kwargs": {"text": 1}}, "processing_kwargs"),
     ],
 )
 def test_unusable_file_is_named(tmp_path, name, content, message):
