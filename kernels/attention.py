@@ -35,15 +35,24 @@ class AttentionSpec:
     """The last dimensions of each head, which carry no position."""
     gated: bool = False
     """Whether each query head is followed by a gate, whose sigmoid multiplies the head's output."""
+    sinks: bool = False
+    """Whether each query head has one more score in its softmax, with a value of zero."""
+    value_norm: bool = False
+    """Whether each value head is normalised too, with `head_norm`'s epsilon and no gains."""
+    shared: bool = False
+    """Whether later layers attend to these keys and values, with queries from `rotate`."""
 
     @property
     def rotary_dim(self) -> int:
         return self.shape.head_dim - self.unrotated
 
     @property
+    def query_width(self) -> int:
+        return (1 + self.gated) * self.shape.query_heads * self.shape.head_dim
+
+    @property
     def qkv_width(self) -> int:
-        query_width = self.shape.query_heads * self.shape.head_dim
-        return (1 + self.gated) * query_width + self.values_per_token
+        return self.query_width + self.values_per_token
 
     @property
     def values_per_token(self) -> int:
@@ -79,8 +88,24 @@ class AttentionKernels(Protocol):
         """
         ...
 
-    def attend(self, queries: Tensor, cache: KVCache, plan: AttentionPlan) -> Tensor:
-        """[rows, query_heads * head_dim], under the spec that the cache was attached for."""
+    def rotate(
+        self,
+        queries: Tensor,
+        rotary: Tensor,
+        cache: KVCache,
+        plan: AttentionPlan,
+        head_norm: Gains | None = None,
+    ) -> Tensor:
+        """The same for query heads alone, in a layer that shares another's cache."""
+        ...
+
+    def attend(
+        self, queries: Tensor, cache: KVCache, plan: AttentionPlan, sinks: Tensor | None = None
+    ) -> Tensor:
+        """[rows, query_heads * head_dim], under the spec that the cache was attached for.
+
+        `sinks` is fp32 [query_heads]. A sink is not scaled, and joins the softmax's total last.
+        """
         ...
 
     def gate(self, heads: Tensor, qkv: Tensor, spec: AttentionSpec) -> Tensor:

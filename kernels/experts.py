@@ -19,6 +19,8 @@ class Routing:
     """Whether the chosen experts' weights are scaled to sum to one."""
     shared: bool = False
     """Whether one more logit follows the experts'. Its sigmoid weighs a shared expert."""
+    scaled: bool = False
+    """Whether each expert has a scale, which multiplies its weight last of all."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,7 +38,9 @@ class ExpertKernels(Protocol):
         """Stack weights of `LinearKernels.pack`: gated ones for `up`, or fp32 ones for `down`."""
         ...
 
-    def route(self, logits: Tensor, routing: Routing) -> Routes: ...
+    def route(self, logits: Tensor, routing: Routing, scales: Tensor | None = None) -> Routes:
+        """`scales` is fp32 [experts]."""
+        ...
 
     def up(self, x: Operand, routes: Routes, weight: Packed) -> Tensor:
         """Each row times each of its experts: [rows * top_k, outputs]."""
@@ -47,7 +51,7 @@ class ExpertKernels(Protocol):
         x: Tensor,
         routes: Routes,
         weight: Packed,
-        residual: Tensor,
+        residual: Tensor | None,
         scale: float = 1.0,
         shared: Tensor | None = None,
     ) -> Tensor:

@@ -12,6 +12,9 @@ Operand: TypeAlias = Any
 """Rows to multiply: a tensor, or what `NormKernels.normalize` made for certain weights."""
 
 FP8_BLOCK = 128
+MXFP4_BLOCK = 32
+MXFP4_LARGEST_SCALE = 240
+"""The kernels add 14 to a scale's exponent, which must stay that of a finite fp32."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,14 +65,30 @@ class Fp8Weight:
         return self.scales.repeat_interleave(self.block_rows, 0)
 
 
-Weight: TypeAlias = DenseWeight | QuantizedWeight | Fp8Weight
+@dataclass(frozen=True, slots=True)
+class Mxfp4Weight:
+    """The same in E2M1: `weight[n, j] = codes[n, j] * 2 ** (scales[n, j // MXFP4_BLOCK] - 127)`."""
+
+    codes: Tensor
+    """uint8 [N, K], one code a byte until it is packed: a sign bit, two of exponent, and one."""
+    scales: Tensor
+    """uint8 [N, K / MXFP4_BLOCK]"""
+    bias: Tensor | None = None
+
+
+Weight: TypeAlias = DenseWeight | QuantizedWeight | Fp8Weight | Mxfp4Weight
 
 
 @dataclass(frozen=True, slots=True)
 class Activation:
-    """A gated linear unit: `function(gate) * up`."""
+    """A gated linear unit: `function(gate) * up`. GELU is its approximation by tanh.
 
-    function: Literal["silu"] = "silu"
+    "clamped" is gpt-oss's: `gate * sigmoid(1.702 * gate) * (up + 1)`, after `gate` is held below
+    `limit`, and `up` within it.
+    """
+
+    function: Literal["silu", "gelu", "clamped"] = "silu"
+    limit: float = 0.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -83,6 +102,10 @@ class Epilogue:
     """Whether a residual is added, after the scale."""
     float32: bool = False
     """Whether the result stays in fp32, as logits do."""
+    soft_cap: float = 0.0
+    """If not 0, the scaled sum x becomes `soft_cap * tanh(x / soft_cap)`. It takes no residual."""
+    gating: Activation | None = None
+    """With one, the residual is not added. It is this unit's `up`, and the scaled sum its gate."""
 
 
 class LinearKernels(Protocol):

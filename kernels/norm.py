@@ -14,6 +14,10 @@ class NormSpec:
     epsilon: float
     zero_centered: bool = False
     """Whether the checkpoint stores `gain - 1`."""
+    residual: bool = False
+    """Whether the norm is for `add`, and not for `normalize`."""
+    scaled: bool = False
+    """Whether `add` is given a scale."""
 
 
 class Gains(NamedTuple):
@@ -30,4 +34,8 @@ class NormKernels(Protocol):
 
         Given all the weights that will multiply it, the result is in the form that they take.
         """
+        ...
+
+    def add(self, residual: Tensor, x: Tensor, gains: Gains, scale: Tensor | None = None) -> Tensor:
+        """`(residual + normalize(x)) * scale`, rounded once. `scale` is fp32 [1]."""
         ...

@@ -34,6 +34,29 @@ class CpuAttention(Part):
         plan: StepPlan,
         head_norms: tuple[Gains, Gains] | None = None,
     ) -> Tensor:
+        count_rows(qkv, cache.spec.qkv_width)
+        return self._rotate(qkv, rotary, cache, plan, head_norms, plan.shape.kv_heads)
+
+    def rotate(
+        self,
+        queries: Tensor,
+        rotary: Tensor,
+        cache: LayerCache,
+        plan: StepPlan,
+        head_norm: Gains | None = None,
+    ) -> Tensor:
+        count_rows(queries, cache.spec.query_width)
+        return self._rotate(queries, rotary, cache, plan, head_norm and (head_norm, head_norm), 0)
+
+    def _rotate(
+        self,
+        qkv: Tensor,
+        rotary: Tensor,
+        cache: LayerCache,
+        plan: StepPlan,
+        head_norms: tuple[Gains, Gains] | None,
+        kv_heads: int,
+    ) -> Tensor:
         size = plan.shape.head_dim
         if count_rows(rotary, cache.spec.rotary_dim) < plan.context:
             raise IndexError(f"position {plan.context - 1} is past the rotary table")
@@ -42,7 +65,7 @@ class CpuAttention(Part):
             query_norm, key_norm = (address_of(each.values, self._dtype) for each in head_norms)
             epsilon, zero_centered = head_norms[0].spec.epsilon, head_norms[0].spec.zero_centered
         job = rows.Rotation(
-            *self._heads(qkv, cache, plan),
+            *self._heads(qkv, cache, plan, kv_heads),
             address_of(rotary, torch.float32),
             cache.spec.rotary_dim,
             plan.positions.data_ptr(),
@@ -53,15 +76,20 @@ class CpuAttention(Part):
             key_norm,
             epsilon,
             zero_centered,
+            cache.spec.value_norm,
         )
         self._run(rows.rotate_and_store, job, plan.rows, 4 * (size + LANES))
         return qkv
 
-    def attend(self, queries: Tensor, cache: LayerCache, plan: StepPlan) -> Tensor:
+    def attend(
+        self, queries: Tensor, cache: LayerCache, plan: StepPlan, sinks: Tensor | None = None
+    ) -> Tensor:
         shape = plan.shape
+        if sinks is not None and sinks.shape != (shape.query_heads,):
+            raise ValueError(f"sinks of {sinks.shape} do not fit {shape}")
         out = torch.empty(plan.rows, shape.query_heads * shape.head_dim, dtype=self._dtype)
         job = paged_attention.Attention(
-            *self._heads(queries, cache, plan),
+            *self._heads(queries, cache, plan, shape.kv_heads),
             plan.spans.data_ptr(),
             plan.page_table.data_ptr(),
             plan.page_stride,
@@ -70,6 +98,8 @@ class CpuAttention(Part):
             cache.spec.scale,
             min(cache.spec.window or plan.context, plan.context),
             out.data_ptr(),
+            queries.shape[1] // shape.head_dim,
+            0 if sinks is None else address_of(sinks, torch.float32),
         )
         scratch_bytes = paged_attention.scratch_bytes(shape.head_dim, plan.context)
         self._run(paged_attention.attend, job, plan.span_count * shape.kv_heads, scratch_bytes)
@@ -85,14 +115,14 @@ class CpuAttention(Part):
         return heads
 
     def _heads(
-        self, qkv: Tensor, cache: LayerCache, plan: StepPlan
+        self, qkv: Tensor, cache: LayerCache, plan: StepPlan, kv_heads: int
     ) -> tuple[int, int, int, int, int, int, int]:
         """The fields that rotation and attention jobs start with."""
-        shape = plan.shape
-        if qkv.shape != (plan.rows, cache.spec.qkv_width):
+        shape, (count, width) = plan.shape, qkv.shape
+        if count != plan.rows or (width not in (cache.spec.qkv_width, cache.spec.query_width)):
             raise ValueError(f"qkv of {qkv.shape} is not {plan.rows} rows of {shape}")
         if plan.pages_needed > len(cache.keys) or cache.spec.shape != shape:
             raise IndexError(f"the cache has no page {plan.pages_needed - 1} of {shape}")
         address = address_of(qkv, self._dtype)
-        heads = shape.query_heads, shape.kv_heads, shape.head_dim
+        heads = shape.query_heads, kv_heads, shape.head_dim
         return address, self._kind, *heads, 1 + cache.spec.gated, cache.keys.stride(0)

@@ -21,8 +21,10 @@ class CpuExperts(Part):
     def pack(self, experts: Sequence[PackedWeight], routing: Routing) -> PackedWeight:
         return weights.pack_experts(experts)
 
-    def route(self, logits: Tensor, routing: Routing) -> Routes:
+    def route(self, logits: Tensor, routing: Routing, scales: Tensor | None = None) -> Routes:
         count, top_k = count_rows(logits, routing.experts + routing.shared), routing.top_k
+        if scales is not None and scales.shape != (routing.experts,):
+            raise ValueError(f"scales of {scales.shape} do not fit {routing.experts} experts")
         routes = Routes(
             torch.empty(count, top_k, dtype=torch.int32),
             torch.empty(count, top_k + routing.shared, dtype=torch.float32),
@@ -35,6 +37,7 @@ class CpuExperts(Part):
             routes.experts.data_ptr(),
             routes.weights.data_ptr(),
             shared=routing.shared,
+            scales=0 if scales is None else address_of(scales, torch.float32),
         )
         self._run(ranking.rank, job, count)
         return routes
@@ -47,7 +50,7 @@ class CpuExperts(Part):
         x: Tensor,
         routes: Routes,
         weight: PackedWeight,
-        residual: Tensor,
+        residual: Tensor | None,
         scale: float = 1.0,
         shared: Tensor | None = None,
     ) -> Tensor:
@@ -69,7 +72,7 @@ class CpuExperts(Part):
             weight.outputs,
             scale,
             self._kind,
-            *residual_rows(residual, out, self._dtype),
+            *((0, 0) if residual is None else residual_rows(residual, out, self._dtype)),
             out.data_ptr(),
             0 if shared is None else address_of(shared, torch.float32),
         )
@@ -85,6 +88,7 @@ class CpuExperts(Part):
         if count_rows(x, weight.inputs) * per_row != len(picks):
             raise ValueError(f"{len(x)} rows do not fit experts of {experts.shape}")
         out = torch.empty(len(picks), weight.outputs, dtype=dtype)
+        activation, limit, _ = weight.ending
         job = Product(
             x=address_of(x, self._dtype),
             kind=self._kind,
@@ -96,6 +100,8 @@ class CpuExperts(Part):
             out=out.data_ptr(),
             out_kind=KINDS[dtype],
             out_stride=weight.outputs,
+            activation=activation,
+            limit=limit,
             blocks=blocks.ctypes.data,
             picks=picks.ctypes.data,
             picks_per_row=per_row,

@@ -44,6 +44,7 @@ class CpuLinear(Part):
                 weight.epilogue.scale,
                 added and added + skipped,
                 stride,
+                *weight.ending,
             )
             parts = -(-count // BLOCK) * -(-segment.outputs // PANEL)
             self._run(matmul.multiply, job, parts, matmul.scratch_bytes(job))

@@ -6,7 +6,8 @@ activation, scale and residual. Threads share the panels of one block of rows af
 
 from typing import Any, NamedTuple
 
-from replique.kernels.cpu.functions import exp, round_up, widen
+from replique.kernels.cpu.activations import NO_ACTIVATION, activate, soft_cap
+from replique.kernels.cpu.functions import round_up, widen
 from replique.kernels.cpu.native import floats, helper, ints, longs, task
 from replique.kernels.cpu.panels import PANEL, STRIP, TILE, multiply_panel, tile_height
 from replique.kernels.cpu.vectors import FLOAT32, LANES, fma, load, load_as, splat, store, store_as
@@ -35,6 +36,10 @@ class Product(NamedTuple):
     scale: float = 1.0
     residual: int = 0
     residual_stride: int = 0
+    activation: int = NO_ACTIVATION
+    """Its `up` is the second matrix's sum, or else the residual."""
+    limit: float = 0.0
+    soft_cap: float = 0.0
     blocks: int = 0
     """With experts, int32 [blocks, 3]: an expert, and the start and length of a run of `picks`."""
     picks: int = 0
@@ -86,14 +91,19 @@ def _finish(
             value = load(sums, row * PANEL + lane)
             if gate.bias:
                 value += load(gate.bias, column)
+            other = splat(0.0)
             if job.matrices == 2:
-                factor = load(sums + _SUM_BYTES, row * PANEL + lane)
+                other = load(sums + _SUM_BYTES, row * PANEL + lane)
                 if up.bias:
-                    factor += load(up.bias, column)
-                value = value / (1.0 + exp(0.0 - value)) * factor
-            if job.residual:
-                place = target * job.residual_stride + column
-                value = fma(value, job.scale, load_as(job.kind, job.residual, place, left))
+                    other += load(up.bias, column)
+            elif job.residual:
+                other = load_as(job.kind, job.residual, target * job.residual_stride + column, left)
+            if job.activation != NO_ACTIVATION:
+                value = activate(job.activation, job.limit, value * job.scale, other)
+            elif job.residual:
+                value = fma(value, job.scale, other)
+            elif job.soft_cap:
+                value = soft_cap(value * job.scale, job.soft_cap)
             else:
                 value *= job.scale
             store_as(job.out_kind, job.out, target * job.out_stride + column, left, value)
@@ -148,6 +158,7 @@ class Mixture(NamedTuple):
     scale: float
     kind: int
     residual: int
+    """Or 0."""
     residual_stride: int
     out: int
     shared: int
@@ -168,5 +179,7 @@ def mix(jobs: Any, row: int, scratch: int) -> None:
         if job.shared:
             product = load_as(FLOAT32, job.shared, row * job.width + column, left)
             total = fma(product, weights[job.top_k], total)
-        residual = load_as(job.kind, job.residual, row * job.residual_stride + column, left)
+        residual = splat(0.0)
+        if job.residual:
+            residual = load_as(job.kind, job.residual, row * job.residual_stride + column, left)
         store_as(job.kind, job.out, row * job.width + column, left, fma(total, job.scale, residual))

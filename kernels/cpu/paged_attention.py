@@ -2,7 +2,8 @@
 
 A score is one sum over the head's dimensions, and an output one sum over positions, both ascending.
 Between them, the softmax sees all of a query's scores at once: lane i adds up the positions that
-are i modulo 16. Queries that share a KV head go through in tiles, which only saves loads.
+are i modulo 16, and a sink is added to their total. Queries that share a KV head go through in
+tiles, which only saves loads.
 """
 
 import math
@@ -57,6 +58,10 @@ class Attention(NamedTuple):
     window: int
     """Never 0: the whole context is a window too."""
     out: int
+    row_heads: int
+    """Heads from one row of `qkv` to the next."""
+    sinks: int
+    """fp32 [query_heads], or 0."""
 
 
 class _KeyRange(NamedTuple):
@@ -98,8 +103,11 @@ def _score(job: Attention, visible: _KeyRange, zeros: Tile) -> None:
 
 
 @helper
-def _softmax(scores: int, count: int, start: int, stop: int, scale: float) -> float:
-    """Turn scores from `start` to `stop` into weights and the rest into -1. Returns their sum."""
+def _softmax(scores: int, count: int, start: int, stop: int, scale: float, sink: int) -> float:
+    """Turn scores from `start` to `stop` into weights and the rest into -1. Returns their sum.
+
+    `sink` is the address of one more score, or 0. It has a weight, but no part in the maximum.
+    """
     lane_maxima = splat(-math.inf)
     for index in range(0, count, LANES):
         values = load(scores, _TALL * index) * scale
@@ -117,7 +125,10 @@ def _softmax(scores: int, count: int, start: int, stop: int, scale: float) -> fl
         else:
             total += weights
         store(scores, _TALL * index, weights)
-    return lane_sum(total)
+    row_sum = lane_sum(total)
+    if sink:
+        row_sum += lane_max(exp(splat(floats(sink)[0]) - row_max))
+    return row_sum
 
 
 @helper
@@ -145,7 +156,6 @@ def attend(jobs: Any, index: int, scratch: int) -> None:
     first_row, rows, slot, first_position = span[0], span[1], span[2], span[3]
     size, group = job.head_dim, job.query_heads // job.kv_heads
     heads = scratch + _HEADER
-    row_heads = job.query_heads * job.query_step + 2 * job.kv_heads
     for first in range(0, rows * group, _TALL):
         count = min(_TALL, rows * group - first)
         height = _SHORT if count <= _SHORT else _TALL
@@ -165,7 +175,7 @@ def attend(jobs: Any, index: int, scratch: int) -> None:
 
         for number in range(height):
             query = first + min(number, count - 1)
-            head = (first_row + query // group) * row_heads
+            head = (first_row + query // group) * job.row_heads
             head += (kv_head * group + query % group) * job.query_step
             for column in range(0, size, LANES):
                 values = load_as(job.kind, job.qkv, head * size + column, size - column)
@@ -178,7 +188,8 @@ def attend(jobs: Any, index: int, scratch: int) -> None:
         for number in range(count):
             end = first_position + (first + number) // group + 1 - start
             scores = visible.scores + 4 * number * LANES
-            total = _softmax(scores, stop - start, end - job.window, end, job.scale)
+            sink = job.sinks + 4 * (kv_head * group + (first + number) % group) if job.sinks else 0
+            total = _softmax(scores, stop - start, end - job.window, end, job.scale, sink)
             floats(scratch)[number] = total
         if height == _SHORT:
             _sum_values(job, visible, _short_tile())

@@ -16,6 +16,7 @@ from numba.core import cgutils, types
 from replique.kernels.cpu.native import helper, instruction
 from replique.kernels.cpu.vectors import (
     BFLOAT16,
+    E2M1,
     E4M3,
     F16,
     F32,
@@ -40,7 +41,7 @@ from replique.kernels.cpu.vectors import (
 PANEL = 2 * LANES
 STRIP = 32
 """Inputs in one strip of a tile. Quantisation groups are whole strips."""
-STEP_BYTES = {FLOAT32: 128, BFLOAT16: 64, FLOAT16: 64, INT8: 32, INT4: 16, E4M3: 32}
+STEP_BYTES = {FLOAT32: 128, BFLOAT16: 64, FLOAT16: 64, INT8: 32, INT4: 16, E4M3: 32, E2M1: 16}
 """What a panel holds for one input."""
 _SCALED = (INT8, INT4, E4M3)
 SLABS = 8
@@ -98,12 +99,36 @@ def _decode(builder: Builder, kind: int, step: Value, lane: int, width: int) -> 
         moved = [builder.shl(each, shorts([7] * width)) for each in signed]
         bits = [builder.and_(each, shorts([~0x4000] * width)) for each in moved]
         return [builder.fpext(builder.bitcast(each, halves_type), floats) for each in bits]
+    if kind == E2M1:
+        pairs = builder.zext(_read(builder, step, lane, I8, width), ir.VectorType(I16, width))
+        return [_widen_e2m1(builder, pairs, first_bit) for first_bit in (0, 4)]
     if kind == INT8:
         codes = [builder.zext(_read(builder, step, half, I8, width), words) for half in halves]
     else:
         pairs = builder.zext(_read(builder, step, lane, I8, width), words)
         codes = [builder.and_(pairs, words([15] * width)), builder.lshr(pairs, words([4] * width))]
     return [builder.sitofp(code, floats) for code in codes]
+
+
+def _widen_e2m1(builder: Builder, pairs: Value, first_bit: int) -> Value:
+    """Moved to their places in an fp16, a code's bits give its value over 2**14."""
+    shorts, width = pairs.type, pairs.type.count
+    magnitude, sign = (
+        builder.and_(
+            builder.shl(pairs, shorts([shift - first_bit] * width)), shorts([bits] * width)
+        )
+        for shift, bits in ((9, 0x0E00), (12, -0x8000))
+    )
+    halves = builder.bitcast(builder.or_(magnitude, sign), ir.VectorType(F16, width))
+    return builder.fpext(halves, ir.VectorType(F32, width))
+
+
+def _e2m1_slope(builder: Builder, exponents: Value) -> Value:
+    """A scale as fp32, times the 2**14 that `_widen_e2m1` leaves out."""
+    width = exponents.type.count
+    words = ir.VectorType(I32, width)
+    raised = builder.add(builder.zext(exponents, words), words([14] * width))
+    return builder.bitcast(builder.shl(raised, words([23] * width)), ir.VectorType(F32, width))
 
 
 def _emit_pass(
@@ -126,6 +151,9 @@ def _emit_pass(
             group = _offset(builder, scales, builder.udiv(strip.index, group_strips), 8 * PANEL)
             slopes = [_read(builder, group, half, F32, width) for half in halves]
             offsets = [_read(builder, group, PANEL + half, F32, width) for half in halves]
+        elif kind == E2M1:  # Its blocks are strips.
+            group = _offset(builder, scales, strip.index, PANEL)
+            slopes = [_e2m1_slope(builder, _read(builder, group, at, I8, width)) for at in halves]
         left = _offset(builder, inputs, strip.index, -STRIP)
         count = builder.select(builder.icmp_signed("<", left, I64(STRIP)), left, I64(STRIP))
         with cgutils.for_range(builder, count) as column:
@@ -136,6 +164,8 @@ def _emit_pass(
             if kind in _SCALED:
                 terms = zip(weights, slopes, offsets, strict=True)
                 weights = [emit_fma(builder, *term) for term in terms]
+            elif kind == E2M1:
+                weights = [builder.fmul(*term) for term in zip(weights, slopes, strict=True)]
             for row in range(height):
                 index = builder.add(column.index, I64(row * STRIP))
                 x = emit_splat(

@@ -22,6 +22,8 @@ class Ranking(NamedTuple):
     ranks: int = 0
     shared: int = 0
     """1 if a shared expert's logit follows each row, and its weight the top values."""
+    scales: int = 0
+    """fp32 [width], which multiply the top probabilities."""
 
 
 @helper
@@ -81,5 +83,7 @@ def rank(jobs: Any, row: int, scratch: int) -> None:
     else:
         for place in range(job.top):
             values[place] = lane_max(exp(splat(values[place]) - highest)) / total
+            if job.scales:
+                values[place] *= floats(job.scales)[ints(job.top_ids)[row * job.top + place]]
         if job.shared:
             values[job.top] = lane_max(sigmoid(splat(floats(logits)[job.width])))

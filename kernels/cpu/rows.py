@@ -4,7 +4,7 @@ import math
 from typing import Any, NamedTuple
 
 from replique.kernels.cpu.functions import copy_element, sigmoid, widen
-from replique.kernels.cpu.native import helper, ints, task
+from replique.kernels.cpu.native import floats, helper, ints, task
 from replique.kernels.cpu.paged_attention import PAGE
 from replique.kernels.cpu.panels import PANEL, SLABS
 from replique.kernels.cpu.vectors import (
@@ -47,14 +47,19 @@ def embed(jobs: Any, row: int, scratch: int) -> None:
 
 
 @helper
-def normalize_widened(
-    values: int, width: int, kind: int, weight: int, epsilon: float, zero_centered: int
-) -> None:
-    """In widened scratch. Lane i sums the squares of columns i, i + 16, ...; `lane_sum` ends it."""
+def _inverse_rms(values: int, width: int, epsilon: float) -> float:
+    """Of widened scratch. Lane i sums the squares of columns i, i + 16, ...; `lane_sum` ends it."""
     squares = splat(0.0)
     for column in range(0, width, LANES):
         squares = fma(load(values, column), load(values, column), squares)
-    factor = 1.0 / math.sqrt(lane_sum(squares) / width + epsilon)
+    return 1.0 / math.sqrt(lane_sum(squares) / width + epsilon)
+
+
+@helper
+def normalize_widened(
+    values: int, width: int, kind: int, weight: int, epsilon: float, zero_centered: int
+) -> None:
+    factor = _inverse_rms(values, width, epsilon)
     for column in range(0, width, LANES):
         gain = load_as(kind, weight, column, width - column)
         if zero_centered:
@@ -70,6 +75,9 @@ class Norm(NamedTuple):
     epsilon: float
     zero_centered: int
     out: int
+    residual: int = 0
+    scale: int = 0
+    """The address of one fp32."""
 
 
 @task(Norm)
@@ -78,8 +86,12 @@ def normalize(jobs: Any, row: int, scratch: int) -> None:
     widen(job.kind, job.x, row * job.width, job.width, scratch)
     normalize_widened(scratch, job.width, job.kind, job.weight, job.epsilon, job.zero_centered)
     for column in range(0, job.width, LANES):
-        place = row * job.width + column
-        store_as(job.kind, job.out, place, job.width - column, load(scratch, column))
+        place, left, values = row * job.width + column, job.width - column, load(scratch, column)
+        if job.residual:
+            values += load_as(job.kind, job.residual, place, left)
+        if job.scale:
+            values *= floats(job.scale)[0]
+        store_as(job.kind, job.out, place, left, values)
 
 
 class Rotation(NamedTuple):
@@ -87,6 +99,7 @@ class Rotation(NamedTuple):
     kind: int
     query_heads: int
     kv_heads: int
+    """0 for queries alone."""
     head_dim: int
     query_step: int
     """Heads from one query to the next: 2 if each has a gate after it."""
@@ -102,6 +115,7 @@ class Rotation(NamedTuple):
     key_norm: int = 0
     epsilon: float = 0.0
     zero_centered: int = 0
+    value_norm: int = 0
 
 
 @task(Rotation)
@@ -134,6 +148,13 @@ def rotate_and_store(jobs: Any, row: int, scratch: int) -> None:
     for head in range(job.kv_heads):
         key = queries + query_width + head * size
         value = key + job.kv_heads * size
+        if job.value_norm:
+            widen(kind, job.qkv, value, size, scratch)
+            factor = _inverse_rms(scratch, size, job.epsilon)
+            for column in range(0, size, LANES):
+                store_as(
+                    kind, job.qkv, value + column, size - column, load(scratch, column) * factor
+                )
         page = ints(job.pages)[row] * job.block_stride + head * PAGE * size
         for column in range(size):
             copy_element(kind, job.qkv, key + column, job.keys, page + column * PAGE + offset)

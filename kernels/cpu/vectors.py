@@ -22,7 +22,7 @@ Builder: TypeAlias = Any
 Value: TypeAlias = Any
 
 LANES = 16
-FLOAT32, BFLOAT16, FLOAT16, INT8, INT4, E4M3 = range(6)
+FLOAT32, BFLOAT16, FLOAT16, INT8, INT4, E4M3, E2M1 = range(7)
 KINDS = {torch.float32: FLOAT32, torch.bfloat16: BFLOAT16, torch.float16: FLOAT16}
 
 I1, I8, I16, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 16, 32, 64))

@@ -2,12 +2,13 @@
 
 A panel holds 32 weights for each input. In bf16 and int4, outputs i and i + 16 share a word
 or a byte, so that a shift and a mask give two vectors. A quantised panel has, for each group, 32
-slopes and 32 offsets in fp32: `weight = code * slope + offset`.
+slopes and 32 offsets in fp32: `weight = code * slope + offset`. An MXFP4 panel has its codes as
+int4 does, and 32 bytes of exponents for each block.
 """
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -15,14 +16,16 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from replique.kernels.cpu.activations import job_fields
 from replique.kernels.cpu.native import pointer_to, struct_type
 from replique.kernels.cpu.panels import PANEL, SLABS, STRIP
-from replique.kernels.cpu.vectors import BFLOAT16, E4M3, INT4, INT8, KINDS, LANES
+from replique.kernels.cpu.vectors import BFLOAT16, E2M1, E4M3, INT4, INT8, KINDS, LANES
 from replique.kernels.linear import (
     FP8_BLOCK,
     DenseWeight,
     Epilogue,
     Fp8Weight,
+    Mxfp4Weight,
     QuantizedWeight,
     Weight,
 )
@@ -66,6 +69,8 @@ class PackedWeight:
     inputs: int
     outputs: int
     epilogue: Epilogue
+    ending: tuple[int, float, float]
+    """The epilogue's part of each job."""
 
     @property
     def matrices(self) -> int:
@@ -87,7 +92,9 @@ def pack(parts: Sequence[Weight], epilogue: Epilogue, dtype: torch.dtype) -> Pac
         table = torch.tensor([[_pack_panels(run, dtype, memory)]])
         segments.append(Segment(table, sum(len(_matrix(part)) for part in run), tuple(memory)))
     outputs = sum(segment.outputs for segment in segments)
-    return PackedWeight(tuple(segments), _shared_inputs(parts), outputs, epilogue)
+    return PackedWeight(
+        tuple(segments), _shared_inputs(parts), outputs, epilogue, job_fields(epilogue)
+    )
 
 
 def _pack_gated(parts: Sequence[Weight], epilogue: Epilogue, dtype: torch.dtype) -> PackedWeight:
@@ -100,7 +107,7 @@ def _pack_gated(parts: Sequence[Weight], epilogue: Epilogue, dtype: torch.dtype)
     if _same_order(gate, up):
         second = second._replace(order=first.order)  # Lets them share their tiles.
     segment = Segment(torch.tensor([[first, second]]), outputs, tuple(memory))
-    return PackedWeight((segment,), _shared_inputs(parts), outputs, epilogue)
+    return PackedWeight((segment,), _shared_inputs(parts), outputs, epilogue, job_fields(epilogue))
 
 
 def pack_experts(experts: Sequence[PackedWeight]) -> PackedWeight:
@@ -113,7 +120,7 @@ def pack_experts(experts: Sequence[PackedWeight]) -> PackedWeight:
     table = torch.cat([segment.table for segment in segments])
     memory = tuple(tensor for segment in segments for tensor in segment.memory)
     stacked = Segment(table, first.outputs, memory)
-    return PackedWeight((stacked,), first.inputs, first.outputs, first.epilogue)
+    return replace(first, segments=(stacked,))
 
 
 def _matrix(weight: Weight) -> Tensor:
@@ -160,6 +167,10 @@ def _pack_panels(parts: Sequence[Weight], dtype: torch.dtype, memory: list[Tenso
         scales = _to_panels([torch.stack([each, 0 * each], 2).flatten(1) for each in slopes])
         slabs = place(_to_panels([part.codes for part in fp8]))
         return Panels(E4M3, *slabs, keep(scales), scales[0].nbytes, FP8_BLOCK // STRIP, 0, bias)
+    if mxfp4 := [part for part in parts if isinstance(part, Mxfp4Weight)]:
+        scales = _to_panels([part.scales for part in mxfp4])
+        slabs = place(_two_to_a_byte(_to_panels([part.codes for part in mxfp4])))
+        return Panels(E2M1, *slabs, keep(scales), scales[0].nbytes, 1, 0, bias)
     quantized = [part for part in parts if isinstance(part, QuantizedWeight)]
     if not quantized:
         kind = KINDS[dtype]
@@ -171,8 +182,7 @@ def _pack_panels(parts: Sequence[Weight], dtype: torch.dtype, memory: list[Tenso
     codes = _to_panels([part.codes for part in quantized])
     kind = INT4 if first.bits == 4 else INT8
     if kind == INT4:
-        pairs = codes.numpy()
-        codes = torch.from_numpy(pairs[..., :LANES] | pairs[..., LANES:] << 4)
+        codes = _two_to_a_byte(codes)
     scales = _to_panels([_slopes_and_offsets(part) for part in quantized])
     return Panels(
         kind,
@@ -183,6 +193,11 @@ def _pack_panels(parts: Sequence[Weight], dtype: torch.dtype, memory: list[Tenso
         order=0 if first.order is None else keep(first.order.to(torch.int32).clone()),
         bias=bias,
     )
+
+
+def _two_to_a_byte(panels: Tensor) -> Tensor:
+    codes = panels.numpy()
+    return torch.from_numpy(codes[..., :LANES] | codes[..., LANES:] << 4)
 
 
 def _check_quantized(weight: QuantizedWeight) -> None:

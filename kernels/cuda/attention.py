@@ -29,10 +29,10 @@ class CudaAttention(Part):
         self._specs: set[AttentionSpec] = set()
 
     def attach(self, spec: AttentionSpec, pages: Tensor) -> Pages:
-        if spec.shape.head_dim % 8 or spec.shape.head_dim > 256:
+        if spec.shape.head_dim % 8 or spec.shape.head_dim * self._gpu.dtype.itemsize > 1024:
             raise StartupError(
-                "The GPU kernels need a head size that is a multiple of 8 up to 256, not "
-                f"{spec.shape.head_dim}; use ",
+                "The GPU kernels need a head size that is a multiple of 8 up to 512, or 256 in "
+                f"float32, not {spec.shape.head_dim}; use ",
                 Setting("--device", "cpu"),
                 ".",
             )
@@ -54,8 +54,21 @@ class CudaAttention(Part):
     ) -> Tensor:
         return caches.rotate_and_store(self._launch, qkv, rotary, cache, plan.layout, head_norms)
 
-    def attend(self, queries: Tensor, cache: Pages, plan: Plan) -> Tensor:
-        return paged_attention.attend(self._launch, self._gpu.tiles, queries, cache, plan)
+    def rotate(
+        self,
+        queries: Tensor,
+        rotary: Tensor,
+        cache: Pages,
+        plan: Plan,
+        head_norm: Gains | None = None,
+    ) -> Tensor:
+        spec, layout = cache.spec, plan.layout
+        return caches.rotate_queries(self._launch, queries, rotary, spec, layout, head_norm)
+
+    def attend(
+        self, queries: Tensor, cache: Pages, plan: Plan, sinks: Tensor | None = None
+    ) -> Tensor:
+        return paged_attention.attend(self._launch, self._gpu.tiles, queries, cache, plan, sinks)
 
     def gate(self, heads: Tensor, qkv: Tensor, spec: AttentionSpec) -> Tensor:
         return rowwise.gate(self._launch, heads, qkv, spec.shape.head_dim)
@@ -81,10 +94,17 @@ class CudaAttention(Part):
         if spec.head_norm:
             norms = (Gains(spec.head_norm, inputs.random(shape.head_dim)),) * 2
         queries = caches.rotate_and_store(launch, qkv, rotary, cache, prefill, norms)
+        sinks = inputs.random(shape.query_heads).float() if spec.sinks else None
+        if spec.shared:
+            alone = qkv[:, : spec.query_width]
+            rotated = caches.rotate_queries(
+                launch, alone, rotary, spec, prefill, norms and norms[0]
+            )
+            yield Comparison("queries are rotated differently without keys", queries, rotated)
 
         def attend(tiles: Tiles, layout: TokenLayout, rows: Tensor) -> Tensor:
             plan = attention_plan.plan(launch, layout, shape, tiles.attention(shape).chunks)
-            return paged_attention.attend(launch, tiles, rows, cache, plan)
+            return paged_attention.attend(launch, tiles, rows, cache, plan, sinks)
 
         fault, tiles = "attention differs between prefill and decode", self._gpu.tiles
         expected = attend(self._gpu.fixed_tiles, prefill, queries)

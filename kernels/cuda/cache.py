@@ -82,10 +82,7 @@ def _rotate(
     live = heads < HEADS
     factor = 1.0
     if gains is not None:
-        dims = tl.arange(0, triton.next_power_of_2(DIM // 2))[None, :]
-        low = _load_dims(source, None, factor, dims, dims < DIM // 2, live, NORM)
-        high = _load_dims(source, None, factor, DIM // 2 + dims, dims < DIM // 2, live, NORM)
-        factor = tl.rsqrt(_sum_of_halves(low * low + high * high) / DIM + NORM.epsilon)
+        factor = _inverse_rms(source, live, DIM, NORM)
 
     HALF: tl.constexpr = ROTARY // 2
     dims = tl.arange(0, triton.next_power_of_2(HALF))[None, :]
@@ -99,6 +96,16 @@ def _rotate(
         tl.store(target + rest, unrotated, live & (rest < DIM))
     tl.store(target + dims, low * cosines - high * sines, live & (dims < HALF))
     tl.store(target + HALF + dims, high * cosines + low * sines, live & (dims < HALF))
+
+
+@triton.jit
+def _inverse_rms(
+    heads: tl.tensor, live: tl.tensor, DIM: tl.constexpr, NORM: tl.constexpr
+) -> tl.tensor:
+    dims = tl.arange(0, triton.next_power_of_2(DIM // 2))[None, :]
+    low = _load_dims(heads, None, 1.0, dims, dims < DIM // 2, live, NORM)
+    high = _load_dims(heads, None, 1.0, DIM // 2 + dims, dims < DIM // 2, live, NORM)
+    return tl.rsqrt(_sum_of_halves(low * low + high * high) / DIM + NORM.epsilon)
 
 
 @triton.jit
@@ -128,6 +135,7 @@ def _rotate_and_store(
     ROTARY: tl.constexpr,
     QUERY_STRIDE: tl.constexpr,
     NORM: tl.constexpr,
+    VALUE_NORM: tl.constexpr,
     LARGEST: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ) -> None:
@@ -156,7 +164,56 @@ def _rotate_and_store(
         dims = tl.arange(0, triton.next_power_of_2(DIM))[None, :]
         inside = (heads < KV_HEADS) & (dims < DIM)
         value = tl.load(key_source + (KV_HEADS + heads) * DIM + dims, inside).to(tl.float32)
+        if VALUE_NORM:
+            value *= _inverse_rms(
+                key_source + (KV_HEADS + heads) * DIM, heads < KV_HEADS, DIM, NORM
+            )
         tl.store(values + place + heads * PAGE * DIM + dims, finite(value, LARGEST), inside)
+
+
+@triton.jit(do_not_specialize=["positions"])
+def _rotate_queries(
+    source: tl.tensor,
+    rotary: tl.tensor,
+    gains: tl.tensor,
+    target: tl.tensor,
+    positions: tl.tensor,
+    SHAPE: tl.constexpr,
+    ROTARY: tl.constexpr,
+    NORM: tl.constexpr,
+    DEPENDENT: tl.constexpr,
+) -> None:
+    await_inputs(DEPENDENT)
+    DIM: tl.constexpr = SHAPE.head_dim
+    HEADS: tl.constexpr = SHAPE.query_heads
+    start = tl.program_id(0).to(tl.int64) * HEADS * DIM
+    angles = rotary + tl.load(positions + tl.program_id(0)).to(tl.int64) * ROTARY
+    _rotate(source + start, DIM, target + start, DIM, angles, gains, HEADS, DIM, ROTARY, NORM)
+
+
+def rotate_queries(
+    launch: Launcher,
+    queries: Tensor,
+    rotary: Tensor,
+    spec: AttentionSpec,
+    layout: TokenLayout,
+    head_norm: Gains | None,
+) -> Tensor:
+    out = launch.empty(*queries.shape, dtype=queries.dtype)
+    launch(
+        _rotate_queries,
+        (len(queries),),
+        aligned(queries),
+        aligned(rotary),
+        head_norm.values if head_norm else None,
+        out,
+        layout.positions,
+        warps=_warps(out),
+        SHAPE=spec.shape,
+        ROTARY=spec.rotary_dim,
+        NORM=spec.head_norm,
+    )
+    return out
 
 
 def rotate_and_store(
@@ -184,11 +241,16 @@ def rotate_and_store(
         layout.page_table,
         layout.page_table.stride(0),
         cache.page_rows,
-        warps=min(max(power_of_two(queries.shape[1]) // 2048, 1), 8),
+        warps=_warps(queries),
         SHAPE=shape,
         ROTARY=cache.spec.rotary_dim,
         QUERY_STRIDE=(1 + cache.spec.gated) * shape.head_dim,
         NORM=cache.spec.head_norm,
+        VALUE_NORM=cache.spec.value_norm,
         LARGEST=torch.finfo(qkv.dtype).max,
     )
     return queries
+
+
+def _warps(queries: Tensor) -> int:
+    return min(max(power_of_two(queries.shape[1]) // 2048, 1), 8)

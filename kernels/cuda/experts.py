@@ -24,8 +24,8 @@ class CudaExperts(Part):
         self._routings[matrix] = routing
         return matrix
 
-    def route(self, logits: Tensor, routing: Routing) -> Routes:
-        return route(self._launch, logits, routing)
+    def route(self, logits: Tensor, routing: Routing, scales: Tensor | None = None) -> Routes:
+        return route(self._launch, logits, routing, scales)
 
     def up(self, x: Operand, routes: Routes, weight: Matrix) -> Tensor:
         return multiply(self._gpu, x, weight, routes=routes)
@@ -35,33 +35,35 @@ class CudaExperts(Part):
         x: Tensor,
         routes: Routes,
         weight: Matrix,
-        residual: Tensor,
+        residual: Tensor | None,
         scale: float = 1.0,
         shared: Tensor | None = None,
     ) -> Tensor:
         products = multiply(self._gpu, x, weight, routes=routes)
-        return combine(self._launch, products, routes, residual, scale, shared)
+        return combine(self._launch, products, routes, residual, scale, shared, self._gpu.dtype)
 
     def self_test(self, inputs: Inputs) -> Iterator[Comparison]:
         for matrix in one_of_each_form(self._routings):
             yield from compare_tiles(self._gpu, matrix, inputs)
             if not matrix.gated:
-                yield self._compare_mixing(self._routings[matrix], matrix.outputs, inputs)
+                yield from self._compare_mixing(self._routings[matrix], matrix.outputs, inputs)
 
-    def _compare_mixing(self, routing: Routing, width: int, inputs: Inputs) -> Comparison:
+    def _compare_mixing(self, routing: Routing, width: int, inputs: Inputs) -> Iterator[Comparison]:
         logits, residual = (
             inputs.random(ROWS, routing.experts + routing.shared).float(),
             inputs.random(ROWS, width),
         )
         products = inputs.random(ROWS, routing.top_k, width).float()
+        scales = inputs.random(routing.experts).float() if routing.scaled else None
 
-        def mix(first: int) -> Tensor:
-            routes = self.route(logits[first:], routing)
+        def mix(first: int, adds: bool) -> Tensor:
+            routes = self.route(logits[first:], routing, scales)
+            added = residual[first:] if adds else None
             shared = residual[first:].float() if routing.shared else None
             return combine(
-                self._launch, products[first:].clone(), routes, residual[first:], 0.3, shared
+                self._launch, products[first:].clone(), routes, added, 0.3, shared, residual.dtype
             )
 
-        return Comparison(
-            "a sum of experts follows its row's place", mix(0)[SKIPPED:], mix(SKIPPED)
-        )
+        for adds in (False, True):
+            whole, rest = mix(0, adds), mix(SKIPPED, adds)
+            yield Comparison("a sum of experts follows its row's place", whole[SKIPPED:], rest)

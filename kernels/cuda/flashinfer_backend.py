@@ -66,6 +66,7 @@ class FlashInferAttention(CudaAttention):
         head_dim = spec.shape.head_dim
         _require(head_dim in _TILE_ROWS, "a head size of 64, 128 or 256")
         _require(not spec.window, "a model without a sliding window")
+        _require(not spec.sinks, "a model without attention sinks")
         if head_dim not in self._kernels:
             self._kernels[head_dim] = _build(self._gpu.dtype, head_dim)
         return super().attach(spec, pages)
@@ -75,7 +76,9 @@ class FlashInferAttention(CudaAttention):
         chunks = self._list_chunks(layout, shape) if len(layout.chunks) else None
         return Plan(layout, shape, singles, chunks)
 
-    def attend(self, queries: Tensor, cache: Pages, plan: Any) -> Tensor:
+    def attend(
+        self, queries: Tensor, cache: Pages, plan: Any, sinks: Tensor | None = None
+    ) -> Tensor:
         shape, scale = plan.shape, cache.spec.scale
         out = self._launch.activations(len(queries), queries.shape[1], queries.dtype)
         pages = cache.by_page()

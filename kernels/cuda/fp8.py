@@ -150,13 +150,14 @@ def fp8_matmul(
     scale: tl.tensor,
     TILE: tl.constexpr,
     SHARED: tl.constexpr,
-    GATED: tl.constexpr,
+    EPILOGUE: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ) -> None:
     """One tile a program. `x` and `weight` are descriptors for the copy engine, or pointers.
 
     With `pairs`, row r of the result is row `r // fanout` of x times the expert of r's tile.
     """
+    GATED: tl.constexpr = EPILOGUE.activation is not None
     row_tile, output_tile = locate_tile(
         tl.program_id(0), tl.cdiv(row_count, TILE.rows), tl.cdiv(outputs, TILE.outputs)
     )
@@ -208,5 +209,5 @@ def fp8_matmul(
     release(DEPENDENT)
     sums = sums.T if TILE.transposed else sums
     finish_tile(
-        sums, out, bias, residual, residual_stride, scale, rows, live, 0, first, outputs, GATED
+        sums, out, bias, residual, residual_stride, scale, rows, live, 0, first, outputs, EPILOGUE
     )

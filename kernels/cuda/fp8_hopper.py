@@ -17,8 +17,9 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 from replique.kernels.cuda.fp8 import BLOCK, Fp8Rows
 from replique.kernels.cuda.launch import Launcher, ceil_div
 from replique.kernels.cuda.matmul import locate_tile
-from replique.kernels.cuda.primitives import silu, wait
+from replique.kernels.cuda.primitives import activate, wait
 from replique.kernels.cuda.weights import Matrix
+from replique.kernels.linear import Activation
 
 ROWS = gl.constexpr(128)
 OUTPUTS = gl.constexpr(256)
@@ -82,6 +83,7 @@ def _finish(
     BIASED: gl.constexpr,
     GATED: gl.constexpr,
     ADDED: gl.constexpr,
+    ACTIVATION: gl.constexpr,
 ) -> None:
     """As `matmul.finish_tile`."""
     bias, residual, out, residual_stride, scale = epilogue
@@ -91,7 +93,7 @@ def _finish(
         sums += gl.load(bias + columns, columns < outputs, 0.0)[None, :]
     if GATED:
         gate, up = sums.reshape(GROUP_ROWS, BLOCK // 2, 2).split()
-        result = silu(gate) * up
+        result = activate(gate, up, ACTIVATION)
         first, outputs = first // 2, outputs // 2
     else:
         result = sums * scale
@@ -125,6 +127,7 @@ def _multiply(
     BIASED: gl.constexpr,
     GATED: gl.constexpr,
     ADDED: gl.constexpr,
+    ACTIVATION: gl.constexpr,
 ) -> None:
     x_tiles, weight_tiles, filled, emptied = ring
     row_count, outputs, blocks = sizes
@@ -165,8 +168,8 @@ def _multiply(
             mbarrier.arrive(emptied.index(stage))
             right = _add_product(right, product, row_scales, one if GATED else other, other, GATED)
             count += 1
-        _finish(left, epilogue, first_row, first, sizes, BIASED, GATED, ADDED)
-        _finish(right, epilogue, first_row, first + BLOCK, sizes, BIASED, GATED, ADDED)
+        _finish(left, epilogue, first_row, first, sizes, BIASED, GATED, ADDED, ACTIVATION)
+        _finish(right, epilogue, first_row, first + BLOCK, sizes, BIASED, GATED, ADDED, ACTIVATION)
 
 
 @gluon.jit(do_not_specialize=["row_count"])
@@ -189,6 +192,7 @@ def fp8_hopper_matmul(
     BIASED: gl.constexpr,
     GATED: gl.constexpr,
     ADDED: gl.constexpr,
+    ACTIVATION: gl.constexpr,
     DEPENDENT: gl.constexpr,
 ) -> None:
     filled = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
@@ -208,8 +212,8 @@ def fp8_hopper_matmul(
     wait(DEPENDENT)
     gl.warp_specialize(
         [
-            (_multiply, (ring, sizes, scaling, epilogue, 0, BIASED, GATED, ADDED)),
-            (_multiply, (ring, sizes, scaling, epilogue, 1, BIASED, GATED, ADDED)),
+            (_multiply, (ring, sizes, scaling, epilogue, 0, BIASED, GATED, ADDED, ACTIVATION)),
+            (_multiply, (ring, sizes, scaling, epilogue, 1, BIASED, GATED, ADDED, ACTIVATION)),
             (_load, (x, weight, ring, sizes)),
         ],
         [4, 1],
@@ -217,10 +221,14 @@ def fp8_hopper_matmul(
     )
 
 
+def fits(matrix: Matrix) -> bool:
+    """Blocks of outputs must share their scales. Two rare epilogues are left to fp8.py."""
+    return matrix.shares_scales and not (matrix.epilogue.soft_cap or matrix.epilogue.gating)
+
+
 def multiply(
     launch: Launcher, x: Fp8Rows, matrix: Matrix, out: Tensor, residual: Tensor | None, stages: int
 ) -> None:
-    """For a weight whose blocks of outputs share their scales."""
     assert matrix.scales is not None
     tiles = ceil_div(len(out), ROWS.value) * ceil_div(matrix.outputs, OUTPUTS.value)
     codes = matrix.values.view(torch.float8_e4m3fn)
@@ -245,4 +253,5 @@ def multiply(
         BIASED=matrix.bias is not None,
         GATED=matrix.gated,
         ADDED=residual is not None,
+        ACTIVATION=matrix.epilogue.activation or Activation(),
     )

@@ -7,7 +7,7 @@ its dequantised copy.
 import triton
 import triton.language as tl
 
-from replique.kernels.cuda.primitives import await_inputs, release, silu, wait
+from replique.kernels.cuda.primitives import activate, await_inputs, release, soft_cap, wait
 from replique.kernels.cuda.unpack import BLOCK_WORDS, load_unpacked
 
 BAND = tl.constexpr(16)
@@ -64,25 +64,33 @@ def finish_tile(
     first_row: tl.tensor,
     first: tl.tensor,
     outputs: tl.tensor,
-    GATED: tl.constexpr,
+    EPILOGUE: tl.constexpr,
 ) -> None:
-    """Apply the bias, then SwiGLU or the scale and residual, in fp32, and store."""
+    """Apply the bias and the epilogue in fp32, and store."""
     WIDTH: tl.constexpr = sums.shape[1]
+    ACTIVATION: tl.constexpr = EPILOGUE.activation
+    GATING: tl.constexpr = EPILOGUE.gating
     columns = first + tl.arange(0, WIDTH)
     rows = rows.to(tl.int64)[:, None]
     if bias is not None:
         sums += tl.load(bias + columns, columns < outputs, 0.0)[None, :]
-    if GATED:
+    if ACTIVATION is not None:
         gate, up = sums.reshape(sums.shape[0], WIDTH // 2, 2).split()
-        result = silu(gate) * up
+        result = activate(gate, up, ACTIVATION)
         first = tl.multiple_of(first // 2, WIDTH // 2)
         outputs //= 2
     else:
         result = sums * scale
+    if EPILOGUE.soft_cap > 0:
+        result = soft_cap(result, EPILOGUE.soft_cap)
     targets = first + tl.arange(0, result.shape[1])[None, :]
     inside = live[:, None] & (targets < outputs)
     if residual is not None:
-        result += tl.load(residual + rows * residual_stride + targets, inside, 0.0).to(tl.float32)
+        other = tl.load(residual + rows * residual_stride + targets, inside, 0.0).to(tl.float32)
+        if GATING is None:
+            result += other
+        else:
+            result = activate(result, other, GATING)
     if isinstance(out, tl.tensor):
         tl.store(out + rows * outputs + targets, result.to(out.dtype.element_ty), inside)
     else:
@@ -108,6 +116,7 @@ def pointer_matmul(
     scale: tl.tensor,
     TILE: tl.constexpr,
     FORMAT: tl.constexpr,
+    EPILOGUE: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ) -> None:
     """One tile a program, on any chip.
@@ -178,7 +187,7 @@ def pointer_matmul(
         0,
         first,
         outputs,
-        FORMAT.gated,
+        EPILOGUE,
     )
 
 
@@ -195,7 +204,7 @@ def tma_matmul(
     residual_stride: tl.tensor,
     scale: tl.tensor,
     TILE: tl.constexpr,
-    GATED: tl.constexpr,
+    EPILOGUE: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ) -> None:
     """Dense operands through Hopper's copy engine.
@@ -238,7 +247,7 @@ def tma_matmul(
                 row_tile * TILE.rows,
                 output_tile * TILE.outputs + strip * (TILE.outputs // TILE.strips),
                 outputs,
-                GATED,
+                EPILOGUE,
             )
 
 

@@ -16,6 +16,22 @@ from replique.kernels.norm import Gains, NormSpec
 
 
 @triton.jit
+def _normalized(
+    row: tl.tensor,
+    weight: tl.tensor,
+    columns: tl.tensor,
+    width: tl.tensor,
+    eps: tl.tensor,
+    ZERO_CENTERED: tl.constexpr,
+) -> tl.tensor:
+    """The squares are summed in a tree whose shape follows the width alone."""
+    values = tl.load(row, columns < width, 0.0).to(tl.float32)
+    gains = tl.load(weight + columns, columns < width, 0.0).to(tl.float32)
+    factor = tl.rsqrt(tl.sum(values * values) / width + eps)
+    return values * factor * (gains + 1.0 if ZERO_CENTERED else gains)
+
+
+@triton.jit
 def _rms_norm(
     x: tl.tensor,
     weight: tl.tensor,
@@ -29,14 +45,11 @@ def _rms_norm(
     ZERO_CENTERED: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ) -> None:
-    """The squares are summed in a tree whose shape follows the width alone."""
     await_inputs(DEPENDENT)
     columns = tl.arange(0, WIDTH)
     offsets = tl.program_id(0).to(tl.int64) * width + columns
-    values = tl.load(x + offsets, columns < width, 0.0).to(tl.float32)
-    gains = tl.load(weight + columns, columns < width, 0.0).to(tl.float32)
-    factor = tl.rsqrt(tl.sum(values * values) / width + eps)
-    result = (values * factor * (gains + 1.0 if ZERO_CENTERED else gains)).to(x.dtype.element_ty)
+    result = _normalized(x + offsets, weight, columns, width, eps, ZERO_CENTERED)
+    result = result.to(x.dtype.element_ty)
     if out is not None:
         tl.store(out + offsets, result, columns < width)
     if codes is not None:
@@ -44,6 +57,29 @@ def _rms_norm(
         store_quantized(
             blocks, codes, scales, scale_stride, tl.program_id(0).to(tl.int64), 0, width
         )
+
+
+@triton.jit
+def _add_rms_norm(
+    residual: tl.tensor,
+    x: tl.tensor,
+    weight: tl.tensor,
+    scale: tl.tensor,
+    out: tl.tensor,
+    width: tl.tensor,
+    eps: tl.tensor,
+    WIDTH: tl.constexpr,
+    ZERO_CENTERED: tl.constexpr,
+    DEPENDENT: tl.constexpr,
+) -> None:
+    await_inputs(DEPENDENT)
+    columns = tl.arange(0, WIDTH)
+    offsets = tl.program_id(0).to(tl.int64) * width + columns
+    total = tl.load(residual + offsets, columns < width, 0.0).to(tl.float32)
+    total += _normalized(x + offsets, weight, columns, width, eps, ZERO_CENTERED)
+    if scale is not None:
+        total *= tl.load(scale)
+    tl.store(out + offsets, total.to(out.dtype.element_ty), columns < width)
 
 
 class CudaNorm(Part):
@@ -60,6 +96,19 @@ class CudaNorm(Part):
         fp8 = [each.fp8_inputs for each in readers]
         return self._normalize(x, gains, plain=not fp8 or not all(fp8), fp8=any(fp8))
 
+    def add(self, residual: Tensor, x: Tensor, gains: Gains, scale: Tensor | None = None) -> Tensor:
+        (rows, width), spec = x.shape, gains.spec
+        out, padded = self._launch.activations(rows, width, x.dtype), power_of_two(width)
+        self._launch(
+            _add_rms_norm,
+            (rows,),
+            *(aligned(residual), aligned(x), gains.values, scale, out, width, float(spec.epsilon)),
+            warps=_warps(padded),
+            WIDTH=padded,
+            ZERO_CENTERED=spec.zero_centered,
+        )
+        return out
+
     def _normalize(self, x: Tensor, gains: Gains, plain: bool, fp8: bool) -> Any:
         (rows, width), launch = x.shape, self._launch
         out = launch.activations(rows, width, x.dtype) if plain else None
@@ -70,7 +119,7 @@ class CudaNorm(Part):
             _rms_norm,
             (rows,),
             *(aligned(x), gains.values, out, *targets, width, float(gains.spec.epsilon)),
-            warps=min(max(padded // 512, 1), 16),
+            warps=_warps(padded),
             WIDTH=padded,
             ZERO_CENTERED=gains.spec.zero_centered,
         )
@@ -79,6 +128,11 @@ class CudaNorm(Part):
     def self_test(self, inputs: Inputs) -> Iterator[Comparison]:
         for spec in self._specs:
             x, gains = inputs.random(ROWS, spec.width), Gains(spec, inputs.random(spec.width))
+            if spec.residual:
+                scale = inputs.random(1).float() if spec.scaled else None
+                whole, rest = (self.add(x[at:], x[at:], gains, scale) for at in (0, SKIPPED))
+                yield Comparison("an added norm follows its row's place", whole[SKIPPED:], rest)
+                continue
             whole, rest = (self._normalize(x[first:], gains, True, False) for first in (0, SKIPPED))
             yield Comparison("a norm follows its row's place", whole[SKIPPED:], rest)
             for plain in (False, True) if self._gpu.has_fp8_inputs else ():
@@ -88,3 +142,7 @@ class CudaNorm(Part):
                 yield Comparison(
                     "a norm in FP8 follows its row's place", whole.codes[SKIPPED:], rest.codes
                 )
+
+
+def _warps(width: int) -> int:
+    return min(max(width // 512, 1), 16)

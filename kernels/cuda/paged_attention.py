@@ -4,7 +4,7 @@ A sequence's pages form segments at fixed positions. Within a segment the softma
 ascending order. Each segment starts afresh and is merged into the total, left to right, so the
 segments of a long row may run side by side, as in Flash-Decoding, and give the same bits. A page
 that a query cannot see changes none of its bits, so queries at different positions may share a
-tile.
+tile. A sink joins the softmax's total after the last segment.
 """
 
 import math
@@ -69,6 +69,12 @@ def _empty_softmax(
 
 
 @triton.jit
+def _add_sinks(row_max: tl.tensor, row_sum: tl.tensor, sinks: tl.tensor) -> tl.tensor:
+    """A sink far above the scores makes the total infinite, which rightly gives zeros."""
+    return row_sum + tl.exp2(tl.fma(sinks, 1.4426950408889634, -row_max))
+
+
+@triton.jit
 def _normalize(row_sum: tl.tensor, acc: tl.tensor) -> tl.tensor:
     # Adding zero turns -0 into +0, since a page that the query cannot see may flip that sign.
     return tl.fma(acc, (1.0 / row_sum)[:, None], 0.0)
@@ -103,6 +109,7 @@ def _attend(
     queries: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
+    sinks: tl.tensor,
     out: tl.tensor,
     partials: tl.tensor,
     jobs: tl.tensor,
@@ -203,6 +210,8 @@ def _attend(
                 tl.store(partial + DIM, row_max, tokens < count)
                 tl.store(partial + DIM + 1, row_sum, tokens < count)
             inside &= split < 0
+        if sinks is not None:
+            row_sum = _add_sinks(row_max, row_sum, tl.load(sinks + heads))
         tl.store(out + offsets, _normalize(row_sum, acc).to(query.dtype), inside)
 
 
@@ -210,6 +219,7 @@ def _attend(
 def _merge_splits(
     partials: tl.tensor,
     jobs: tl.tensor,
+    sinks: tl.tensor,
     out: tl.tensor,
     SHAPE: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -236,6 +246,9 @@ def _merge_splits(
             next_sum = tl.load(partial + DIM + 1, live, 0.0)
             next_acc = tl.load(partial[:, None] + dims, live[:, None] & (dims < DIM), 0.0)
             row_max, row_sum, acc = _merge(row_max, row_sum, acc, next_max, next_sum, next_acc)
+    if sinks is not None:
+        sink = tl.load(sinks + heads, heads < SHAPE.query_heads, 0.0)
+        row_sum = _add_sinks(row_max, row_sum, sink)
     offsets = (row.to(tl.int64) * SHAPE.query_heads + heads)[:, None] * DIM + dims
     inside = (heads < SHAPE.query_heads)[:, None] & (dims < DIM)
     tl.store(out + offsets, _normalize(row_sum, acc), inside)
@@ -247,6 +260,7 @@ def attend(
     queries: Tensor,
     cache: Pages,
     plan: Plan,
+    sinks: Tensor | None,
 ) -> Tensor:
     shape, table, spec = plan.shape, plan.layout.page_table, cache.spec
     width = max(power_of_two(shape.head_dim), 16)
@@ -261,6 +275,7 @@ def attend(
             ((split_programs + count) * shape.kv_heads,),
             queries,
             *(TensorDescriptor.from_tensor(half, block) if tile.tma else half for half in halves),
+            sinks,
             out,
             partials,
             jobs,
@@ -289,5 +304,7 @@ def attend(
         split_programs = min(wave_jobs(launch, shape), plan.max_splits)
         run(tiles.attention(shape).single_rows, plan.single_jobs, rows, split_programs, partials)
         grid = (rows, -(-shape.query_heads // 4))
-        launch(_merge_splits, grid, partials, plan.single_jobs, out, SHAPE=shape, WIDTH=width)
+        launch(
+            _merge_splits, grid, partials, plan.single_jobs, sinks, out, SHAPE=shape, WIDTH=width
+        )
     return out

@@ -52,6 +52,31 @@ def silu(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def activate(gate: tl.tensor, up: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
+    """An `Activation` of kernels/linear.py."""
+    if ACTIVATION.function == "silu":
+        result = silu(gate) * up
+    else:
+        if ACTIVATION.function == "gelu":
+            # (1 + tanh(x)) / 2 is sigmoid(2x), and the first factor is 2 * sqrt(2 / pi).
+            logit = 1.5957691216057308 * gate * (1.0 + 0.044715 * gate * gate)
+        else:
+            LIMIT: tl.constexpr = ACTIVATION.limit
+            gate = tl.where(gate > LIMIT, LIMIT, gate)
+            up = tl.where(up > LIMIT, LIMIT, tl.where(up < -LIMIT, -LIMIT, up)) + 1.0
+            logit = 1.702 * gate
+        root = tl.rsqrt(1.0 + tl.exp2(logit * -1.4426950408889634))
+        result = gate * root * root * up
+    return result
+
+
+@triton.jit
+def soft_cap(x: tl.tensor, CAP: tl.constexpr) -> tl.tensor:
+    """CAP * tanh(x / CAP)."""
+    return CAP - 2.0 * CAP / (1.0 + tl.exp2(x * (2.0 * 1.4426950408889634 / CAP)))
+
+
+@triton.jit
 def finite(x: tl.tensor, LARGEST: tl.constexpr) -> tl.tensor:
     return tl.minimum(tl.maximum(tl.where(x == x, x, 0.0), -LARGEST), LARGEST)
 

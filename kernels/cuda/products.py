@@ -26,7 +26,6 @@ DEQUANTIZE_TILE = Tile(rows=0, outputs=16, depth=512, stages=1)
 class Format:
     """What a kernel must know of a weight when it is compiled."""
 
-    gated: bool
     ragged: bool
     """The inputs end inside a step."""
     bits: int
@@ -35,12 +34,14 @@ class Format:
     """Inputs of a step that are sure to share a group."""
     assembly: bool
     e4m3: bool
+    e2m1: bool
 
 
 def _table(tiles: Tiles, matrix: Matrix) -> Table:
     if matrix.fp8_inputs:
         table = tiles.fp8_experts if matrix.routed else tiles.fp8
-        return tuple(line for line in table if matrix.shares_scales or not line[2].persistent)
+        fits_gluon = fp8_hopper.fits(matrix)
+        return tuple(line for line in table if fits_gluon or not line[2].persistent)
     if tiles is HOPPER and matrix.inputs % (ALIGNMENT // 2):
         tiles = PORTABLE  # The copy engine needs aligned rows.
     if matrix.routed:
@@ -156,7 +157,7 @@ def _fp8(
         registers=tile.registers,
         TILE=tile,
         SHARED=matrix.shares_scales,
-        GATED=matrix.gated,
+        EPILOGUE=matrix.epilogue,
     )
 
 
@@ -192,6 +193,7 @@ def _pointer(
         registers=tile.registers,
         TILE=tile,
         FORMAT=_format(gpu, matrix, tile),
+        EPILOGUE=matrix.epilogue,
     )
 
 
@@ -228,7 +230,7 @@ def _tma(
         warps=tile.warps,
         stages=tile.stages,
         TILE=tile,
-        GATED=matrix.gated,
+        EPILOGUE=matrix.epilogue,
     )
 
 
@@ -255,12 +257,12 @@ def _dense(gpu: Gpu, matrix: Matrix) -> Matrix:
 def _format(gpu: Gpu, matrix: Matrix, tile: Tile) -> Format:
     group_size = 1 << 30 if matrix.group_size >= matrix.inputs else matrix.group_size
     return Format(
-        matrix.gated,
         ragged=matrix.inputs % tile.depth != 0,
         bits=matrix.bits,
         group_size=group_size,
         span=math.gcd(group_size, tile.depth // 2),  # A lone column would load badly.
         e4m3=matrix.e4m3,
+        e2m1=matrix.e2m1,
         assembly=matrix.bits == 4 and gpu.dtype.itemsize == 2 and not gpu.launch.interpreted,
     )
 

@@ -21,6 +21,7 @@ BLOCK = tl.constexpr(1024)
 @triton.jit(do_not_specialize=["logits", "count", "top_k", "renormalize"])
 def _route(
     logits: tl.tensor,
+    scales: tl.tensor,
     experts: tl.tensor,
     weights: tl.tensor,
     count: tl.tensor,
@@ -48,16 +49,27 @@ def _route(
     exps = tl.exp(scores - tl.max(scores))
     total = tl.sum(tl.where(chosen | (renormalize == 0), exps, 0.0))
     tl.store(experts + row * top_k + places, ids, chosen)
-    tl.store(weights + places, exps / total, chosen)
+    if scales is None:
+        tl.store(weights + places, exps / total, chosen)
+    else:
+        tl.store(weights + places, exps / total * tl.load(scales + ids, ids < count, 0.0), chosen)
     if SHARED:
         tl.store(weights + top_k, tl.sigmoid(shared_logit))
 
 
-def route(launch: Launcher, logits: Tensor, routing: Routing) -> Routes:
+def route(launch: Launcher, logits: Tensor, routing: Routing, scales: Tensor | None) -> Routes:
     rows, count, top_k = len(logits), routing.experts, routing.top_k
     experts = launch.empty(rows, top_k, dtype=torch.int32)
     weights = launch.empty(rows, top_k + routing.shared, dtype=torch.float32)
-    arguments = (logits.contiguous(), experts, weights, count, top_k, int(routing.renormalize))
+    arguments = (
+        logits.contiguous(),
+        scales,
+        experts,
+        weights,
+        count,
+        top_k,
+        int(routing.renormalize),
+    )
     launch(_route, (rows,), *arguments, warps=1, EXPERTS=_padded(count), SHARED=int(routing.shared))
     return Routes(experts, weights)
 
@@ -143,7 +155,9 @@ def _combine(
     row = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside = columns < width
-    base = tl.load(residual + row * residual_stride + columns, inside, 0.0).to(tl.float32)
+    base = 0.0
+    if residual is not None:
+        base = tl.load(residual + row * residual_stride + columns, inside, 0.0).to(tl.float32)
     total = tl.zeros((BLOCK,), tl.float32)
     weights += row * (TOP_K if shared is None else TOP_K + 1)
     for place in tl.static_range(TOP_K):
@@ -158,19 +172,20 @@ def combine(
     launch: Launcher,
     results: Tensor,
     routes: Routes,
-    residual: Tensor,
+    residual: Tensor | None,
     scale: float,
     shared: Tensor | None,
+    dtype: torch.dtype,
 ) -> Tensor:
-    rows, width = residual.shape
-    out = launch.empty(rows, width, dtype=residual.dtype)
+    rows, width = len(routes.experts), results.shape[-1]
+    out = launch.empty(rows, width, dtype=dtype)
     tensors = (results, shared, routes.weights.contiguous(), residual, out)
     grid = (rows, ceil_div(width, BLOCK.value))
     launch(
         _combine,
         grid,
         *tensors,
-        residual.stride(0),
+        0 if residual is None else residual.stride(0),
         width,
         float(scale),
         TOP_K=routes.experts.shape[1],

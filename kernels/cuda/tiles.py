@@ -1,6 +1,7 @@
 """Which tile serves which product. A tile changes speed and no bit, which selftest.py checks.
 
-Hopper's were timed inside whole layers on an H100. None is chosen by timing at run time.
+Hopper's were timed inside whole layers on an H100, except those for the widest heads. None is
+chosen by timing at run time.
 """
 
 from dataclasses import dataclass
@@ -72,11 +73,15 @@ class Tiles:
     narrow_heads: AttentionTiles
     wide_heads: AttentionTiles
     """These sum by `dot_sum`, so that warps may share a row: one would run out of registers."""
+    widest_heads: AttentionTiles
+    """Past 256. A page of keys is then 64 KB, and the sums of 64 rows would fill the registers."""
     short_scan: ScanTile
     long_scan: ScanTile
 
     def attention(self, shape: AttentionShape) -> AttentionTiles:
-        return self.narrow_heads if shape.head_dim <= 128 else self.wide_heads
+        if shape.head_dim <= 128:
+            return self.narrow_heads
+        return self.wide_heads if shape.head_dim <= 256 else self.widest_heads
 
 
 def choose(table: Table, rows: int, outputs: int) -> Tile:
@@ -86,10 +91,13 @@ def choose(table: Table, rows: int, outputs: int) -> Tile:
     raise ValueError(f"no tile for {rows} rows and {outputs} outputs")
 
 
+_WIDEST = AttentionTiles(*[AttentionTile(16, 1, 8, dot_sum=True)] * 2)
+
+
 def only(dense: Tile, quantized: Tile, narrow: AttentionTile, wide: AttentionTile) -> Tiles:
     tables = ((ANY, ANY, dense),), ((ANY, ANY, quantized),), ((ANY, ANY, quantized),)
     heads = AttentionTiles(narrow, narrow), AttentionTiles(wide, wide)
-    return Tiles(*tables, *tables, *heads, ScanTile(16, 1), ScanTile(16, 1))
+    return Tiles(*tables, *tables, *heads, _WIDEST, ScanTile(16, 1), ScanTile(16, 1))
 
 
 _FLOAT32_ATTENTION = AttentionTile(16, 1, dot_sum=True)
@@ -123,6 +131,7 @@ PORTABLE = Tiles(
     *(_PORTABLE_DENSE, _PORTABLE_QUANTIZED, _PORTABLE_FP8) * 2,
     AttentionTiles(AttentionTile(64, 2), AttentionTile(128, 2, 8)),
     AttentionTiles(AttentionTile(16, 2, dot_sum=True), AttentionTile(64, 1, dot_sum=True)),
+    _WIDEST,
     ScanTile(64, 4),
     ScanTile(32, 2, 3),
 )
@@ -184,6 +193,9 @@ HOPPER = Tiles(
     wide_heads=AttentionTiles(
         AttentionTile(16, 3, tma=True, dot_sum=True),
         AttentionTile(128, 2, 8, tma=True, dot_sum=True),
+    ),
+    widest_heads=AttentionTiles(
+        AttentionTile(16, 2, 8, dot_sum=True), AttentionTile(32, 2, 8, dot_sum=True)
     ),
     short_scan=ScanTile(32, 2, registers=128),
     long_scan=ScanTile(64, 4, 3),

@@ -76,6 +76,12 @@ def load_unpacked(
     if FORMAT.e4m3:
         scale = _spread(group.to(tl.float32, bitcast=True) * 256.0, DEPTH // 2)
         low, high = (_widen(pairs) * scale).to(DTYPE), (_widen(pairs >> 16) * scale).to(DTYPE)
+    elif FORMAT.e2m1:
+        # A step starts on a whole group, whose bytes are the exponents of its blocks of 32.
+        exponents = _spread(group, DEPTH // 32) >> (tl.arange(0, DEPTH // 32) % 4 * 8)[None, :]
+        scale = _spread((((exponents & 0xFF) + 14) << 23).to(tl.float32, bitcast=True), DEPTH // 2)
+        bits = ((pairs & 0x00070007) << 9) | ((pairs & 0x00080008) << 12)  # The value over 2**14.
+        low, high = (_float16(bits) * scale).to(DTYPE), (_float16(bits >> 16) * scale).to(DTYPE)
     else:
         low, high = _scale_integers(pairs, group, DTYPE, DEPTH, FORMAT)
     return tl.join(low, high).reshape(OUTPUTS, DEPTH)
@@ -84,7 +90,12 @@ def load_unpacked(
 @triton.jit
 def _widen(codes: tl.tensor) -> tl.tensor:
     """Moved to their places in an fp16, the bits of an E4M3 give its value over 256."""
-    bits = ((codes & 0x7F) << 7) | ((codes & 0x80) << 8)
+    return _float16(((codes & 0x7F) << 7) | ((codes & 0x80) << 8))
+
+
+@triton.jit
+def _float16(bits: tl.tensor) -> tl.tensor:
+    """The fp16 in the low half of each word, as fp32."""
     return bits.to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32)
 
 

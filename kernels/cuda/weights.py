@@ -6,7 +6,15 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from replique.kernels.linear import FP8_BLOCK, DenseWeight, Epilogue, Fp8Weight, Weight
+from replique.kernels.linear import (
+    FP8_BLOCK,
+    MXFP4_BLOCK,
+    DenseWeight,
+    Epilogue,
+    Fp8Weight,
+    Mxfp4Weight,
+    Weight,
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,6 +37,8 @@ class Matrix:
     """[experts, inputs]: the input that each column multiplies."""
     e4m3: bool = False
     """Whether the codes are FP8. `groups` then holds the bits of fp32 scales."""
+    e2m1: bool = False
+    """Whether they are MXFP4. A group is then four blocks, with the byte of each one's scale."""
     scales: Tensor | None = None
     """For FP8 tensor cores: fp32 [blocks of inputs, outputs or blocks of them]. `values` is then
     uint8 [outputs, inputs in whole blocks]."""
@@ -44,7 +54,7 @@ class Matrix:
 
     @property
     def format(self) -> tuple[object, ...]:
-        return self.bits, self.group_size, self.e4m3, self.fp8_inputs
+        return self.bits, self.group_size, self.e4m3, self.e2m1, self.fp8_inputs
 
     @property
     def outputs(self) -> int:
@@ -148,6 +158,19 @@ def _matrix(weight: Weight, epilogue: Epilogue, device: torch.device, fp8_cores:
             e4m3=True,
         )
     scales = weight.scales.to(device)
+    if isinstance(weight, Mxfp4Weight):
+        padded = scales.new_zeros(len(scales), scales.shape[1] + -scales.shape[1] % 4)
+        padded[:, : scales.shape[1]] = scales
+        return Matrix(
+            _words(weight.codes.to(device), 4),
+            weight.codes.shape[1],
+            epilogue,
+            bias,
+            bits=4,
+            group_size=4 * MXFP4_BLOCK,
+            groups=own(padded.view(torch.int32).T),
+            e2m1=True,
+        )
     pairs = torch.stack([scales.T, weight.zeros.to(device, scales.dtype).T], -1).contiguous()
     return Matrix(
         _words(weight.codes.to(device), weight.bits),

@@ -21,12 +21,15 @@ CASES = {
     "windowed-with-norms": (AttentionShape(2, 2, 32), 37, True),
     "one-kv-head-odd-size": (AttentionShape(5, 1, 80), 600, False),
     "gated-wide-partly-rotated": (AttentionShape(2, 1, 256), 0, True, 192),
+    "sinks": (AttentionShape(6, 2, 64), 600, False, 0, "sinks"),
+    "widest-with-value-norm": (AttentionShape(2, 1, 512), 0, True, 0, "value_norm"),
 }
 
 
 class Sequences:
-    def __init__(self, kernels, shape, window, has_norms, unrotated=0):
+    def __init__(self, kernels, shape, window, has_norms, unrotated=0, flag=None):
         """With `unrotated`, it is Qwen3.5's kind: gated, and with zero-centred norms."""
+        self.flags = {flag: True} if flag else {}
         self.kernels, self.shape, self.window = kernels, shape, window
         inputs, size = Inputs(kernels), shape.head_dim
         self.gated, self.unrotated = unrotated > 0, unrotated
@@ -39,14 +42,19 @@ class Sequences:
             if has_norms
             else None
         )
-        self.scale = size**-0.5
+        self.scale, self.sinks = size**-0.5, None
+        if flag == "sinks":  # From one that takes all of the weight to one that takes none.
+            sinks = torch.tensor([200.0, 7, 3, 0, -2, -200], device=kernels.device)
+            self.sinks = sinks[: shape.query_heads].clone()
         self.pages_each = -(-max(LENGTHS) // kernels.attention.page_size)
 
     def run(self, steps, seed=0, stale=None):
         """Each sequence's outputs, from steps of (singles, chunks) on a fresh, shuffled cache."""
         pages = len(LENGTHS) * self.pages_each
         norm = self.norms and self.norms[0].spec
-        spec = AttentionSpec(self.shape, self.scale, self.window, norm, self.unrotated, self.gated)
+        spec = AttentionSpec(
+            self.shape, self.scale, self.window, norm, self.unrotated, self.gated, **self.flags
+        )
         cache = kv_cache(self.kernels, spec, pages)
         table = Inputs(self.kernels, seed).permutation(pages).view(len(LENGTHS), -1)
         if stale is not None:
@@ -67,7 +75,7 @@ class Sequences:
         rows = torch.stack([qkv[slot][position] for slot, position in places]).flatten(1)
         plan = attention.plan(layout, self.shape)
         queries = attention.rotate_and_store(rows, self.rotary, cache, plan, self.norms)
-        result = attention.attend(queries, cache, plan)
+        result = attention.attend(queries, cache, plan, self.sinks)
         if self.gated:
             result = attention.gate(result, rows, cache.spec)
         return dict(zip(places, result, strict=True))
@@ -87,14 +95,20 @@ class Sequences:
             turned[number] = torch.cat(
                 [low * cosine - high * sine, high * cosine + low * sine, rest], 2
             )
+        if "value_norm" in self.flags:
+            values = torch.nn.functional.rms_norm(values, [shape.head_dim], None, 1e-6)
         positions = torch.arange(length, device=values.device)
         distance = positions[:, None] - positions
-        result = torch.nn.functional.scaled_dot_product_attention(
-            *(heads.transpose(0, 1) for heads in (*turned, values)),
-            attn_mask=(distance >= 0) & (distance < (self.window or length)),
-            scale=self.scale,
-            enable_gqa=True,
+        queries, keys, values = (
+            heads.transpose(0, 1).repeat_interleave(shape.query_heads // heads.shape[1], 0)
+            for heads in (*turned, values)
         )
+        scores = (queries @ keys.mT * self.scale).masked_fill(
+            (distance < 0) | (distance >= (self.window or length)), -torch.inf
+        )
+        if self.sinks is not None:
+            scores = torch.cat([scores, self.sinks[:, None, None].expand(-1, length, 1)], 2)
+        result = scores.softmax(2)[..., :length] @ values
         return (result.transpose(0, 1) * gates).flatten(1)
 
 
@@ -119,6 +133,8 @@ def random_steps(seed):
 
 @pytest.fixture(params=CASES)
 def sequences(request, kernels):
+    if "widest" in request.param and kernels.dtype != torch.bfloat16:
+        pytest.skip("a GPU has no float32 heads of 512, and they are slow on a CPU")
     return Sequences(kernels, *CASES[request.param])
 
 
@@ -164,3 +180,17 @@ def test_head_bits_do_not_follow_the_ranks_share(kernels):
     part.qkv, part.rotary = [heads[:, [4, 7, 9]] for heads in whole.qkv], whole.rotary
     expected = torch.cat(whole.run(WHOLE))[:, 4 * 64 : 5 * 64]
     assert_same_bits(torch.cat(part.run(random_steps(4))), expected)
+
+
+def test_queries_alone_get_the_bits_of_those_beside_their_keys(kernels):
+    sequences, attention = Sequences(kernels, *CASES["windowed-with-norms"]), kernels.attention
+    shape, norms, qkv = sequences.shape, sequences.norms, sequences.qkv[1]
+    spec = AttentionSpec(shape, 0.2, 37, norms[0].spec, shared=True)
+    cache, table = kv_cache(kernels, spec, 5), Inputs(kernels).permutation(5)[None]
+    plan = attention.plan(token_layout(table, (), [(0, 0, len(qkv))]), shape)
+    whole = attention.rotate_and_store(qkv.flatten(1).clone(), sequences.rotary, cache, plan, norms)
+    expected, rows = attention.attend(whole, cache, plan), [69, 3]
+    plan = attention.plan(token_layout(table, [(0, row) for row in rows]), shape)
+    queries = qkv[rows, : shape.query_heads].flatten(1).clone()
+    queries = attention.rotate(queries, sequences.rotary, cache, plan, norms[0])
+    assert_same_bits(attention.attend(queries, cache, plan), expected[rows])

@@ -127,3 +127,23 @@ def test_a_shared_expert_is_weighed_by_the_sigmoid_of_the_last_logit(kernels):
     expected = kernels.experts.down(x, alone, downs, residual).double()
     expected += logits[:, -1:].double().sigmoid() * shared
     assert_close(kernels.experts.down(x, routes, downs, residual, shared=shared), expected)
+
+
+def test_scales_weigh_the_chosen_experts_and_a_sum_needs_no_residual(kernels):
+    inputs = Inputs(kernels)
+    logits, scales = (inputs.values(*n, dtype=torch.float32) for n in ((ROWS, EXPERTS), (EXPERTS,)))
+    routing = Routing(EXPERTS, TOP_K, True, scaled=True)
+    routes, plain = (
+        kernels.experts.route(logits, routing, scales),
+        kernels.experts.route(logits, ROUTING),
+    )
+    assert_same_bits(routes.experts, plain.experts)
+    assert_same_bits(routes.weights, plain.weights * scales[plain.experts.long()])
+
+    downs = [inputs.mxfp4_weight(HIDDEN, INNER, bias=True) for _ in range(EXPERTS)]
+    packed = kernels.experts.pack([pack(kernels, each, float32=True) for each in downs], routing)
+    x = inputs.values(ROWS * TOP_K, INNER)
+    products = torch.stack([exact_linear(x, each) for each in downs], 1)
+    chosen = products[range(len(x)), routes.experts.flatten().long()].view(ROWS, TOP_K, HIDDEN)
+    expected = (chosen * routes.weights[..., None]).sum(1)
+    assert_close(kernels.experts.down(x, routes, packed, None), expected)

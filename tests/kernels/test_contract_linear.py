@@ -1,10 +1,13 @@
 """Products, norms and embeddings on every backend: close to float64, and the same bits anywhere."""
 
 import itertools
+from functools import partial
 
 import pytest
 import torch
 
+from replique.kernels.linear import Activation
+from replique.kernels.norm import NormSpec
 from tests.support.kernels import (
     Inputs,
     assert_close,
@@ -26,6 +29,7 @@ FORMATS = {
     "int4": {"inputs": 1152, "bits": 4, "group_size": 128},
     "int4-reordered-with-bias": {"inputs": 160, "bits": 4, "group_size": 32, "bias": True},
     "int8-one-group": {"inputs": 160, "bits": 8},
+    "mxfp4-with-bias": {"inputs": 416, "bias": True},
 }
 ROW_RANGES = [(0, 1), (300, 301), (5, 7), (7, 10), (10, 17), (3, 16), (50, 83), (100, 229)]
 
@@ -34,8 +38,8 @@ class Case:
     def __init__(self, kernels, name):
         inputs, options = Inputs(kernels), FORMATS[name]
         order = inputs.permutation(options["inputs"]) if "reordered" in name else None
-        self.weight = inputs.weight(OUTPUTS, order=order, **options)
-        self.other = inputs.weight(OUTPUTS, order=order, **options)
+        draw = inputs.mxfp4_weight if "mxfp4" in name else partial(inputs.weight, order=order)
+        self.weight, self.other = draw(OUTPUTS, **options), draw(OUTPUTS, **options)
         self.x = inputs.values(ROWS, options["inputs"])
         self.residual = inputs.values(ROWS, OUTPUTS)
 
@@ -108,6 +112,37 @@ def test_extreme_gates_stay_finite(kernels):
     assert_close(result, exact_gated(case.x, case.weight, case.other))
 
 
+def test_other_endings_agree_with_float64_in_any_batch(kernels):
+    case, gelu = Case(kernels, "dense-odd-with-bias"), Activation("gelu")
+    case.weight.bias[:4] = torch.tensor([-3000.0, -100, 100, 1000])
+    parts = case.weight, case.other
+
+    def run(rows):
+        x, other = case.x[rows].clone(), case.residual[rows].clone()
+        return [
+            product(kernels, x, *parts, activation=gelu),
+            product(kernels, x, *parts, activation=Activation("clamped", 1.5)),
+            product(kernels, x, case.weight, residual=other, scale=0.5, gating=gelu),
+            product(kernels, x, case.weight, scale=0.5, soft_cap=3.0, float32=True),
+        ]
+
+    gate, up = (exact_linear(case.x, each) for each in parts)
+    exact_gelu, held = partial(torch.nn.functional.gelu, approximate="tanh"), gate.clamp(max=1.5)
+    expected = [
+        exact_gelu(gate) * up,
+        held * (1.702 * held).sigmoid() * (up.clamp(-1.5, 1.5) + 1),
+        exact_gelu(gate / 2) * case.residual,
+        3 * (gate / 6).tanh(),
+    ]
+    for result, exact, alone in zip(run(slice(None)), expected, run(slice(2, 3)), strict=True):
+        for columns in (
+            slice(4),
+            slice(4, None),
+        ):  # Apart, or the extremes would set the tolerance.
+            assert_close(result[:, columns], exact[:, columns])
+        assert_same_bits(alone, result[2:3])
+
+
 def test_embedding_returns_rows_of_the_packed_weight(kernels):
     inputs = Inputs(kernels)
     weight, token_ids = inputs.weight(OUTPUTS, 171), inputs.permutation(OUTPUTS)
@@ -127,3 +162,17 @@ def test_norm_agrees_with_float64_in_any_batch(kernels, width):
     assert_close(result, torch.nn.functional.rms_norm(x.double(), [width], values.double(), 1e-5))
     for start, stop in ROW_RANGES:
         assert_same_bits(kernels.norm.normalize(x[start:stop].clone(), norm), result[start:stop])
+
+
+@pytest.mark.parametrize("scaled", [False, True])
+def test_added_norm_agrees_with_float64_in_any_batch(kernels, scaled):
+    inputs, width = Inputs(kernels), 171
+    x, residual = inputs.values(ROWS, width, scale=300), inputs.values(ROWS, width)
+    norm = kernels.norm.pack(NormSpec(width, 1e-5, not scaled, True, scaled), inputs.values(width))
+    scale = inputs.values(1, dtype=torch.float32) if scaled else None
+    result = kernels.norm.add(residual, x, norm, scale)
+    weight = norm.values.double() + (not scaled)
+    exact = residual + torch.nn.functional.rms_norm(x.double(), [width], weight, 1e-5)
+    assert_close(result, exact * scale if scaled else exact)
+    alone = kernels.norm.add(residual[3:4].clone(), x[3:4].clone(), norm, scale)
+    assert_same_bits(alone, result[3:4])

@@ -6,12 +6,20 @@ import numpy as np
 import torch
 
 from replique.kernels.layout import TokenLayout
-from replique.kernels.linear import Activation, DenseWeight, Epilogue, Fp8Weight, QuantizedWeight
+from replique.kernels.linear import (
+    Activation,
+    DenseWeight,
+    Epilogue,
+    Fp8Weight,
+    Mxfp4Weight,
+    QuantizedWeight,
+)
 from replique.kernels.norm import NormSpec
 from replique.kernels.sampling import LOGIT_BIAS, SAMPLING_ROW
 
 # Of the largest expected value: a few roundings to the dtype, or a long fp32 sum.
 TOLERANCES = {torch.bfloat16: 2**-6, torch.float16: 2**-9, torch.float32: 2**-17}
+E2M1 = [sign * size for sign in (1, -1) for size in (0.0, 0.5, 1, 1.5, 2, 3, 4, 6)]
 
 
 def assert_close(actual, expected, dtype=None):
@@ -57,6 +65,11 @@ class Inputs:
         return Fp8Weight(
             codes, scales, block_rows, fp8_inputs, self.values(outputs) if bias else None
         )
+
+    def mxfp4_weight(self, outputs, inputs, bias=False):
+        codes = self.integers(16, outputs, inputs, dtype=torch.uint8)
+        scales = 119 + self.integers(5, outputs, inputs // 32, dtype=torch.uint8)
+        return Mxfp4Weight(codes, scales, self.values(outputs) if bias else None)
 
     def weight(self, outputs, inputs, bits=None, group_size=None, order=None, bias=False):
         biases = self.values(outputs) if bias else None
@@ -121,6 +134,9 @@ def exact_linear(x, weight):
     elif isinstance(weight, Fp8Weight):
         scales = weight.row_scales().double().repeat_interleave(128, dim=1)[:, : x.shape[1]]
         matrix = weight.codes.view(torch.float8_e4m3fn).double() * scales
+    elif isinstance(weight, Mxfp4Weight):
+        scales = 2 ** (weight.scales.double() - 127).repeat_interleave(32, dim=1)
+        matrix = x.new_tensor(E2M1)[weight.codes.long()] * scales
     else:
         zeros, scales = (
             each.double().repeat_interleave(weight.group_size, dim=1)

@@ -51,11 +51,21 @@ def kernels():
     return CudaKernels(torch.device("cpu"), torch.float16, chip=Chip("interpreter", 90, 4))
 
 
-@pytest.mark.parametrize("name", ["dense-odd-with-bias", "int4-reordered-with-bias"])
+@pytest.mark.parametrize(
+    "name", ["dense-odd-with-bias", "int4-reordered-with-bias", "mxfp4-with-bias"]
+)
 def test_products_and_their_endings(kernels, monkeypatch, name):
     monkeypatch.setattr(linear_contract, "ROWS", 5)
     monkeypatch.setattr(linear_contract, "OUTPUTS", 67)
     linear_contract.test_products_agree_with_float64(kernels, linear_contract.Case(kernels, name))
+
+
+def test_other_endings_and_added_norms(kernels, monkeypatch):
+    monkeypatch.setattr(linear_contract, "ROWS", 4)
+    monkeypatch.setattr(linear_contract, "OUTPUTS", 23)
+    linear_contract.test_other_endings_agree_with_float64_in_any_batch(kernels)
+    for scaled in (False, True):
+        linear_contract.test_added_norm_agrees_with_float64_in_any_batch(kernels, scaled)
 
 
 @pytest.mark.parametrize(("rows", "bits"), [(40, None), (1100, None), (3, 8), (1100, 4)])
@@ -80,10 +90,14 @@ def test_embedding_and_norm(kernels):
     assert_close(kernels.norm.normalize(x, gains(kernels, values, 1e-5)), expected)
 
 
-@pytest.mark.parametrize("unrotated", [0, 60])
-def test_rotary_and_cache(kernels, monkeypatch, unrotated):
+@pytest.mark.parametrize(
+    ("size", "unrotated", "flag"), [(80, 0, "sinks"), (80, 60, None), (512, 0, "value_norm")]
+)
+def test_rotary_and_cache(kernels, monkeypatch, size, unrotated, flag):
     monkeypatch.setattr(attention_contract, "LENGTHS", (7, 2))
-    sequences = attention_contract.Sequences(kernels, AttentionShape(3, 1, 80), 4, True, unrotated)
+    sequences = attention_contract.Sequences(
+        kernels, AttentionShape(3, 1, size), 4, True, unrotated, flag
+    )
     steps = [([(1, 0), (1, 1)], [(0, 0, 5)]), ([(0, 5), (0, 6)], [])]
     for slot, result in enumerate(sequences.run(steps)):
         assert_close(result, sequences.exact(slot))
@@ -92,7 +106,8 @@ def test_rotary_and_cache(kernels, monkeypatch, unrotated):
 @pytest.mark.parametrize("window", [0, 300])
 def test_attention_over_segments(kernels, window):
     inputs, shape = Inputs(kernels), AttentionShape(3, 1, 16)
-    cache = kv_cache(kernels, AttentionSpec(shape, 0.25, window), 12)
+    cache = kv_cache(kernels, AttentionSpec(shape, 0.25, window, sinks=window > 0), 12)
+    sinks = torch.tensor([6.0, 3, 0] if window else [-torch.inf] * 3)
     for half in cache.by_page():
         half.copy_(inputs.values(*half.shape))
     table = inputs.permutation(12)[None]
@@ -100,13 +115,14 @@ def test_attention_over_segments(kernels, window):
     queries = inputs.values(52, 3, 16)
     plan = kernels.attention.plan(layout, shape)
     assert plan.split_count > 0
-    result = kernels.attention.attend(queries.flatten(1), cache, plan)
+    result = kernels.attention.attend(queries.flatten(1), cache, plan, sinks if window else None)
 
     keys, values = (half[table[0]].flatten(0, 2).double() for half in cache.by_page())
     ages = (layout.positions[:, None] - torch.arange(len(keys)))[:, None]
     hidden = (ages < 0) | (ages >= (window or len(keys)))
     scores = (queries.double() @ keys.T * 0.25).masked_fill(hidden, -torch.inf)
-    assert_close(result, (scores.softmax(2) @ values).flatten(1))
+    scores = torch.cat([scores, sinks[:, None].expand(52, 3, 1)], 2)
+    assert_close(result, (scores.softmax(2)[..., :-1] @ values).flatten(1))
 
 
 @pytest.mark.parametrize("max_splits", [30, 1024])
@@ -131,6 +147,11 @@ def test_jobs_cover_each_row_once_and_end_on_segments(kernels, monkeypatch, max_
 def test_a_shared_expert(kernels, monkeypatch):
     monkeypatch.setattr(experts_contract, "ROWS", 1)
     experts_contract.test_a_shared_expert_is_weighed_by_the_sigmoid_of_the_last_logit(kernels)
+
+
+def test_scaled_experts_in_mxfp4(kernels, monkeypatch):
+    monkeypatch.setattr(experts_contract, "ROWS", 2)
+    experts_contract.test_scales_weigh_the_chosen_experts_and_a_sum_needs_no_residual(kernels)
 
 
 @pytest.mark.parametrize("name", fp8_contract.FORMATS)
