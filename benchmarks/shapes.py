@@ -37,6 +37,21 @@ SHAPES: dict[str, dict[str, Any]] = {
     # transformers' defaults for these two types are their shapes.
     "qwen3.5-9b": {"model_type": "qwen3_5_text", "torch_dtype": "bfloat16"},
     "qwen3.5-35b-a3b": {"model_type": "qwen3_5_moe_text", "torch_dtype": "bfloat16"},
+    "gemma-3-27b": {
+        "architectures": ["Gemma3ForCausalLM"],
+        "model_type": "gemma3_text",
+        "torch_dtype": "bfloat16",
+        "vocab_size": 262208,
+        "hidden_size": 5376,
+        "intermediate_size": 21504,
+        "num_hidden_layers": 62,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 16,
+        "head_dim": 128,
+        "query_pre_attn_scalar": 168,
+        "sliding_window": 1024,
+        "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+    },
     "qwen3-32b": {
         "architectures": ["Qwen3ForCausalLM"],
         "model_type": "qwen3",

@@ -10,7 +10,8 @@ import torch
 from replique.errors import Setting, StartupError
 from replique.inference.config import PoolingFlags
 from replique.inference.models.families import find_family
-from replique.inference.models.files import TensorFiles, TensorNames
+from replique.inference.models.family import Family
+from replique.inference.models.files import TensorFiles
 from replique.inference.models.formats import check_other_labels, read_quantization
 from replique.inference.models.overrides import apply_overrides
 from replique.inference.models.pooling import with_pooling_head
@@ -44,6 +45,12 @@ def read_model_spec(
         family = replace(family, tensor_names=replace(family.tensor_names, bare=True))
     if dtype != "auto" and dtype not in _DTYPES:
         raise StartupError(f"dtype {dtype!r} is not supported; use auto, {', '.join(_DTYPES)}.")
+    if dtype == "float16" and family.overflows_float16:
+        raise StartupError(
+            f"The activations of {stored['model_type']} overflow float16; use ",
+            Setting("--dtype", "bfloat16"),
+            ".",
+        )
 
     from transformers import AutoConfig
 
@@ -64,7 +71,7 @@ def read_model_spec(
             model.head,
             model.layers,
             model.max_positions,
-            _DTYPES.get(dtype) or _own_dtype(config, folder, family.tensor_names),
+            _DTYPES.get(dtype) or _own_dtype(config, folder, family),
             scheme,
             family.tensor_names,
         )
@@ -83,9 +90,11 @@ def read_model_spec(
         raise StartupError(f"{path} is invalid ({cause}); correct or download it again.") from error
 
 
-def _own_dtype(config: Any, folder: Path, names: TensorNames) -> torch.dtype:
+def _own_dtype(config: Any, folder: Path, family: Family) -> torch.dtype:
     dtype = config.dtype or config.get_text_config().dtype
     files = weight_files(folder)
     if dtype is None and files and all(path.exists() for path in files):
-        dtype = TensorFiles(folder, names).dtype("model.norm.weight")
+        dtype = TensorFiles(folder, family.tensor_names).dtype("model.norm.weight")
+    if dtype == torch.float16 and family.overflows_float16:
+        return torch.bfloat16
     return dtype if dtype in _DTYPES.values() else torch.bfloat16

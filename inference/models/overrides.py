@@ -1,5 +1,6 @@
 """`--hf-overrides`: values that replace those in a checkpoint's config.json."""
 
+import copy
 import logging
 from collections.abc import Mapping
 from pathlib import Path
@@ -67,6 +68,8 @@ def warn_of_unknown_overrides(folder: Path, overrides: Mapping[str, Any] | None)
 
 def _rope_parameters(stored: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
     """transformers has two sets of names for these, and given both it silently drops one."""
+    if str(stored.get("model_type")).startswith("gemma"):
+        return _rope_parameters_by_layer(overrides)
     parameters = dict(stored.get("rope_scaling") or stored.get("rope_parameters") or {})
     for key in ("rope_parameters", "rope_scaling"):
         if key in overrides:
@@ -79,3 +82,17 @@ def _rope_parameters(stored: Mapping[str, Any], overrides: Mapping[str, Any]) ->
     if "rope_theta" in overrides:
         parameters["rope_theta"] = overrides["rope_theta"]
     return parameters
+
+
+def _rope_parameters_by_layer(overrides: Mapping[str, Any]) -> dict[str, Any]:
+    given, kinds = overrides.get("rope_parameters"), {"sliding_attention", "full_attention"}
+    if (
+        len(overrides.keys() & _ROPE_KEYS) > 1
+        or not isinstance(given, dict)
+        or given.keys() != kinds
+    ):
+        raise StartupError(
+            Setting("--hf-overrides"),
+            " must give Gemma's rope_parameters under sliding_attention and full_attention.",
+        )
+    return copy.deepcopy(given)  # transformers edits it.

@@ -58,8 +58,8 @@ class Conversation:
         self.cache = Cache(layout, blocks, decoder.kernels, self.block_table).layers
         self.length = 0
 
-    def feed(self, tokens):
-        """The logits after each of `tokens`."""
+    def feed(self, tokens, rows=None):
+        """The logits after each of `tokens`, or after those at `rows`."""
         count, start = len(tokens), self.length
         self.length += count
         layout = TokenLayout(
@@ -72,7 +72,8 @@ class Conversation:
                 [[0, 0, start // 16 * 16, start, self.length, self.length // 16 * 16]]
             ),
         )
-        hidden = self.decoder.forward(self._indices(tokens), layout, self.cache)
+        kept = rows and self._indices(rows)
+        hidden = self.decoder.forward(self._indices(tokens), layout, self.cache, kept)
         return self.decoder.logits(hidden).cpu()
 
     def _indices(self, values):

@@ -1,5 +1,7 @@
 """Tiny checkpoints that transformers itself writes."""
 
+import copy
+
 from tests.support.checkpoints import VOCAB_SIZE, write_tokenizer
 
 SIZES = {
@@ -32,11 +34,15 @@ def disturb(model):
     return model
 
 
-def save_checkpoint(folder, model_type, dtype="bfloat16", **settings):
+def save_checkpoint(folder, model_type, dtype="bfloat16", towers=None, **settings):
+    """`towers` are the other configs of a multimodal wrapper, if the text model is in one."""
     import torch
     from transformers import AutoConfig, AutoModelForCausalLM
 
-    config = AutoConfig.for_model(model_type, **SIZES | settings)
+    settings = copy.deepcopy(SIZES | settings)  # transformers edits rope_parameters in place.
+    config = AutoConfig.for_model(
+        model_type, **{"text_config": settings, **towers} if towers else settings
+    )
     disturb(AutoModelForCausalLM.from_config(config)).to(getattr(torch, dtype)).save_pretrained(
         folder
     )
@@ -91,3 +97,14 @@ def save_qwen3_5(folder, experts=False, *, wrapped=False, fused_experts=False, *
     )
     write_tokenizer(folder)
     return folder
+
+
+LOCAL, GLOBAL = "sliding_attention", "full_attention"
+# The window is no multiple of a page, and the tests' prompts are several times as long.
+WINDOWS = {"sliding_window": 37, "layer_types": [LOCAL, GLOBAL] * 2}
+GEMMA3 = {
+    **WINDOWS,
+    "head_dim": 64,
+    "query_pre_attn_scalar": 40,
+    "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+}

@@ -43,6 +43,8 @@ class Attention(Layer):
     qkv_bias: bool = False
     output_bias: bool = False
     residual_scale: float = 1.0
+    output_norm: NormSpec | None = None
+    """Of the result, before it joins the residual stream."""
 
     def weights(self) -> dict[str, Declared]:
         name, hidden = f"{self.name}.self_attn", self.norm.width
@@ -61,13 +63,17 @@ class Attention(Layer):
             "norm": Norm(f"{self.name}.input_layernorm", self.norm),
             "qkv": Product(qkv, Epilogue()),
             "rotary": self.rotary,
-            "output": Product((output,), Epilogue(scale=self.residual_scale, residual=True)),
+            "output": Product(
+                (output,), Epilogue(scale=self.residual_scale, residual=not self.output_norm)
+            ),
         }
         if self.head_norm:
             weights["query_norm"] = Norm(
                 f"{name}.q_norm", self.head_norm, Random(0.1, 1, query_gain)
             )
             weights["key_norm"] = Norm(f"{name}.k_norm", self.head_norm)
+        if self.output_norm:
+            weights["output_norm"] = Norm(f"{self.name}.post_attention_layernorm", self.output_norm)
         return weights
 
     def cache_spec(self, tp_size: int) -> AttentionSpec:
@@ -85,6 +91,10 @@ class Attention(Layer):
         heads = kernels.attention.attend(queries, pages, plan)
         if self.gated:
             heads = kernels.attention.gate(heads, qkv, pages.spec)
+        if self.output_norm:
+            return step.add_normalized_output(
+                hidden, heads, weights["output"], weights["output_norm"]
+            )
         return step.add_output(hidden, heads, weights["output"])
 
     @property

@@ -32,12 +32,20 @@ class LanguageHead:
     tied: bool
     embedding_scale: float = 1.0
     logit_scale: float = 1.0
+    logit_cap: float = 0.0
+    """If not 0, tanh holds the logits within it."""
+
+    def __post_init__(self) -> None:
+        if self.logit_cap < 0:
+            raise ValueError("final_logit_softcapping must not be negative")
 
     def weights(self) -> dict[str, Declared]:
         hidden, random = self.norm.width, Random(1 / self.embedding_scale)
         vocabulary = Split(self.vocab_size, sharding=Sharding.UNEVEN)
         linear = Linear("lm_head", vocabulary, hidden, random, quantizable=False)
-        head = Product((linear,), Epilogue(scale=self.logit_scale, float32=True))
+        head = Product(
+            (linear,), Epilogue(scale=self.logit_scale, float32=True, soft_cap=self.logit_cap)
+        )
         # Random gains of both signs keep a tied head from always favouring the token just read.
         gain = _RANDOM_LOGIT_DEVIATION * self.embedding_scale / self.logit_scale
         return {

@@ -12,6 +12,7 @@ from replique.kernels.attention import AttentionPlan, AttentionShape, AttentionS
 from replique.kernels.backend import Kernels
 from replique.kernels.layout import TokenLayout
 from replique.kernels.linear import Packed
+from replique.kernels.norm import Gains
 from replique.kernels.recurrent import DeltaNetSpec, RecurrentPlan
 
 CacheSpec: TypeAlias = AttentionSpec | DeltaNetSpec
@@ -55,12 +56,28 @@ class ForwardPass:
     def add_output(self, hidden: Tensor, inner: Tensor, weight: Packed) -> Tensor:
         """`hidden + inner @ weight.T`, given this rank's columns of `inner`."""
         if self.keep is not None:
-            hidden, inner = (each.index_select(0, self.keep) for each in (hidden, inner))
+            hidden, inner = self._narrow(self.keep, hidden, inner)
         gather = self.group.gather
         return gather(self.kernels.linear.multiply(gather(inner), weight, self.own_columns(hidden)))
 
+    def add_normalized_output(
+        self, hidden: Tensor, inner: Tensor, weight: Packed, gains: Gains
+    ) -> Tensor:
+        """The same with a norm before the addition."""
+        if self.keep is not None:
+            hidden, inner = self._narrow(self.keep, hidden, inner)
+        return self.kernels.norm.add(hidden, self.output(inner, weight), gains)
+
+    def output(self, inner: Tensor, weight: Packed) -> Tensor:
+        """The whole of `inner @ weight.T`, given this rank's columns of `inner`."""
+        gather = self.group.gather
+        return gather(self.kernels.linear.multiply(gather(inner), weight))
+
     def own_columns(self, hidden: Tensor) -> Tensor:
         return hidden if self.group.size == 1 else hidden.chunk(self.group.size, 1)[self.group.rank]
+
+    def _narrow(self, rows: Tensor, hidden: Tensor, inner: Tensor) -> tuple[Tensor, Tensor]:
+        return hidden.index_select(0, rows), inner.index_select(0, rows)
 
 
 class Layer(Protocol):

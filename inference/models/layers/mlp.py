@@ -1,4 +1,4 @@
-"""The gated MLP (SwiGLU)."""
+"""The gated MLP (SwiGLU or GeGLU)."""
 
 import math
 from dataclasses import dataclass, field
@@ -21,18 +21,31 @@ class MLP(Layer):
     activation: Activation = field(default_factory=Activation)
     bias: bool = False
     residual_scale: float = 1.0
+    output_norm: NormSpec | None = None
+    """Of the result, before it joins the residual stream."""
 
     def weights(self) -> dict[str, Declared]:
         gate, up, down = gated_linears(f"{self.name}.mlp", self.norm.width, self.width, self.bias)
-        return {
-            "norm": Norm(f"{self.name}.post_attention_layernorm", self.norm),
+        before = "pre_feedforward" if self.output_norm else "post_attention"
+        weights: dict[str, Declared] = {
+            "norm": Norm(f"{self.name}.{before}_layernorm", self.norm),
             "up": Product((gate, up), Epilogue(self.activation)),
-            "down": Product((down,), Epilogue(scale=self.residual_scale, residual=True)),
+            "down": Product(
+                (down,), Epilogue(scale=self.residual_scale, residual=not self.output_norm)
+            ),
         }
+        if self.output_norm:
+            name = f"{self.name}.post_feedforward_layernorm"
+            weights["output_norm"] = Norm(name, self.output_norm)
+        return weights
 
     def forward(self, hidden: Tensor, weights: Weights, cache: Any, step: ForwardPass) -> Tensor:
         x = step.kernels.norm.normalize(hidden, weights["norm"], weights["up"])
         inner = step.kernels.linear.multiply(x, weights["up"])
+        if self.output_norm:
+            return step.add_normalized_output(
+                hidden, inner, weights["down"], weights["output_norm"]
+            )
         return step.add_output(hidden, inner, weights["down"])
 
 
