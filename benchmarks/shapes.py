@@ -11,6 +11,7 @@ from typing import Any
 
 GPTQ_INT4 = {"quant_method": "gptq", "bits": 4, "group_size": 128, "sym": True, "desc_act": False}
 BLOCK_FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
+MXFP4 = {"quant_method": "mxfp4"}
 
 SHAPES: dict[str, dict[str, Any]] = {
     "llama-3.1-8b": {
@@ -51,6 +52,14 @@ SHAPES: dict[str, dict[str, Any]] = {
         "query_pre_attn_scalar": 168,
         "sliding_window": 1024,
         "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+    },
+    # transformers' defaults are the larger one's shape.
+    "gpt-oss-120b": {"model_type": "gpt_oss", "quantization_config": MXFP4},
+    "gpt-oss-20b": {
+        "model_type": "gpt_oss",
+        "num_hidden_layers": 24,
+        "num_local_experts": 32,
+        "quantization_config": MXFP4,
     },
     "qwen3-32b": {
         "architectures": ["Qwen3ForCausalLM"],

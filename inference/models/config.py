@@ -60,6 +60,10 @@ def read_model_spec(
         declared = stored.pop("quantization_config", None) or stored.pop("compression_config", None)
         declared = (stored.get("text_config") or {}).pop("quantization_config", None) or declared
         scheme = read_quantization(folder, declared, quantization, family.tensor_names)
+        if scheme and scheme.method == "mxfp4" and stored["model_type"] != "gpt_oss":
+            raise StartupError(
+                "MXFP4 is supported only in the experts of gpt-oss; use another copy."
+            )
         config = AutoConfig.for_model(**stored)
         if not scheme and isinstance(config.dtype, torch.dtype) and config.dtype.itemsize < 2:
             raise StartupError(

@@ -20,7 +20,9 @@ Index: TypeAlias = tuple[int | slice, ...]
 _INTEGERS = {"I32": torch.int32, "I64": torch.int64}
 _FP8 = {"F8_E4M3": torch.float8_e4m3fn}
 _SIGNED_BYTES = {"I8": torch.int8}
-_DTYPES = FLOATS | _INTEGERS | _FP8 | _SIGNED_BYTES
+_BYTES = {"U8": torch.uint8}
+_KINDS = (FLOATS, _INTEGERS, _FP8, _SIGNED_BYTES, _BYTES)
+_DTYPES = {name: dtype for kind in _KINDS for name, dtype in kind.items()}
 _MAPPED_BYTES = 32 << 20
 
 
@@ -143,9 +145,7 @@ class TensorFiles:
         """A copy of `tensor[index]`, whose whole must have `shape`. Only that part is read."""
         entry = self._entry(name)
         self.check_shape(name, shape)
-        kinds = next(
-            each for each in (FLOATS, _INTEGERS, _FP8, _SIGNED_BYTES) if dtype in each.values()
-        )
+        kinds = next(each for each in _KINDS if dtype in each.values())
         if (stored := kinds.get(entry.dtype)) is None:
             raise StartupError(
                 f"{entry.name} in {entry.path} is stored as {entry.dtype}, where config.json "

@@ -71,10 +71,9 @@ class Checkpoint:
     def linear(self, linear: Linear, rows: slice, product: str) -> Weight:
         packed = self._format if self._format and self._format.holds(self._files, linear) else None
         weight = (packed.read if packed else dense.read)(self._reader, linear, rows)
-        name = f"{linear.name}.bias"
         if linear.bias:
-            return replace(weight, bias=self._reader.floats(name, linear.shape[:1], (rows,)))
-        self._check_spurious_bias(name)
+            return replace(weight, bias=self._reader.floats(*linear.bias_stored_in(rows)))
+        self._check_spurious_bias(f"{linear.name}.bias")
         return weight
 
     def _check_spurious_bias(self, name: str) -> None:

@@ -73,8 +73,17 @@ class StackedIn:
 
     name: str
     shape: tuple[int, int, int]
+    """Experts, outputs and inputs."""
     expert: int
     first_row: int = 0
+    row_step: int = 1
+    transposed: bool = False
+    """Whether, as plain floats, it has its inputs before its outputs."""
+
+    def index(self, rows: slice) -> tuple[int, slice]:
+        """Where some of a layer's outputs are. The stack of biases has them in the same place."""
+        start, stop = (self.first_row + self.row_step * each for each in (rows.start, rows.stop))
+        return self.expert, slice(start, stop, self.row_step)
 
 
 @dataclass(frozen=True, slots=True)
@@ -99,10 +108,14 @@ class Linear:
     def stored_in(self, names: Container[str], rows: slice) -> tuple[str, tuple[int, ...], Index]:
         """The tensor of a checkpoint that has these outputs, its shape, and their place in it."""
         stack = self.stacked_in
-        if stack is None or stack.name not in names:
+        if stack is None or stack.transposed or stack.name not in names:
             return f"{self.name}.weight", self.shape, (rows,)
-        rows = slice(stack.first_row + rows.start, stack.first_row + rows.stop)
-        return stack.name, stack.shape, (stack.expert, rows)
+        return stack.name, stack.shape, stack.index(rows)
+
+    def bias_stored_in(self, rows: slice) -> tuple[str, tuple[int, ...], Index]:
+        if stack := self.stacked_in:
+            return f"{stack.name}_bias", stack.shape[:2], stack.index(rows)
+        return f"{self.name}.bias", self.shape[:1], (rows,)
 
 
 @dataclass(frozen=True, slots=True)

@@ -27,6 +27,8 @@ def disturb(model):
         noise = torch.randn(values.shape, generator=generator)
         if name.endswith("A_log"):  # From a memory of hundreds of tokens to one of a few.
             values.data = torch.linspace(-6, -1, len(values))
+        elif name.endswith("sinks"):  # As strong as a few keys, or as all of them.
+            values.data = 3 + noise
         elif values.ndim == 1:
             values.data += 0.2 * noise
         else:
@@ -107,4 +109,14 @@ GEMMA3 = {
     "head_dim": 64,
     "query_pre_attn_scalar": 40,
     "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+}
+# 160 is no multiple of 64 or 128. With four layers, swapped experts would show as they do above.
+GPT_OSS = {
+    "sliding_window": 37,
+    "num_hidden_layers": 2,
+    "hidden_size": 160,
+    "intermediate_size": 96,
+    "head_dim": 32,
+    "num_local_experts": 6,
+    "num_experts_per_tok": 3,
 }

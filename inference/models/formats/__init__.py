@@ -11,11 +11,13 @@ from replique.inference.models.formats.compressed import parse_compressed
 from replique.inference.models.formats.format import SUPPORTED, WeightFormat, setting
 from replique.inference.models.formats.fp8 import Fp8
 from replique.inference.models.formats.gptq import Gptq
+from replique.inference.models.formats.mxfp4 import Mxfp4
 from replique.runtime.hub import read_json
 
 _PARSERS: dict[str, Callable[[dict[str, Any], TensorNames], WeightFormat]] = {
     "gptq": Gptq.parse,
     "awq": Awq.parse,
+    "mxfp4": Mxfp4.parse,
     "fp8": Fp8.parse,
     "fbgemm_fp8": Fp8.parse,
     "compressed-tensors": parse_compressed,
@@ -32,6 +34,7 @@ _TELLING_KEYS = {
 _ALIASES = {
     "gptq": ("gptq", "gptq_marlin", "gptq_bitblas", "marlin", "moe_wna16"),
     "awq": ("awq", "awq_marlin", "marlin", "moe_wna16"),
+    "mxfp4": ("mxfp4", "gpt_oss_mxfp4"),
     "fp8": ("fp8", "w8a8_fp8", "fbgemm_fp8", "compressed-tensors"),
     "compressed-tensors": ("compressed-tensors", "w8a8_int8", "moe_wna16"),
 }

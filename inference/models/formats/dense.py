@@ -3,10 +3,11 @@
 import torch
 
 from replique.errors import StartupError
+from replique.inference.models.formats import mxfp4
 from replique.inference.models.formats.format import Reader
 from replique.inference.models.random_tensors import RandomTensors
 from replique.inference.models.weights import Linear
-from replique.kernels.linear import FP8_BLOCK, DenseWeight, Fp8Weight, Weight
+from replique.kernels.linear import FP8_BLOCK, DenseWeight, Fp8Weight, Mxfp4Weight, Weight
 
 
 def read(reader: Reader, linear: Linear, rows: slice) -> DenseWeight:
@@ -14,6 +15,12 @@ def read(reader: Reader, linear: Linear, rows: slice) -> DenseWeight:
         raise StartupError(
             f"The weights in {reader.files.folder} are quantised but nothing says how; "
             "add the model's quantize_config.json."
+        )
+    if (stack := linear.stacked_in) and stack.transposed:
+        (experts, outputs, inputs), (expert, columns) = stack.shape, stack.index(rows)
+        index = expert, slice(None), columns
+        return DenseWeight(
+            reader.floats(stack.name, (experts, inputs, outputs), index).T.contiguous()
         )
     return DenseWeight(reader.floats(*linear.stored_in(reader.files, rows)))
 
@@ -25,6 +32,8 @@ def random(draw: RandomTensors, linear: Linear, rows: slice) -> DenseWeight:
 def dequantize(weight: Weight, dtype: torch.dtype) -> DenseWeight:
     if isinstance(weight, DenseWeight):
         return weight
+    if isinstance(weight, Mxfp4Weight):
+        return DenseWeight(mxfp4.values(weight).to(dtype), weight.bias)
     if isinstance(weight, Fp8Weight):
         scales = weight.row_scales().repeat_interleave(FP8_BLOCK, 1)[:, : weight.codes.shape[1]]
         values = weight.codes.view(torch.float8_e4m3fn).float() * scales

@@ -12,7 +12,8 @@ from replique.inference.models.weights import Linear
 from replique.kernels.linear import Weight
 
 SUPPORTED = (
-    "FP8, compressed-tensors in int4 or int8, GPTQ at 4 or 8 bits and AWQ (gemm) at 4 bits work"
+    "MXFP4, FP8, compressed-tensors in int4 or int8, GPTQ at 4 or 8 bits and AWQ (gemm) at 4 bits "
+    "work"
 )
 
 

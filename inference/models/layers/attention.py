@@ -12,6 +12,7 @@ from replique.inference.models.weights import (
     Declared,
     Linear,
     Norm,
+    Parameter,
     Product,
     Random,
     Sharding,
@@ -45,6 +46,8 @@ class Attention(Layer):
     residual_scale: float = 1.0
     output_norm: NormSpec | None = None
     """Of the result, before it joins the residual stream."""
+    sinks: bool = False
+    """Whether each head has a learned score that takes weight in its softmax and adds no value."""
 
     def weights(self) -> dict[str, Declared]:
         name, hidden = f"{self.name}.self_attn", self.norm.width
@@ -72,6 +75,9 @@ class Attention(Layer):
                 f"{name}.q_norm", self.head_norm, Random(0.1, 1, query_gain)
             )
             weights["key_norm"] = Norm(f"{name}.k_norm", self.head_norm)
+        if self.sinks:
+            heads, random = Split(self.query_heads), Random(1, mean=_RANDOM_SCORE_DEVIATION)
+            weights["sinks"] = Parameter(f"{name}.sinks", (heads.size,), (heads,), random)
         if self.output_norm:
             weights["output_norm"] = Norm(f"{self.name}.post_attention_layernorm", self.output_norm)
         return weights
@@ -80,7 +86,9 @@ class Attention(Layer):
         kv_heads = self._keys.widest_share(tp_size) // self.head_dim
         shape = AttentionShape(self.query_heads // tp_size, kv_heads, self.head_dim)
         unrotated = self.head_dim - 2 * len(self.rotary.frequencies)
-        return AttentionSpec(shape, self.scale, self.window, self.head_norm, unrotated, self.gated)
+        return AttentionSpec(
+            shape, self.scale, self.window, self.head_norm, unrotated, self.gated, self.sinks
+        )
 
     def forward(self, hidden: Tensor, weights: Weights, cache: Any, step: ForwardPass) -> Tensor:
         kernels, pages, plan = step.kernels, cache.pages, step.attention_plan(cache)
@@ -88,7 +96,7 @@ class Attention(Layer):
         x = kernels.norm.normalize(hidden, weights["norm"], weights["qkv"])
         qkv = kernels.linear.multiply(x, weights["qkv"])
         queries = kernels.attention.rotate_and_store(qkv, weights["rotary"], pages, plan, norms)
-        heads = kernels.attention.attend(queries, pages, plan)
+        heads = kernels.attention.attend(queries, pages, plan, weights.get("sinks"))
         if self.gated:
             heads = kernels.attention.gate(heads, qkv, pages.spec)
         if self.output_norm:

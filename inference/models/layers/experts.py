@@ -38,6 +38,10 @@ class Experts(Layer):
     residual_scale: float = 1.0
     shared_width: int = 0
     """Of an expert that every token takes, weighted by a gate of its own."""
+    bias: bool = False
+    """In the router and in every expert."""
+    interleaved: bool = False
+    """Whether the checkpoint stacks experts as gpt-oss does: transposed, gate and up by turns."""
 
     def __post_init__(self) -> None:
         if not 0 < self.routing.top_k <= self.routing.experts:
@@ -48,7 +52,7 @@ class Experts(Layer):
 
         def scorer(part: str, count: int) -> Linear:
             scores, random = Split(count, sharding=Sharding.NONE), Random(1 / math.sqrt(hidden))
-            return Linear(f"{name}.{part}", scores, hidden, random, quantizable=False)
+            return Linear(f"{name}.{part}", scores, hidden, random, self.bias, quantizable=False)
 
         router, shared_up, shared_down = [scorer("gate", self.routing.experts)], {}, {}
         if self.shared_width:
@@ -91,10 +95,11 @@ class Experts(Layer):
         name, hidden, width = f"{self.name}.mlp.experts", self.norm.width, self.width
         ups = f"{name}.gate_up_proj", (self.routing.experts, 2 * width, hidden)
         downs = f"{name}.down_proj", (self.routing.experts, hidden, width)
-        gate, up, down = gated_linears(f"{name}.{number}", hidden, width)
-        gate = replace(gate, stacked_in=StackedIn(*ups, number))
-        up = replace(up, stacked_in=StackedIn(*ups, number, first_row=width))
-        down = replace(down, stacked_in=StackedIn(*downs, number))
+        gate, up, down = gated_linears(f"{name}.{number}", hidden, width, self.bias)
+        first_up, step = (1, 2) if self.interleaved else (width, 1)
+        gate = replace(gate, stacked_in=StackedIn(*ups, number, 0, step, self.interleaved))
+        up = replace(up, stacked_in=StackedIn(*ups, number, first_up, step, self.interleaved))
+        down = replace(down, stacked_in=StackedIn(*downs, number, transposed=self.interleaved))
         return Product((gate, up), Epilogue(self.activation)), Product(
             (down,), Epilogue(float32=True)
         )

@@ -15,14 +15,16 @@ from tests.support import gpu
 from tests.support.checkpoints import write_tokenizer
 from tests.support.decoding import Conversation, load, logits_of, logits_on_ranks, random_tokens
 from tests.support.invariance import check_invariance
-from tests.support.saved import GEMMA3, SIZES
+from tests.support.saved import GEMMA3, GPT_OSS, SIZES
 
 SMALL = {
     "gemma-3-27b": GEMMA3,
+    "gpt-oss-20b": GPT_OSS,
 }
 """What makes each of the benchmarks' shapes tiny."""
 FEW_LAYERS = {
     "gemma-3-27b": {"layers": 6},
+    "gpt-oss-20b": {"layers": 2},
 }
 DISTURBANCES = ("cached_tokens", "preemptions", "drafted_tokens")
 
