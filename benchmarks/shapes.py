@@ -12,6 +12,14 @@ from typing import Any
 GPTQ_INT4 = {"quant_method": "gptq", "bits": 4, "group_size": 128, "sym": True, "desc_act": False}
 BLOCK_FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
 MXFP4 = {"quant_method": "mxfp4"}
+_GEMMA4 = {"model_type": "gemma4_text", "torch_dtype": "bfloat16", "final_logit_softcapping": 30.0}
+_LARGE_GEMMA4 = {
+    **_GEMMA4,
+    "hidden_size_per_layer_input": 0,
+    "attention_k_eq_v": True,
+    "sliding_window": 1024,
+    "max_position_embeddings": 262144,
+}
 
 SHAPES: dict[str, dict[str, Any]] = {
     "llama-3.1-8b": {
@@ -52,6 +60,38 @@ SHAPES: dict[str, dict[str, Any]] = {
         "query_pre_attn_scalar": 168,
         "sliding_window": 1024,
         "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+    },
+    "gemma-4-e2b": {
+        **_GEMMA4,
+        "hidden_size": 1536,
+        "intermediate_size": 6144,
+        "num_hidden_layers": 35,
+        "layer_types": (["sliding_attention"] * 4 + ["full_attention"]) * 7,
+        "num_key_value_heads": 1,
+        "num_kv_shared_layers": 20,
+        "use_double_wide_mlp": True,
+    },
+    "gemma-4-26b-a4b": {
+        **_LARGE_GEMMA4,
+        "hidden_size": 2816,
+        "intermediate_size": 2112,
+        "num_hidden_layers": 30,
+        "num_attention_heads": 16,
+        "num_key_value_heads": 8,
+        "num_global_key_value_heads": 2,
+        "enable_moe_block": True,
+        "num_experts": 128,
+        "top_k_experts": 8,
+        "moe_intermediate_size": 704,
+    },
+    "gemma-4-31b": {
+        **_LARGE_GEMMA4,
+        "hidden_size": 5376,
+        "intermediate_size": 21504,
+        "num_hidden_layers": 60,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 16,
+        "num_global_key_value_heads": 4,
     },
     # transformers' defaults are the larger one's shape.
     "gpt-oss-120b": {"model_type": "gpt_oss", "quantization_config": MXFP4},
@@ -129,7 +169,11 @@ def write_shape(
     """Write the config, with `overrides`, and copy a tokenizer no larger than its vocabulary."""
     config = {**SHAPES[name], **overrides}
     if layers:
-        config["num_hidden_layers"] = layers
+        dropped, config["num_hidden_layers"] = config.get("num_hidden_layers", 0) - layers, layers
+        if "layer_types" in config:
+            config["layer_types"] = config["layer_types"][:layers]
+        if shared := config.get("num_kv_shared_layers"):
+            config["num_kv_shared_layers"] = max(shared - dropped, 0)
     if int4 or fp8:
         config["quantization_config"] = GPTQ_INT4 if int4 else BLOCK_FP8
     folder.mkdir(parents=True, exist_ok=True)

@@ -26,7 +26,7 @@ class Decoder:
         self, token_ids: Tensor, layout: TokenLayout, caches: list[Any], rows: Tensor | None = None
     ) -> Tensor:
         """Hidden states of `rows`, or of all. `caches` has one for each layer, or None."""
-        step = ForwardPass(self.kernels, self.group, layout)
+        step = ForwardPass(self.kernels, self.group, layout, token_ids)
         # Past the last cache, the other rows have nothing left to write.
         last_cached = max(index for index, cache in enumerate(caches) if cache is not None)
         hidden = self.spec.head.embed(token_ids, self.head_weights, self.kernels, self.group)

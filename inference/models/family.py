@@ -68,7 +68,8 @@ class Builder:
             raise ValueError("head_dim must be positive and even")
         self.norm = NormSpec(config.hidden_size, config.rms_norm_eps, zero_centered)
         self.head_norm = NormSpec(self.head_dim, config.rms_norm_eps, zero_centered)
-        share = rope.get("partial_rotary_factor") or 1
+        # In proportional RoPE the factor stops some pairs, and all still span the head.
+        share = 1 if rope["rope_type"] == "proportional" else rope.get("partial_rotary_factor") or 1
         if share != 1 and not partial_rotary:
             raise StartupError("partial_rotary_factor is not supported in this family.")
         rotary_dim = int(self.head_dim * share)

@@ -21,6 +21,7 @@ from replique.inference.models.sources import Checkpoint, RandomWeights, WeightS
 from replique.inference.models.spec import ModelSpec
 from replique.inference.models.weights import (
     Declared,
+    Embedding,
     ExpertProducts,
     Norm,
     Parameter,
@@ -29,7 +30,7 @@ from replique.inference.models.weights import (
     Table,
 )
 from replique.kernels.backend import Kernels
-from replique.kernels.linear import DenseWeight, Packed, QuantizedWeight, Weight
+from replique.kernels.linear import DenseWeight, Epilogue, Packed, QuantizedWeight, Weight
 
 logger = logging.getLogger(__name__)
 
@@ -101,6 +102,10 @@ class Loader:
                 return self._experts(weight)
             case Table():
                 return self._table(weight)
+            case Embedding():
+                values = self._source.embedding(weight, (_ALL, self._share(weight.width)))
+                # Packed as an LM head is, which is how the self-test knows an embedding.
+                return self._kernels.linear.pack([DenseWeight(values)], Epilogue(float32=True))
             case Rotary():
                 if weight not in self._rotary_tables:
                     self._rotary_tables[weight] = weight.table(self._positions).to(

@@ -1,4 +1,4 @@
-"""Rotary position embedding (RoPE), with linear, Llama 3 and YaRN scaling."""
+"""Rotary position embedding (RoPE), with linear, Llama 3, YaRN and proportional scaling."""
 
 import math
 from collections.abc import Mapping
@@ -65,6 +65,10 @@ def read_rotary(rope: Mapping[str, Any], dims: int, max_positions: int) -> tuple
     elif kind == "linear":
         slowed = [1.0] * len(plain)
         max_positions = int(max_positions * factor)
+    elif kind == "proportional":
+        turning = int(rope.get("partial_rotary_factor", 1) * dims // 2)
+        plain = [each if pair < turning else 0.0 for pair, each in enumerate(plain)]
+        slowed = [1.0] * len(plain)
     elif kind == "llama3":
         turns = [rope["original_max_position_embeddings"] * each / math.tau for each in plain]
         slowed = [_ramp(each, rope["high_freq_factor"], rope["low_freq_factor"]) for each in turns]
@@ -75,7 +79,8 @@ def read_rotary(rope: Mapping[str, Any], dims: int, max_positions: int) -> tuple
         max_positions = max(max_positions, int(trained * factor))
     else:
         raise StartupError(
-            f"Rope scaling of type {kind!r} is not supported; linear, llama3 and yarn are."
+            f"Rope scaling of type {kind!r} is not supported; linear, llama3, proportional and "
+            "yarn are."
         )
     # Rounding to fp32 is how the models were trained, and hides the last bits of pow and log.
     scaled = [each * (1 - part + part / factor) for each, part in zip(plain, slowed, strict=True)]

@@ -14,7 +14,7 @@ from replique.inference.models.formats import dense
 from replique.inference.models.formats.format import Reader
 from replique.inference.models.random_tensors import RandomTensors
 from replique.inference.models.spec import ModelSpec
-from replique.inference.models.weights import Linear, Norm, Parameter, Random, Table
+from replique.inference.models.weights import Embedding, Linear, Norm, Parameter, Random, Table
 from replique.kernels.linear import Weight
 
 logger = logging.getLogger(__name__)
@@ -27,7 +27,7 @@ class WeightSource(Protocol):
         """Whole, in fp32."""
         ...
 
-    def embedding(self, table: Table, index: Index) -> Tensor: ...
+    def embedding(self, table: Table | Embedding, index: Index) -> Tensor: ...
 
     def is_tied(self, table: Table) -> bool:
         """Whether the embedding is also the LM head."""
@@ -54,11 +54,12 @@ class Checkpoint:
     def parameter(self, parameter: Parameter) -> Tensor:
         return replace(self._reader, dtype=torch.float32).floats(parameter.name, parameter.shape)
 
-    def embedding(self, table: Table, index: Index) -> Tensor:
-        (head,), name = table.head.parts, f"{table.name}.weight"
-        if table.tied and name not in self._files:
-            name = f"{head.name}.weight"  # Either of two tied tensors may be the one saved.
-        return self._reader.floats(name, head.shape, index)
+    def embedding(self, table: Table | Embedding, index: Index) -> Tensor:
+        name = f"{table.name}.weight"
+        if isinstance(table, Table) and table.tied and name not in self._files:
+            # Either of two tied tensors may be the one saved.
+            name = f"{table.head.parts[0].name}.weight"
+        return self._reader.floats(name, (table.vocab_size, table.width.size), index)
 
     def is_tied(self, table: Table) -> bool:
         """As in transformers, a head that differs from the embedding overrules the config."""
@@ -100,7 +101,7 @@ class RandomWeights:
         draw = replace(self._draw, dtype=torch.float32)
         return draw.floats(parameter.name, parameter.shape, parameter.random)
 
-    def embedding(self, table: Table, index: Index) -> Tensor:
+    def embedding(self, table: Table | Embedding, index: Index) -> Tensor:
         shape = (table.vocab_size, table.width.size)
         return self._draw.floats(table.name, shape, table.random, index)
 

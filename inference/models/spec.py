@@ -15,6 +15,7 @@ from replique.inference.models.layers.layer import CacheSpec, Layer
 from replique.inference.models.layers.pooling import PoolingHead
 from replique.inference.models.weights import (
     Declared,
+    Embedding,
     Linear,
     Norm,
     Parameter,
@@ -31,7 +32,7 @@ class Architecture:
 
     head: LanguageHead
     layers: tuple[Layer, ...]
-    """Two for each block: attention or DeltaNet, then an MLP or experts."""
+    """Usually two for each block: attention or DeltaNet, then an MLP or experts."""
     max_positions: int
 
 
@@ -91,6 +92,10 @@ class ModelSpec:
                 total += weight.spec.width * self.dtype.itemsize
             elif isinstance(weight, Parameter):
                 total += 4 * math.prod(weight.shape) / tp_size
+            elif isinstance(weight, Embedding):
+                total += (
+                    weight.vocab_size * weight.width.widest_share(tp_size) * self.dtype.itemsize
+                )
             elif isinstance(weight, Table):
                 copies = 1 if weight.tied and tp_size == 1 else 2
                 total += copies * self._linear_bytes(weight.head.parts[0], tp_size)

@@ -164,7 +164,17 @@ class Table:
     tied: bool
 
 
-Declared: TypeAlias = Product | ExpertProducts | Norm | Parameter | Table | Rotary
+@dataclass(frozen=True, slots=True)
+class Embedding:
+    """One that no head shares. Each rank holds some columns."""
+
+    name: str
+    vocab_size: int
+    width: Split
+    random: Random
+
+
+Declared: TypeAlias = Product | ExpertProducts | Norm | Parameter | Table | Embedding | Rotary
 
 
 def linears(weight: Declared) -> Iterator[Linear]:
@@ -198,7 +208,7 @@ def tensor_shapes(weight: Declared) -> dict[str, tuple[int, ...]]:
 
 def splits(weight: Declared) -> set[Split]:
     match weight:
-        case Table():
+        case Table() | Embedding():
             return {weight.width}
         case Parameter():
             return set(weight.sections)

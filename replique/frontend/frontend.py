@@ -43,7 +43,15 @@ TEXT_VERSION = 2
 Prompt = str | Sequence[int]
 
 _NO_LOGPROBS = LogprobOptions()
-_FAMILIES_WITH_PARTS = ("gemma3", "gemma4", "gpt_oss", "qwen3_5", "qwen3_5_moe", "smollm3")
+_FAMILIES_WITH_PARTS = (
+    "gemma3",
+    "gemma4",
+    "gemma4_unified",
+    "gpt_oss",
+    "qwen3_5",
+    "qwen3_5_moe",
+    "smollm3",
+)
 """Their reasoning is always told apart. For the others, clients expect it in the text."""
 
 

@@ -20,7 +20,15 @@ from tests.support.checkpoints import ARCHITECTURES, write_checkpoint, write_tok
 from tests.support.mesh import REPO
 from tests.support.pooling import write_classifier, write_embedder
 from tests.support.quantized import write_quantized_checkpoint as quantized
-from tests.support.saved import GEMMA3, GPT_OSS, QWEN3_5, QWEN3_5_EXPERTS, SIZES
+from tests.support.saved import (
+    GEMMA3,
+    GEMMA4_EXPERTS,
+    GPT_OSS,
+    QWEN3_5,
+    QWEN3_5_EXPERTS,
+    SIZES,
+    SMALL_GEMMA4,
+)
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512}
 MODELS = {
@@ -67,6 +75,8 @@ SMALL_SHAPES = {
         write_shape, "qwen3.5-35b-a3b", fp8=True, **QWEN3_5, **QWEN3_5_EXPERTS
     ),
     "gemma-3": partial(write_shape, "gemma-3-27b", **GEMMA3),
+    "gemma-4-small": partial(write_shape, "gemma-4-e2b", **SMALL_GEMMA4),
+    "gemma-4-experts": partial(write_shape, "gemma-4-26b-a4b", **GEMMA4_EXPERTS),
     "gpt-oss": partial(write_shape, "gpt-oss-20b", **GPT_OSS),
 }
 POOLING_MODELS = {

@@ -29,10 +29,17 @@ def disturb(model):
             values.data = torch.linspace(-6, -1, len(values))
         elif name.endswith("sinks"):  # As strong as a few keys, or as all of them.
             values.data = 3 + noise
+        elif name.endswith("router.proj.weight"):  # Gemma 4 divides by the root of the width.
+            values.data = noise
+        elif name.endswith("q_norm.weight") and "gemma4" in model.config.model_type:
+            values.data = (1 + 0.2 * noise) / len(values) ** 0.5  # Its scores have no other scale.
         elif values.ndim == 1:
             values.data += 0.2 * noise
         else:
             values.data = noise * (2 if name == "lm_head.weight" else 1) / values.shape[-1] ** 0.5
+    for name, values in model.named_buffers():
+        if name.endswith("layer_scalar"):
+            values += 0.2 * torch.randn(1, generator=generator)
     return model
 
 
@@ -119,4 +126,25 @@ GPT_OSS = {
     "head_dim": 32,
     "num_local_experts": 6,
     "num_experts_per_tok": 3,
+}
+_GEMMA4 = {**WINDOWS, "head_dim": 32, "global_head_dim": 64, "final_logit_softcapping": 4.0}
+SMALL_GEMMA4 = {
+    **_GEMMA4,
+    "num_hidden_layers": 5,
+    "layer_types": [LOCAL, GLOBAL, LOCAL, LOCAL, GLOBAL],
+    "num_kv_shared_layers": 2,
+    "use_double_wide_mlp": True,
+    "vocab_size_per_layer_input": VOCAB_SIZE,
+    "hidden_size_per_layer_input": 16,
+}
+LARGE_GEMMA4 = {**_GEMMA4, "attention_k_eq_v": True, "num_global_key_value_heads": 1}
+GEMMA4_EXPERTS = {
+    **LARGE_GEMMA4,
+    "num_hidden_layers": 2,
+    "layer_types": [LOCAL, GLOBAL],
+    "hidden_size_per_layer_input": 0,
+    "enable_moe_block": True,
+    "num_experts": 6,
+    "top_k_experts": 3,
+    "moe_intermediate_size": 48,
 }

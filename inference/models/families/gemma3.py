@@ -12,12 +12,14 @@ from replique.inference.models.spec import Architecture
 from replique.kernels.linear import Activation
 
 _KINDS = ("sliding_attention", "full_attention")
+WRAPPER_NAMES = (
+    # Some versions of transformers save a fine-tuned model with the wrapper's prefix repeated.
+    *[("model.language_model.", "model.")] * 3,
+    ("language_model.model.", "model."),
+    ("language_model.lm_head", "lm_head"),
+)
 _NAMES = TensorNames(
-    renamed=(
-        ("model.language_model.", "model."),
-        ("language_model.model.", "model."),
-        ("language_model.lm_head", "lm_head"),
-    ),
+    renamed=WRAPPER_NAMES,
     unused=(
         "vision_tower.",
         "multi_modal_projector.",

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from replique.inference.models.layers.layer import ForwardPass, Layer, Weights
+from replique.inference.models.layers.layer import ForwardPass, Layer, Weights, output_norm_weights
 from replique.inference.models.rotary import Rotary
 from replique.inference.models.weights import (
     Declared,
@@ -48,6 +48,13 @@ class Attention(Layer):
     """Of the result, before it joins the residual stream."""
     sinks: bool = False
     """Whether each head has a learned score that takes weight in its softmax and adds no value."""
+    value_norm: bool = False
+    keys_as_values: bool = False
+    """Whether the key projection makes the values too. Its rows are then held twice."""
+    shared: bool = False
+    """Whether later layers read its keys and values."""
+    source: str = ""
+    """The block whose keys and values it reads, if it has none of its own."""
 
     def weights(self) -> dict[str, Declared]:
         name, hidden = f"{self.name}.self_attn", self.norm.width
@@ -59,7 +66,8 @@ class Attention(Layer):
 
         query_rows, width = (1 + self.gated) * self.head_dim, self.query_heads * self.head_dim
         queries, keys = Split(self.query_heads * query_rows, query_rows), self._keys
-        qkv = projection("q", queries, query_gain), projection("k", keys), projection("v", keys)
+        parts = "" if self.source else "kk" if self.keys_as_values else "kv"
+        qkv = projection("q", queries, query_gain), *(projection(part, keys) for part in parts)
         random = Random(0.5 / math.sqrt(width))
         output = Linear(f"{name}.o_proj", Split(hidden), width, random, self.output_bias)
         weights: dict[str, Declared] = {
@@ -74,35 +82,51 @@ class Attention(Layer):
             weights["query_norm"] = Norm(
                 f"{name}.q_norm", self.head_norm, Random(0.1, 1, query_gain)
             )
+        if self.head_norm and not self.source:
             weights["key_norm"] = Norm(f"{name}.k_norm", self.head_norm)
         if self.sinks:
             heads, random = Split(self.query_heads), Random(1, mean=_RANDOM_SCORE_DEVIATION)
             weights["sinks"] = Parameter(f"{name}.sinks", (heads.size,), (heads,), random)
         if self.output_norm:
-            weights["output_norm"] = Norm(f"{self.name}.post_attention_layernorm", self.output_norm)
+            weights |= output_norm_weights(self.name, "post_attention_layernorm", self.output_norm)
         return weights
 
-    def cache_spec(self, tp_size: int) -> AttentionSpec:
+    def cache_spec(self, tp_size: int) -> AttentionSpec | None:
+        if self.source:
+            return None
         kv_heads = self._keys.widest_share(tp_size) // self.head_dim
         shape = AttentionShape(self.query_heads // tp_size, kv_heads, self.head_dim)
         unrotated = self.head_dim - 2 * len(self.rotary.frequencies)
         return AttentionSpec(
-            shape, self.scale, self.window, self.head_norm, unrotated, self.gated, self.sinks
+            shape,
+            self.scale,
+            self.window,
+            self.head_norm,
+            unrotated,
+            self.gated,
+            self.sinks,
+            self.value_norm,
+            self.shared,
         )
 
     def forward(self, hidden: Tensor, weights: Weights, cache: Any, step: ForwardPass) -> Tensor:
+        if self.source:
+            cache = step.shared_caches[self.source]
+        elif self.shared:
+            step.shared_caches[self.name] = cache
         kernels, pages, plan = step.kernels, cache.pages, step.attention_plan(cache)
-        norms = (weights["query_norm"], weights["key_norm"]) if self.head_norm else None
         x = kernels.norm.normalize(hidden, weights["norm"], weights["qkv"])
-        qkv = kernels.linear.multiply(x, weights["qkv"])
-        queries = kernels.attention.rotate_and_store(qkv, weights["rotary"], pages, plan, norms)
+        qkv, rotary = kernels.linear.multiply(x, weights["qkv"]), weights["rotary"]
+        if self.source:
+            queries = kernels.attention.rotate(qkv, rotary, pages, plan, weights.get("query_norm"))
+        else:
+            norms = (weights["query_norm"], weights["key_norm"]) if self.head_norm else None
+            queries = kernels.attention.rotate_and_store(qkv, rotary, pages, plan, norms)
         heads = kernels.attention.attend(queries, pages, plan, weights.get("sinks"))
         if self.gated:
             heads = kernels.attention.gate(heads, qkv, pages.spec)
         if self.output_norm:
-            return step.add_normalized_output(
-                hidden, heads, weights["output"], weights["output_norm"]
-            )
+            return step.add_normalized_output(hidden, heads, weights["output"], weights)
         return step.add_output(hidden, heads, weights["output"])
 
     @property

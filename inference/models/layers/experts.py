@@ -8,12 +8,13 @@ from typing import Any
 from torch import Tensor
 
 from replique.inference.models.layers.layer import ForwardPass, Layer, Weights
-from replique.inference.models.layers.mlp import gated_linears
+from replique.inference.models.layers.mlp import MLP, gated_linears
 from replique.inference.models.weights import (
     Declared,
     ExpertProducts,
     Linear,
     Norm,
+    Parameter,
     Product,
     Random,
     Sharding,
@@ -44,8 +45,7 @@ class Experts(Layer):
     """Whether the checkpoint stacks experts as gpt-oss does: transposed, gate and up by turns."""
 
     def __post_init__(self) -> None:
-        if not 0 < self.routing.top_k <= self.routing.experts:
-            raise ValueError("num_experts_per_tok must be between 1 and the number of experts")
+        _check(self.routing, "num_experts_per_tok")
 
     def weights(self) -> dict[str, Declared]:
         name, hidden = f"{self.name}.mlp", self.norm.width
@@ -60,14 +60,22 @@ class Experts(Layer):
             gate, up, down = gated_linears(f"{name}.shared_expert", hidden, self.shared_width)
             shared_up["shared_up"] = Product((gate, up), Epilogue(self.activation))
             shared_down["shared_down"] = Product((down,), Epilogue(float32=True))
-        ups, downs = zip(*map(self._expert, range(self.routing.experts)), strict=True)
+        ups, downs = _experts(
+            f"{name}.experts",
+            hidden,
+            self.width,
+            self.routing,
+            self.activation,
+            self.bias,
+            self.interleaved,
+        )
         return {
             "norm": Norm(f"{self.name}.post_attention_layernorm", self.norm),
             "router": Product(tuple(router), Epilogue(float32=True)),
             **shared_up,
-            "up": ExpertProducts(ups, self.routing),
+            "up": ups,
             **shared_down,
-            "down": ExpertProducts(downs, self.routing),
+            "down": downs,
         }
 
     def forward(self, hidden: Tensor, weights: Weights, cache: Any, step: ForwardPass) -> Tensor:
@@ -91,15 +99,83 @@ class Experts(Layer):
             kernels.experts.down(gather(inner), routes, weights["down"], residual, scale, shared)
         )
 
-    def _expert(self, number: int) -> tuple[Product, Product]:
-        name, hidden, width = f"{self.name}.mlp.experts", self.norm.width, self.width
-        ups = f"{name}.gate_up_proj", (self.routing.experts, 2 * width, hidden)
-        downs = f"{name}.down_proj", (self.routing.experts, hidden, width)
-        gate, up, down = gated_linears(f"{name}.{number}", hidden, width, self.bias)
-        first_up, step = (1, 2) if self.interleaved else (width, 1)
-        gate = replace(gate, stacked_in=StackedIn(*ups, number, 0, step, self.interleaved))
-        up = replace(up, stacked_in=StackedIn(*ups, number, first_up, step, self.interleaved))
-        down = replace(down, stacked_in=StackedIn(*downs, number, transposed=self.interleaved))
-        return Product((gate, up), Epilogue(self.activation)), Product(
-            (down,), Epilogue(float32=True)
+
+@dataclass(frozen=True, slots=True)
+class ExpertsBesideMLP(Layer):
+    """Gemma 4's. Each of the two has its own norms, and their sum goes through the MLP's last."""
+
+    mlp: MLP
+    width: int
+    routing: Routing
+
+    def __post_init__(self) -> None:
+        _check(self.routing, "top_k_experts")
+
+    def weights(self) -> dict[str, Declared]:
+        name, norm, count = self.mlp.name, self.mlp.norm, self.routing.experts
+        whole, added = Split(count, sharding=Sharding.NONE), replace(norm, residual=True)
+        router = Linear(f"{name}.router.proj", whole, norm.width, Random(1), quantizable=False)
+        scales = f"{name}.router.per_expert_scale"
+        ups, downs = _experts(
+            f"{name}.experts", norm.width, self.width, self.routing, self.mlp.activation
         )
+        return {
+            **self.mlp.weights(),
+            "mlp_output_norm": Norm(f"{name}.post_feedforward_layernorm_1", norm),
+            "router_norm": Norm(f"{name}.router.norm", norm),
+            "router": Product((router,), Epilogue(scale=norm.width**-0.5, float32=True)),
+            "expert_scales": Parameter(scales, (count,), (whole,), Random(0.1, mean=1)),
+            "experts_norm": Norm(f"{name}.pre_feedforward_layernorm_2", norm),
+            "experts_up": ups,
+            "experts_down": downs,
+            "experts_output_norm": Norm(f"{name}.post_feedforward_layernorm_2", added),
+        }
+
+    def forward(self, hidden: Tensor, weights: Weights, cache: Any, step: ForwardPass) -> Tensor:
+        kernels, gather, normalize = step.kernels, step.group.gather, step.kernels.norm.normalize
+
+        def product(norm: str, weight: str) -> Tensor:
+            x = normalize(hidden, weights[norm], weights[weight])
+            return kernels.linear.multiply(x, weights[weight])
+
+        def routed_up() -> tuple[Routes, Tensor]:
+            logits = product("router_norm", "router")
+            routes = kernels.experts.route(logits, self.routing, weights["expert_scales"])
+            x = normalize(hidden, weights["experts_norm"], weights["experts_up"])
+            return routes, kernels.experts.up(x, routes, weights["experts_up"])
+
+        mlp_inner, routed = kernels.concurrently(partial(product, "norm", "up"), routed_up)
+        routes, inner = routed
+        dense = normalize(step.output(mlp_inner, weights["down"]), weights["mlp_output_norm"])
+        sparse = gather(kernels.experts.down(gather(inner), routes, weights["experts_down"], None))
+        both = kernels.norm.add(dense, sparse, weights["experts_output_norm"])
+        return step.add_normalized(hidden, both, weights)
+
+
+def _check(routing: Routing, field: str) -> None:
+    if not 0 < routing.top_k <= routing.experts:
+        raise ValueError(f"{field} must be between 1 and the number of experts")
+
+
+def _experts(
+    name: str,
+    hidden: int,
+    width: int,
+    routing: Routing,
+    activation: Activation,
+    bias: bool = False,
+    interleaved: bool = False,
+) -> tuple[ExpertProducts, ExpertProducts]:
+    """Gate and up, and then down."""
+    up_stack = f"{name}.gate_up_proj", (routing.experts, 2 * width, hidden)
+    down_stack = f"{name}.down_proj", (routing.experts, hidden, width)
+    first_up, step = (1, 2) if interleaved else (width, 1)
+    ups, downs = [], []
+    for number in range(routing.experts):
+        gate, up, down = gated_linears(f"{name}.{number}", hidden, width, bias)
+        gate = replace(gate, stacked_in=StackedIn(*up_stack, number, 0, step, interleaved))
+        up = replace(up, stacked_in=StackedIn(*up_stack, number, first_up, step, interleaved))
+        down = replace(down, stacked_in=StackedIn(*down_stack, number, transposed=interleaved))
+        ups.append(Product((gate, up), Epilogue(activation)))
+        downs.append(Product((down,), Epilogue(float32=True)))
+    return ExpertProducts(tuple(ups), routing), ExpertProducts(tuple(downs), routing)

@@ -7,12 +7,12 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 from torch import Tensor
 
 from replique.inference.models.group import RankGroup
-from replique.inference.models.weights import Declared
+from replique.inference.models.weights import Declared, Norm, Parameter, Random, Sharding, Split
 from replique.kernels.attention import AttentionPlan, AttentionShape, AttentionSpec, KVCache
 from replique.kernels.backend import Kernels
 from replique.kernels.layout import TokenLayout
 from replique.kernels.linear import Packed
-from replique.kernels.norm import Gains
+from replique.kernels.norm import NormSpec
 from replique.kernels.recurrent import DeltaNetSpec, RecurrentPlan
 
 CacheSpec: TypeAlias = AttentionSpec | DeltaNetSpec
@@ -36,8 +36,13 @@ class ForwardPass:
     group: RankGroup
     layout: TokenLayout
     """`attention_plan` puts each layer's own page table in it."""
+    token_ids: Tensor
     keep: Tensor | None = None
     """Set for the last layer that has a cache: the only rows that are needed past it."""
+    shared_caches: dict[str, PagedCache] = field(default_factory=dict)
+    """Those that later layers read too, by the name of the block that writes them."""
+    per_layer_inputs: Tensor | None = None
+    """[rows, blocks, width]"""
     _plans: dict[tuple[AttentionShape, int], AttentionPlan] = field(default_factory=dict)
     _recurrent_plan: RecurrentPlan | None = None
 
@@ -61,12 +66,16 @@ class ForwardPass:
         return gather(self.kernels.linear.multiply(gather(inner), weight, self.own_columns(hidden)))
 
     def add_normalized_output(
-        self, hidden: Tensor, inner: Tensor, weight: Packed, gains: Gains
+        self, hidden: Tensor, inner: Tensor, weight: Packed, weights: Weights
     ) -> Tensor:
         """The same with a norm before the addition."""
         if self.keep is not None:
             hidden, inner = self._narrow(self.keep, hidden, inner)
-        return self.kernels.norm.add(hidden, self.output(inner, weight), gains)
+        return self.add_normalized(hidden, self.output(inner, weight), weights)
+
+    def add_normalized(self, hidden: Tensor, x: Tensor, weights: Weights) -> Tensor:
+        """`weights` are a layer's, with those of `output_norm_weights`."""
+        return self.kernels.norm.add(hidden, x, weights["output_norm"], weights.get("scalar"))
 
     def output(self, inner: Tensor, weight: Packed) -> Tensor:
         """The whole of `inner @ weight.T`, given this rank's columns of `inner`."""
@@ -77,6 +86,21 @@ class ForwardPass:
         return hidden if self.group.size == 1 else hidden.chunk(self.group.size, 1)[self.group.rank]
 
     def _narrow(self, rows: Tensor, hidden: Tensor, inner: Tensor) -> tuple[Tensor, Tensor]:
+        if self.per_layer_inputs is not None:
+            self.per_layer_inputs = self.per_layer_inputs.index_select(0, rows)
+        if self.shared_caches:  # The layers that read them attend for these rows alone, one by one.
+            whole = self.layout
+            slots, positions = (
+                each.index_select(0, rows) for each in (whole.slots, whole.positions)
+            )
+            self.layout = replace(
+                whole,
+                slots=slots,
+                positions=positions,
+                single_rows=len(rows),
+                chunks=whole.chunks[:0],
+            )
+            self._plans.clear()
         return hidden.index_select(0, rows), inner.index_select(0, rows)
 
 
@@ -92,3 +116,12 @@ class Layer(Protocol):
     def forward(self, hidden: Tensor, weights: Weights, cache: Any, step: ForwardPass) -> Tensor:
         """The residual stream after this layer, whole on every rank."""
         ...
+
+
+def output_norm_weights(block: str, name: str, norm: NormSpec) -> dict[str, Declared]:
+    """A norm of a layer's result, and the block's scalar if the norm is `scaled`."""
+    weights: dict[str, Declared] = {"output_norm": Norm(f"{block}.{name}", norm)}
+    if norm.scaled:
+        whole = Split(1, sharding=Sharding.NONE)
+        weights["scalar"] = Parameter(f"{block}.layer_scalar", (1,), (whole,), Random(0.05, 0.9))
+    return weights

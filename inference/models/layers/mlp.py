@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from replique.inference.models.layers.layer import ForwardPass, Layer, Weights
+from replique.inference.models.layers.layer import ForwardPass, Layer, Weights, output_norm_weights
 from replique.inference.models.weights import Declared, Linear, Norm, Product, Random, Split
 from replique.kernels.linear import Activation, Epilogue
 from replique.kernels.norm import NormSpec
@@ -35,17 +35,16 @@ class MLP(Layer):
             ),
         }
         if self.output_norm:
-            name = f"{self.name}.post_feedforward_layernorm"
-            weights["output_norm"] = Norm(name, self.output_norm)
+            weights |= output_norm_weights(
+                self.name, "post_feedforward_layernorm", self.output_norm
+            )
         return weights
 
     def forward(self, hidden: Tensor, weights: Weights, cache: Any, step: ForwardPass) -> Tensor:
         x = step.kernels.norm.normalize(hidden, weights["norm"], weights["up"])
         inner = step.kernels.linear.multiply(x, weights["up"])
         if self.output_norm:
-            return step.add_normalized_output(
-                hidden, inner, weights["down"], weights["output_norm"]
-            )
+            return step.add_normalized_output(hidden, inner, weights["down"], weights)
         return step.add_output(hidden, inner, weights["down"])
 
 

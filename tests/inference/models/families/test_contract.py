@@ -15,17 +15,17 @@ from tests.support import gpu
 from tests.support.checkpoints import write_tokenizer
 from tests.support.decoding import Conversation, load, logits_of, logits_on_ranks, random_tokens
 from tests.support.invariance import check_invariance
-from tests.support.saved import GEMMA3, GPT_OSS, SIZES
+from tests.support.saved import GEMMA3, GEMMA4_EXPERTS, GPT_OSS, SIZES, SMALL_GEMMA4
 
 SMALL = {
     "gemma-3-27b": GEMMA3,
+    "gemma-4-e2b": SMALL_GEMMA4,
+    "gemma-4-26b-a4b": GEMMA4_EXPERTS,
     "gpt-oss-20b": GPT_OSS,
 }
 """What makes each of the benchmarks' shapes tiny."""
-FEW_LAYERS = {
-    "gemma-3-27b": {"layers": 6},
-    "gpt-oss-20b": {"layers": 2},
-}
+FEW_LAYERS = {"gemma-3-27b": 6, "gemma-4-e2b": 20, "gemma-4-26b-a4b": 6, "gpt-oss-20b": 2}
+"""Enough for one of each kind."""
 DISTURBANCES = ("cached_tokens", "preemptions", "drafted_tokens")
 
 
@@ -77,7 +77,7 @@ def test_bits_do_not_depend_on_tensor_parallel_size(tmp_path, shape, device):
 @pytest.mark.slow
 @pytest.mark.parametrize("shape", FEW_LAYERS)
 def test_gpu_bits_do_not_depend_on_conditions_at_real_shapes(tmp_path, shape, caplog):
-    write_tokenizer(write_shape(shape, tmp_path, **FEW_LAYERS[shape]))
+    write_tokenizer(write_shape(shape, tmp_path, layers=FEW_LAYERS[shape]))
     cramped = {"max_num_batched_tokens": 333, "kv_cache_tokens": 3328}
     exercised = check_invariance(
         worker_config(tmp_path, "cuda", 3328), [{}, cramped], 6, 8, 3100, 200
@@ -88,7 +88,12 @@ def test_gpu_bits_do_not_depend_on_conditions_at_real_shapes(tmp_path, shape, ca
 
 @pytest.mark.parametrize("capability", [86, 90])
 @pytest.mark.parametrize(
-    ("shape", "options"), [*((shape, {}) for shape in SMALL), ("gemma-3-27b", {"int4": True})]
+    ("shape", "options"),
+    [
+        *((shape, {}) for shape in SMALL),
+        ("gemma-4-e2b", {"int4": True}),
+        ("gemma-4-26b-a4b", {"fp8": True}),
+    ],
 )
 def test_the_self_test_launches_every_kernel_that_a_step_does(
     tmp_path, monkeypatch, shape, options, capability
