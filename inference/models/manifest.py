@@ -106,7 +106,7 @@ class ManifestEditor:
         """For each tensor of stacked experts, the place in it of each expert's own."""
         stacks: dict[str, dict[str, Index]] = {}
         for linear in (each for weight in self._spec.weights for each in linears(weight)):
-            if stack := linear.stacked_in:
+            if (stack := linear.stacked_in) and not stack.transposed:
                 _, _, index = linear.stored_in([stack.name], slice(0, linear.shape[0]))
                 stacks.setdefault(stack.name, {})[f"{linear.name}.weight"] = index
         return stacks

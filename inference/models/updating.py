@@ -21,6 +21,7 @@ from replique.inference.models.rotary import Rotary
 from replique.inference.models.sources import Checkpoint, WeightSource
 from replique.inference.models.weights import (
     Declared,
+    Embedding,
     ExpertProducts,
     Linear,
     Norm,
@@ -112,7 +113,7 @@ class _GivenTensors(WeightSource):
     def parameter(self, parameter: Parameter) -> Tensor:
         return self._given[parameter.name].to(self._kernels.device, torch.float32)
 
-    def embedding(self, table: Table, index: Index) -> Tensor:
+    def embedding(self, table: Table | Embedding, index: Index) -> Tensor:
         if (name := f"{table.name}.weight") in self._given:
             return self._read(name, index)
         return self._kernels.linear.unpack(self._old[0]).values
@@ -122,11 +123,15 @@ class _GivenTensors(WeightSource):
 
     def linear(self, linear: Linear, rows: slice, product: str) -> DenseWeight:
         name, _, index = linear.stored_in(self._given, rows)
-        values = self._read(name, index) if name in self._given else self._kept[linear].values
+        if (stack := linear.stacked_in) and stack.transposed and stack.name in self._given:
+            values = self._read(stack.name, stack.transposed_place(rows)[2]).T.contiguous()
+        else:
+            values = self._read(name, index) if name in self._given else self._kept[linear].values
         if not linear.bias:
             return DenseWeight(values)
-        if (name := f"{linear.name}.bias") in self._given:
-            return DenseWeight(values, self._read(name, (rows,)))
+        name, _, index = linear.bias_stored_in(rows)
+        if name in self._given:
+            return DenseWeight(values, self._read(name, index))
         return DenseWeight(values, self._kept[linear].bias)
 
     def _read(self, name: str, index: Index = ()) -> Tensor:

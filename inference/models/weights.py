@@ -85,6 +85,11 @@ class StackedIn:
         start, stop = (self.first_row + self.row_step * each for each in (rows.start, rows.stop))
         return self.expert, slice(start, stop, self.row_step)
 
+    def transposed_place(self, rows: slice) -> tuple[str, tuple[int, ...], Index]:
+        """As `Linear.stored_in`, for a stack that is `transposed`. So is the part that it gives."""
+        (experts, outputs, inputs), (expert, columns) = self.shape, self.index(rows)
+        return self.name, (experts, inputs, outputs), (expert, slice(None), columns)
+
 
 @dataclass(frozen=True, slots=True)
 class Linear:
@@ -197,12 +202,19 @@ def tensor_shapes(weight: Declared) -> dict[str, tuple[int, ...]]:
         case Table():
             shapes[f"{weight.name}.weight"] = (weight.vocab_size, weight.width.size)
             shapes |= tensor_shapes(weight.head)
+        case Embedding():
+            shapes[f"{weight.name}.weight"] = (weight.vocab_size, weight.width.size)
     for linear in linears(weight):
-        shapes[f"{linear.name}.weight"] = linear.shape
+        stack, rows = linear.stacked_in, slice(0, 0)
+        if stack and stack.transposed:
+            _, shapes[stack.name], _ = stack.transposed_place(rows)
+        else:
+            shapes[f"{linear.name}.weight"] = linear.shape
+            if stack:
+                shapes[stack.name] = stack.shape
         if linear.bias:
-            shapes[f"{linear.name}.bias"] = linear.shape[:1]
-        if stack := linear.stacked_in:
-            shapes[stack.name] = stack.shape
+            name, shape, _ = linear.bias_stored_in(rows)
+            shapes[name] = shape
     return shapes
 
 

@@ -17,11 +17,7 @@ def read(reader: Reader, linear: Linear, rows: slice) -> DenseWeight:
             "add the model's quantize_config.json."
         )
     if (stack := linear.stacked_in) and stack.transposed:
-        (experts, outputs, inputs), (expert, columns) = stack.shape, stack.index(rows)
-        index = expert, slice(None), columns
-        return DenseWeight(
-            reader.floats(stack.name, (experts, inputs, outputs), index).T.contiguous()
-        )
+        return DenseWeight(reader.floats(*stack.transposed_place(rows)).T.contiguous())
     return DenseWeight(reader.floats(*linear.stored_in(reader.files, rows)))
 
 

@@ -10,11 +10,14 @@ from replique.errors import StartupError
 from replique.inference.models.compaction import tensors_of
 from replique.inference.models.config import read_model_spec
 from replique.inference.models.loading import load_decoder
+from replique.inference.models.manifest import Manifest, ManifestEditor
 from replique.inference.models.offloading import Offloader
 from replique.inference.models.updating import Updater
 from tests.support.checkpoints import ARCHITECTURES, write_checkpoint
 from tests.support.decoding import load, logits_of, random_tokens
 from tests.support.quantized import write_quantized_checkpoint
+from tests.support.saved import GEMMA4_EXPERTS, GPT_OSS, SMALL_GEMMA4, save_checkpoint
+from tests.support.updates import save_beside, trained
 
 
 def load_in_gpu_layout(folder, rank=0, size=1):
@@ -59,6 +62,27 @@ def test_weights_change_where_they_lie(tmp_path, architecture):
     Updater(decoder, in_place=True).from_folder(second, trial=True)
     assert_same(decoder, load_in_gpu_layout(first, rank=1, size=2))
     assert [tensor.data_ptr() for tensor in packed(decoder)] == addresses
+
+
+@pytest.mark.parametrize(
+    ("model_type", "settings"),
+    [("gpt_oss", GPT_OSS), ("gemma4_text", SMALL_GEMMA4), ("gemma4_text", GEMMA4_EXPERTS)],
+    ids=["gpt-oss", "small Gemma 4", "Gemma 4 with experts"],
+)
+def test_a_trainers_tensors_give_the_weights_and_digest_of_its_folder(
+    tmp_path, model_type, settings
+):
+    first = save_checkpoint(tmp_path / "first", model_type, **settings)
+    model, decoder = trained(first), load_in_gpu_layout(first, rank=1, size=2)
+    second, spec = save_beside(model, first, tmp_path / "second"), decoder.spec
+    edit = ManifestEditor(spec).edit(
+        Manifest.read(spec, first), list(model.state_dict().items()), ""
+    )
+    assert edit.manifest.digest() == Manifest.read(spec, second).digest()
+    updater = Updater(decoder, in_place=True)
+    for name in edit.tensors:
+        updater.from_tensors([name], edit.tensors.get, edit.tied, trial=False)
+    assert_same(decoder, load_in_gpu_layout(second, rank=1, size=2))
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])

@@ -5,7 +5,7 @@ from safetensors.torch import load_file, save_file
 from benchmarks.shapes import write_shape
 from replique.errors import StartupError
 from replique.inference.models.config import read_model_spec
-from replique.inference.models.digest import model_digest
+from replique.inference.models.manifest import Manifest
 from tests.support.decoding import (
     DEVICES,
     assert_close,
@@ -46,11 +46,11 @@ def test_the_wrapper_loads_under_its_old_and_new_names_without_its_vision_tower(
     assert_close(logits, transformers_logits(folder, tokens), "float32")
 
     path, spec = folder / "model.safetensors", read_model_spec(folder)
-    digest, stored = model_digest(spec, folder, dummy=False), load_file(path)
+    digest, stored = Manifest.read(spec, folder).digest(), load_file(path)
     text = {name: each.clone() for name, each in stored.items() if "language_model.model." in name}
     assert 0 < len(text) < len(stored)
     save_file(text, path)
-    assert model_digest(spec, folder, dummy=False) == digest
+    assert Manifest.read(spec, folder).digest() == digest
     new = {n.replace("language_model.model.", "model.language_model."): t for n, t in text.items()}
     save_file(new, path)
     assert logits_of(load(folder, "float32"), tokens).equal(logits)
