@@ -230,12 +230,13 @@ def _keep_scores(
     record = records + tl.program_id(0) * WORDS
     state = states + tl.program_id(0) * STATE
     ids, scores, allowed = _load_block(logits, record, masks, mask_stride, mask_words, vocabulary)
-    cutoff = tl.maximum(_top_k_cutoff(record, state, PASSES), _top_p_cutoff(record, state, PASSES))
-    tempered = _tempered(scores, record, state)
-    passed = (ordered(scores) >= cutoff) & (tl.exp(tempered) >= load_float(record + MIN_P))
-    greedy = load_float(record + TEMPERATURE) == 0.0
-    kept = tl.where(greedy, scores - ranked_value(tl.load(state + ROW_MAX)), tempered)
-    allowed &= (passed | greedy) & (kept > -1e30)  # A banned token's logit was made finite.
+    kept = scores - ranked_value(tl.load(state + ROW_MAX))
+    if load_float(record + TEMPERATURE) != 0.0:
+        by_count = _top_k_cutoff(record, state, PASSES)
+        cutoff = tl.maximum(by_count, _top_p_cutoff(record, state, PASSES))
+        kept = _tempered(scores, record, state)
+        allowed &= (ordered(scores) >= cutoff) & (tl.exp(kept) >= load_float(record + MIN_P))
+    allowed &= kept > -1e30  # A banned token's logit was made finite.
     out += tl.program_id(0).to(tl.int64) * vocabulary
     tl.store(out + ids, tl.where(allowed, kept, -float("inf")), ids < vocabulary)
 
