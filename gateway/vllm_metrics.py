@@ -66,6 +66,7 @@ class VllmMetrics:
         )
         self._stopped = finished.labels(**labels, finished_reason="stop")
         self._cut_short = finished.labels(**labels, finished_reason="length")
+        self._aborted = finished.labels(**labels, finished_reason="abort")
 
         self.first_token = histogram(
             "time_to_first_token_seconds", "From arrival to the first token.", _FIRST_TOKEN_SECONDS
@@ -110,7 +111,8 @@ class VllmMetrics:
     ) -> None:
         """Times are from the request's arrival: to submission, and to its first and last token."""
         is_cut_short = completion.finish_reason == "length" and not completion.pooled
-        (self._cut_short if is_cut_short else self._stopped).inc()
+        ended = self._aborted if completion.finish_reason == "abort" else self._stopped
+        (self._cut_short if is_cut_short else ended).inc()
         tokens, decode = len(completion.token_ids), to_last - to_first
         self._end_to_end.observe(to_last)
         prefill = max(to_first - to_submit - completion.queue_seconds, 0)

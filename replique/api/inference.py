@@ -9,7 +9,7 @@ from pydantic import Field
 
 from replique.api.encoding import END_OF_STREAM, Json, event
 from replique.api.exchange import Context, Events, Exchange, StreamOptions, check_output_wanted
-from replique.api.logprobs import FLOOR, LogprobsWriter
+from replique.api.logprobs import LogprobsWriter, floored
 from replique.core.request import TokenLogprobs
 from replique.core.sampling_mask import mask_token_ids
 from replique.errors import RequestError
@@ -175,4 +175,4 @@ def _position(entry: TokenLogprobs) -> Json:
 def _token(token_id: int, logprob: float, rank: int | None) -> Json:
     # Clients of vLLM before 0.32 read `token`, and later ones `token_id`.
     label = f"token_id:{token_id}"
-    return {"token_id": token_id, "token": label, "logprob": max(logprob, FLOOR), "rank": rank}
+    return {"token_id": token_id, "token": label, "logprob": floored(logprob), "rank": rank}

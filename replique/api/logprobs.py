@@ -8,7 +8,7 @@ from replique.core.request import TokenLogprobs
 from replique.text.detokenizer import Detokenizer
 from replique.text.tokenizer import Tokenizer
 
-FLOOR = -9999.0  # JSON has no -inf.
+_FLOOR = -9999.0  # JSON has no -inf.
 
 
 class LogprobsWriter:
@@ -28,7 +28,7 @@ class LogprobsWriter:
         """The completions route's `top_logprobs`. Two tokens may look alike; the likelier stays."""
         labelled: dict[str, float] = {}
         for token_id, logprob in (*entry.top[:top], (entry.token_id, entry.logprob)):
-            labelled.setdefault(self.label(token_id), max(logprob, FLOOR))
+            labelled.setdefault(self.label(token_id), max(logprob, _FLOOR))
         return labelled
 
     def _with_alternatives(self, entry: TokenLogprobs) -> Json:
@@ -37,14 +37,14 @@ class LogprobsWriter:
 
     def _entry(self, token_id: int, logprob: float) -> Json:
         data = list(self._tokenizer.decode_token(token_id))
-        return {"token": self.label(token_id), "logprob": max(logprob, FLOOR), "bytes": data}
+        return {"token": self.label(token_id), "logprob": max(logprob, _FLOOR), "bytes": data}
 
     def _ranked(self, entry: TokenLogprobs, top: int) -> Json:
         ranks = {entry.token_id: entry.rank}
         ranks |= {token_id: rank for rank, (token_id, _) in enumerate(entry.top, 1)}
         return {
             str(token_id): {
-                "logprob": max(logprob, FLOOR),
+                "logprob": max(logprob, _FLOOR),
                 "rank": ranks[token_id],
                 "decoded_token": self.label(token_id),
             }
@@ -79,7 +79,7 @@ class LogprobColumns:
     def add(self, entries: Sequence[TokenLogprobs]) -> None:
         for entry in entries:
             top = partial(self._writer.by_label, entry, self._top)
-            self._add_row(entry.token_id, max(entry.logprob, FLOOR), top)
+            self._add_row(entry.token_id, max(entry.logprob, _FLOOR), top)
 
     def take(self) -> Json:
         columns, self._columns = self._columns, _no_columns()
@@ -91,6 +91,10 @@ class LogprobColumns:
         self._columns["top_logprobs"].append(top)
         self._columns["text_offset"].append(self._offset)
         self._offset += len(self._detokenizer.feed(token_id))
+
+
+def floored(logprob: float) -> float:
+    return max(logprob, _FLOOR)
 
 
 def _no_columns() -> Json:
