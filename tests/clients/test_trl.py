@@ -8,6 +8,7 @@ import logging
 import math
 import random
 import time
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from importlib.metadata import distribution
 from types import SimpleNamespace
@@ -17,7 +18,8 @@ import pytest
 import requests
 from packaging.version import Version
 
-from tests.support.mesh import LIGHT, serve
+from tests.support.checkpoints import write_checkpoint
+from tests.support.mesh import LIGHT, serve, wait_until
 
 FLAGS = (
     "--enable-control-routes --logprobs-mode processed_logprobs --return-sampling-mask "
@@ -104,6 +106,41 @@ async def test_its_trainer_checks_the_server_and_parses_rollouts(server, top_p):
     )
     for mask, top in zip(turn.output_sampling_mask or (), tops, strict=False):
         assert sum(math.exp(top[token]) for token in mask) == pytest.approx(1, abs=1e-5)
+
+
+def test_a_rollout_that_is_kept_waiting_gets_the_new_weights_or_is_aborted(server, tmp_path):
+    def post(route, **body):
+        reply = requests.post(server.url + route, json=body)
+        assert reply.ok, reply.text
+        return reply.json()
+
+    def kept_waiting():
+        post("/pause?mode=keep")
+        sampling = {"max_tokens": 3, "top_k": 4, "ignore_eos": True}
+        future = pool.submit(
+            post, "/inference/v1/generate", token_ids=PROMPT, sampling_params=sampling
+        )
+        wait_until(lambda: server.metric("replique_gateway_worker_waiting_requests") == 1)
+        return future
+
+    first, second = (server.model, str(write_checkpoint(tmp_path, seed=1)))
+    with ThreadPoolExecutor(1) as pool:
+        try:
+            rollout = kept_waiting()
+            updated = post("/update_weights_from_disk", model_path=second)
+            post("/resume")
+            assert rollout.result()["system_fingerprint"] == updated["system_fingerprint"]
+            assert list(map(len, rollout.result()["choices"][0]["sampling_mask"])) == [4, 4, 4]
+
+            wait_until(lambda: server.metric("replique_gateway_worker_waiting_requests") == 0)
+            rollout = kept_waiting()
+            post("/pause?mode=abort")
+            (choice,) = rollout.result()["choices"]
+            assert (choice["finish_reason"], choice["token_ids"]) == ("abort", [])
+        finally:
+            post("/resume")
+    restored = post("/update_weights_from_disk", model_path=first)
+    assert restored["system_fingerprint"] != updated["system_fingerprint"]
 
 
 def test_the_other_information_routes_agree(server):

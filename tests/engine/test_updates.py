@@ -35,9 +35,7 @@ def on_gpu(kind, **keywords):
     ("kind", "keywords"),
     [
         *((kind, {}) for kind in MODELS),
-        ("qwen3.5", {"tp_size": 2}),
-        pytest.param("dense", {"tp_size": 2}, marks=pytest.mark.slow),
-        pytest.param("experts", {"tp_size": 2}, marks=pytest.mark.slow),
+        *(pytest.param(kind, {"tp_size": 2}, marks=pytest.mark.slow) for kind in MODELS),
         on_gpu("dense"),
         on_gpu("qwen3.5"),
     ],

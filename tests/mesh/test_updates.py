@@ -15,6 +15,8 @@ from tests.support.checkpoints import write_checkpoint
 from tests.support.mesh import LIGHT, start_gateway, start_worker, wait_until
 from tests.support.offline import LIGHT_KEYWORDS
 
+pytestmark = pytest.mark.slow
+
 CONTROL = "--enable-control-routes"
 ENDLESS = 30_000
 """Tokens. Such a request is ended by an abort."""
@@ -134,6 +136,7 @@ def test_a_sleep_aborts_running_requests_and_refuses_new_ones(fleet):
     next(running)
     call(fleet, "/sleep")
     assert list(running)[-1]["choices"][0]["finish_reason"] == "abort"
+    assert fleet.gateway.metric("vllm:request_success_total", finished_reason="abort") > 0
     assert fleet.client.post("/v1/completions", json=request(0)).status_code == 503
     assert call(fleet, "/wake_up", tags="weights")["status"] == "sleeping"
     update(fleet, 1)
@@ -154,7 +157,7 @@ def test_a_damaged_checkpoint_leaves_every_worker_as_it_was(fleet, tmp_path):
     assert check_reply(fleet, body, call(fleet, "/v1/completions", body)) == fleet.fingerprints[:1]
 
 
-@pytest.mark.parametrize("victim", [0, pytest.param(1, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("victim", [0, 1])
 def test_no_reply_claims_a_wrong_fingerprint_when_a_worker_dies_in_an_update(fleet, victim):
     update(fleet, 0)
     stop, replies = threading.Event(), []
