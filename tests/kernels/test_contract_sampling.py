@@ -235,14 +235,22 @@ def check_kept_scores(kernels, batch):
     tokens = sample(kernels, batch.logits, *arguments, kept=kept)
     assert tokens.tolist() == batch.sample(kernels).tolist()
     for number, row in enumerate(batch.rows):
-        scores = torch.from_numpy(batch.scores(number))
-        expected = scores.log_softmax(0)
-        if row["temperature"]:
-            expected = torch.from_numpy(exact_probabilities(scores.numpy(), row)).log()
-        found = kept[number].double().log_softmax(0)
-        assert found.isfinite().equal(expected.isfinite())
-        assert found[tokens[number]].isfinite()
-        assert (found - expected)[expected.isfinite()].abs().max() < 1e-4
+        scores, found = batch.scores(number), kept[number].double().numpy()
+        is_kept = np.isfinite(found)
+        fewest = most = np.isfinite(scores)
+        if row["temperature"]:  # Rounding decides a token that lies on top-p's very edge.
+            fewest, most = (exact_support(scores, row, slack) for slack in (-1e-5, 1e-5))
+        assert is_kept[tokens[number]]
+        assert (fewest <= is_kept).all()
+        assert (is_kept <= most).all()
+        expected = (scores[is_kept] - scores.max()) / (row["temperature"] or 1)
+        assert np.abs(found[is_kept] - expected).max() < 1e-4
+
+
+def exact_support(scores, row, slack):
+    row = row.copy()
+    row["top_p"] += slack * (row["top_p"] < 1)
+    return exact_probabilities(scores, row) > 0
 
 
 def test_kept_scores_are_the_distribution_that_was_sampled(kernels):
