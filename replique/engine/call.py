@@ -7,7 +7,7 @@ from typing import Any
 
 from replique.core.constraints import Constraint
 from replique.engine.model import LocalModel
-from replique.frontend import Completion, sglang
+from replique.frontend import Completion, Frontend, sglang
 from replique.runtime.progress import Progress
 
 Result = dict[str, Any]
@@ -21,6 +21,8 @@ class Call:
     completions: Sequence[Completion]
     result: Callable[[Completion], Result] = sglang.result
     is_batch: bool = True
+    frontend: Frontend | None = None
+    """The one that prepared them, if it has another template and so another fingerprint."""
 
     async def finish(self, shows_progress: bool) -> None:
         shown = shows_progress and len(self.completions) > 1
@@ -80,7 +82,7 @@ class Call:
             await self._run_one(index, on_change)
 
     async def _run_one(self, index: int, on_change: Callable[[int], None]) -> None:
-        frontend, completion = self.model.frontend, self.completions[index]
+        frontend, completion = self.frontend or self.model.frontend, self.completions[index]
         async with frontend.generate([completion], observe=lambda _: on_change(index)) as running:
             await running.finish()
 

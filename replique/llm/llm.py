@@ -267,6 +267,7 @@ class LLM(OfflineModel):
 
     def _run(self, requests: list[PreparedRequest], use_tqdm: UseTqdm) -> list[RequestOutput]:
         completions = [completion for request in requests for completion in request.completions]
-        self._loop.run(Call(self._model, completions).finish(bool(use_tqdm)))
+        frontend = requests[0].frontend if requests else None
+        self._loop.run(Call(self._model, completions, frontend=frontend).finish(bool(use_tqdm)))
         tokenizer = self._model.frontend.tokenizer
         return [request.output(str(next(self._request_ids)), tokenizer) for request in requests]

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from replique.core.request import TokenLogprobs
-from replique.frontend import Completion
+from replique.frontend import Completion, Frontend
 from replique.frontend.spans import shared_fingerprint, spans_field
 from replique.llm.sampling_params import LLMOptions
 from replique.text.tokenizer import Tokenizer
@@ -74,6 +74,7 @@ class PreparedRequest:
     prompt: str | None
     options: LLMOptions
     completions: Sequence[Completion]
+    frontend: Frontend
 
     def output(self, request_id: str, tokenizer: Tokenizer) -> RequestOutput:
         def decode(token_id: int) -> str | None:

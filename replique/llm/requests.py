@@ -56,7 +56,7 @@ def prepare_prompts(model: LocalModel, given: Any, call: CallOptions) -> list[Pr
         choices = model.frontend.prepare([prompt.content], options, options.logprob_options, field)
         if not model.has_tokenizer:
             refuse_text_options(choices)
-        requests.append(PreparedRequest(prompt.prompt, options, choices))
+        requests.append(PreparedRequest(prompt.prompt, options, choices, model.frontend))
     return requests
 
 
@@ -77,7 +77,7 @@ def prepare_chats(
     for (field, chat), options in zip(chats.items(), call.for_each([""] * len(chats)), strict=True):
         choices = frontend.prepare_chat(chat, options, options.logprob_options, field)
         prompt = frontend.tokenizer.decode(choices[0].prompt_ids)
-        requests.append(PreparedRequest(prompt, options, choices))
+        requests.append(PreparedRequest(prompt, options, choices, frontend))
     return requests
 
 
