@@ -24,6 +24,7 @@ CASES = {
     "sinks": (AttentionShape(6, 2, 64), 600, False, 0, "sinks"),
     "widest-with-value-norm": (AttentionShape(2, 1, 512), 0, True, 0, "value_norm"),
 }
+ONLY_IN_BFLOAT16 = ("sinks", "widest-with-value-norm")
 
 
 class Sequences:
@@ -133,8 +134,8 @@ def random_steps(seed):
 
 @pytest.fixture(params=CASES)
 def sequences(request, kernels):
-    if "widest" in request.param and kernels.dtype != torch.bfloat16:
-        pytest.skip("a GPU has no float32 heads of 512, and they are slow on a CPU")
+    if request.param in ONLY_IN_BFLOAT16 and kernels.dtype != torch.bfloat16:
+        pytest.skip("the families' own tests cover the other dtypes")
     return Sequences(kernels, *CASES[request.param])
 
 

@@ -26,6 +26,8 @@ SMALL = {
 """What makes each of the benchmarks' shapes tiny."""
 FEW_LAYERS = {"gemma-3-27b": 6, "gemma-4-e2b": 20, "gemma-4-26b-a4b": 6, "gpt-oss-20b": 2}
 """Enough for one of each kind."""
+QUICK = "gemma-4-e2b"
+"""Its shared keys ask the most of the cache and the step."""
 DISTURBANCES = ("cached_tokens", "preemptions", "drafted_tokens")
 
 
@@ -42,7 +44,9 @@ def worker_config(folder, device, context):
 @pytest.mark.parametrize(
     "device", ["cpu", pytest.param("cuda", marks=[pytest.mark.gpu, pytest.mark.slow])]
 )
-@pytest.mark.parametrize("shape", SMALL)
+@pytest.mark.parametrize(
+    "shape", [pytest.param(each, marks=[] if each == QUICK else pytest.mark.slow) for each in SMALL]
+)
 def test_bits_do_not_depend_on_conditions(tmp_path, shape, device):
     config = worker_config(write_small(shape, tmp_path), device, 192)
     variation = {
@@ -86,7 +90,7 @@ def test_gpu_bits_do_not_depend_on_conditions_at_real_shapes(tmp_path, shape, ca
     assert [each.message for each in caplog.records if "kernels" in each.name] == []
 
 
-@pytest.mark.parametrize("capability", [86, 90])
+@pytest.mark.parametrize("capability", [90, pytest.param(86, marks=pytest.mark.slow)])
 @pytest.mark.parametrize(
     ("shape", "options"),
     [
