@@ -89,6 +89,10 @@ def _count(text):
     return "/v1/messages/count_tokens", {"messages": [{"role": "user", "content": text}]}
 
 
+def _pooling(inputs, **fields):
+    return "/pooling", {"input": inputs, **fields}
+
+
 _PROSE = "It was a dark night. "
 _TURN = {"role": "user", "content": "Hello there. " * 8}
 _ROWS = {
@@ -158,6 +162,18 @@ _ROWS = {
     "logprob_start_len": (3_000_000, 1, lambda size: _generation(logprob_start_len=[1] * size)),
     "schema × n": (2**16, 2**11, lambda size: _completion(json_schema=_schema(size))),
     "schema × finish_within_limit × prompts": (2**20, 31_744, _own_limits),
+    "pooling: values × prompts": (2**11, 2**10, lambda size: _pooling([[5]] * size)),
+    "pooling: values × tokens": (
+        2**11,
+        2**10,
+        lambda size: _pooling([5] * size, task="token_embed"),
+    ),
+    "pooling: messages × conversations": (64, 32, lambda size: _pooling([[_TURN] * size] * 1024)),
+    "pooling: variables × conversations": (
+        2**16,
+        None,
+        lambda size: _pooling([[_TURN]] * 1024, chat_template_kwargs={"a": [[]] * size}),
+    ),
     "regex × n": (2**16, 2**11, lambda size: _completion(regex="(a|bc)" * size)),
     "grammar × n": (2**16, 2**10, lambda size: _completion(guided_grammar=_rules(size))),
 }

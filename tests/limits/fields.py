@@ -7,18 +7,24 @@ or route needs nothing here, unless it accepts none of the samples.
 import copy
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import cache
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, NamedTuple, Union, get_args, get_origin
 from unittest import mock
 
+from replique.api import pooling
 from replique.api.encoding import decode
 from replique.api.routes import ROUTES, Api
 from replique.errors import RepliqueError
 from replique.frontend.fields import Fields, join_path
 from tests.support.scripted import scripted_frontend
+from tests.support.scripted_worker import POOLER
 
 KINDS = frozenset({str, int, float, bool, list, dict})
+POOLING_ROUTES = {
+    route for route, handler in ROUTES.items() if handler.__module__ == pooling.__name__
+}
 
 _SCHEMA = {"type": "object", "properties": {"a": {"type": "integer"}}}
 _FUNCTION = {"name": "f", "description": "d", "parameters": _SCHEMA}
@@ -34,6 +40,7 @@ _SAMPLES = (
     {"text": "Hello", "sampling_params": {"max_new_tokens": 1, "n": 1}},
     {"input_ids": [5], "sampling_params": {"max_new_tokens": 1, "n": 1}, "return_logprob": True},
     {"tokens": [5]},
+    {"token_ids": [5], "sampling_params": {"max_tokens": 1}},
     {
         "messages": [
             {"role": "user", "content": _TEXT},
@@ -133,13 +140,14 @@ def all_fields():
 
 @cache
 def generating_routes():
-    return {route for route, handler in ROUTES.items() if isinstance(handler, type)}
+    exchanges = {route for route, handler in ROUTES.items() if isinstance(handler, type)}
+    return exchanges - POOLING_ROUTES
 
 
 def is_valid(route, payload):
     """Whether a gateway would accept it, for a model with SmolLM2's context."""
     try:
-        Api(scripted_frontend()).prepare(route, decode(payload))
+        _prepare(route, decode(payload))
     except RepliqueError:
         return False
     return True
@@ -167,6 +175,13 @@ def with_value(body, path, value):
     return holder
 
 
+def _prepare(route, body):
+    frontend = scripted_frontend()
+    if route in POOLING_ROUTES:
+        frontend.stream.model = replace(frontend.stream.model, pooler=POOLER)
+    Api(frontend).prepare(route, body)
+
+
 def _types_that_read(route, body):
     """Each request type and where in the body it reads. Empty if the route refuses the body."""
     types, parse = [], Fields.parse.__func__
@@ -180,7 +195,7 @@ def _types_that_read(route, body):
 
     with mock.patch.object(Fields, "parse", classmethod(recording)):
         try:
-            Api(scripted_frontend()).prepare(route, copy.deepcopy(body))
+            _prepare(route, copy.deepcopy(body))
         except RepliqueError:
             return []
     return types

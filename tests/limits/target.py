@@ -1,8 +1,9 @@
 """Real services under caps, the checks on every request to them, and what each request costs.
 
-There are two gateways. One has a real worker and pod. Its requests are streams, left once they are
-accepted, since the rest is the model's own work. The other has a worker with no model, which ends
-every output after one token, so its replies are read whole.
+There are three gateways. One has a real worker and pod. Its requests are streams, left once they
+are accepted, since the rest is the model's own work. Another has a worker with no model, which ends
+every output after one token, so its replies are read whole. The third is the same for pooling, and
+starts when it is first needed.
 """
 
 import contextlib
@@ -88,23 +89,31 @@ def start_target(folder, context):
         mesh.wait_until(lambda: worker.metric("replique_worker_masks_available"))
         channel = start(open_blocking_channel(worker.address, Security()))
         services = {"gateway": gateway, "worker": worker, "pod": pod, "modelless": modelless}
-        yield Target(services, channel, start(ThreadPoolExecutor(1)))
+
+        def start_pooling():
+            scripted = start(mesh.start_scripted_worker(*script, "--pools"))
+            return mesh.wait_until_healthy(start(mesh.start_gateway(folder, scripted)))
+
+        yield Target(services, channel, start(ThreadPoolExecutor(1)), start_pooling)
 
 
 class Target:
-    def __init__(self, services, channel, thread):
+    def __init__(self, services, channel, thread, start_pooling):
         self._services, self._channel, self._thread = services, channel, thread
-        self._processes = {name: psutil.Process(each.pid) for name, each in services.items()}
+        self._start_pooling, self._processes = start_pooling, {}
         self._references = {name: self._usual_reply(name) for name in ("gateway", "modelless")}
-        for process in self._processes.values():
-            held = process.memory_info().data
-            _set_limit(process, resource.RLIMIT_DATA, held + CAP_MEGABYTES * 1e6)
+        for name in services:
+            self._cap_memory(name)
 
     def send(self, request):
         """Send a `Request`, and a usual one beside it, which must get its usual reply."""
         payload, label = request.payload(request.size), f"{request.name} ({request.size})"
-        gateway = "gateway" if request.needs_model else "modelless"
-        names = ("gateway", "worker", "pod") if request.needs_model else ("modelless",)
+        gateway = _gateway_for(request.needs_model, request.pools)
+        if gateway not in self._services:
+            self._services[gateway] = self._start_pooling()
+            self._references[gateway] = self._usual_reply(gateway)
+            self._cap_memory(gateway)
+        names = ("gateway", "worker", "pod") if request.needs_model else (gateway,)
         before = {name: _start_measuring(self._processes[name]) for name in names}
         beside = self._thread.submit(self._usual_reply, gateway)
         status = request.sender(self, payload)
@@ -124,9 +133,9 @@ class Target:
             gateway = self._services[name]
             mesh.wait_until(lambda each=gateway: not each.metric("replique_gateway_open_requests"))
 
-    def post(self, payload, route, streamed):
+    def post(self, payload, route, streamed, pools):
         """The status, which a stream has once every choice is accepted."""
-        with self._posting("gateway" if streamed else "modelless", route, payload) as response:
+        with self._posting(_gateway_for(streamed, pools), route, payload) as response:
             while not streamed and response.read(2**20):
                 pass
             return response.status
@@ -171,15 +180,26 @@ class Target:
                 yield response
 
     def _usual_reply(self, gateway):
-        with self._posting(gateway, "/v1/completions", json.dumps(_USUAL)) as response:
+        route, body, results = "/v1/completions", _USUAL, "choices"
+        if gateway == "pooling":
+            route, body, results = "/pooling", {"input": "Hello"}, "data"
+        with self._posting(gateway, route, json.dumps(body)) as response:
             reply = json.load(response)
         assert response.status == 200, reply
-        return reply["choices"]
+        return reply[results]
+
+    def _cap_memory(self, name):
+        process = self._processes[name] = psutil.Process(self._services[name].pid)
+        _set_limit(process, resource.RLIMIT_DATA, process.memory_info().data + CAP_MEGABYTES * 1e6)
 
     def _is_worker_idle(self):
         method = self._channel.unary_unary(f"{_SERVICE}/GetStatus", None, WorkerStatus.FromString)
         status = method(b"", timeout=_TIMEOUT)
         return not status.running + status.waiting
+
+
+def _gateway_for(needs_model, pools):
+    return "pooling" if pools else "gateway" if needs_model else "modelless"
 
 
 def _start_measuring(process):

@@ -49,6 +49,7 @@ def test_fields_are_found_in_nested_and_hand_parsed_types():
         "/v1/messages messages[0].content[2].source.data",
         "/v1/responses tools[0].tools[0].format.definition",
         "/tokenize chat_template_kwargs",
+        "/v1/embeddings dimensions",
     }
 
 

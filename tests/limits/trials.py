@@ -9,7 +9,7 @@ from typing import NamedTuple
 from replique.frontend.fields import join_path
 from replique.frontend.messages import MAX_MESSAGES
 from tests.limits.combinations import COMBINATIONS
-from tests.limits.fields import all_fields, generating_routes, is_valid, with_value
+from tests.limits.fields import POOLING_ROUTES, all_fields, generating_routes, is_valid, with_value
 from tests.limits.grpc_requests import grpc_cases
 from tests.limits.http_requests import (
     encode_with,
@@ -36,6 +36,7 @@ class Request(NamedTuple):
     sender: Callable
     """Takes a `Target` and a payload, and returns the status."""
     needs_model: bool
+    pools: bool = False
 
 
 class Trial(NamedTuple):
@@ -162,8 +163,9 @@ def _multiply(name, route, body, encode, size, send):
 
 
 def _http(name, size, route, payload, streamed):
-    sender = partial(Target.post, route=route, streamed=streamed)
-    return Request(name + ", streamed" * streamed, size, payload, sender, needs_model=streamed)
+    pools = route in POOLING_ROUTES
+    sender = partial(Target.post, route=route, streamed=streamed, pools=pools)
+    return Request(name + ", streamed" * streamed, size, payload, sender, streamed, pools)
 
 
 def _over_grpc(cases, limits, send):

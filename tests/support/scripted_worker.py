@@ -6,16 +6,21 @@ more tokens than a CPU could compute. As a process: `python -m tests.support.scr
 
 import argparse
 import asyncio
+import math
 import threading
 import time
 from contextlib import AsyncExitStack, asynccontextmanager
 from types import SimpleNamespace
 
+from replique.core.pooling import Pooler
 from replique.core.request import TokenEvent, TokenLogprobs, WorkerInfo
 from replique.core.validation import output_limit, validate
 from replique.errors import OverloadedError, UnavailableError
 from replique.inference.server import WorkerServer
 from replique.runtime.rpc import RpcServer, Security
+
+POOLER = Pooler(("embed", "token_embed", "classify"), 8192, "none")
+"""Every pooling route takes it, and 1,024 prompts fill a reply."""
 
 
 def scripted_token(request, position, vocab_size=512):
@@ -41,8 +46,10 @@ class ScriptedWorker:
         hold_at=None,
         max_model_len=2**20,
         longest_output=2**20,
+        pools=False,
     ):
-        self.info = WorkerInfo(fingerprint, vocab_size, max_model_len, eos_token_ids=(2,))
+        pooler = POOLER if pools else None
+        self.info = WorkerInfo(fingerprint, vocab_size, max_model_len, (2,), pooler=pooler)
         self.failure = None
         self.places = places
         self.stall = 0.0
@@ -119,7 +126,9 @@ class ScriptedWorker:
         sampling, start = request.sampling, len(request.resume_ids)
         limit = min(output_limit(request, self.info.max_model_len), start + self._longest_output)
         if limit == 0:
-            yield TokenEvent(request.request_id, finish_reason="length")
+            shape = POOLER.shape(request.pooling, request.prompt_ids) if request.pooling else (0,)
+            pooled = b"\xab\xaa\xaa\xbe" * math.prod(shape)  # -1/3, which has many digits.
+            yield TokenEvent(request.request_id, finish_reason="length", pooled=pooled)
         for position in range(start, limit):
             while self.hold_at is not None and position >= self.hold_at:
                 yield None
@@ -165,6 +174,7 @@ async def _main():
     parser.add_argument("--hold-at", type=int)
     parser.add_argument("--max-model-len", type=int, default=2**20)
     parser.add_argument("--longest-output", type=int, default=2**20)
+    parser.add_argument("--pools", action="store_true")
     options = vars(parser.parse_args())
     async with AsyncExitStack() as stack:
         for address in options.pop("listen").split(","):
