@@ -82,7 +82,8 @@ class FlashInferAttention(CudaAttention):
         shape, scale = plan.shape, cache.spec.scale
         out = self._launch.activations(len(queries), queries.shape[1], queries.dtype)
         pages = cache.by_page()
-        table = plan.layout.page_table.view(-1)
+        rows = plan.layout.page_table  # Columns of a wider table, which `view` cannot flatten.
+        table = rows.as_strided(((len(rows) - 1) * rows.stride(0) + rows.shape[1],), (1,))
 
         def run(work: WorkList, source: Tensor, target: Tensor, causal: bool) -> None:
             # fmt: off
