@@ -22,12 +22,14 @@ from replique.errors import (
 )
 from replique.inference.connection import Connection
 from replique.proto import worker_pb2 as messages
-from replique.proto.pooling_conversions import pooler_to_message
-from replique.proto.worker_commands import CommandsReader, parse_request
-from replique.proto.worker_conversions import (
+from replique.proto.control_conversions import (
     FIELD_TRAILER,
     control_from_message,
     control_to_message,
+)
+from replique.proto.pooling_conversions import pooler_to_message
+from replique.proto.worker_commands import CommandsReader, parse_request
+from replique.proto.worker_conversions import (
     event_to_message,
     events_to_message,
     request_from_message,

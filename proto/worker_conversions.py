@@ -1,11 +1,9 @@
 """Requests and token events to and from their protobuf messages."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import asdict
 from typing import Any
 
 from replique.core.alternatives import alternatives
-from replique.core.control import ControlState, read_mode, read_tags
 from replique.core.options import INT32_MAX
 from replique.core.request import (
     SAMPLING_FIELDS,
@@ -28,6 +26,7 @@ from replique.errors import (
     encodable,
 )
 from replique.proto import worker_pb2 as messages
+from replique.proto.control_conversions import control_from_message
 from replique.proto.grammar_conversions import spec_from_message, spec_to_message, with_limits
 from replique.proto.pooling_conversions import (
     pooler_from_status,
@@ -36,8 +35,6 @@ from replique.proto.pooling_conversions import (
 )
 
 MAX_REQUEST_ID_LENGTH = 512
-FIELD_TRAILER = "replique-field"
-"""The trailing metadata in which a refusal of `Control` names its field."""
 SHARED_TOKEN_LISTS = ("prompt_ids", "draft_ids")
 SHARED_OPTIONS = [name for name, (_, rule) in SAMPLING_FIELDS.items() if rule.max_entries]
 
@@ -206,21 +203,6 @@ def info_from_message(status: messages.WorkerStatus) -> WorkerInfo:
     )
 
 
-def control_to_message(state: ControlState) -> messages.ControlState:
-    return messages.ControlState(**asdict(state))
-
-
-def control_from_message(message: messages.ControlState) -> ControlState:
-    return ControlState(
-        message.version,
-        message.paused,
-        read_tags(message.asleep),
-        read_mode(message.mode or "keep"),
-        message.weights_path,
-        message.weights_digest,
-    )
-
-
 def _sampling_to_message(sampling: SamplingParams) -> messages.Sampling:
     fields, options = {}, {}
     for name in SAMPLING_FIELDS:
@@ -310,9 +292,7 @@ def _error_from_message(message: messages.Error) -> RepliqueError:
 
 def event_weight(event: TokenEvent) -> int:
     """An event's size in tokens and alternatives, by which buffers are bounded."""
-    alternatives = 0
+    weight = max(len(event.token_ids), 1) + len(event.pooled) // _POOLED_BYTES_PER_TOKEN
     for entry in event.logprobs:
-        alternatives += len(entry.top) + len(entry.mask) // _ALTERNATIVE_BYTES
-    return (
-        max(len(event.token_ids), 1) + alternatives + len(event.pooled) // _POOLED_BYTES_PER_TOKEN
-    )
+        weight += len(entry.top) + len(entry.mask) // _ALTERNATIVE_BYTES
+    return weight

@@ -15,7 +15,7 @@ from replique.errors import RepliqueError, RequestError, UnavailableError
 from replique.gateway.workers.fleet import Fleet
 from replique.gateway.workers.link import WorkerLink
 from replique.proto import worker_pb2 as messages
-from replique.proto.worker_conversions import control_to_message
+from replique.proto.control_conversions import control_to_message
 
 _RETRY_SECONDS = 10.0
 """After a refusal. Each try may read a whole checkpoint."""

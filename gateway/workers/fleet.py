@@ -14,7 +14,8 @@ from replique.core.control import ControlState
 from replique.core.request import WorkerInfo
 from replique.gateway.workers.config import PoolConfig
 from replique.gateway.workers.link import STATES, WorkerLink
-from replique.proto.worker_conversions import control_from_message, info_from_message
+from replique.proto.control_conversions import control_from_message
+from replique.proto.worker_conversions import info_from_message
 from replique.runtime.discovery import Endpoint, discover
 from replique.runtime.rpc import Security
 

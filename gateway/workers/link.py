@@ -15,8 +15,9 @@ from replique.gateway.workers.attempt import Attempt, Interruption
 from replique.gateway.workers.config import PoolConfig
 from replique.gateway.workers.pacing import Pacer
 from replique.proto import worker_pb2 as messages
+from replique.proto.control_conversions import FIELD_TRAILER
 from replique.proto.worker_commands import CommandsWriter
-from replique.proto.worker_conversions import FIELD_TRAILER, events_from_message
+from replique.proto.worker_conversions import events_from_message
 from replique.proto.worker_pb2_grpc import WorkerStub
 from replique.runtime.discovery import Endpoint
 from replique.runtime.rpc import Security, open_channel
