@@ -15,3 +15,5 @@ class PoolConfig:
     """A worker is preferred for its cached prefixes until its load is this many times the mean."""
     tokenizer_digest: str = ""
     """Of the gateway's tokenizer. A worker with a different one is never used."""
+    logprobs_mode: str = "raw_logprobs"
+    """The gateway's. A worker that is too old for it is never used."""

@@ -225,14 +225,13 @@ class WorkerLink:
         self.status = messages.WorkerStatus()
         self.status.CopyFrom(status)  # A reference would keep the whole message in memory.
         self._other_gateways_load = max(status.running + status.waiting - len(self._attempts), 0)
-        state = _STATE_NAMES.get(status.state, "stalled")
-        if len({status.tokenizer_digest, self._config.tokenizer_digest} - {""}) > 1:
-            state = "mismatched"
+        mismatch = _mismatch(status, self._config)
+        state = "mismatched" if mismatch else _STATE_NAMES.get(status.state, "stalled")
         if state != self.state:
             level = logging.INFO if state in ("serving", "draining") else logging.WARNING
             facts = {"worker": self.address, "fingerprint": status.fingerprint}
-            if state == "mismatched":
-                facts["why"] = "its tokenizer is not this gateway's; give both the same model"
+            if mismatch:
+                facts["why"] = mismatch
             logger.log(level, f"worker {state}", extra=facts)
             self._failures = 0
             self._set_state(state)
@@ -258,3 +257,13 @@ class WorkerLink:
         for attempt in list(self._attempts.values()):
             self.abort(attempt)
             attempt.interrupt(reason)
+
+
+def _mismatch(status: messages.WorkerStatus, config: PoolConfig) -> str:
+    """Why the worker's replies would not be those that the gateway's fingerprint promises."""
+    if len({status.tokenizer_digest, config.tokenizer_digest} - {""}) > 1:
+        return "its tokenizer is not this gateway's; give both the same model"
+    # One that cannot read shared parts would drop `Sampling.options` too, and give raw logprobs.
+    if config.logprobs_mode != "raw_logprobs" and not status.reads_shared:
+        return f"it is too old for --logprobs-mode {config.logprobs_mode}; upgrade it"
+    return ""

@@ -349,6 +349,23 @@ async def test_workers_come_and_go_with_their_name(monkeypatch):
         assert pool.metric("failovers_total", reason="lost") == 0
 
 
+@pytest.mark.parametrize(
+    ("mode", "state"), [("raw_logprobs", "serving"), ("processed_logprobs", "mismatched")]
+)
+async def test_an_older_worker_serves_only_raw_logprobs(mode, state, monkeypatch):
+    status = WorkerServer._status
+
+    def older_status(server):
+        message = status(server)
+        message.reads_shared = False
+        return message
+
+    monkeypatch.setattr(WorkerServer, "_status", older_status)
+    async with serving() as worker, pool_of([worker.address], 0, logprobs_mode=mode) as pool:
+        await until(lambda: pool.metric("worker_running_requests", worker=worker.address) == 0)
+        assert pool.metric("workers", state=state) == 1
+
+
 async def test_worker_with_another_tokenizer_is_never_used():
     async with (
         serving(tokenizer_digest="theirs") as worker,
