@@ -44,7 +44,7 @@ class InformationRoutes:
         return {
             "model_path": info.control.weights_path or name,
             "served_model_name": name,
-            "is_generation": True,
+            "is_generation": info.pooler is None,
             "system_fingerprint": self._frontend.fingerprint(info.fingerprint),
         }
 

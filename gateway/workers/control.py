@@ -17,6 +17,8 @@ from replique.gateway.workers.link import WorkerLink
 from replique.proto import worker_pb2 as messages
 from replique.proto.control_conversions import control_to_message
 
+_FIRST_TRIES = 2
+"""Workers that may be lost to one update, since its checkpoint may be what crashes them."""
 _RETRY_SECONDS = 10.0
 """After a refusal. Each try may read a whole checkpoint."""
 
@@ -72,14 +74,16 @@ class FleetControl:
     async def _update_one(self, target: ControlState) -> ControlState:
         """One worker goes first. It refuses a bad checkpoint for all, or finds its digest."""
         request = messages.ControlRequest(state=control_to_message(target))
-        for link in self._links():
+        for link in self._links()[:_FIRST_TRIES]:
             try:
                 await link.control(request)
             except UnavailableError as error:
                 logger.warning("update failed", extra={"worker": link.address, "why": str(error)})
             else:
                 return replace(target, weights_digest=link.status.control.weights_digest)
-        raise UnavailableError("Every worker was lost during the update; send it again.")
+        raise UnavailableError(
+            "Each worker that tried the update was lost; read their logs before you send it again."
+        )
 
     async def _on_all(self, request: messages.ControlRequest) -> None:
         calls = (link.control(request) for link in self._links())

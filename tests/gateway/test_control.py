@@ -10,7 +10,7 @@ import pytest
 from prometheus_client import CollectorRegistry
 
 from replique.cli import main
-from replique.errors import RequestError
+from replique.errors import RequestError, UnavailableError
 from replique.frontend import Frontend
 from replique.gateway.app import create_app
 from replique.gateway.config import GatewayConfig
@@ -133,6 +133,28 @@ async def test_bad_fields_are_refused_by_name(tiny_model, workers):
             assert (reply.status_code, reply.json()["error"]["param"]) == (400, field)
         assert (await client.post(update, json={"model_path": "x" * 2**16})).status_code == 413
     assert [worker.info.control.version for worker in workers] == [0, 0]
+
+
+async def test_an_update_that_crashes_workers_is_given_to_only_two(tiny_model, workers):
+    tried = []
+
+    def crash(state):
+        tried.append(state.weights_path)
+        raise UnavailableError("The worker has stopped.")
+
+    async with serving() as third:
+        fleet = [*workers, controlled(third)]
+        for worker in fleet:
+            worker.server._controller.apply = crash
+        async with gateway(tiny_model, fleet) as client:
+            reply = await client.post("/update_weights_from_disk", json={"model_path": "new"})
+    assert (reply.status_code, tried) == (503, ["new", "new"])
+
+
+@pytest.mark.parametrize("pools", [False, True])
+async def test_model_info_says_whether_the_model_generates(tiny_model, pools):
+    async with serving(pools=pools) as worker, gateway(tiny_model, [worker]) as client:
+        assert (await client.get("/get_model_info")).json()["is_generation"] is not pools
 
 
 async def test_one_gateway_builds_on_what_another_just_did(tiny_model, workers):
