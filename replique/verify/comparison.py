@@ -33,6 +33,15 @@ def outputs(reply: Json) -> list[list[int]]:
     return token_ids
 
 
+def was_aborted(reply: Json) -> bool:
+    """Whether a pause ended it, in any route's words. `outputs` has checked its choices."""
+    return (
+        any(each.get("finish_reason") == "abort" for each in reply.get("choices", ()))
+        or reply.get("stop_reason") == "pause_turn"
+        or (reply.get("status") == "incomplete" and not reply.get("incomplete_details"))
+    )
+
+
 def first_difference(recorded: Json, replayed: Json) -> str | None:
     """Tokens come first, since all the rest follows from them."""
     recorded_ids, replayed_ids = outputs(recorded), outputs(replayed)

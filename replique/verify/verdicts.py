@@ -9,7 +9,7 @@ from replique.batch.lines import Line
 from replique.batch.ordering import in_order
 from replique.batch.records import Record
 from replique.errors import RequestError
-from replique.verify.comparison import first_difference, outputs
+from replique.verify.comparison import first_difference, outputs, was_aborted
 from replique.verify.replay import ContextMismatchError, Target, replay
 
 _MAX_HELD_VERDICTS = 100_000
@@ -54,13 +54,16 @@ async def judge(line: Line, target: Target) -> Verdict:
         if record is None:
             return verdict(Finding.NO_REPLY)
         if not record.fingerprint:
-            raise RequestError("response.system_fingerprint", "is required")
+            reason = "is required; a reply that spans an update of the weights has none"
+            raise RequestError("response.system_fingerprint", reason)
         token_ids = outputs(record.reply)
     except RequestError as error:
         return verdict(Finding.UNCHECKED, str(error))
 
     if record.fingerprint != target.fingerprint:
         return verdict(Finding.OTHER_FINGERPRINT, _other_fingerprint(record, target.fingerprint))
+    if was_aborted(record.reply):
+        return verdict(Finding.UNCHECKED, "a pause ended it, at a token that timing decided")
     try:
         replayed = await replay(record, token_ids, target)
     except ContextMismatchError as error:
@@ -71,6 +74,8 @@ async def judge(line: Line, target: Target) -> Verdict:
     # A server's workers may have changed since it was asked.
     if (fingerprint := replayed.get("system_fingerprint")) != record.fingerprint:
         return verdict(Finding.OTHER_FINGERPRINT, _other_fingerprint(record, fingerprint))
+    if was_aborted(replayed):
+        return verdict(Finding.UNCHECKED, "a pause of the server ended its replay")
     if replayed.get("seed") is not None and not record.seeded_request.has_seed:
         return verdict(Finding.UNCHECKED, "response.seed: is required, since the reply was sampled")
 

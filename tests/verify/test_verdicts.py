@@ -4,11 +4,12 @@ import asyncio
 import copy
 import json
 import random
-from contextlib import closing
+from contextlib import aclosing, closing
 
 import pytest
 
 from replique.batch.lines import Line
+from replique.core.request import TokenEvent
 from replique.engine.keywords import read_keywords
 from replique.engine.model import LocalModel
 from replique.verify.targets import LocalTarget
@@ -146,3 +147,23 @@ def test_record_that_cannot_be_checked_is_not_called_false(model, path, value, f
     spoilt, untouched = verdicts(model, altered(record, path, value), record)
     assert (spoilt.finding, untouched.finding) == (finding, Finding.CONFIRMED)
     assert detail in spoilt.detail
+
+
+@pytest.mark.parametrize(
+    ("url", "body"), [(CHAT, HELLO), ("/v1/messages", HELLO), REQUESTS["responses"]]
+)
+def test_a_reply_or_replay_that_a_pause_ended_is_no_difference(model, url, body, monkeypatch):
+    whole, generate = record_of(model, url, body), model.generate
+
+    async def abort_after_a_token(request):
+        async with aclosing(generate(request)) as events:
+            yield await anext(events)
+            first = await anext(events)
+        yield TokenEvent(request.request_id, first.token_ids[:1], finish_reason="abort")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(model, "generate", abort_after_a_token)
+        aborted, found = record_of(model, url, body), verdicts(model, whole)
+    found += verdicts(model, aborted, whole)
+    assert [each.finding for each in found] == ["unchecked", "unchecked", "confirmed"]
+    assert all("a pause" in each.detail for each in found[:2])
