@@ -1,4 +1,4 @@
-"""Refusing text before it is tokenised. Each byte takes a microsecond and up to 300 bytes."""
+"""Refusing text before it is tokenised. A token takes 2 µs, and up to 300 bytes."""
 
 from collections.abc import Sequence
 

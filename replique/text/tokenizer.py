@@ -12,7 +12,9 @@ from tokenizers import AddedToken, normalizers
 from replique.core.tokenizer_loader import LoadedTokenizer, load_tokenizer
 from replique.core.vocabulary import decode_tokens, end_token_ids
 from replique.text.escaping import MARK, Escaper, keep_marks
+from replique.text.words import WordEncoder, can_cut
 
+_LONG_TEXT = 2**12
 _MARKER = re.compile(r"\s*[^\w\s▁].*[^\w\s▁]\s*")
 """What begins and ends with punctuation."""
 
@@ -43,10 +45,13 @@ class Tokenizer:
         self._control_names = {index: self.decode([index]).encode() for index in controls}
         self._other_added = [each for index, each in added.items() if index not in controls]
 
-        is_added = backend.encode("a").special_tokens_mask
+        sample = backend.encode("a")
+        is_added = sample.special_tokens_mask
         before = is_added.index(0) if 0 in is_added else 0
         self.added_counts = before, sum(is_added) - before
         """How many tokens `add_special_tokens` puts before a text, such as BOS, and after it."""
+        self._added_ids = sample.ids[:before], sample.ids[before + is_added.count(0) :]
+        self._words = WordEncoder(backend) if 0 in is_added and can_cut(backend) else None
 
         self.escape = Escaper(self.control_tokens).escape
         self._match_before_marks_go(controls.values(), backend.add_special_tokens)
@@ -75,6 +80,12 @@ class Tokenizer:
 
     def encode_escaped(self, text: str, *, add_special_tokens: bool = False) -> list[int]:
         """Tokenise a prompt whose untrusted parts went through `escape`."""
+        if self._words and len(text) >= _LONG_TEXT:
+            before, after = self._added_ids if add_special_tokens else ([], [])
+            token_ids = self._words.encode(text)
+            token_ids[:0] = before
+            token_ids += after
+            return token_ids
         # Unlike `encode`, the batch call releases the interpreter lock.
         return self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
 
