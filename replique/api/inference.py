@@ -139,12 +139,15 @@ class InferenceExchange(Exchange):
         completion, entries = self.completions[index], output.logprobs
         stop, sampling = completion.stop, completion.sampling
         asked = isinstance(stop, str) or stop in sampling.stop_token_ids
-        content = None if self._options.logprobs is None else list(map(_position, entries))
-        masks = [mask_token_ids(each.mask) for each in entries] if sampling.sampling_mask else None
+        logprobs = masks = None
+        if self._options.logprobs is not None:
+            logprobs = {"content": [partial(_position, each) for each in entries]}
+        if sampling.sampling_mask:
+            masks = [partial(mask_token_ids, each.mask) for each in entries]
         return {
             "index": index,
             "token_ids": output.token_ids,
-            "logprobs": None if content is None else {"content": content},
+            "logprobs": logprobs,
             "sampling_mask": masks,
             "finish_reason": output.finish_reason,
             "stop_reason": stop if asked and output.finish_reason else None,

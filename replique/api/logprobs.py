@@ -14,7 +14,8 @@ _FLOOR = -9999.0  # JSON has no -inf.
 class LogprobsWriter:
     def __init__(self, tokenizer: Tokenizer, *, as_token_ids: bool = False) -> None:
         self._tokenizer = tokenizer
-        self.label = cache("token_id:{}".format if as_token_ids else tokenizer.label)
+        self.label = label = cache("token_id:{}".format if as_token_ids else tokenizer.label)
+        self._key_and_label = cache(lambda token_id: (str(token_id), label(token_id)))
 
     def entries(self, entries: Sequence[TokenLogprobs]) -> list[Deferred]:
         """Chat's list. The entries' bytes join up to the output, so a control token has none."""
@@ -40,16 +41,19 @@ class LogprobsWriter:
         return {"token": self.label(token_id), "logprob": max(logprob, _FLOOR), "bytes": data}
 
     def _ranked(self, entry: TokenLogprobs, top: int) -> Json:
-        ranks = {entry.token_id: entry.rank}
-        ranks |= {token_id: rank for rank, (token_id, _) in enumerate(entry.top, 1)}
-        return {
-            str(token_id): {
-                "logprob": max(logprob, _FLOOR),
-                "rank": ranks[token_id],
-                "decoded_token": self.label(token_id),
-            }
-            for token_id, logprob in ((entry.token_id, entry.logprob), *entry.top[:top])
-        }
+        """The token itself comes first. This runs for up to 8 Mi logprobs, so it saves calls."""
+        own_id, names = entry.token_id, self._key_and_label
+        own_key, own_label = names(own_id)
+        own = {"logprob": floored(entry.logprob), "rank": entry.rank, "decoded_token": own_label}
+        ranked = {own_key: own}
+        for rank, (token_id, logprob) in enumerate(entry.top, 1):
+            if rank <= top:
+                key, label = names(token_id)
+                logprob = _FLOOR if logprob < _FLOOR else logprob
+                ranked[key] = {"logprob": logprob, "rank": rank, "decoded_token": label}
+            elif token_id == own_id:
+                own["rank"] = rank
+        return ranked
 
 
 class LogprobColumns:
