@@ -38,6 +38,18 @@ class SharedGrammar:
     def parses_slowly(self) -> bool:
         return isinstance(self.source, bytes) and len(self.source) > _QUICK_SPEC_BYTES
 
+    def constraint_hash(self) -> int:
+        """Equal for specs that differ only in their limits, and so share one compilation."""
+        if not isinstance(self.source, bytes):
+            return hash(self.source.constraint)
+        # The constraint is the first field: a tag, its length as a varint, and its bytes.
+        length = 0
+        for index, byte in enumerate(self.source[1:6]):
+            length |= (byte & 127) << 7 * index
+            if byte < 128:
+                return hash(self.source[: 2 + index + length])
+        return hash(self.source)
+
 
 class GrammarTable:
     """`fetch` and `start` are safe from any thread. The rest belong to the sessions' thread."""

@@ -175,7 +175,7 @@ class SessionGroup:
         kind = JobKind.COMPILE if opening else JobKind.BULK if is_bulk else JobKind.MASK
         job = state.job = Job(work, fetch_early, kind)
         self._stats.slow_calls += not opening
-        self._scheduler.submit(job, key=hash(state.grammar.source) if opening else None)
+        self._scheduler.submit(job, key=state.grammar.constraint_hash() if opening else None)
 
     def _finish_deferred(
         self, state: _Session, outcome: Outcome, then: Call | None

@@ -3,6 +3,8 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from replique.core.alternatives import alternatives
 from replique.core.options import INT32_MAX
 from replique.core.request import (
@@ -14,7 +16,7 @@ from replique.core.request import (
     TokenLogprobs,
     WorkerInfo,
 )
-from replique.core.shared import SharedDict, SharedList, SharedTuple
+from replique.core.shared import SharedArray, SharedDict, SharedList, SharedTuple
 from replique.core.validation import check_entry_count
 from replique.errors import (
     ContextLengthError,
@@ -39,6 +41,7 @@ SHARED_TOKEN_LISTS = ("prompt_ids", "draft_ids")
 SHARED_OPTIONS = [name for name, (_, rule) in SAMPLING_FIELDS.items() if rule.max_entries]
 
 _DETAILED = -1
+_FEWEST_PACKED_IDS = 256
 _POOLED_BYTES_PER_TOKEN = 256
 """About what a buffered token's event takes."""
 _ALTERNATIVE_BYTES = 128
@@ -111,7 +114,7 @@ def shareable_values(message: messages.GenerateRequest, max_model_len: int) -> d
     if message.prompt_ids:
         values["prompt_ids"] = _token_ids(message.prompt_ids, max_model_len)
     if message.draft_ids:
-        values["draft_ids"] = SharedList(message.draft_ids[:max_model_len])
+        values["draft_ids"] = _packed(message.draft_ids, max_model_len)
     if message.grammar.HasField("constraint"):
         values["constraint"] = spec_from_message(message.grammar).constraint
     for name in SHARED_OPTIONS:
@@ -226,7 +229,13 @@ def _numbers_from_message(message: messages.Sampling) -> dict[str, Any]:
 
 def _token_ids(ids: Any, max_model_len: int) -> Sequence[int]:
     """A list too long to be valid is not copied. `validate` refuses it by its length."""
-    return ids if len(ids) > max_model_len else SharedList(ids[:])
+    return ids if len(ids) > max_model_len else _packed(ids, max_model_len)
+
+
+def _packed(ids: Any, limit: int) -> Sequence[int]:
+    if len(ids) < _FEWEST_PACKED_IDS:
+        return SharedList(ids[:limit])
+    return SharedArray("I", np.asarray(ids, np.uint32)[:limit].tobytes())
 
 
 def _read_option(name: str, number: float) -> Any:

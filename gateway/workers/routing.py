@@ -1,12 +1,13 @@
 """Prefix-aware routing with bounded loads. New prefixes are placed by rendezvous hashing."""
 
 import math
-from array import array
 from collections import OrderedDict
 from collections.abc import Sequence
 from typing import Protocol, TypeVar
 
 from xxhash import xxh3_64_intdigest
+
+from replique.core.shared import id_bytes
 
 BLOCK_TOKENS = 64
 REMEMBERED_BLOCKS = 2**16
@@ -24,7 +25,7 @@ Chosen = TypeVar("Chosen", bound=Candidate)
 
 def prefix_keys(prompt_ids: Sequence[int], cache_salt: str = "") -> list[int]:
     """Chained hashes: one for each full block, covering the prompt up to the end of that block."""
-    tokens = memoryview(array("I", prompt_ids))
+    tokens = memoryview(id_bytes(prompt_ids)).cast("I")
     key = xxh3_64_intdigest(cache_salt.encode(errors="surrogatepass"))
     return [
         key := xxh3_64_intdigest(tokens[end - BLOCK_TOKENS : end], key)

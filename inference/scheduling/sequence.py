@@ -2,7 +2,7 @@
 
 import time
 from array import array
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 
 from replique.core.request import (
@@ -12,7 +12,7 @@ from replique.core.request import (
     TokenLogprobs,
     WorkerInfo,
 )
-from replique.core.shared import once
+from replique.core.shared import id_bytes, once
 from replique.core.validation import output_limit
 from replique.inference.scheduling.plan import Piece, Sampled
 
@@ -148,8 +148,8 @@ class Sequence:
 StepEvents = list[tuple[Sequence, TokenEvent]]
 
 
-def _as_array(token_ids: Iterable[int]) -> "array[int]":
-    return array("i", list(token_ids))
+def _as_array(token_ids: Collection[int]) -> "array[int]":
+    return array("i", id_bytes(token_ids))  # Valid ids have the same bytes, signed or not.
 
 
 def _union(*token_ids: Iterable[int]) -> frozenset[int]:

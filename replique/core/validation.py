@@ -1,12 +1,16 @@
 """The checks that every request passes before it is queued, whoever sent it."""
 
 import math
+import struct
 from collections.abc import Collection, Mapping, Sized
+from contextlib import suppress
+
+import numpy as np
 
 from replique.core.options import Range
 from replique.core.pooling import MAX_POOLED_VALUES, Pooler, PoolingParams
 from replique.core.request import SAMPLING_FIELDS, GenerationRequest, SamplingParams, WorkerInfo
-from replique.core.shared import once
+from replique.core.shared import id_bytes, once
 from replique.errors import ContextLengthError, Overflow, RequestError
 
 _PRIORITIES = Range(-(2**63), 2**63 - 1)
@@ -114,9 +118,10 @@ def _check_pooling(request: GenerationRequest, params: PoolingParams, pooler: Po
 
 
 def _first_invalid_id(token_ids: Collection[int], vocab_size: int) -> int | None:
-    if 0 <= min(token_ids) <= max(token_ids) < vocab_size:
-        return None
-    return next(token for token in token_ids if not 0 <= token < vocab_size)
+    with suppress(struct.error):
+        if np.frombuffer(id_bytes(token_ids), np.uint32).max() < vocab_size:
+            return None
+    return next((token for token in token_ids if not 0 <= token < vocab_size), None)
 
 
 def _first_out_of_range(values: Mapping[int, float], rule: Range) -> tuple[int, float] | None:

@@ -7,7 +7,7 @@ from functools import partial
 
 from replique.core.constraints import GrammarSpec, Thinking
 from replique.core.request import GenerationRequest, SamplingParams, WorkerInfo
-from replique.core.shared import SharedList, once
+from replique.core.shared import SharedList, id_bytes, once
 from replique.core.validation import output_limit, validate
 from replique.errors import RequestError
 from replique.frontend.completion import Completion, part_id, with_caller_field
@@ -55,14 +55,14 @@ class CompletionBuilder:
         self._check_resumed(len(prompts) * n)
         drafts = iter(self._drafts(len(prompts) * n))
         # A repeated prompt continues the choice numbers, or it would get the same samples again.
-        choices: Counter[tuple[int, ...]] = Counter()
+        choices: Counter[bytes] = Counter()
         completions = []
         for field, prompt_ids in prompts.items():
             request = self._request(prompt_ids, field)
             stages = [request]
             if request.grammar and self._free_text:
                 stages = stages_with_optional_calls(request, self._model)
-            key = tuple(request.prompt_ids)
+            key = id_bytes(request.prompt_ids)
             for choice in range(choices[key], choices[key] + n):
                 completions.append(self._completion(stages, choice, next(drafts), field))
             choices[key] += n

@@ -4,6 +4,7 @@ from collections.abc import Collection, Mapping
 from difflib import get_close_matches
 from functools import cache
 from numbers import Integral, Real
+from operator import countOf
 from typing import Annotated, Any, Self
 
 from pydantic import (
@@ -139,7 +140,7 @@ def token_ids(value: Any) -> list[int]:
     value = to_list(value)
     if not isinstance(value, list):
         raise ValueError("must be an array of token ids")
-    if set(map(type, value)) <= {int}:
+    if countOf(map(type, value), int) == len(value):
         return value
     if all(isinstance(item, Integral) and not isinstance(item, bool) for item in value):
         return [int(item) for item in value]

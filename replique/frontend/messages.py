@@ -137,6 +137,8 @@ class ChatMessage(Fields):
         return {**value, "reasoning_content": given or _reasoning_text(value["content"]) or None}
 
     def argument_texts(self) -> list[str]:
+        if not self.tool_calls and self.function_call is None:
+            return []
         functions = [*(call.function for call in self.tool_calls), self.function_call]
         return [each.arguments for each in functions if each and isinstance(each.arguments, str)]
 

@@ -6,6 +6,7 @@ import pytest
 
 from replique.core.constraints import GrammarSpec, Regex
 from replique.core.request import GenerationRequest, SamplingParams, TokenEvent, TokenLogprobs
+from replique.core.validation import check_token_ids
 from replique.errors import (
     ContextLengthError,
     GrammarError,
@@ -125,3 +126,15 @@ def test_bare_and_detailed_events_keep_their_order():
 def test_errors_keep_their_kind_and_words(error):
     (event,) = carried([TokenEvent("a", error=error)])
     assert (type(event.error), event.error.args) == (type(error), error.args)
+
+
+def test_long_token_lists_arrive_packed_and_are_still_checked():
+    ids = [*range(999), 2**32 - 1]
+    request = GenerationRequest("r", ids, SamplingParams(), resume_ids=ids, draft_ids=ids)
+    message = conversions.request_to_message(request)
+    arrived = conversions.request_from_message(message)
+    assert arrived == request
+    assert arrived.prompt_ids.itemsize == 4
+    assert conversions.request_from_message(message, 300).draft_ids == ids[:300]
+    with pytest.raises(RequestError, match="token id 4294967295 is outside"):
+        check_token_ids("prompt", arrived.prompt_ids, 999)
