@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from replique.api.encoding import Json, encode
+from replique.api.encoding import Deferred, Json, encode
 from replique.api.exchange import Context, Events, Exchange, check_choice_count
 from replique.api.limits import token_counter
 from replique.core.pooling import MAX_POOLED_VALUES, PoolingParams, Task
@@ -31,6 +31,8 @@ from replique.frontend.spans import shared_fingerprint
 
 MAX_REPEATED_SETTINGS_BYTES = 2**20
 """Of `tools` and `chat_template_kwargs`, times the conversations after the first."""
+
+_WIDE_ROW = 16
 
 
 class InputRequest(PoolingOptions):
@@ -55,7 +57,7 @@ class VectorRequest(InputRequest):
 
     def encoded(self, values: NDArray[np.float32]) -> Any:
         if self.encoding_format == "float":
-            return values.tolist()
+            return _deferred(values)
         ordered = values.astype(">f4" if self.endianness == "big" else "<f4")
         return base64.b64encode(ordered.tobytes()).decode()
 
@@ -136,7 +138,7 @@ class ClassifyExchange(_ListExchange):
     def entry(self, values: NDArray[np.float32]) -> Json:
         labels = self._pooler.labels
         label = labels[values.argmax()] if labels else None
-        return {"label": label, "probs": values.tolist(), "num_classes": len(values)}
+        return {"label": label, "probs": _deferred(values), "num_classes": len(values)}
 
 
 class EmbeddingsExchange(_ListExchange):
@@ -178,7 +180,7 @@ class EncodeExchange(_PooledExchange):
 
     def whole(self) -> Any:
         """A result, or a list of them."""
-        results = [encode_result(self._pooler, each) for each in self.completions]
+        results = [encode_result(self._pooler, each, _deferred) for each in self.completions]
         return results if self._is_batch else results[0]
 
 
@@ -208,6 +210,13 @@ def _check_inputs(request: PoolingOptions, inputs: Mapping[str, Input]) -> Calla
                 f"{MAX_REPEATED_SETTINGS_BYTES}; send fewer conversations",
             )
     return token_counter(field, [each for each in inputs.values() if isinstance(each, str)])
+
+
+def _deferred(values: NDArray[np.float32]) -> Deferred | list[Deferred]:
+    """A Python float takes eight times the memory, so few vectors are lists at once."""
+    if values.ndim > 1 and values.shape[1] >= _WIDE_ROW:
+        return [row.tolist for row in values]
+    return values.tolist
 
 
 def _field_of(inputs: Mapping[str, Input]) -> str:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Annotated, Any, Literal
 
+import numpy as np
 from pydantic import BeforeValidator, Field
 
 from replique.core.pooling import Pooler
@@ -60,7 +61,9 @@ class EncodeRequest(PoolingOptions):
         return completions
 
 
-def encode_result(pooler: Pooler, completion: Completion) -> dict[str, Any]:
+def encode_result(
+    pooler: Pooler, completion: Completion, to_list: Callable[[Any], Any] = np.ndarray.tolist
+) -> dict[str, Any]:
     meta_info: dict[str, Any] = {
         "id": completion.rid or completion.request_id,
         "finish_reason": {"type": "length", "length": 0},
@@ -70,4 +73,4 @@ def encode_result(pooler: Pooler, completion: Completion) -> dict[str, Any]:
     }
     if completion.warnings:
         meta_info["warnings"] = completion.warnings[:]
-    return {"embedding": pooled_values(pooler, completion).tolist(), "meta_info": meta_info}
+    return {"embedding": to_list(pooled_values(pooler, completion)), "meta_info": meta_info}
