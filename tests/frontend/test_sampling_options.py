@@ -46,8 +46,9 @@ def test_an_option_reaches_the_worker_under_each_name_and_is_documented(name, al
 @pytest.mark.parametrize(("name", "alias"), [pair for pair in NAMES if pair[0] in NUMBERS])
 def test_a_value_out_of_range_is_refused_under_the_callers_name(name, alias):
     option = SAMPLING_OPTIONS[name]
-    for value in (option.low - 2, option.high + 1):
-        with pytest.raises(RequestError, match=f"^{alias}: must be between"):
+    too_high = ".*maximum context length is" if name == "min_tokens" else "must be between"
+    for value, reason in ((option.low - 2, "must be between"), (option.high + 1, too_high)):
+        with pytest.raises(RequestError, match=f"^{alias}: {reason}"):
             scripted_frontend().prepare(["a"], Options.parse({alias: value}))
 
 
