@@ -84,7 +84,7 @@ TINY_MODELS = {
     "gptq": lambda folder: write_quantized_checkpoint(folder, desc_act=True),
     "qwen3.5-fp8": qwen3_5_fp8,
 }
-QUICK_SIZES = {"dense": 4, "moe": 2, "gptq": 2, "qwen3.5-fp8": 2}
+QUICK_SIZES = {"dense": 2, "moe": None, "gptq": 2, "qwen3.5-fp8": 2}
 """Each rank takes seconds to start. tests/inference/models runs every size on threads."""
 
 
