@@ -83,7 +83,7 @@ class StockAttention(CudaAttention):
     def plan_replay(self, slots: np.ndarray, positions: np.ndarray) -> None:
         self._plan(self._graph_decoders[len(slots)], slots, positions, [])
 
-    def attend(self, queries: Tensor, cache: Any, plan: Any) -> Any:
+    def attend(self, queries: Tensor, cache: Any, plan: Any, sinks: None = None) -> Any:
         shape, singles = plan.shape, plan.layout.single_rows
         pages = cache.by_page()
         heads = queries.view(-1, shape.query_heads, shape.head_dim)

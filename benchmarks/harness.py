@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.shapes import SHAPES, write_shape
+from benchmarks.workloads import Workload
 from replique.core.request import GenerationRequest, SamplingParams, TokenEvent
 from replique.inference.config import WorkerConfig
 from replique.inference.masks.source import MaskSourceFactory
@@ -47,21 +48,23 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 @contextmanager
+def chosen_model(arguments: argparse.Namespace) -> Iterator[dict[str, Any]]:
+    """The settings that name it."""
+    if arguments.model:
+        yield {"model": arguments.model}
+        return
+    with tempfile.TemporaryDirectory() as scratch:
+        options = {name: getattr(arguments, name) for name in ("int4", "fp8", "tokenizer")}
+        write_shape(arguments.shape, Path(scratch), **options)
+        yield {"model": scratch, "load_format": "dummy"}
+
+
+@contextmanager
 def start_worker(
     arguments: argparse.Namespace, masks: MaskSourceFactory | None = None, **settings: Any
 ) -> Iterator[Worker]:
-    with tempfile.TemporaryDirectory() as scratch:
-        if arguments.model:
-            config = WorkerConfig(arguments.model, **settings)
-        else:
-            write_shape(
-                arguments.shape,
-                Path(scratch),
-                int4=arguments.int4,
-                fp8=arguments.fp8,
-                tokenizer=arguments.tokenizer,
-            )
-            config = WorkerConfig(scratch, load_format="dummy", **settings)
+    with chosen_model(arguments) as model:
+        config = WorkerConfig(**model, **settings)
         started = time.perf_counter()
         with Worker(config, masks, progress=False) as worker:
             print(f"The worker started in {time.perf_counter() - started:.1f} s", flush=True)
@@ -72,13 +75,17 @@ def random_requests(
     worker: Worker, rng: random.Random, count: int, prompt: int, output: int, **sampling: Any
 ) -> list[GenerationRequest]:
     """Distinct random prompts, so that the prefix cache never helps. Greedy unless told."""
-    sampling = {"temperature": 0, "max_tokens": output, "ignore_eos": True, **sampling}
-    tokens = range(worker.info.vocab_size)
+    return requests_for(worker, rng, Workload(count, prompt, output), **sampling)
+
+
+def requests_for(
+    worker: Worker, rng: random.Random, workload: Workload, **sampling: Any
+) -> list[GenerationRequest]:
+    usual = {"temperature": workload.temperature, "max_tokens": workload.output_tokens}
+    sampling = {**usual, "ignore_eos": True, **sampling}
     return [
-        GenerationRequest(
-            str(index), rng.choices(tokens, k=prompt), SamplingParams(seed=index, **sampling)
-        )
-        for index in range(count)
+        GenerationRequest(str(index), prompt, SamplingParams(seed=index, **sampling))
+        for index, prompt in enumerate(workload.draw(rng, worker.info.vocab_size))
     ]
 
 

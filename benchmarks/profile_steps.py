@@ -18,8 +18,8 @@ from torch.profiler import ProfilerActivity, profile
 
 sys.path.insert(0, str(Path(__file__).parents[1]))  # So that it runs from a bare checkout.
 
-from benchmarks.harness import add_model_arguments, random_requests, run, start_worker
-from benchmarks.serving import WORKLOADS
+from benchmarks.harness import add_model_arguments, requests_for, run, start_worker
+from benchmarks.workloads import WORKLOADS
 from replique.inference.models.spec import ModelSpec
 from replique.inference.models.weights import ExpertProducts, Product
 from replique.inference.worker import Worker
@@ -41,10 +41,10 @@ def product_names(model: ModelSpec) -> list[str]:
 
 def report(worker: Worker, name: str) -> None:
     """The last steps of the workload in which every sequence is still running."""
-    sequences, prompt, output = WORKLOADS[name]
-    prefill_steps = sequences * prompt // 8192 + 2
-    output = min(output, prefill_steps + 2 * STEPS)
-    requests = random_requests(worker, random.Random(), sequences, prompt, output)
+    workload = WORKLOADS[name]
+    prefill_steps = (workload.shared_tokens + workload.prompts * workload.own_tokens) // 8192 + 2
+    output = min(workload.output_tokens, prefill_steps + 2 * STEPS)
+    requests = requests_for(worker, random.Random(), workload, max_tokens=output)
     with profile(activities=[ProfilerActivity.CUDA]) as trace:
         run(worker, requests)
     events = (each for each in trace.events() if each.device_type == DeviceType.CUDA)

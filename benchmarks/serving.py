@@ -1,9 +1,9 @@
-"""Offline speed on six workloads, in output tokens a second over the whole wall time.
+"""Offline speed on the workloads of workloads.py, in tokens a second over the whole wall time.
 
 python benchmarks/serving.py --json FILE [--shape SHAPE] [--fp8] [--only latency throughput]
 
-`prefill` counts prompt tokens. Sampling is greedy, and end tokens are ignored. With
-FlashInfer installed, the baseline in baseline.py is measured afterwards and printed.
+End tokens are ignored. Requests go to a worker in this process, or with --engine through `Engine`.
+With FlashInfer installed, the baseline in baseline.py is measured afterwards and printed.
 """
 
 import argparse
@@ -11,30 +11,50 @@ import json
 import random
 import statistics
 import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from importlib.util import find_spec
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1]))  # So that it runs from a bare checkout.
 
-from benchmarks.harness import add_model_arguments, random_requests, run, start_worker
-from replique.inference.worker import Worker
+from benchmarks.harness import add_model_arguments, chosen_model, requests_for, run, start_worker
+from benchmarks.workloads import WORKLOADS, Workload
+from replique import Engine
 
-WORKLOADS = {  # Sequences, prompt tokens and output tokens.
-    "latency": (1, 128, 512),
-    "long": (1, 8192, 512),
-    "mid": (32, 1024, 256),
-    "throughput": (256, 1024, 256),
-    "short": (256, 128, 128),
-    "prefill": (32, 4096, 1),
-}
+Timer = Callable[[Workload, random.Random], float]
+"""Runs a workload once, and returns the seconds that it took."""
 
 
-def measure(worker: Worker, name: str, repeats: int) -> float:
-    sequences, prompt, output = WORKLOADS[name]
-    tokens = sequences * (prompt if name == "prefill" else output)
-    rng = random.Random(name)
-    runs = [run(worker, random_requests(worker, rng, *WORKLOADS[name])) for _ in range(repeats)]
-    rates = [tokens / each.seconds for each in runs]
+@contextmanager
+def time_worker(arguments: argparse.Namespace, **settings: str) -> Iterator[Timer]:
+    with start_worker(arguments, speculation=arguments.speculation, **settings) as worker:
+        yield lambda workload, rng: run(worker, requests_for(worker, rng, workload)).seconds
+        if arguments.speculation:
+            stats = worker.stats()
+            print(f"{stats.accepted_tokens} of {stats.drafted_tokens} drafted tokens were accepted")
+
+
+@contextmanager
+def time_engine(arguments: argparse.Namespace, **settings: str) -> Iterator[Timer]:
+    def seconds(workload: Workload, rng: random.Random) -> float:
+        prompts = workload.draw(rng, engine._open_model().info().vocab_size)
+        sampling = {"temperature": workload.temperature, "max_new_tokens": workload.output_tokens}
+        started = time.perf_counter()
+        engine.generate(None, sampling | {"ignore_eos": True}, prompts, use_tqdm=False)
+        return time.perf_counter() - started
+
+    with (
+        chosen_model(arguments) as model,
+        Engine(**model, **settings, disable_speculation=not arguments.speculation) as engine,
+    ):
+        yield seconds
+
+
+def measure(seconds: Timer, name: str, repeats: int) -> float:
+    workload, rng = WORKLOADS[name], random.Random(name)
+    rates = [workload.counted_tokens / seconds(workload, rng) for _ in range(repeats)]
     median = statistics.median(rates)
     print(
         f"{name:<11}{median:>9,.0f} tokens/s  ({min(rates):,.0f} to {max(rates):,.0f})", flush=True
@@ -43,20 +63,17 @@ def measure(worker: Worker, name: str, repeats: int) -> float:
 
 
 def measure_all(arguments: argparse.Namespace, names: list[str]) -> dict[str, float]:
-    settings = {"speculation": arguments.speculation, "attention_backend": arguments.attention}
-    with start_worker(arguments, **settings) as worker:
-        run(worker, random_requests(worker, random.Random(0), 8, 512, 8))
-        figures = {name: measure(worker, name, arguments.repeats) for name in names}
-        if arguments.speculation:
-            stats = worker.stats()
-            print(f"{stats.accepted_tokens} of {stats.drafted_tokens} drafted tokens were accepted")
-    return figures
+    start = time_engine if arguments.engine else time_worker
+    with start(arguments, attention_backend=arguments.attention) as seconds:
+        seconds(Workload(8, 512, 8), random.Random(0))
+        return {name: measure(seconds, name, arguments.repeats) for name in names}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add_model_arguments(parser)
     parser.add_argument("--only", nargs="+", default=list(WORKLOADS), metavar="WORKLOAD")
+    parser.add_argument("--engine", action="store_true", help="go through `Engine`")
     parser.add_argument("--speculation", action="store_true", help="leave speculation on")
     parser.add_argument("--attention-backend", dest="attention", default="auto")
     parser.add_argument("--no-baseline", action="store_true")
