@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeAlias
 
+import torch
 from torch import Tensor
 
 from replique.kernels.layout import TokenLayout
@@ -41,6 +42,8 @@ class AttentionSpec:
     """Whether each value head is normalised too, with `head_norm`'s epsilon and no gains."""
     shared: bool = False
     """Whether later layers attend to these keys and values, with queries from `rotate`."""
+    fp8: bool = False
+    """Whether a page has one e4m3 byte for each value, in place of the model's dtype."""
 
     @property
     def rotary_dim(self) -> int:
@@ -58,15 +61,23 @@ class AttentionSpec:
     def values_per_token(self) -> int:
         return 2 * self.shape.kv_heads * self.shape.head_dim
 
+    def value_bytes(self, dtype: torch.dtype) -> int:
+        """Of one value in a page, for a model of this dtype."""
+        return 1 if self.fp8 else dtype.itemsize
+
 
 class AttentionKernels(Protocol):
     page_size: int
     """Tokens in a page of the KV cache."""
 
-    def attach(self, spec: AttentionSpec, pages: Tensor) -> KVCache:
+    def attach(self, spec: AttentionSpec, pages: Tensor, scales: Tensor | None = None) -> KVCache:
         """`pages` is uint8 [blocks, bytes of a page], and may be some columns of a wider matrix.
 
         A page must hold zeros, or keys and values, before it is first written.
+
+        With `spec.fp8`, `scales` is fp32 [2], of keys and of values, and is read at every call.
+        A value x, rounded to the model's dtype, is stored as `e4m3(clamp(x / scale, -448, 448))`,
+        rounded to nearest even, and NaN as 0. Queries read the stored values, in prefill too.
         """
         ...
 

@@ -1,5 +1,6 @@
 """One rank's cache: a pool of equal blocks, each some layers' pages or a part of a state."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from math import lcm
 from typing import Any
@@ -33,11 +34,12 @@ class BlockLayout:
 
     @classmethod
     def of(cls, specs: list[CacheSpec | None], kernels: Kernels) -> "BlockLayout":
-        page_size, itemsize = kernels.attention.page_size, kernels.dtype.itemsize
+        page_size = kernels.attention.page_size
         layers: dict[tuple[int, int], list[int]] = {}
         multiple = 64
         for index, spec in enumerate(specs):
             if isinstance(spec, AttentionSpec):
+                itemsize = spec.value_bytes(kernels.dtype)
                 page_bytes = page_size * spec.values_per_token * itemsize
                 layers.setdefault((spec.window, page_bytes), []).append(index)
                 # Attention addresses the pool in rows of `head_dim`, so a block holds whole rows.
@@ -95,15 +97,23 @@ def _block_bytes(groups: list[tuple[int, int]]) -> int:
 
 class Cache:
     def __init__(
-        self, layout: BlockLayout, blocks: int, kernels: Kernels, block_table: Tensor
+        self,
+        layout: BlockLayout,
+        blocks: int,
+        kernels: Kernels,
+        block_table: Tensor,
+        scales: Mapping[int, Tensor] | None = None,
     ) -> None:
-        """`block_table` has a row for each slot: its page tables, then its state's blocks."""
+        """`block_table` has a row for each slot: its page tables, then its state's blocks.
+
+        `scales` has those of each layer whose pages are FP8, by the layer's index.
+        """
         self._memory = kernels.allocate(blocks * layout.block_bytes)
         self._blocks = self._memory.view(blocks, -1)
         self.layers: list[Any] = [None] * len(layout.specs)
         """What each layer's `forward` is given."""
         state_column = block_table.shape[1] - layout.state_blocks
-        self._attach_pages(layout, kernels, block_table[:, :state_column])
+        self._attach_pages(layout, kernels, block_table[:, :state_column], scales or {})
         self._attach_states(layout, kernels, block_table[:, state_column:])
 
     def copy(self, sources: Tensor, targets: Tensor) -> None:
@@ -114,7 +124,13 @@ class Cache:
     def clear(self, blocks: Tensor) -> None:
         self._blocks.view(torch.int64).index_fill_(0, blocks.long(), 0)
 
-    def _attach_pages(self, layout: BlockLayout, kernels: Kernels, page_tables: Tensor) -> None:
+    def _attach_pages(
+        self,
+        layout: BlockLayout,
+        kernels: Kernels,
+        page_tables: Tensor,
+        scales: Mapping[int, Tensor],
+    ) -> None:
         blocks, tables = len(self._blocks), page_tables.chunk(layout.tables, 1)
         # If all groups divide a block alike, none is ever cleared or copied as a whole. Then the
         # pages at one place of every block may lie together.
@@ -133,7 +149,7 @@ class Cache:
                 spec = layout.specs[index]
                 assert isinstance(spec, AttentionSpec)
                 self.layers[index] = PagedCache(
-                    kernels.attention.attach(spec, pages), tables[table]
+                    kernels.attention.attach(spec, pages, scales.get(index)), tables[table]
                 )
             tables = tables[group.tables :]
 

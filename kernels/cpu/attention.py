@@ -17,7 +17,9 @@ from replique.kernels.norm import Gains
 class CpuAttention(Part):
     page_size = paged_attention.PAGE
 
-    def attach(self, spec: AttentionSpec, pages: Tensor) -> LayerCache:
+    def attach(
+        self, spec: AttentionSpec, pages: Tensor, scales: Tensor | None = None
+    ) -> LayerCache:
         keys, values = pages.view(self._dtype).split(
             [self.page_size * spec.values_per_token // 2] * 2, 1
         )

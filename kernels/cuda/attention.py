@@ -28,7 +28,7 @@ class CudaAttention(Part):
         super().__init__(gpu)
         self._specs: set[AttentionSpec] = set()
 
-    def attach(self, spec: AttentionSpec, pages: Tensor) -> Pages:
+    def attach(self, spec: AttentionSpec, pages: Tensor, scales: Tensor | None = None) -> Pages:
         if spec.shape.head_dim % 8 or spec.shape.head_dim * self._gpu.dtype.itemsize > 1024:
             raise StartupError(
                 "The GPU kernels need a head size that is a multiple of 8 up to 512, or 256 in "

@@ -62,14 +62,15 @@ class FlashInferAttention(CudaAttention):
         _require(gpu.dtype != torch.float32, "a 16-bit dtype")
         self._kernels: dict[int, Any] = {}
 
-    def attach(self, spec: AttentionSpec, pages: Tensor) -> Pages:
+    def attach(self, spec: AttentionSpec, pages: Tensor, scales: Tensor | None = None) -> Pages:
         head_dim = spec.shape.head_dim
         _require(head_dim in _TILE_ROWS, "a head size of 64, 128 or 256")
         _require(not spec.window, "a model without a sliding window")
         _require(not spec.sinks, "a model without attention sinks")
+        _require(not spec.fp8, "a 16-bit KV cache")
         if head_dim not in self._kernels:
             self._kernels[head_dim] = _build(self._gpu.dtype, head_dim)
-        return super().attach(spec, pages)
+        return super().attach(spec, pages, scales)
 
     def plan(self, layout: TokenLayout, shape: AttentionShape) -> Any:
         singles = self._list_singles(layout, shape) if layout.single_rows else None

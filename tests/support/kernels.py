@@ -109,11 +109,13 @@ def gains(kernels, values, epsilon, zero_centered=False):
     return kernels.norm.pack(NormSpec(len(values), epsilon, zero_centered), values)
 
 
-def kv_cache(kernels, spec, pages):
+def kv_cache(kernels, spec, pages, scales=None):
     """As the middle layer of three, so that a wrong stride shows."""
-    size = kernels.attention.page_size * spec.values_per_token * kernels.dtype.itemsize
+    size = kernels.attention.page_size * spec.values_per_token * spec.value_bytes(kernels.dtype)
     memory = kernels.allocate(pages * 3 * size).view(pages, 3, size)
-    return kernels.attention.attach(spec, memory[:, 1])
+    if spec.fp8:
+        scales = torch.as_tensor((1.0, 1.0) if scales is None else scales, device=memory.device)
+    return kernels.attention.attach(spec, memory[:, 1], scales)
 
 
 def slice_outputs(weight, start, stop):
