@@ -10,7 +10,9 @@ FIELD_TRAILER = "replique-field"
 
 
 def control_to_message(state: ControlState) -> messages.ControlState:
-    return messages.ControlState(**asdict(state))
+    fields = asdict(state)
+    del fields["adapters"]
+    return messages.ControlState(**fields)
 
 
 def control_from_message(message: messages.ControlState) -> ControlState:

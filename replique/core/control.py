@@ -1,9 +1,17 @@
-"""What a trainer has asked of a worker: its weights, and whether it is paused or asleep."""
+"""What a trainer has asked of a worker: its weights and adapters, and any pause or sleep."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any, Literal, Self, get_args
 
+from replique.core.adapters import (
+    MAX_ADAPTERS,
+    MAX_NAME_LENGTH,
+    NAME,
+    PATH,
+    Adapter,
+    UnknownAdapterError,
+)
 from replique.errors import RequestError, UnavailableError
 
 PauseMode = Literal["abort", "wait", "keep"]
@@ -29,6 +37,7 @@ class ControlState:
     """Where the last update came from, if it was read from disk."""
     weights_digest: str = ""
     """Empty until the first update. Beside a path, empty asks for whatever is there now."""
+    adapters: tuple[Adapter, ...] = ()
 
     @property
     def halted(self) -> bool:
@@ -56,6 +65,30 @@ class ControlState:
         if WEIGHTS in self.asleep:
             raise RequestError("", "The weights are asleep; wake up the tag 'weights' first.")
         return replace(self, weights_path=path, weights_digest="")
+
+    def adapter(self, name: str) -> Adapter | None:
+        return next((each for each in self.adapters if each.name == name), None)
+
+    def load_adapter(self, name: Any, path: Any, in_place: bool = False) -> Self:
+        if not isinstance(name, str) or not 0 < len(name) <= MAX_NAME_LENGTH:
+            raise RequestError(NAME, f"must be a string of 1 to {MAX_NAME_LENGTH} characters")
+        if not name.isprintable():
+            raise RequestError(NAME, "must have only printable characters")
+        if not isinstance(path, str) or not path:
+            raise RequestError(PATH, "must name the adapter's folder")
+        if self.adapter(name) and not in_place:
+            raise RequestError(
+                NAME, f"{name!r} has already been loaded; unload it first, or set load_inplace"
+            )
+        others = tuple(each for each in self.adapters if each.name != name)
+        if len(others) >= MAX_ADAPTERS:
+            raise RequestError(NAME, f"{MAX_ADAPTERS} adapters are loaded; unload one first")
+        return replace(self, adapters=(*others, Adapter(name, path)))
+
+    def unload_adapter(self, name: Any) -> Self:
+        if not self.adapter(name):
+            raise UnknownAdapterError.of(NAME, name)
+        return replace(self, adapters=tuple(each for each in self.adapters if each.name != name))
 
     def halts_more_than(self, other: "ControlState") -> bool:
         added = self.paused > other.paused or not self.asleep <= other.asleep

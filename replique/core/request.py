@@ -4,6 +4,7 @@ from collections.abc import AsyncGenerator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Annotated, Literal, NamedTuple, Protocol
 
+from replique.core.adapters import UnknownAdapterError, adapter_fingerprint
 from replique.core.constraints import GrammarSpec
 from replique.core.control import ControlState
 from replique.core.options import INT32_MAX, Option, Range, declarations
@@ -85,6 +86,8 @@ class GenerationRequest:
     """Lower is scheduled first. It changes the order, never the result."""
     pooling: PoolingParams | None = None
     """For a reward or embedding model, with `max_tokens` 0."""
+    adapter: str = ""
+    """The name of a loaded LoRA adapter. The request keeps what that is at its arrival."""
 
 
 class TokenLogprobs(NamedTuple):
@@ -117,7 +120,7 @@ class TokenEvent:
     finish_reason: FinishReason | None = None
     error: RepliqueError | None = None
     fingerprint: str = ""
-    """The serving worker's. Set in the first event, and without tokens when its weights change."""
+    """The worker's, with any adapter. Set in the first event, and again when the weights change."""
     cached_tokens: int = 0
     """Prompt tokens found in the prefix cache. Set from the first output token on."""
     steered: bool = False
@@ -143,6 +146,17 @@ class WorkerInfo:
     dtype: str = ""
     tp_size: int = 1
     control: ControlState = field(default_factory=ControlState)
+    max_lora_rank: int = 0
+    """0 if it takes no adapters."""
+    max_loras: int = 0
+
+    def fingerprint_for(self, adapter: str) -> str:
+        """Of a new request with the adapter of that name, or with none."""
+        if not adapter:
+            return self.fingerprint
+        if (loaded := self.control.adapter(adapter)) is None:
+            raise UnknownAdapterError.of("model", adapter)
+        return adapter_fingerprint(self.fingerprint, loaded.digest)
 
 
 class TokenStream(Protocol):

@@ -7,6 +7,7 @@ from contextlib import suppress
 
 import numpy as np
 
+from replique.core.adapters import UnknownAdapterError
 from replique.core.options import Range
 from replique.core.pooling import MAX_POOLED_VALUES, Pooler, PoolingParams
 from replique.core.request import SAMPLING_FIELDS, GenerationRequest, SamplingParams, WorkerInfo
@@ -19,6 +20,8 @@ _PRIORITIES = Range(-(2**63), 2**63 - 1)
 def validate(request: GenerationRequest, model: WorkerInfo) -> None:
     """Raise a `RequestError` naming the first field that this model cannot serve."""
     check_model_kind(model, pools=request.pooling is not None)
+    if request.adapter and not model.control.adapter(request.adapter):
+        raise UnknownAdapterError.of("model", request.adapter)
     if max(request.sampling.max_tokens or 0, request.sampling.min_tokens) > model.max_model_len:
         _check_lengths(request, model.max_model_len)  # An overflow, even past the option's range.
     _check_sampling(request.sampling, model.vocab_size)
