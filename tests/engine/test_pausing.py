@@ -53,17 +53,17 @@ def logprobs(result):
 def interrupted(engine, action, steps, **options):
     """A request's future. `action` has reached the worker by the end of its first `steps` steps."""
     worker, reached = engine._model.worker, threading.Event()
-    step, counter = worker._loop.step, iter(range(1, 10**9))
+    step, counter = worker._thread.loop.step, iter(range(1, 10**9))
 
     def counted_step():
         events = step()
         if events is not None and next(counter) == steps:
             reached.set()
-            wait_until(lambda: worker._inbox.jobs, interval=0.001)
+            wait_until(lambda: worker._channels._inbox.jobs, interval=0.001)
         return events
 
     with ThreadPoolExecutor(1) as pool, pytest.MonkeyPatch.context() as patch:
-        patch.setattr(worker._loop, "step", counted_step)
+        patch.setattr(worker._thread.loop, "step", counted_step)
         future = pool.submit(generate, engine, **options)
         assert reached.wait(120)
         try:

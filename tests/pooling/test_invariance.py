@@ -87,7 +87,7 @@ def test_a_prompt_that_loses_its_cache_midway_keeps_its_bits(tmp_path, name):
     write, settings = MODELS[name]
     with start(write(tmp_path), "cpu", **settings, **CROWDED) as llm:
         expected, _ = bits(llm)
-        loop = llm._model.worker._loop
+        loop = llm._model.worker._thread.loop
         step, scheduler = loop.step, loop.scheduler
 
         def disturbed():

@@ -38,7 +38,7 @@ def pooled(engine):
 def paused_midway(engine, thread, mode):
     """A call whose first prompt is done, and whose second is half computed."""
     worker, reached = engine._model.worker, threading.Event()
-    step, stop_at = worker._loop.step, worker.stats().steps + 4
+    step, stop_at = worker._thread.loop.step, worker.stats().steps + 4
 
     def held():
         if worker.stats().steps == stop_at:
@@ -46,11 +46,11 @@ def paused_midway(engine, thread, mode):
             return None
         return step()
 
-    worker._loop.step = held
+    worker._thread.loop.step = held
     call = thread.submit(pooled, engine)
     wait_until(reached.is_set)
     engine.pause(mode)
-    worker._loop.step = step
+    worker._thread.loop.step = step
     return call
 
 
