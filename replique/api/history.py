@@ -91,6 +91,10 @@ class History:
     def add_result(self, call_id: str | None, text: str, path: str) -> None:
         self.add_message(ChatMessage(role="tool", content=text, tool_call_id=call_id), path)
 
+    @property
+    def ends_in_reasoning(self) -> bool:
+        return bool(self._turns) and self._turns[-1].has_only_reasoning
+
     def messages(self) -> list[ChatMessage]:
         """A reply that was cut short while it reasoned is no turn, and is left out."""
         turns = [turn for turn in self._turns if not turn.has_only_reasoning]

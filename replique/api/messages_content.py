@@ -130,6 +130,11 @@ class ContentReader:
                 self._assistant(message.content, path)
             elif message.clear_at == "never" or not users or index > users[-1]:
                 self._system(message.content, path)
+        if messages[-1].role == "assistant" and self._history.ends_in_reasoning:
+            raise RequestError(
+                f"messages[{len(messages) - 1}].content",
+                "has only thinking, which cannot be continued; add text, or drop the message",
+            )
         return self._history.messages()
 
     def _system(self, blocks: Sequence[Json], path: str) -> None:

@@ -192,6 +192,11 @@ PDF = {"type": "document", "source": {"type": "base64", "data": ""}}
 REFUSALS = [
     ({"messages": []}, "messages", "1 or more"),
     (blocks(role="assistant"), "messages", "content"),
+    (
+        {"messages": [HI, say("assistant", [{"type": "thinking", "thinking": "Hm"}])]},
+        "messages[1].content",
+        "only thinking",
+    ),
     ({"messages": [say("tool", "a")]}, "messages[0].role", "must be"),
     ({"messages": CHAT_SEARCH}, "messages[0].tool_calls", "tool_use"),
     (blocks(IMAGE), f"{FIRST}.type", "'image' is not supported: no images"),
