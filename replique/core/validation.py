@@ -22,11 +22,10 @@ def validate(request: GenerationRequest, model: WorkerInfo) -> None:
     check_model_kind(model, pools=request.pooling is not None)
     if request.adapter and not model.control.adapter(request.adapter):
         raise UnknownAdapterError.of("model", request.adapter)
-    if max(request.sampling.max_tokens or 0, request.sampling.min_tokens) > model.max_model_len:
-        _check_lengths(request, model.max_model_len)  # An overflow, even past the option's range.
+    _check_context(request, model.max_model_len)
     _check_sampling(request.sampling, model.vocab_size)
     check_range("priority", request.priority, _PRIORITIES)
-    _check_lengths(request, model.max_model_len)
+    _check_output_limit(request, output_limit(request, model.max_model_len))
     check_token_ids("prompt", request.prompt_ids, model.vocab_size)
     check_token_ids("resume_ids", request.resume_ids, model.vocab_size)
     check_token_ids("draft_token_ids", request.draft_ids, model.vocab_size)
@@ -131,7 +130,7 @@ def _first_out_of_range(values: Mapping[int, float], rule: Range) -> tuple[int, 
     return next((each for each in values.items() if not rule.low <= each[1] <= rule.high), None)
 
 
-def _check_lengths(request: GenerationRequest, max_model_len: int) -> None:
+def _check_context(request: GenerationRequest, max_model_len: int) -> None:
     prompt = len(request.prompt_ids)
     limit = output_limit(request, max_model_len)
     if not prompt:
@@ -148,6 +147,9 @@ def _check_lengths(request: GenerationRequest, max_model_len: int) -> None:
                 max_model_len,
                 f"ask for at most {max_model_len - prompt}",
             ).counting(Overflow(prompt, output, max_model_len))
+
+
+def _check_output_limit(request: GenerationRequest, limit: int) -> None:
     if request.sampling.min_tokens > limit:
         raise RequestError("min_tokens", f"must not be above the output limit of {limit}")
     if request.resume_ids and len(request.resume_ids) >= limit:
