@@ -2,7 +2,7 @@
 
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import replace
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import AliasChoices, Field
 from starlette.requests import ClientDisconnect, Request
@@ -14,7 +14,7 @@ from replique.api.errors import StatusError
 from replique.core.control import KV_CACHE, ControlState
 from replique.errors import RequestError
 from replique.frontend import Frontend
-from replique.frontend.fields import Fields, Text, check_names
+from replique.frontend.fields import CheckedFields, Text
 from replique.gateway.config import GatewayConfig
 from replique.gateway.connection import Connection, json_response
 from replique.gateway.workers.control import FleetControl
@@ -44,17 +44,7 @@ _REFUSED = {
 _Handler = Callable[[Request, Json], Awaitable[Json]]
 
 
-class _Body(Fields):
-    unsupported: ClassVar[Mapping[str, str]] = {}
-
-    @classmethod
-    def parse(cls, value: Any, path: str = "") -> Self:
-        request = super().parse(value, path)
-        check_names(value, cls.names(), cls.unsupported, path)
-        return request
-
-
-class UpdateRequest(_Body):
+class UpdateRequest(CheckedFields):
     model_path: Annotated[Text, Field(min_length=1, max_length=4096)] = Field(
         validation_alias=AliasChoices("model_path", "weight_dir")
     )
@@ -68,7 +58,7 @@ class UpdateRequest(_Body):
     }
 
 
-class TagsRequest(_Body):
+class TagsRequest(CheckedFields):
     tags: Annotated[list[Text], Field(max_length=16, fail_fast=True)] | None = None
 
 

@@ -5,7 +5,7 @@ from difflib import get_close_matches
 from functools import cache
 from numbers import Integral, Real
 from operator import countOf
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import (
     AliasChoices,
@@ -66,6 +66,19 @@ class Fields(BaseModel):
                 raise RequestError("", f"must have at most {MAX_FIELDS} fields")
             return {key: item for key, item in value.items() if item is not None}
         return value
+
+
+class CheckedFields(Fields):
+    """Also refuses a typo of one of its names, and each option that is `unsupported`."""
+
+    unsupported: ClassVar[Mapping[str, str]] = {}
+    """Options of other servers that would change the answer, with the reason for refusing each."""
+
+    @classmethod
+    def parse(cls, value: Any, path: str = "") -> Self:
+        if isinstance(value, Mapping) and len(value) <= MAX_FIELDS:  # Others are refused below.
+            check_names(value, cls.names(), cls.unsupported, path)
+        return super().parse(value, path)
 
 
 _REASONS = {

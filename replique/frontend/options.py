@@ -10,11 +10,11 @@ from replique.core.pooling import PoolingParams
 from replique.core.request import MAX_LOGPROBS
 from replique.core.shared import SharedList
 from replique.frontend.fields import (
+    CheckedFields,
     Flag,
     Integer,
     Text,
     TokenIds,
-    check_names,
     join_path,
     token_id_lists,
     wrap_string,
@@ -56,7 +56,7 @@ def _aliased(*names: str) -> Any:
     return Field(None, validation_alias=AliasChoices(*names))
 
 
-class Options(SamplingFields, ConstraintFields):
+class Options(SamplingFields, ConstraintFields, CheckedFields):
     """How to sample and when to stop: the fields of `SamplingParams`, and the frontend's own."""
 
     n: Annotated[Integer, Field(ge=1, le=MAX_CHOICES)] = 1
@@ -77,7 +77,6 @@ class Options(SamplingFields, ConstraintFields):
     priority: Integer = 0
 
     unsupported: ClassVar[Mapping[str, str]] = REFUSED
-    """Options of other servers that would change the answer, with the reason for refusing each."""
     parses_reply: ClassVar[bool] = True
     """If not, reasoning and tool calls stay in the text, as the model wrote them."""
 
@@ -88,8 +87,6 @@ class Options(SamplingFields, ConstraintFields):
 
     @classmethod
     def parse(cls, value: Any, path: str = "") -> Self:
-        if isinstance(value, Mapping):
-            check_names(value, cls.names(), cls.unsupported, path)
         options = super().parse(value, path)
         options._path = path
         options._given = frozenset(name for name, item in value.items() if item is not None)

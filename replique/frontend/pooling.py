@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,7 +13,13 @@ from replique.core.validation import check_model_kind, check_pooling_params
 from replique.errors import RequestError, UnavailableError
 from replique.frontend.chat import Chat
 from replique.frontend.completion import Completion
-from replique.frontend.fields import Fields, Flag, Integer, check_names, to_list, token_id_lists
+from replique.frontend.fields import (
+    CheckedFields,
+    Flag,
+    Integer,
+    to_list,
+    token_id_lists,
+)
 from replique.frontend.foreign import REFUSED, REFUSED_IN_POOLING
 from replique.frontend.frontend import Frontend, Prompt
 from replique.frontend.options import CACHE_SALT_NAMES, CacheSalt, Options
@@ -69,7 +75,7 @@ def is_conversation(value: Any) -> bool:
     return isinstance(value, list) and bool(value) and isinstance(value[0], Mapping)
 
 
-class PoolingOptions(Fields):
+class PoolingOptions(CheckedFields):
     """All of a request but its inputs."""
 
     use_activation: Flag | None = Field(
@@ -89,12 +95,6 @@ class PoolingOptions(Fields):
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
 
     unsupported: ClassVar[Mapping[str, str]] = {**REFUSED, **REFUSED_IN_POOLING}
-
-    @classmethod
-    def parse(cls, value: Any, path: str = "") -> Self:
-        options = super().parse(value, path)
-        check_names(value, cls.names(), cls.unsupported, path)
-        return options
 
     def prepare(
         self,
