@@ -62,7 +62,7 @@ class Runner:
         self._sampler = Sampler(shard.kernels.sampling, shard.history, vocab_size)
 
     def launches_at_once(self, plan: Plan) -> bool:
-        return self._shard.has_graph_for([piece.size for piece in plan.pieces])
+        return self._shard.has_graph_for([piece.end - piece.start for piece in plan.pieces])
 
     def forward(self, plan: Plan) -> Logits:
         step = Step.from_plan(plan, self._shard.tables)
@@ -95,7 +95,7 @@ class Runner:
         self, logits: Tensor, pieces: list[Piece], masks: StepMasks
     ) -> tuple[Tensor, list[Logprobs], Tensor | None]:
         counts = [piece.request.sampling.logprobs for piece in pieces]
-        if all(count is None for count in counts):
+        if counts.count(None) == len(counts):
             return download(self._sampler.sample(logits, pieces, masks)), [], None
         rows = self._rows(pieces, [count is not None for count in counts])
         reported = logits.index_select(0, rows)  # A copy, since sampling overwrites its input.
@@ -162,9 +162,9 @@ def _by_sequence(
         if piece.scored:
             prompt = piece.request.prompt_ids[piece.scored.start : piece.scored.stop]
             sampled.prompt_logprobs[piece.number] = _take(prompt, scores, _prompt_top_count(piece))
-        if piece.samples:
-            tokens = sampled.tokens[piece.number] = token_ids[row : row + piece.samples]
-            row += piece.samples
+        if samples := piece.samples:
+            tokens = sampled.tokens[piece.number] = token_ids[row : row + samples]
+            row += samples
             if (count := piece.request.sampling.logprobs) is not None:
                 sampled.logprobs[piece.number] = _take(tokens, logprobs, count)
     return sampled

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from replique.core.request import SAMPLING_FIELDS
 from replique.core.shared import once
+from replique.inference.execution.step import Columns, Ints, ranges
 from replique.inference.masks.step import StepMasks
 from replique.inference.scheduling.plan import Admission, Piece
 from replique.kernels.sampling import LOGIT_BIAS, SAMPLING_ROW, SamplingKernels
@@ -31,6 +32,8 @@ class Sampler:
         """`LOGIT_BIAS` records as bytes, which join many times faster than arrays of records do."""
         self._early_biases = [b""] * len(history)
         """Until `min_tokens` is reached, they also ban the tokens that stop."""
+        self._early_until = np.zeros(len(history), np.int32)
+        self._has_biases = np.zeros(len(history), bool)
 
     def admit(self, admission: Admission) -> None:
         slot, sampling = admission.slot, admission.request.sampling
@@ -46,6 +49,8 @@ class Sampler:
         if sampling.top_k >= self._vocab_size:
             row["top_k"] = 0
         self._biases[slot] = once(_records, sampling.logit_bias)
+        self._has_biases[slot] = bool(sampling.logit_bias or sampling.min_tokens)
+        self._early_until[slot] = len(prompt) + sampling.min_tokens
         if sampling.min_tokens:
             self._early_biases[slot] = once(_records, sampling.logit_bias, admission.stop_ids)
 
@@ -53,34 +58,30 @@ class Sampler:
         self, logits: Tensor, pieces: list[Piece], masks: StepMasks, keep_scores: bool = False
     ) -> Tensor:
         """A token for each row of `logits`, which has `piece.samples` rows for each piece."""
-        slots: list[int] = []
-        positions: list[int] = []
-        biases: list[bytes] = []
-        for piece in pieces:
-            request, slot = piece.request, piece.slot
-            count, first = piece.samples, piece.first_sampled
-            slots += [slot] * count
-            positions += range(first, first + count)
-            until_min_tokens = len(request.prompt_ids) + request.sampling.min_tokens - first
-            if until_min_tokens > 0:
-                biases += [self._early_biases[slot]] * min(until_min_tokens, count)
-            biases += [self._biases[slot]] * (len(slots) - len(biases))
-        rows = self._rows[slots]
+        slots, _, ends, samples = Columns.of(pieces)
+        slots, positions = slots.repeat(samples), ranges(ends + 1 - samples, samples)
+        rows = self._rows.take(slots)
         rows["position"], rows["mask_row"] = positions, masks.rows
+        biases = self._biases_of(slots, positions)
         # The kernel takes a table of masks even when no row uses one.
         words = masks.fetch.words if masks.fetch else self._history
-        return self._kernels.sample(logits, rows, _join(biases), self._history, words, keep_scores)
+        return self._kernels.sample(logits, rows, biases, self._history, words, keep_scores)
+
+    def _biases_of(self, slots: Ints, positions: Ints) -> NDArray[np.void]:
+        """The records of each row in turn."""
+        (rows,) = self._has_biases[slots].nonzero()
+        if not len(rows):
+            return np.empty(0, LOGIT_BIAS)
+        are_early = positions[rows] < self._early_until[slots[rows]]
+        biases = [
+            (self._early_biases if is_early else self._biases)[slot]
+            for slot, is_early in zip(slots[rows].tolist(), are_early.tolist(), strict=True)
+        ]
+        records = np.frombuffer(bytearray().join(biases), LOGIT_BIAS)
+        records["row"] = rows.repeat([len(each) // LOGIT_BIAS.itemsize for each in biases])
+        return records
 
 
 def _records(biases: Mapping[int, float], banned: Iterable[int] = ()) -> bytes:
     biases = {**biases, **dict.fromkeys(banned, -np.inf)}
     return np.array([(0, token, bias) for token, bias in biases.items()], LOGIT_BIAS).tobytes()
-
-
-def _join(biases: list[bytes]) -> NDArray[np.void]:
-    """The records of each row in turn."""
-    records = np.frombuffer(bytearray().join(biases), LOGIT_BIAS)
-    if len(records):
-        counts = [len(each) // LOGIT_BIAS.itemsize for each in biases]
-        records["row"] = np.repeat(np.arange(len(biases)), counts)
-    return records

@@ -1,5 +1,7 @@
 """A plan as flat arrays: all that a rank needs for its part of a forward pass."""
 
+from array import array
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -41,6 +43,24 @@ class Tables:
         return self.history_start + slot * self.tokens_per_slot + position
 
 
+class Columns(NamedTuple):
+    """Some fields of a list of pieces."""
+
+    slots: Ints
+    starts: Ints
+    ends: Ints
+    samples: Ints
+
+    @classmethod
+    def of(cls, pieces: Sequence[Piece]) -> "Columns":
+        return cls(
+            _ints([piece.slot for piece in pieces]),
+            _ints([piece.start for piece in pieces]),
+            _ints([piece.end for piece in pieces]),
+            _ints([piece.samples for piece in pieces]),
+        )
+
+
 class Step(NamedTuple):
     write_indices: Ints
     """Entries of the `Tables` buffer to set before the step."""
@@ -61,35 +81,34 @@ class Step(NamedTuple):
 
     @classmethod
     def from_plan(cls, plan: Plan, tables: Tables) -> "Step":
-        # Single rows come first, as `TokenLayout` has them.
-        ordered = sorted(plan.pieces, key=lambda piece: piece.size > MAX_SINGLE_ROWS)
-        origins: dict[int, int] = {}  # By slot: the row that position 0 would have.
-        chunks: list[int] = []
-        spans: list[int] = []
-        row = 0
-        for piece in ordered:
-            origins[piece.slot] = row - piece.start
-            if piece.size > MAX_SINGLE_ROWS:
-                chunks += (row, piece.size, piece.slot, piece.start)
-            if fold := plan.folds.get(piece.slot):
-                spans += (row, piece.slot, fold.since, piece.start, piece.end, fold.to)
-            row += piece.size
+        slots, starts, ends, samples = Columns.of(plan.pieces)
+        sizes = ends - starts
+        is_chunk = sizes > MAX_SINGLE_ROWS
+        order = is_chunk.argsort(kind="stable")  # Single rows come first, as in `TokenLayout`.
+        first_rows = np.empty_like(sizes)
+        first_rows[order] = sizes[order].cumsum() - sizes[order]
+        origins = first_rows - starts  # The row that each one's position 0 would have.
 
-        sampled: list[int] = []
         scored: list[int] = []
-        for piece in plan.pieces:
-            origin = origins[piece.slot]
-            sampled += range(origin + piece.end - piece.samples, origin + piece.end)
+        for piece, origin in zip(plan.pieces, origins.tolist(), strict=True):
             if piece.scored:
                 scored += range(origin + piece.scored.start - 1, origin + piece.scored.stop - 1)
-
-        counts = [piece.size for piece in ordered]
-        slots = np.repeat(_ints(list(origins)), counts)
-        positions = np.arange(row, dtype=np.int32) - np.repeat(_ints([*origins.values()]), counts)
-        indices, values = _table_writes(plan, tables)
-        copies = [block for pair in plan.copies for blocks in pair for block in blocks]
-        lists = (chunks, sampled, scored, spans, copies, plan.cleared)
-        return cls(indices, values, slots, positions, *map(_ints, lists))
+        spans = _ints([])
+        if plan.folds:
+            since = _ints([plan.folds[piece.slot].since for piece in plan.pieces])
+            to = _ints([plan.folds[piece.slot].to for piece in plan.pieces])
+            spans = np.array([first_rows, slots, since, starts, ends, to]).T[order].ravel()
+        return cls(
+            *_table_writes(plan, tables),
+            slots=slots[order].repeat(sizes[order]),
+            positions=ranges(starts[order], sizes[order]),
+            chunks=np.array([first_rows, sizes, slots, starts]).T[is_chunk].ravel(),
+            sampled_rows=ranges(origins + ends - samples, samples),
+            scored_rows=_ints(scored),
+            spans=spans,
+            copies=_ints([block for pair in plan.copies for blocks in pair for block in blocks]),
+            cleared=_ints(plan.cleared),
+        )
 
     @property
     def single_rows(self) -> int:
@@ -104,21 +123,30 @@ class Step(NamedTuple):
         return cls(*np.split(body, np.cumsum(sizes)[:-1]))
 
 
+def ranges(starts: Ints, counts: Ints) -> Ints:
+    """Runs of consecutive numbers, one after another."""
+    numbers = (starts + counts - counts.cumsum(dtype=np.int32)).repeat(counts)
+    numbers += np.arange(len(numbers), dtype=np.int32)
+    return numbers
+
+
 def _table_writes(plan: Plan, tables: Tables) -> tuple[Ints, Ints]:
-    runs: list[tuple[int, Ints]] = []
-    for admission in plan.admissions:
-        runs.append((tables.token_index(admission.slot, 0), np.array(admission.tokens, np.int32)))
-    for slot, column, blocks in plan.new_blocks:
-        runs.append((tables.block_index(slot, column), _ints(blocks)))
+    runs: list[tuple[int, Sequence[int]]] = []
+    runs += [(tables.token_index(each.slot, 0), each.tokens) for each in plan.admissions]
+    runs += [(tables.block_index(slot, column), blocks) for slot, column, blocks in plan.new_blocks]
     if plan.drafted:
         runs += [_draft_run(piece, tables) for piece in plan.pieces if piece.draft]
-    indices = [np.arange(start, start + len(values), dtype=np.int32) for start, values in runs]
-    empty = _ints([])
-    return np.concatenate([empty, *indices]), np.concatenate([empty, *(run[1] for run in runs)])
+    if not runs:
+        return _ints([]), _ints([])
+    values = array("i")
+    for _, run in runs:
+        values.extend(run)
+    indices = ranges(_ints([start for start, _ in runs]), _ints([len(run) for _, run in runs]))
+    return indices, np.asarray(values, np.int32)
 
 
-def _draft_run(piece: Piece, tables: Tables) -> tuple[int, Ints]:
-    return tables.token_index(piece.slot, piece.end - len(piece.draft)), _ints(list(piece.draft))
+def _draft_run(piece: Piece, tables: Tables) -> tuple[int, Sequence[int]]:
+    return tables.token_index(piece.slot, piece.end - len(piece.draft)), piece.draft
 
 
 def _ints(values: list[int]) -> Ints:

@@ -83,6 +83,8 @@ class GrammarSessions:
     def for_plan(self, plan: Plan) -> StepMasks:
         """Launch the fetch of the plan's masks, once the step before has been committed."""
         pieces = [piece for piece in plan.pieces if piece.samples]
+        if not self._open:
+            return StepMasks(self, pieces, ())
         constrained = {
             piece.number
             for piece in pieces

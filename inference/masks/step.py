@@ -1,6 +1,6 @@
 """The masks of one step, some of which may still be on their way when its sampler is launched."""
 
-from collections.abc import Container
+from collections.abc import Collection
 from typing import TYPE_CHECKING
 
 from replique.inference.masks.source import GRACE_SECONDS, MISSING
@@ -14,22 +14,23 @@ _POLL_SECONDS = 0.0005
 
 class StepMasks:
     def __init__(
-        self, sessions: "GrammarSessions", pieces: list[Piece], constrained: Container[int]
+        self, sessions: "GrammarSessions", pieces: list[Piece], constrained: Collection[int]
     ) -> None:
         """Launch the device's copy of the masks. All `pieces` sample; `constrained` has numbers."""
-        self.rows: list[int] = []
+        self.rows = [-1] * sum([piece.samples for piece in pieces])
         """For each row of logits, its place in the fetch, or -1 if it is not constrained."""
         self._sessions = sessions
         self._places: dict[int, int] = {}
         """By sequence number: where its masks begin in the fetch."""
         self._awaited: list[int] = []
         wanted: list[int] = []
-        for piece in pieces:
+        row = 0
+        for piece in pieces if constrained else ():
+            first, row = row, row + piece.samples
             if piece.number not in constrained:
-                self.rows += [-1] * piece.samples
                 continue
             self._places[piece.number] = len(wanted)
-            self.rows += range(len(wanted), len(wanted) + piece.samples)
+            self.rows[first:row] = range(len(wanted), len(wanted) + piece.samples)
             if masks := sessions.ready.get(piece.number):
                 wanted += masks.rows[: piece.samples]
             else:  # Then it has no draft either.

@@ -73,15 +73,18 @@ class Scheduler:
         budget = self.capacity.step_tokens
         preemptions = self.counters.preemptions
         for sequence in self.running:  # Preemption shortens the list, from its far end only.
-            ready = sequence.has_work and sequence.number not in stalled
-            if budget and ready and self._make_room(sequence, plan):
+            if not budget or sequence.number in stalled:
+                continue
+            if sequence.number not in drafts and self._decode(sequence, plan):
+                budget -= 1
+            elif sequence.has_work and self._make_room(sequence, plan):
                 budget -= self._schedule(sequence, budget, drafts, plan)
         if self.counters.preemptions == preemptions:  # Otherwise memory is short already.
             self._admit_waiting(budget, drafts, plan)
         return plan
 
     def commit(self, plan: Plan, sampled: Sampled) -> StepEvents:
-        events = []
+        events, counters = [], self.counters
         for piece in plan.pieces:
             sequence = self._sequences.get(piece.number)
             if sequence is None or not self._take_results(sequence, piece, sampled):
@@ -89,13 +92,13 @@ class Scheduler:
             event = sequence.extend(sampled, piece.draft)
             if piece.draft:  # Take back the positions of the tokens that were rejected.
                 sequence.computed = self.cache.rewind(sequence, len(sequence.tokens) - 1)
-                self.counters.accepted_tokens += len(event.token_ids) - 1
-            self.counters.output_tokens += len(event.token_ids)
+                counters.accepted_tokens += len(event.token_ids) - 1
+            counters.output_tokens += len(event.token_ids)
             if event.finish_reason:
                 self.remove(sequence)
             events.append((sequence, event))
-        self.counters.drafted_tokens += plan.drafted
-        self.counters.steps += 1
+        counters.drafted_tokens += plan.drafted
+        counters.steps += 1
         return events
 
     def _take_results(self, sequence: Sequence, piece: Piece, sampled: Sampled) -> bool:
@@ -156,6 +159,18 @@ class Scheduler:
             Admission(sequence.slot, sequence.request, sequence.tokens[:], sequence.stop_ids)
         )
 
+    def _decode(self, sequence: Sequence, plan: Plan) -> bool:
+        """A shortcut for most pieces: the last token alone, on a page that it does not fill."""
+        end = sequence.computed + 1
+        if end > sequence.steady_until or end != len(sequence.tokens) + sequence.pending:
+            return False
+        plan.pieces.append(Piece(sequence.number, sequence.request, sequence.slot, end - 1, end, 1))
+        sequence.computed = end
+        sequence.pending += 1
+        if self.cache.states:
+            self.cache.states.commit(sequence, plan)
+        return True
+
     def _schedule(self, sequence: Sequence, budget: int, drafts: Drafts, plan: Plan) -> int:
         """Add the sequence's next piece to the plan, and return its size."""
         start, known = sequence.computed, sequence.known
@@ -178,6 +193,8 @@ class Scheduler:
         plan.pieces.append(Piece(number, request, slot, start, end, samples, draft, scored))
         plan.drafted += len(draft)
         self.cache.commit(sequence, plan)  # Already now, so that later pieces can share its pages.
+        if samples:
+            sequence.steady_until = min(self.cache.steady_until(sequence), sequence.max_length - 1)
         return end - start
 
     def _fit_draft(
@@ -199,7 +216,7 @@ class Scheduler:
         self.running.remove(sequence)
         self.cache.release(sequence)
         self._free_slots.append(sequence.slot)
-        sequence.slot, sequence.computed = -1, 0
+        sequence.slot, sequence.computed, sequence.steady_until = -1, 0, 0
 
 
 def _order(sequence: Sequence) -> tuple[int, int]:

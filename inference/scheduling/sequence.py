@@ -5,13 +5,7 @@ from array import array
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 
-from replique.core.request import (
-    FinishReason,
-    GenerationRequest,
-    TokenEvent,
-    TokenLogprobs,
-    WorkerInfo,
-)
+from replique.core.request import GenerationRequest, TokenEvent, TokenLogprobs, WorkerInfo
 from replique.core.shared import id_bytes, once
 from replique.core.validation import output_limit
 from replique.inference.scheduling.plan import Piece, Sampled
@@ -41,6 +35,8 @@ class Sequence:
     """Positions whose keys and values are written, or will be by a step already launched."""
     pending: int = 0
     """Tokens being sampled on the device, which the host has not seen."""
+    steady_until: int = 0
+    """Up to this length it can decode with no change to its pages."""
     finished: bool = False
 
     slot: int = -1
@@ -116,33 +112,30 @@ class Sequence:
 
     def extend(self, sampled: Sampled, draft: tuple[int, ...]) -> TokenEvent:
         """Take sampled tokens for as long as the draft they followed was right."""
-        tokens, masks = sampled.tokens.get(self.number, []), sampled.masks.get(self.number)
-        reason: FinishReason | None = None
+        number = self.number
+        event = TokenEvent(self.request.request_id)
+        tokens, masks = sampled.tokens.get(number, ()), sampled.masks.get(number)
         taken = 0
-        for row, token in enumerate(tokens):
+        for token in tokens:
             self.tokens.append(token)
-            taken += 1
             if masks is not None:
-                self.steered |= masks.steered[row]
-            if token in self.stop_ids and (masks is None or masks.complete[row]):
-                reason = "stop"
-            if reason or row == len(draft) or token != draft[row]:
+                self.steered |= masks.steered[taken]
+            if token in self.stop_ids and (masks is None or masks.complete[taken]):
+                event.finish_reason = "stop"
+            taken += 1
+            if event.finish_reason or taken > len(draft) or token != draft[taken - 1]:
                 break
-        if reason is None and len(self.tokens) == self.max_length:
-            reason = "length"
+        if len(self.tokens) == self.max_length:
+            event.finish_reason = event.finish_reason or "length"
 
-        prompt_logprobs, self.prompt_logprobs = self.prompt_logprobs, []
-        queue_seconds, self.queue_seconds = self.queue_seconds, 0.0
-        return TokenEvent(
-            self.request.request_id,
-            token_ids=tokens[:taken],
-            logprobs=sampled.logprobs.get(self.number, [])[:taken],
-            prompt_logprobs=prompt_logprobs,
-            finish_reason=reason,
-            cached_tokens=self.cached_tokens or 0,
-            steered=self.steered,
-            queue_seconds=queue_seconds,
-        )
+        event.token_ids = tokens[:taken] if draft else tokens
+        event.cached_tokens, event.steered = self.cached_tokens or 0, self.steered
+        event.queue_seconds, self.queue_seconds = self.queue_seconds, 0.0
+        if number in sampled.logprobs:
+            event.logprobs = sampled.logprobs[number][:taken]
+        if self.prompt_logprobs:
+            event.prompt_logprobs, self.prompt_logprobs = self.prompt_logprobs, []
+        return event
 
 
 StepEvents = list[tuple[Sequence, TokenEvent]]

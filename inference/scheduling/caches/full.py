@@ -8,6 +8,8 @@ from replique.inference.scheduling.caches.pool import BlockPool
 from replique.inference.scheduling.plan import Capacity, NewBlocks, Plan
 from replique.inference.scheduling.sequence import Sequence
 
+_FIRST_RUN = 8
+
 
 @dataclass(slots=True)
 class HeldPages:
@@ -32,7 +34,7 @@ class Full(CacheGroup):
         self._group, tables = capacity.page_groups[index], capacity.tables_of(index)
         self._columns = [table * capacity.pages_per_slot for table in tables]
         # Shorter than a state's suffix, so that the two kinds of key cannot meet.
-        self._key_suffixes = [table.to_bytes(2) for table in tables]
+        self._key_suffixes = [table.to_bytes(2) if table else b"" for table in tables]
         self.tables = len(tables)
         self._held: dict[int, HeldPages] = {}
 
@@ -71,6 +73,11 @@ class Full(CacheGroup):
         if held.published < full:
             self._publish(held, full)
 
+    def steady_until(self, sequence: Sequence) -> int:
+        """The greatest length at which `grow` and `commit` will have nothing to do."""
+        held = self._held[sequence.number]
+        return min(held.end * self._page_size, (held.published + 1) * self._page_size - 1)
+
     def release(self, sequence: Sequence) -> None:
         self._pool.release(self._held.pop(sequence.number).blocks)
 
@@ -96,21 +103,24 @@ class Full(CacheGroup):
         held.end += len(blocks) // self.tables
 
     def _publish(self, held: HeldPages, end: int) -> None:
-        while self._hashes and held.published < end:
-            place = (held.published - held.first) * self.tables
-            held.published += 1
-            prefix = self._hashes.of(held.sequence, held.published)
-            for index, suffix in enumerate(self._key_suffixes, place):
-                self._pool.publish(held.blocks[index], prefix + suffix)
+        if held.published < end:
+            keys = self._keys(held.sequence, held.published, end)
+            for index, key in enumerate(keys, (held.published - held.first) * self.tables):
+                self._pool.publish(held.blocks[index], key)
+            held.published = end
 
     def _cached(self, sequence: Sequence, first: int, end: int) -> list[int]:
         """The blocks of these pages, up to the first page that has lost any."""
         blocks: list[int] = []
-        if self._hashes:
-            for page in range(first, end):
-                prefix = self._hashes.of(sequence, page + 1)
-                for suffix in self._key_suffixes:
-                    if (block := self._pool.find(prefix + suffix)) is None:
-                        return blocks[: (page - first) * self.tables]
-                    blocks.append(block)
+        # In runs that grow, so that a long prompt that misses is not hashed to its end.
+        while first < end:
+            stop = min(end, first + _FIRST_RUN + 2 * len(blocks) // self.tables)
+            found = self._pool.find_run(self._keys(sequence, first, stop))
+            blocks += found[: len(found) - len(found) % self.tables]
+            first = stop if len(found) == (stop - first) * self.tables else end
         return blocks
+
+    def _keys(self, sequence: Sequence, first: int, end: int) -> list[bytes]:
+        """One for each block of these pages, or none without a prefix cache."""
+        prefixes = self._hashes.of_pages(sequence, first, end) if self._hashes else ()
+        return [prefix + suffix for prefix in prefixes for suffix in self._key_suffixes]

@@ -1,5 +1,7 @@
 """A model's cache groups, as one cache for the scheduler."""
 
+from itertools import cycle
+
 from replique.inference.scheduling.caches.full import Full
 from replique.inference.scheduling.caches.group import CacheGroup
 from replique.inference.scheduling.caches.hashes import PrefixHashes
@@ -18,14 +20,16 @@ class CacheManager:
         self._hashes = PrefixHashes(capacity.page_size)
         hashes = self._hashes if prefix_cache else None
         self._page_size, self._page_tables = capacity.page_size, capacity.page_tables
-        paged = [
+        self._paged = paged = [
             (Window if group.window else Full)(self.pool, capacity, index, hashes)
             for index, group in enumerate(capacity.page_groups)
         ]
         self._windows = [group for group in paged if isinstance(group, Window)]
         self._groups: list[CacheGroup] = [*paged]
+        self.states: State | None = None
         if capacity.state_blocks:
-            self._groups.append(State(self.pool, capacity, hashes, paged[0].match))
+            self.states = State(self.pool, capacity, hashes, paged[0].match)
+            self._groups.append(self.states)
 
     def slide(self) -> None:
         """Before each plan: free the pages that have left their windows."""
@@ -34,11 +38,10 @@ class CacheManager:
 
     def match(self, sequence: Sequence) -> int:
         """The longest prefix from which every group can resume."""
-        limit, hit = -1, sequence.reusable
-        while hit != limit:
-            limit = hit
-            for group in self._groups:
-                hit = group.match(sequence, hit)
+        groups, hit, agreeing = cycle(self._groups), sequence.reusable, 0
+        while agreeing < len(self._groups):
+            limit, hit = hit, next(groups).match(sequence, hit)
+            agreeing = agreeing + 1 if hit == limit else 1
         return hit
 
     def should_wait(self, sequence: Sequence, hit: int) -> bool:
@@ -87,6 +90,10 @@ class CacheManager:
     def commit(self, sequence: Sequence, plan: Plan) -> None:
         for group in self._groups:
             group.commit(sequence, plan)
+
+    def steady_until(self, sequence: Sequence) -> int:
+        """Up to this length, only `states` needs to hear of a piece of one token."""
+        return min([group.steady_until(sequence) for group in self._paged])
 
     def release(self, sequence: Sequence) -> None:
         for group in self._groups:

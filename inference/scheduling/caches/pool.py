@@ -1,6 +1,7 @@
 """The cache's blocks of memory: reference counts, and LRU eviction of the idle ones."""
 
 from collections import OrderedDict
+from itertools import repeat, takewhile
 
 PADDING_BLOCK = 0
 """Never handed out. Rows that only pad a CUDA graph write here."""
@@ -53,8 +54,12 @@ class BlockPool:
     def find(self, key: bytes) -> int | None:
         return self._block_by_key.get(key)
 
+    def find_run(self, keys: list[bytes]) -> list[int]:
+        """The blocks of these keys, up to the first that is missing."""
+        return list(takewhile(bool, map(self._block_by_key.get, keys, repeat(PADDING_BLOCK))))
+
     def count_idle(self, blocks: list[int]) -> int:
-        return sum(block in self._idle for block in blocks)
+        return sum(map(self._idle.__contains__, blocks))
 
     def share(self, blocks: list[int]) -> None:
         for block in blocks:
