@@ -19,7 +19,7 @@ from torch import Tensor
 from replique.inference.execution import shard
 from replique.inference.execution.graphs import Graphs
 from replique.inference.execution.step import Step
-from replique.kernels.attention import AttentionShape
+from replique.kernels.attention import AttentionSpec
 from replique.kernels.cuda.attention import CudaAttention
 from replique.kernels.cuda.backend import CudaKernels
 from replique.kernels.cuda.selftest import Gpu
@@ -67,7 +67,8 @@ class StockAttention(CudaAttention):
         self._planned = torch.cuda.Event()
         self.step: Step | None = None
 
-    def plan(self, layout: TokenLayout, shape: AttentionShape) -> Any:
+    def plan(self, layout: TokenLayout, spec: AttentionSpec) -> Any:
+        shape = spec.shape
         self._table, self._shape = layout.page_table, shape
         rows, decode = layout.single_rows, self._decode
         if self.step is None:  # The graphs are being captured.

@@ -143,7 +143,7 @@ def attention(kernels: CudaKernels) -> None:
         spec, pages = AttentionSpec(SHAPE, SHAPE.head_dim**-0.5), layout.page_table.numel()
         memory = random(copies, pages, PAGE.value * spec.values_per_token).view(torch.uint8)
         caches = [kernels.attention.attach(spec, each) for each in memory]
-        queries, plan = random(len(layout.slots), HIDDEN), kernels.attention.plan(layout, SHAPE)
+        queries, plan = random(len(layout.slots), HIDDEN), kernels.attention.plan(layout, spec)
         unpaged = queries.view(sequences, SHAPE.query_heads, -1, SHAPE.head_dim)
         sdpa = partial(
             functional.scaled_dot_product_attention, is_causal=not single, enable_gqa=True

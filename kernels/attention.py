@@ -12,7 +12,7 @@ from replique.kernels.norm import Gains, NormSpec
 KVCache: TypeAlias = Any
 """One layer's pages of keys and values, in the backend's layout. It has its `spec`."""
 AttentionPlan: TypeAlias = Any
-"""What a backend derives from a `TokenLayout` once a step, for all layers with the same heads."""
+"""What a backend derives from a `TokenLayout` once a step, for layers of one shape and window."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -81,7 +81,7 @@ class AttentionKernels(Protocol):
         """
         ...
 
-    def plan(self, layout: TokenLayout, shape: AttentionShape) -> AttentionPlan: ...
+    def plan(self, layout: TokenLayout, spec: AttentionSpec) -> AttentionPlan: ...
 
     def rotate_and_store(
         self,

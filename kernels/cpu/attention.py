@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from replique.kernels.attention import AttentionShape, AttentionSpec
+from replique.kernels.attention import AttentionSpec
 from replique.kernels.cpu import cache as caches
 from replique.kernels.cpu import paged_attention, rows
 from replique.kernels.cpu.cache import LayerCache, StepPlan
@@ -25,8 +25,8 @@ class CpuAttention(Part):
         )
         return LayerCache(keys, values, spec)
 
-    def plan(self, layout: TokenLayout, shape: AttentionShape) -> StepPlan:
-        return caches.plan(layout, shape)
+    def plan(self, layout: TokenLayout, spec: AttentionSpec) -> StepPlan:
+        return caches.plan(layout, spec.shape)
 
     def rotate_and_store(
         self,

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from replique.errors import Setting, StartupError
-from replique.kernels.attention import AttentionShape, AttentionSpec
+from replique.kernels.attention import AttentionSpec
 from replique.kernels.cuda import attention_plan, paged_attention, rowwise
 from replique.kernels.cuda import cache as caches
 from replique.kernels.cuda.attention_plan import Plan
@@ -39,7 +39,8 @@ class CudaAttention(Part):
         self._specs.add(spec)
         return caches.attach(spec, pages.view(self._gpu.dtype))
 
-    def plan(self, layout: TokenLayout, shape: AttentionShape) -> Plan:
+    def plan(self, layout: TokenLayout, spec: AttentionSpec) -> Plan:
+        shape = spec.shape
         return attention_plan.plan(
             self._launch, layout, shape, self._gpu.tiles.attention(shape).chunks
         )

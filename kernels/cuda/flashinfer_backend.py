@@ -72,7 +72,8 @@ class FlashInferAttention(CudaAttention):
             self._kernels[head_dim] = _build(self._gpu.dtype, head_dim)
         return super().attach(spec, pages, scales)
 
-    def plan(self, layout: TokenLayout, shape: AttentionShape) -> Any:
+    def plan(self, layout: TokenLayout, spec: AttentionSpec) -> Any:
+        shape = spec.shape
         singles = self._list_singles(layout, shape) if layout.single_rows else None
         chunks = self._list_chunks(layout, shape) if len(layout.chunks) else None
         return Plan(layout, shape, singles, chunks)

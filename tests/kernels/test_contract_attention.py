@@ -74,7 +74,7 @@ class Sequences:
         attention = self.kernels.attention
         places = list(zip(layout.slots.tolist(), layout.positions.tolist(), strict=True))
         rows = torch.stack([qkv[slot][position] for slot, position in places]).flatten(1)
-        plan = attention.plan(layout, self.shape)
+        plan = attention.plan(layout, cache.spec)
         queries = attention.rotate_and_store(rows, self.rotary, cache, plan, self.norms)
         result = attention.attend(queries, cache, plan, self.sinks)
         if self.gated:
@@ -188,10 +188,10 @@ def test_queries_alone_get_the_bits_of_those_beside_their_keys(kernels):
     shape, norms, qkv = sequences.shape, sequences.norms, sequences.qkv[1]
     spec = AttentionSpec(shape, 0.2, 37, norms[0].spec, shared=True)
     cache, table = kv_cache(kernels, spec, 5), Inputs(kernels).permutation(5)[None]
-    plan = attention.plan(token_layout(table, (), [(0, 0, len(qkv))]), shape)
+    plan = attention.plan(token_layout(table, (), [(0, 0, len(qkv))]), cache.spec)
     whole = attention.rotate_and_store(qkv.flatten(1).clone(), sequences.rotary, cache, plan, norms)
     expected, rows = attention.attend(whole, cache, plan), [69, 3]
-    plan = attention.plan(token_layout(table, [(0, row) for row in rows]), shape)
+    plan = attention.plan(token_layout(table, [(0, row) for row in rows]), cache.spec)
     queries = qkv[rows, : shape.query_heads].flatten(1).clone()
     queries = attention.rotate(queries, sequences.rotary, cache, plan, norms[0])
     assert_same_bits(attention.attend(queries, cache, plan), expected[rows])

@@ -50,7 +50,7 @@ class ForwardPass:
         key = cache.pages.spec.shape, id(cache.table)
         if key not in self._plans:
             layout = replace(self.layout, page_table=cache.table)
-            self._plans[key] = self.kernels.attention.plan(layout, cache.pages.spec.shape)
+            self._plans[key] = self.kernels.attention.plan(layout, cache.pages.spec)
         return self._plans[key]
 
     def recurrent_plan(self) -> RecurrentPlan:

@@ -50,7 +50,7 @@ def every_kernel(kernels):
     attention = kernels.attention
     layout = token_layout(inputs.permutation(16).view(2, 8), [(1, 0)], [(0, 0, rows - 1)])
     cache = kv_cache(kernels, AttentionSpec(shape, 0.2, window=70), 16)
-    plan = attention.plan(layout, shape)
+    plan = attention.plan(layout, cache.spec)
     rotary = inputs.values(rows, 24, scale=0.5, dtype=torch.float32)
     norms = [gains(kernels, inputs.values(24), 1e-6) for _ in "qk"]
     heads = attention.attend(
@@ -205,6 +205,7 @@ def test_tensors_that_do_not_fit_are_refused_before_memory_is_touched():
         kernels.experts.up(x[:1], Routes(ids, ids.float()), stack)
     with pytest.raises(IndexError, match="mask row 1"):
         sample(kernels, x.float(), sampling_rows(2, mask_row=1))
-    plan = kernels.attention.plan(token_layout(ids, chunks=[(0, 15, 17)]), shape)
+    cache = kv_cache(kernels, AttentionSpec(shape, 1.0), 8)
+    plan = kernels.attention.plan(token_layout(ids, chunks=[(0, 15, 17)]), cache.spec)
     with pytest.raises(IndexError, match="no page 8"):
-        kernels.attention.attend(x, kv_cache(kernels, AttentionSpec(shape, 1.0), 8), plan)
+        kernels.attention.attend(x, cache, plan)

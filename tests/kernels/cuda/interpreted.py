@@ -113,7 +113,7 @@ def test_attention_over_segments(kernels, window):
     table = inputs.permutation(12)[None]
     layout = token_layout(table, [(0, 700), (0, 3)], [(0, 490, 540)])
     queries = inputs.values(52, 3, 16)
-    plan = kernels.attention.plan(layout, shape)
+    plan = kernels.attention.plan(layout, cache.spec)
     assert plan.split_count > 0
     result = kernels.attention.attend(queries.flatten(1), cache, plan, sinks if window else None)
 
@@ -132,7 +132,7 @@ def test_jobs_cover_each_row_once_and_end_on_segments(kernels, monkeypatch, max_
     table = torch.zeros(1, 2048, dtype=torch.int32)
     layout = token_layout(table, [(0, position) for position in positions])
     kernels.gpu.launch.chip = Chip("interpreter", 90, 132)
-    plan = kernels.attention.plan(layout, AttentionShape(1, 1, 16))
+    plan = kernels.attention.plan(layout, AttentionSpec(AttentionShape(1, 1, 16), 1))
     jobs = plan.single_jobs[: len(positions) + plan.split_count].tolist()
     starts = [*range(0, 64, 4), *(page << n for n in range(3, 9) for page in range(8, 16))]
     for row, position in enumerate(positions):

@@ -184,7 +184,7 @@ def test_tiles_pass_the_self_test_and_nothing_compiles_after_it():
         linear.multiply(inner, down, x.repeat(1, 2)[:, 512:])
         routes = experts.route(logits[:, :4], routing)
         experts.down(experts.up(x, routes, stacked[0]), routes, stacked[1], x)
-        plan = attention.plan(token_layout(table, [(0, 0)], [(0, 1, rows)][: rows - 1]), SHAPE)
+        plan = attention.plan(token_layout(table, [(0, 0)], [(0, 1, rows)][: rows - 1]), SPEC)
         attention.attend(
             attention.rotate_and_store(x.repeat(1, 3), rotary, cache, plan), cache, plan
         )
