@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import secrets
 import time
 from collections.abc import AsyncIterator, Callable
@@ -72,6 +73,7 @@ class WorkerServer:
         self._stall_timeout = stall_timeout
         self._tokenizer_digest = tokenizer_digest
         self._connections: set[Connection] = set()
+        self._control_deadlines: list[float] = []
         self._draining = False
 
     async def start(self) -> None:
@@ -129,9 +131,9 @@ class WorkerServer:
             if len(request or b"") > _MAX_CONTROL_BYTES:
                 raise RequestError("", f"the message is over {_MAX_CONTROL_BYTES} bytes")
             message = messages.ControlRequest.FromString(request or b"")
-            await asyncio.to_thread(self._controller.apply, control_from_message(message.state))
-            if message.reset_cache:
-                await asyncio.to_thread(self._controller.reset_cache)
+            remaining = context.time_remaining()
+            deadline = math.inf if remaining is None else time.monotonic() + remaining
+            await asyncio.to_thread(self._run_control, self._controller, message, deadline)
         except DecodeError:
             await _abort(context, RequestError("", "the message is not a valid ControlRequest"))
         except RequestError as error:
@@ -140,6 +142,18 @@ class WorkerServer:
         except RepliqueError as error:
             await _abort(context, error)
         return self._status()
+
+    def _run_control(
+        self, controller: "Controller", message: messages.ControlRequest, deadline: float
+    ) -> None:
+        """It cannot be cancelled, so from its caller's deadline on the worker counts as hung."""
+        self._control_deadlines.append(deadline)
+        try:
+            controller.apply(control_from_message(message.state))
+            if message.reset_cache:
+                controller.reset_cache()
+        finally:
+            self._control_deadlines.remove(deadline)
 
     async def _generate(self, request: bytes, context: Any) -> None:
         try:
@@ -248,7 +262,8 @@ class WorkerServer:
             connection.refuse(request.request_id, UnavailableError("the worker is shutting down"))
 
     def _state(self) -> messages.WorkerStatus.State:
-        if self._worker.failure or self._worker.stalled_for() > self._stall_timeout:
+        is_overdue = min(self._control_deadlines, default=math.inf) < time.monotonic()
+        if is_overdue or self._worker.failure or self._worker.stalled_for() > self._stall_timeout:
             return messages.WorkerStatus.STATE_STALLED
         if self._draining:
             return messages.WorkerStatus.STATE_DRAINING
@@ -266,6 +281,7 @@ class WorkerServer:
             running=stats.running,
             waiting=stats.waiting,
             kv_cache_usage=stats.pages_used / stats.pages_total,
+            kv_cache_tokens=stats.cache_tokens,
             tokenizer_digest=self._tokenizer_digest,
             reads_shared=True,
             pooler=pooler_to_message(info.pooler),

@@ -36,6 +36,7 @@ class WorkerStats:
     waiting: int
     pages_used: int
     pages_total: int
+    cache_tokens: int
     prompt_tokens: int
     cached_tokens: int
     output_tokens: int
@@ -123,11 +124,13 @@ class Worker:
 
     def stats(self) -> WorkerStats:
         pool, running = self._scheduler.cache.pool, len(self._scheduler.running)
+        capacity = self.replica.capacity
         return WorkerStats(
             running=running,
             waiting=max(0, self._channels.live_count - running),
             pages_used=pool.capacity - pool.available,
             pages_total=pool.capacity,
+            cache_tokens=pool.capacity // max(capacity.page_tables, 1) * capacity.page_size,
             **asdict(self._scheduler.counters),
         )
 

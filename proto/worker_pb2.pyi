@@ -13,7 +13,7 @@ class GetStatusRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class WorkerStatus(_message.Message):
-    __slots__ = ("state", "fingerprint", "vocab_size", "max_model_len", "eos_token_ids", "masks_available", "running", "waiting", "kv_cache_usage", "tokenizer_digest", "reads_shared", "pooler", "dtype", "tp_size", "control")
+    __slots__ = ("state", "fingerprint", "vocab_size", "max_model_len", "eos_token_ids", "masks_available", "running", "waiting", "kv_cache_usage", "tokenizer_digest", "reads_shared", "pooler", "dtype", "tp_size", "control", "kv_cache_tokens")
     class State(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         STATE_UNSPECIFIED: _ClassVar[WorkerStatus.State]
@@ -39,6 +39,7 @@ class WorkerStatus(_message.Message):
     DTYPE_FIELD_NUMBER: _ClassVar[int]
     TP_SIZE_FIELD_NUMBER: _ClassVar[int]
     CONTROL_FIELD_NUMBER: _ClassVar[int]
+    KV_CACHE_TOKENS_FIELD_NUMBER: _ClassVar[int]
     state: WorkerStatus.State
     fingerprint: str
     vocab_size: int
@@ -54,7 +55,8 @@ class WorkerStatus(_message.Message):
     dtype: str
     tp_size: int
     control: ControlState
-    def __init__(self, state: _Optional[_Union[WorkerStatus.State, str]] = ..., fingerprint: _Optional[str] = ..., vocab_size: _Optional[int] = ..., max_model_len: _Optional[int] = ..., eos_token_ids: _Optional[_Iterable[int]] = ..., masks_available: _Optional[bool] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ..., kv_cache_usage: _Optional[float] = ..., tokenizer_digest: _Optional[str] = ..., reads_shared: _Optional[bool] = ..., pooler: _Optional[_Union[Pooler, _Mapping]] = ..., dtype: _Optional[str] = ..., tp_size: _Optional[int] = ..., control: _Optional[_Union[ControlState, _Mapping]] = ...) -> None: ...
+    kv_cache_tokens: int
+    def __init__(self, state: _Optional[_Union[WorkerStatus.State, str]] = ..., fingerprint: _Optional[str] = ..., vocab_size: _Optional[int] = ..., max_model_len: _Optional[int] = ..., eos_token_ids: _Optional[_Iterable[int]] = ..., masks_available: _Optional[bool] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ..., kv_cache_usage: _Optional[float] = ..., tokenizer_digest: _Optional[str] = ..., reads_shared: _Optional[bool] = ..., pooler: _Optional[_Union[Pooler, _Mapping]] = ..., dtype: _Optional[str] = ..., tp_size: _Optional[int] = ..., control: _Optional[_Union[ControlState, _Mapping]] = ..., kv_cache_tokens: _Optional[int] = ...) -> None: ...
 
 class ControlState(_message.Message):
     __slots__ = ("version", "paused", "asleep", "mode", "weights_path", "weights_digest")

@@ -11,6 +11,8 @@ class PoolConfig:
     """Seconds that an interrupted request waits for a worker with its fingerprint."""
     worker_timeout: float = 10.0
     """Seconds of silence after which a worker's requests move to another."""
+    control_timeout: float = 1800.0
+    """Seconds that a worker has for an update, a pause or a sleep. Past them it counts as hung."""
     load_factor: float = 1.25
     """A worker is preferred for its cached prefixes until its load is this many times the mean."""
     tokenizer_digest: str = ""

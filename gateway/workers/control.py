@@ -82,7 +82,8 @@ class FleetControl:
             else:
                 return replace(target, weights_digest=link.status.control.weights_digest)
         raise UnavailableError(
-            "Each worker that tried the update was lost; read their logs before you send it again."
+            "Each worker that tried the update was lost or ran out of time; read their logs "
+            "before you send it again."
         )
 
     async def _on_all(self, request: messages.ControlRequest) -> None:

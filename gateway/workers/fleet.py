@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
-from prometheus_client.core import GaugeMetricFamily, Metric
+from prometheus_client.core import GaugeMetricFamily, InfoMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from replique.core.control import ControlState
@@ -112,6 +112,9 @@ class Fleet(Collector):
                 if link.state != "unreachable":
                     gauge.add_metric([link.address], getattr(link.status, field))
             yield gauge
+        if tokens := sum(link.status.kv_cache_tokens for link in self.candidates("", False, ())):
+            labels = {"engine": "0", "kv_cache_size_tokens": str(tokens)}
+            yield InfoMetricFamily("vllm:cache_config", "Of the serving workers together.", labels)
 
     def _state(self, link: WorkerLink) -> str:
         is_behind = link.status.control.version < self.target.version

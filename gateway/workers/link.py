@@ -112,11 +112,12 @@ class WorkerLink:
         await self._call("GetStatus", messages.GetStatusRequest())
 
     async def _call(self, method: str, request: Any) -> None:
-        """With no deadline, since weights may take long. It ends if the worker stops serving."""
+        """It ends early if the worker stops serving."""
         lost = UnavailableError(f"The worker at {self.address} was lost.")
         if self.state != "serving":
             raise lost
-        call = getattr(self._stub, method)(request, metadata=self._security.metadata)
+        timeout, metadata = self._config.control_timeout, self._security.metadata
+        call = getattr(self._stub, method)(request, timeout=timeout, metadata=metadata)
         self._calls.add(call)
         try:
             status = await call
@@ -124,7 +125,10 @@ class WorkerLink:
             if error.code() == grpc.StatusCode.INVALID_ARGUMENT:
                 field = dict(error.trailing_metadata() or ()).get(FIELD_TRAILER, "")
                 raise RequestError(field, error.details() or "") from None
-            raise UnavailableError(f"The worker at {self.address}: {error.details()}") from None
+            cause = error.details()
+            if error.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
+                cause = f"it has not finished in {timeout:g} s; see its log and --control-timeout"
+            raise UnavailableError(f"The worker at {self.address}: {cause}") from None
         except asyncio.CancelledError:
             if call in self._calls:
                 raise

@@ -93,6 +93,12 @@ POOL_FLAGS = (
         _POOL_DEFAULTS.worker_timeout,
     ),
     Flag(
+        "--control-timeout",
+        "Seconds that a worker has for an update, a pause or a sleep before it counts as hung.",
+        number_between(0.1),
+        _POOL_DEFAULTS.control_timeout,
+    ),
+    Flag(
         "--load-factor",
         "How far above the mean load a worker may go for the sake of its prefix cache.",
         number_between(1),

@@ -7,6 +7,7 @@ import ast
 import logging
 import math
 import random
+import re
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -23,7 +24,7 @@ from tests.support.mesh import LIGHT, serve, wait_until
 
 FLAGS = (
     "--enable-control-routes --logprobs-mode processed_logprobs --return-sampling-mask "
-    "--enable-scale-out --max-model-len 512"
+    "--enable-scale-out --max-model-len 512 --kv-cache-tokens 4096"
 )
 PROMPT = [5, 6, 7, 8]
 
@@ -37,7 +38,7 @@ def from_trl(path, *names):
             found.setdefault(node.name, node)
     scope = {"logger": logging.getLogger("trl"), "is_requests_available": lambda: True}
     scope |= {
-        each.__name__: each for each in (dataclass, field, math, random, requests, time, Version)
+        each.__name__: each for each in (dataclass, field, math, random, re, requests, time, Version)
     }
     exec(compile(ast.Module([found[name] for name in names], []), path, "exec"), scope)
     return SimpleNamespace(**scope)
@@ -72,7 +73,8 @@ def test_its_client_reads_the_settings_pauses_and_resumes(server):
 @pytest.mark.parametrize("top_p", [1.0, 0.8])
 async def test_its_trainer_checks_the_server_and_parses_rollouts(server, top_p):
     names = (
-        "TurnRecord _by_token_id _generate_top_logprobs _check_sampling_replay generate_one_turn"
+        "TurnRecord _by_token_id _generate_top_logprobs _check_sampling_replay _init_kv_cap "
+        "generate_one_turn"
     )
     trl = from_trl("trainer/async_grpo_trainer.py", *names.split())
     sampling = {"temperature": 0.7, "top_p": top_p, "top_k": 0, "min_p": None}
@@ -96,9 +98,12 @@ async def test_its_trainer_checks_the_server_and_parses_rollouts(server, top_p):
             _post=post,
             _retry=lambda call, **_: call(),
         )
+        worker.config.max_concurrent_rollouts = 10**6
         await trl._check_sampling_replay(worker)
+        await trl._init_kv_cap(worker)
         turn = await trl.generate_one_turn(worker, PROMPT)
 
+    assert worker._kv_cap == 4096 // 512
     assert worker.sampling_replay == (top_p < 1) == (turn.output_sampling_mask is not None)
     tops = turn.output_sampler_logprobs
     assert [top[token] for token, top in zip(turn.output_ids, tops, strict=True)] == (

@@ -1,6 +1,7 @@
 """Who may call the control routes, and how gateways agree on the workers' state."""
 
 import asyncio
+import threading
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import replace
 from types import SimpleNamespace
@@ -16,6 +17,7 @@ from replique.gateway.app import create_app
 from replique.gateway.config import GatewayConfig
 from replique.gateway.workers.config import PoolConfig
 from replique.gateway.workers.pool import WorkerPool
+from replique.proto.worker_pb2 import WorkerStatus
 from replique.runtime.rpc import Security
 from tests.support.scripted_worker import serving, until
 
@@ -42,8 +44,9 @@ def controlled(worker):
 
 
 @asynccontextmanager
-async def gateway(folder, workers, **settings):
-    addresses, patient = [each.address for each in workers], PoolConfig(2, 60, 60)
+async def gateway(folder, workers, control_timeout=60, **settings):
+    addresses = [each.address for each in workers]
+    patient = PoolConfig(2, 60, 60, control_timeout)
     async with WorkerPool(addresses, Security(), CollectorRegistry(), patient) as pool:
         fleet = pool._fleet
         await until(lambda: len(fleet.current()) + len(fleet.behind()) == len(workers))
@@ -149,6 +152,31 @@ async def test_an_update_that_crashes_workers_is_given_to_only_two(tiny_model, w
         async with gateway(tiny_model, fleet) as client:
             reply = await client.post("/update_weights_from_disk", json={"model_path": "new"})
     assert (reply.status_code, tried) == (503, ["new", "new"])
+
+
+async def test_a_worker_that_hangs_in_an_update_is_left_out_until_it_is_done(tiny_model, workers):
+    released, hung = threading.Event(), []
+    for worker in workers:
+
+        def apply(state, worker=worker, usual=worker.server._controller.apply):
+            hung[:] = hung or [worker]
+            if worker is hung[0]:
+                released.wait()
+            usual(state)
+
+        worker.server._controller.apply = apply
+
+    async with gateway(tiny_model, workers, control_timeout=1) as client:
+        try:
+            reply = await client.post("/update_weights_from_disk", json={"model_path": "new"})
+            assert reply.status_code == 200
+            assert hung[0].server._status().state == WorkerStatus.STATE_STALLED
+            assert [each.info.fingerprint == "new" for each in workers].count(True) == 1
+        finally:
+            released.set()
+        while (await client.get("/get_world_size")).json()["world_size"] < 2:
+            await asyncio.sleep(0.01)
+    assert hung[0].info.fingerprint == "new"
 
 
 @pytest.mark.parametrize("pools", [False, True])

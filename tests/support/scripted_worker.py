@@ -96,7 +96,8 @@ class ScriptedWorker:
             self.live = {}
 
     def stats(self):
-        return SimpleNamespace(running=len(self.live), waiting=0, pages_used=0, pages_total=1)
+        cache = {"pages_used": 0, "pages_total": 1, "cache_tokens": 16}
+        return SimpleNamespace(running=len(self.live), waiting=0, **cache)
 
     def stalled_for(self):
         return self.stall

@@ -250,7 +250,8 @@ async def test_two_gateways_loads_add_up_to_their_workers():
         worker.hold_at = 1
         streams = [pool.generate(request()) for pool in [first] * 6 + [second] * 3]
         await asyncio.gather(*(read_tokens(stream, 1) for stream in streams))
-        worker.stats = lambda: SimpleNamespace(running=3, waiting=6, pages_used=1, pages_total=4)
+        cache = {"pages_used": 1, "pages_total": 4, "cache_tokens": 64}
+        worker.stats = lambda: SimpleNamespace(running=3, waiting=6, **cache)
         await until(lambda: (first.load(), second.load()) == ((2, 4, 0.25), (1, 2, 0.25)))
         for stream in streams:
             await stream.aclose()
