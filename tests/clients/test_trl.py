@@ -37,9 +37,8 @@ def from_trl(path, *names):
         if isinstance(node, ast.ClassDef | ast.FunctionDef | ast.AsyncFunctionDef):
             found.setdefault(node.name, node)
     scope = {"logger": logging.getLogger("trl"), "is_requests_available": lambda: True}
-    scope |= {
-        each.__name__: each for each in (dataclass, field, math, random, re, requests, time, Version)
-    }
+    imported = dataclass, field, math, random, re, requests, time, Version
+    scope |= {each.__name__: each for each in imported}
     exec(compile(ast.Module([found[name] for name in names], []), path, "exec"), scope)
     return SimpleNamespace(**scope)
 
