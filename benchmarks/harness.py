@@ -42,6 +42,7 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--shape", choices=SHAPES, default="llama-3.1-8b")
     parser.add_argument("--fp8", action="store_true", help="that shape as FP8 in blocks")
     parser.add_argument("--int4", action="store_true", help="that shape as GPTQ int4")
+    parser.add_argument("--kv-cache-dtype", choices=("auto", "fp8"), default="auto")
     parser.add_argument("--tokenizer", type=Path, help="a tokenizer folder for that shape")
     parser.add_argument("--repeats", type=int, default=3, help="the median of these is reported")
     parser.add_argument("--json", type=Path, help="write the figures here too")
@@ -50,13 +51,14 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
 @contextmanager
 def chosen_model(arguments: argparse.Namespace) -> Iterator[dict[str, Any]]:
     """The settings that name it."""
+    cache = {"kv_cache_dtype": arguments.kv_cache_dtype}
     if arguments.model:
-        yield {"model": arguments.model}
+        yield {"model": arguments.model, **cache}
         return
     with tempfile.TemporaryDirectory() as scratch:
         options = {name: getattr(arguments, name) for name in ("int4", "fp8", "tokenizer")}
         write_shape(arguments.shape, Path(scratch), **options)
-        yield {"model": scratch, "load_format": "dummy"}
+        yield {"model": scratch, "load_format": "dummy", **cache}
 
 
 @contextmanager

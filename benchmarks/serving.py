@@ -1,6 +1,7 @@
 """Offline speed on the workloads of workloads.py, in tokens a second over the whole wall time.
 
-python benchmarks/serving.py --json FILE [--shape SHAPE] [--fp8] [--only latency throughput]
+python benchmarks/serving.py --json FILE [--shape SHAPE] [--fp8] [--kv-cache-dtype fp8]
+    [--only latency throughput]
 
 End tokens are ignored. Requests go to a worker in this process, or with --engine through `Engine`.
 With FlashInfer installed, the baseline in baseline.py is measured afterwards and printed.
@@ -85,7 +86,8 @@ def main() -> None:
     figures = measure_all(arguments, names)
     if arguments.json:
         arguments.json.write_text(json.dumps(figures, indent=2) + "\n")
-    is_plain_llama = not (arguments.model or arguments.int4 or arguments.fp8)
+    is_quantized = arguments.int4 or arguments.fp8 or arguments.kv_cache_dtype == "fp8"
+    is_plain_llama = not (arguments.model or is_quantized)
     if arguments.no_baseline or not is_plain_llama or arguments.shape != "llama-3.1-8b":
         return
     if not find_spec("flashinfer"):

@@ -1,9 +1,9 @@
-"""A worker's settings. Only the model, its dtype, the device and attention backend change bits."""
+"""A worker's settings. Only the model, the dtypes, device and attention backend change bits."""
 
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, get_args, get_origin, get_type_hints
 
-from replique.errors import StartupError
+from replique.errors import Setting, StartupError
 from replique.runtime.model_source import ModelSource
 
 
@@ -16,6 +16,8 @@ class PoolingFlags(NamedTuple):
 @dataclass(frozen=True, slots=True)
 class WorkerConfig(ModelSource):
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
+    kv_cache_dtype: Literal["auto", "fp8"] = "auto"
+    """auto is the model's dtype."""
     quantization: str | None = None
     """Detected from the checkpoint. If given, it must agree."""
     runner: Literal["auto", "generate", "pooling"] = "auto"
@@ -63,6 +65,14 @@ class WorkerConfig(ModelSource):
             counts = kind in (int, int | None) and value is not None
             if counts and not (isinstance(value, int) and value >= least):
                 raise StartupError(f"{name} is {value!r}; use a whole number from {least} up.")
+        if self.kv_cache_dtype == "fp8" and self.attention_backend == "flashinfer":
+            raise StartupError(
+                "FlashInfer does not read an FP8 KV cache; use ",
+                Setting("--attention-backend", "triton"),
+                ", or leave out ",
+                Setting("--kv-cache-dtype"),
+                ".",
+            )
         if not 0 < self.memory_fraction <= 1:
             raise StartupError(
                 f"The memory fraction is {self.memory_fraction}; use a number above 0, up to 1."

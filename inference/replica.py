@@ -19,7 +19,7 @@ from replique.inference.execution.ranks import Followers
 from replique.inference.execution.runner import Runner
 from replique.inference.execution.shard import Shard, context_length
 from replique.inference.fingerprint import worker_fingerprint
-from replique.inference.models.config import read_model_spec
+from replique.inference.models.config import served_spec
 from replique.inference.models.digest import model_digest
 from replique.inference.models.manifest import Manifest
 from replique.inference.models.overrides import warn_of_unknown_overrides
@@ -35,8 +35,7 @@ class Replica:
         # All that can be refused is refused before the weights are downloaded.
         self.folder = config.model_folder(weights=False)
         self.tokenizer_source = TokenizerSource.of(config, self.folder)
-        settings = config.dtype, config.quantization, config.hf_overrides, config.pooling
-        model = read_model_spec(self.folder, *settings)
+        model = served_spec(config, self.folder)
         warn_of_unknown_overrides(self.folder, config.hf_overrides)
         if model.pooler:
             warn_of_default_prompt(self.folder)
@@ -48,7 +47,7 @@ class Replica:
         if not dummy:
             self.folder = config.model_folder(weights=True)
             # A config that names no dtype leaves it to the weights.
-            model = read_model_spec(self.folder, *settings)
+            model = served_spec(config, self.folder)
         make_current(self.device)
 
         self.model = model

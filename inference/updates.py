@@ -11,7 +11,7 @@ from torch import Tensor
 from replique.errors import RequestError, StartupError
 from replique.inference.config import WorkerConfig
 from replique.inference.execution.commands import ReadWeights, TakeTensors
-from replique.inference.models.config import read_model_spec
+from replique.inference.models.config import served_spec
 from replique.inference.models.digest import model_digest
 from replique.inference.models.files import read_file
 from replique.inference.models.manifest import Manifest, ManifestEditor
@@ -68,10 +68,7 @@ class UpdateReader:
         raise RequestError(PATH, f"{given!r:.200} is neither a folder nor a .safetensors file")
 
     def _from_folder(self, folder: Path) -> Update:
-        config = self._config
-        model = read_model_spec(
-            folder, config.dtype, config.quantization, config.hf_overrides, config.pooling
-        )
+        model = served_spec(self._config, folder)
         for name in (each.name for each in fields(model)):
             if getattr(model, name) != getattr(self._model, name):
                 way_out = "give a checkpoint of the served model"

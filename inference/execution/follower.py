@@ -44,11 +44,10 @@ def _follow(
     from replique.inference.execution.device import choose_device, make_current
     from replique.inference.execution.group import join_group
     from replique.inference.execution.shard import Shard
-    from replique.inference.models.config import read_model_spec
+    from replique.inference.models.config import served_spec
 
     folder = Path(config.model)
-    settings = config.dtype, config.quantization, config.hf_overrides, config.pooling
-    model = read_model_spec(folder, *settings)
+    model = served_spec(config, folder)
     device = choose_device(config, rank)
     make_current(device)
     leader.write(STARTED)

@@ -276,7 +276,8 @@ class Shard:
         return context
 
     def _allocate_cache(self) -> Cache:
-        return Cache(self._layout, self.capacity.blocks, self.kernels, self._block_table)
+        blocks, scales = self.capacity.blocks, self._decoder.cache_scales
+        return Cache(self._layout, blocks, self.kernels, self._block_table, scales)
 
     def _capture_graphs(self) -> Graphs | None:
         if not self._uses_graphs:

@@ -8,11 +8,12 @@ from typing import Any
 import torch
 
 from replique.errors import Setting, StartupError
-from replique.inference.config import PoolingFlags
+from replique.inference.config import PoolingFlags, WorkerConfig
 from replique.inference.models.families import find_family
 from replique.inference.models.family import Family
 from replique.inference.models.files import TensorFiles
 from replique.inference.models.formats import check_other_labels, read_quantization
+from replique.inference.models.formats.kv_cache import with_cache_dtype
 from replique.inference.models.overrides import apply_overrides
 from replique.inference.models.pooling import with_pooling_head
 from replique.inference.models.pooling_kind import pooling_kind
@@ -23,12 +24,19 @@ _DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torc
 _AS_STORED = PoolingFlags()
 
 
+def served_spec(config: WorkerConfig, folder: Path) -> ModelSpec:
+    """The folder's model under a worker's settings."""
+    settings = config.dtype, config.quantization, config.hf_overrides, config.pooling
+    return read_model_spec(folder, *settings, config.kv_cache_dtype)
+
+
 def read_model_spec(
     folder: Path,
     dtype: str = "auto",
     quantization: str | None = None,
     overrides: Mapping[str, Any] | None = None,
     pooling: PoolingFlags = _AS_STORED,
+    kv_cache_dtype: str = "auto",
 ) -> ModelSpec:
     """Read config.json through transformers, which knows each architecture's defaults."""
     path = folder / "config.json"
@@ -73,7 +81,7 @@ def read_model_spec(
         model = family.build(config)
         spec = ModelSpec(
             model.head,
-            model.layers,
+            with_cache_dtype(model.layers, kv_cache_dtype, declared),
             model.max_positions,
             _DTYPES.get(dtype) or _own_dtype(config, folder, family),
             scheme,

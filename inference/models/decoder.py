@@ -22,6 +22,12 @@ class Decoder:
     head_weights: Weights
     layer_weights: list[Weights]
 
+    @property
+    def cache_scales(self) -> dict[int, Tensor]:
+        """Of each layer whose cache is FP8, by its index."""
+        layers = enumerate(self.layer_weights)
+        return {index: each["cache_scales"] for index, each in layers if "cache_scales" in each}
+
     def forward(
         self, token_ids: Tensor, layout: TokenLayout, caches: list[Any], rows: Tensor | None = None
     ) -> Tensor:

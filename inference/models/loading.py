@@ -20,6 +20,7 @@ from replique.inference.models.rotary import Rotary
 from replique.inference.models.sources import Checkpoint, RandomWeights, WeightSource
 from replique.inference.models.spec import ModelSpec
 from replique.inference.models.weights import (
+    CacheScales,
     Declared,
     Embedding,
     ExpertProducts,
@@ -106,6 +107,8 @@ class Loader:
                 values = self._source.embedding(weight, (_ALL, self._share(weight.width)))
                 # Packed as an LM head is, which is how the self-test knows an embedding.
                 return self._kernels.linear.pack([DenseWeight(values)], Epilogue(float32=True))
+            case CacheScales():
+                return self._source.cache_scales(weight).to(self._kernels.device)
             case Rotary():
                 if weight not in self._rotary_tables:
                     self._rotary_tables[weight] = weight.table(self._positions).to(

@@ -10,11 +10,19 @@ import torch
 from torch import Tensor
 
 from replique.inference.models.files import Index, TensorFiles
-from replique.inference.models.formats import dense
+from replique.inference.models.formats import dense, kv_cache
 from replique.inference.models.formats.format import Reader
 from replique.inference.models.random_tensors import RandomTensors
 from replique.inference.models.spec import ModelSpec
-from replique.inference.models.weights import Embedding, Linear, Norm, Parameter, Random, Table
+from replique.inference.models.weights import (
+    CacheScales,
+    Embedding,
+    Linear,
+    Norm,
+    Parameter,
+    Random,
+    Table,
+)
 from replique.kernels.linear import Weight
 
 logger = logging.getLogger(__name__)
@@ -26,6 +34,8 @@ class WeightSource(Protocol):
     def parameter(self, parameter: Parameter) -> Tensor:
         """Whole, in fp32."""
         ...
+
+    def cache_scales(self, scales: CacheScales) -> Tensor: ...
 
     def embedding(self, table: Table | Embedding, index: Index) -> Tensor: ...
 
@@ -53,6 +63,9 @@ class Checkpoint:
 
     def parameter(self, parameter: Parameter) -> Tensor:
         return replace(self._reader, dtype=torch.float32).floats(parameter.name, parameter.shape)
+
+    def cache_scales(self, scales: CacheScales) -> Tensor:
+        return kv_cache.read_scales(self._files, scales.name)
 
     def embedding(self, table: Table | Embedding, index: Index) -> Tensor:
         name = f"{table.name}.weight"
@@ -100,6 +113,11 @@ class RandomWeights:
     def parameter(self, parameter: Parameter) -> Tensor:
         draw = replace(self._draw, dtype=torch.float32)
         return draw.floats(parameter.name, parameter.shape, parameter.random)
+
+    def cache_scales(self, scales: CacheScales) -> Tensor:
+        return RandomTensors(torch.float32, self._draw.device).floats(
+            f"{scales.name}.kv_scale", (2,), Random(0.01, mean=0.05)
+        )
 
     def embedding(self, table: Table | Embedding, index: Index) -> Tensor:
         shape = (table.vocab_size, table.width.size)

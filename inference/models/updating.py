@@ -20,6 +20,7 @@ from replique.inference.models.loading import Loader, return_freed_host_memory
 from replique.inference.models.rotary import Rotary
 from replique.inference.models.sources import Checkpoint, WeightSource
 from replique.inference.models.weights import (
+    CacheScales,
     Declared,
     Embedding,
     ExpertProducts,
@@ -91,7 +92,7 @@ class Updater:
             )
         if trial:
             return
-        if not self._in_place:
+        if not self._in_place and not isinstance(weight, CacheScales):  # The cache holds those.
             layer[key] = new
             return
         for target, value in zip(targets, values, strict=True):
@@ -112,6 +113,9 @@ class _GivenTensors(WeightSource):
 
     def parameter(self, parameter: Parameter) -> Tensor:
         return self._given[parameter.name].to(self._kernels.device, torch.float32)
+
+    def cache_scales(self, scales: CacheScales) -> Tensor:
+        return self._old
 
     def embedding(self, table: Table | Embedding, index: Index) -> Tensor:
         if (name := f"{table.name}.weight") in self._given:

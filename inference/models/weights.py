@@ -179,7 +179,17 @@ class Embedding:
     random: Random
 
 
-Declared: TypeAlias = Product | ExpertProducts | Norm | Parameter | Table | Embedding | Rotary
+@dataclass(frozen=True, slots=True)
+class CacheScales:
+    """What one byte of an FP8 cache is multiplied by: fp32 [2], for keys and for values."""
+
+    name: str
+    """Of the attention module."""
+
+
+Declared: TypeAlias = (
+    Product | ExpertProducts | Norm | Parameter | Table | Embedding | Rotary | CacheScales
+)
 
 
 def linears(weight: Declared) -> Iterator[Linear]:

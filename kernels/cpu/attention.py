@@ -20,10 +20,12 @@ class CpuAttention(Part):
     def attach(
         self, spec: AttentionSpec, pages: Tensor, scales: Tensor | None = None
     ) -> LayerCache:
-        keys, values = pages.view(self._dtype).split(
+        if spec.fp8 != (scales is not None and scales.shape == (2,)):
+            raise ValueError("an FP8 cache has two scales, and no other has any")
+        keys, values = pages.view(torch.uint8 if spec.fp8 else self._dtype).split(
             [self.page_size * spec.values_per_token // 2] * 2, 1
         )
-        return LayerCache(keys, values, spec)
+        return LayerCache(keys, values, spec, scales)
 
     def plan(self, layout: TokenLayout, spec: AttentionSpec) -> StepPlan:
         return caches.plan(layout, spec.shape)
@@ -118,7 +120,7 @@ class CpuAttention(Part):
 
     def _heads(
         self, qkv: Tensor, cache: LayerCache, plan: StepPlan, kv_heads: int
-    ) -> tuple[int, int, int, int, int, int, int]:
+    ) -> tuple[int, int, int, int, int, int, int, int]:
         """The fields that rotation and attention jobs start with."""
         shape, (count, width) = plan.shape, qkv.shape
         if count != plan.rows or (width not in (cache.spec.qkv_width, cache.spec.query_width)):
@@ -127,4 +129,5 @@ class CpuAttention(Part):
             raise IndexError(f"the cache has no page {plan.pages_needed - 1} of {shape}")
         address = address_of(qkv, self._dtype)
         heads = shape.query_heads, kv_heads, shape.head_dim
-        return address, self._kind, *heads, 1 + cache.spec.gated, cache.keys.stride(0)
+        scales = 0 if cache.scales is None else address_of(cache.scales, torch.float32)
+        return address, self._kind, *heads, 1 + cache.spec.gated, cache.keys.stride(0), scales

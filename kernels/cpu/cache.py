@@ -22,6 +22,8 @@ class LayerCache:
     values: Tensor
     """Likewise [kv_heads, 16, head_dim]."""
     spec: AttentionSpec
+    scales: Tensor | None
+    """Of the keys and values, if they are FP8."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -78,6 +78,7 @@ def record_of(dtype: np.dtype[np.void]) -> Any:
 
 
 floats = pointer_to(types.float32)
+octets = pointer_to(types.uint8)
 shorts = pointer_to(types.int16)
 ints = pointer_to(types.int32)
 longs = pointer_to(types.int64)

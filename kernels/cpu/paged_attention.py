@@ -3,7 +3,8 @@
 A score is one sum over the head's dimensions, and an output one sum over positions, both ascending.
 Between them, the softmax sees all of a query's scores at once: lane i adds up the positions that
 are i modulo 16, and a sink is added to their total. Queries that share a KV head go through in
-tiles, which only saves loads.
+tiles, which only saves loads. An FP8 cache's key scale joins the softmax's, and its value scale
+multiplies the result.
 """
 
 import math
@@ -19,6 +20,8 @@ from replique.kernels.cpu.tiles import (
     zero_tile,
 )
 from replique.kernels.cpu.vectors import (
+    E4M3,
+    E4M3_UNIT,
     LANES,
     has_wide_registers,
     lane_max,
@@ -49,6 +52,8 @@ class Attention(NamedTuple):
     query_step: int
     """Heads from one query to the next: 2 if each has a gate after it."""
     block_stride: int
+    cache_scales: int
+    """fp32 [2] if the cache is FP8, or 0."""
     spans: int
     page_table: int
     page_stride: int
@@ -90,15 +95,21 @@ def _page_start(job: Attention, visible: _KeyRange, position: int) -> int:
 
 
 @helper
+def _cache_kind(job: Attention) -> int:
+    return E4M3 if job.cache_scales else job.kind
+
+
+@helper
 def _score(job: Attention, visible: _KeyRange, zeros: Tile) -> None:
     """Queries times keys, a page at a time."""
+    kind = _cache_kind(job)
     for page in range(visible.start, visible.stop, PAGE):
         start = _page_start(job, visible, page)
         tile = zeros
         for column in range(0, job.head_dim, LANES):
             queries = visible.heads + _COLUMN_BYTES * column
             count = min(LANES, job.head_dim - column)
-            tile = accumulate(tile, queries, job.kind, job.keys, start + column * PAGE, PAGE, count)
+            tile = accumulate(tile, queries, kind, job.keys, start + column * PAGE, PAGE, count)
         store_tile(tile, visible.scores + _COLUMN_BYTES * (page - visible.start))
 
 
@@ -134,7 +145,7 @@ def _softmax(scores: int, count: int, start: int, stop: int, scale: float, sink:
 @helper
 def _sum_values(job: Attention, visible: _KeyRange, zeros: Tile) -> None:
     """Weights times values, 16 dimensions at a time. The sums replace the queries."""
-    kind, values, size = job.kind, job.values, job.head_dim
+    kind, values, size = _cache_kind(job), job.values, job.head_dim
     for column in range(0, size, LANES):
         tile = zeros
         for page in range(visible.start, visible.stop, PAGE):
@@ -155,7 +166,10 @@ def attend(jobs: Any, index: int, scratch: int) -> None:
     span, kv_head = ints(job.spans + 16 * (index // job.kv_heads)), index % job.kv_heads
     first_row, rows, slot, first_position = span[0], span[1], span[2], span[3]
     size, group = job.head_dim, job.query_heads // job.kv_heads
-    heads = scratch + _HEADER
+    heads, scale, value_scale = scratch + _HEADER, job.scale, 1.0
+    if job.cache_scales:
+        scale *= E4M3_UNIT * floats(job.cache_scales)[0]
+        value_scale = E4M3_UNIT * floats(job.cache_scales)[1]
     for first in range(0, rows * group, _TALL):
         count = min(_TALL, rows * group - first)
         height = _SHORT if count <= _SHORT else _TALL
@@ -189,7 +203,7 @@ def attend(jobs: Any, index: int, scratch: int) -> None:
             end = first_position + (first + number) // group + 1 - start
             scores = visible.scores + 4 * number * LANES
             sink = job.sinks + 4 * (kv_head * group + (first + number) % group) if job.sinks else 0
-            total = _softmax(scores, stop - start, end - job.window, end, job.scale, sink)
+            total = _softmax(scores, stop - start, end - job.window, end, scale, sink)
             floats(scratch)[number] = total
         if height == _SHORT:
             _sum_values(job, visible, _short_tile())
@@ -201,4 +215,6 @@ def attend(jobs: Any, index: int, scratch: int) -> None:
             head = (first_row + query // group) * job.query_heads + kv_head * group + query % group
             for column in range(0, size, LANES):
                 result = load(heads, _TALL * column + number * LANES) / floats(scratch)[number]
-                store_as(job.kind, job.out, head * size + column, size - column, result)
+                store_as(
+                    job.kind, job.out, head * size + column, size - column, result * value_scale
+                )

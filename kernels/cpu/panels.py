@@ -35,6 +35,7 @@ from replique.kernels.cpu.vectors import (
     emit_fma,
     emit_pointer,
     emit_splat,
+    emit_widen_e4m3,
     has_wide_registers,
 )
 
@@ -93,12 +94,7 @@ def _decode(builder: Builder, kind: int, step: Value, lane: int, width: int) -> 
         high = builder.and_(pairs, words([-0x10000] * width))
         return [builder.bitcast(bits, floats) for bits in (low, high)]
     if kind == E4M3:
-        # Moved to their places in an fp16, sign, exponent and mantissa give the value over 256.
-        shorts, halves_type = ir.VectorType(I16, width), ir.VectorType(F16, width)
-        signed = [builder.sext(_read(builder, step, half, I8, width), shorts) for half in halves]
-        moved = [builder.shl(each, shorts([7] * width)) for each in signed]
-        bits = [builder.and_(each, shorts([~0x4000] * width)) for each in moved]
-        return [builder.fpext(builder.bitcast(each, halves_type), floats) for each in bits]
+        return [emit_widen_e4m3(builder, _read(builder, step, half, I8, width)) for half in halves]
     if kind == E2M1:
         pairs = builder.zext(_read(builder, step, lane, I8, width), ir.VectorType(I16, width))
         return [_widen_e2m1(builder, pairs, first_bit) for first_bit in (0, 4)]

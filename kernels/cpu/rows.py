@@ -4,20 +4,24 @@ import math
 from typing import Any, NamedTuple
 
 from replique.kernels.cpu.functions import copy_element, sigmoid, widen
-from replique.kernels.cpu.native import floats, helper, ints, task
+from replique.kernels.cpu.native import floats, helper, ints, octets, task
 from replique.kernels.cpu.paged_attention import PAGE
 from replique.kernels.cpu.panels import PANEL, SLABS
 from replique.kernels.cpu.vectors import (
     BFLOAT16,
+    E4M3_MAX,
     FLOAT32,
     LANES,
     fma,
     lane_sum,
+    larger,
     load,
     load_as,
     splat,
     store,
     store_as,
+    store_e4m3,
+    where,
 )
 from replique.kernels.cpu.weights import panels_at
 
@@ -104,6 +108,8 @@ class Rotation(NamedTuple):
     query_step: int
     """Heads from one query to the next: 2 if each has a gate after it."""
     block_stride: int
+    cache_scales: int
+    """fp32 [2] if the cache is FP8, or 0."""
     rotary: int
     rotary_dim: int
     positions: int
@@ -116,6 +122,19 @@ class Rotation(NamedTuple):
     epsilon: float = 0.0
     zero_centered: int = 0
     value_norm: int = 0
+
+
+@helper
+def _store_fp8(
+    job: Rotation, head: int, scale: float, target: int, step: int, scratch: int
+) -> None:
+    """Quantise the head that starts at `qkv[head]` into bytes that lie `step` apart."""
+    for column in range(0, job.head_dim, LANES):
+        values = load_as(job.kind, job.qkv, head + column, job.head_dim - column) / scale
+        values = larger(where(values == values, values, 0.0), -E4M3_MAX)
+        store_e4m3(scratch, column, where(values > E4M3_MAX, E4M3_MAX, values))
+    for column in range(job.head_dim):
+        octets(target)[column * step] = octets(scratch)[column]
 
 
 @task(Rotation)
@@ -156,6 +175,11 @@ def rotate_and_store(jobs: Any, row: int, scratch: int) -> None:
                     kind, job.qkv, value + column, size - column, load(scratch, column) * factor
                 )
         page = ints(job.pages)[row] * job.block_stride + head * PAGE * size
+        if job.cache_scales:
+            scales = floats(job.cache_scales)
+            _store_fp8(job, key, scales[0], job.keys + page + offset, PAGE, scratch)
+            _store_fp8(job, value, scales[1], job.values + page + offset * size, 1, scratch)
+            continue
         for column in range(size):
             copy_element(kind, job.qkv, key + column, job.keys, page + column * PAGE + offset)
             copy_element(kind, job.qkv, value + column, job.values, page + offset * size + column)

@@ -12,6 +12,7 @@ from numba.extending import lower_builtin
 
 from replique.kernels.cpu.native import declare, instruction
 from replique.kernels.cpu.vectors import (
+    E4M3,
     F32,
     FLOATS,
     I64,
@@ -20,6 +21,7 @@ from replique.kernels.cpu.vectors import (
     Builder,
     Value,
     emit_fma,
+    emit_load_e4m3,
     emit_pointer,
     emit_splat,
     load_as,
@@ -55,11 +57,15 @@ def _tile_instruction(emit: Any, integers: int) -> Any:
 def _accumulate(builder: Builder, sums: list[Value], *operands: Value, masked: bool) -> list[Value]:
     factors, kind, address, start, stride, count = operands
     totals = [cgutils.alloca_once_value(builder, value) for value in sums]
-    for code in KINDS.values():  # A loop for each, since LLVM would test the dtype at every step.
+    # A loop for each, since LLVM would test the dtype at every step.
+    for code in (*KINDS.values(), E4M3):
         is_code = builder.icmp_signed("==", kind, I64(code))
         with builder.if_then(is_code), cgutils.for_range(builder, count) as step:
             index = builder.add(start, builder.mul(step.index, stride))
-            values = load_as(builder, I64(code), address, index, I64(LANES))
+            if code == E4M3:
+                values = emit_load_e4m3(builder, address, index)
+            else:
+                values = load_as(builder, I64(code), address, index, I64(LANES))
             for row, total in enumerate(totals):
                 place = builder.add(step.index, I64(row * LANES))
                 factor = emit_splat(

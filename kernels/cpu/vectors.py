@@ -28,6 +28,7 @@ KINDS = {torch.float32: FLOAT32, torch.bfloat16: BFLOAT16, torch.float16: FLOAT1
 I1, I8, I16, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 16, 32, 64))
 F16, F32 = ir.HalfType(), ir.FloatType()
 FLOATS = ir.VectorType(F32, LANES)
+_BYTES = ir.VectorType(I8, LANES)
 _INTS, _SHORTS, _HALVES, _FLAGS = (ir.VectorType(lane, LANES) for lane in (I32, I16, F16, I1))
 
 
@@ -265,3 +266,44 @@ def store_as(
         brain,
         lambda: write(builder.bitcast(builder.fptrunc(value, _HALVES), _SHORTS)),
     )
+
+
+E4M3_MAX = 448.0
+E4M3_UNIT = 256.0
+"""What the values from `emit_widen_e4m3` must be multiplied by."""
+
+
+def emit_widen_e4m3(builder: Builder, codes: Value) -> Value:
+    """Moved to their places in an fp16, sign, exponent and mantissa give the value over 256."""
+    width = codes.type.count
+    shorts = ir.VectorType(I16, width)
+    moved = builder.shl(builder.sext(codes, shorts), shorts([7] * width))
+    bits = builder.and_(moved, shorts([~0x4000] * width))
+    halves = builder.bitcast(bits, ir.VectorType(F16, width))
+    return builder.fpext(halves, ir.VectorType(F32, width))
+
+
+def emit_load_e4m3(builder: Builder, address: Value, index: Value) -> Value:
+    codes = builder.load(emit_pointer(builder, address, index, _BYTES), align=1)
+    return emit_widen_e4m3(builder, codes)
+
+
+@instruction(types.void, types.int64, types.int64, vector)
+def store_e4m3(builder: Builder, address: Value, index: Value, value: Value) -> None:
+    """Round numbers from -448 to 448 to nearest even, and write all 16 bytes."""
+
+    def ints(number: int) -> Value:
+        return _constant(_INTS, number)
+
+    signed = builder.bitcast(value, _INTS)
+    bits = builder.and_(signed, ints(0x7FFFFFFF))
+    odd = builder.and_(builder.lshr(bits, ints(20)), ints(1))
+    rounded = builder.lshr(builder.add(builder.add(bits, odd), ints(0x7FFFF)), ints(20))
+    normal = builder.sub(rounded, ints((127 - 7) << 3))
+    # Beside 2**14, the last bit of an fp32 is worth the smallest subnormal.
+    size = builder.bitcast(bits, FLOATS)
+    subnormal = builder.bitcast(builder.fadd(size, _constant(FLOATS, 2.0**14)), _INTS)
+    is_small = builder.fcmp_ordered("<", size, _constant(FLOATS, 2.0**-6))
+    sign = builder.and_(builder.lshr(signed, ints(24)), ints(0x80))
+    codes = builder.trunc(builder.or_(builder.select(is_small, subnormal, normal), sign), _BYTES)
+    builder.store(codes, emit_pointer(builder, address, index, _BYTES), align=1)

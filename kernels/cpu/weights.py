@@ -19,7 +19,7 @@ from torch import Tensor
 from replique.kernels.cpu.activations import job_fields
 from replique.kernels.cpu.native import pointer_to, struct_type
 from replique.kernels.cpu.panels import PANEL, SLABS, STRIP
-from replique.kernels.cpu.vectors import BFLOAT16, E2M1, E4M3, INT4, INT8, KINDS, LANES
+from replique.kernels.cpu.vectors import BFLOAT16, E2M1, E4M3, E4M3_UNIT, INT4, INT8, KINDS, LANES
 from replique.kernels.linear import (
     FP8_BLOCK,
     DenseWeight,
@@ -163,7 +163,7 @@ def _pack_panels(parts: Sequence[Weight], dtype: torch.dtype, memory: list[Tenso
         biases = [torch.zeros(len(_matrix(p))) if p.bias is None else p.bias.float() for p in parts]
         bias = keep(_to_panels([values[:, None] for values in biases]))
     if fp8 := [part for part in parts if isinstance(part, Fp8Weight)]:
-        slopes = [256 * part.row_scales() for part in fp8]  # As `panels._decode` reads the codes.
+        slopes = [E4M3_UNIT * part.row_scales() for part in fp8]
         scales = _to_panels([torch.stack([each, 0 * each], 2).flatten(1) for each in slopes])
         slabs = place(_to_panels([part.codes for part in fp8]))
         return Panels(E4M3, *slabs, keep(scales), scales[0].nbytes, FP8_BLOCK // STRIP, 0, bias)

@@ -36,6 +36,8 @@ class CudaAttention(Part):
                 Setting("--device", "cpu"),
                 ".",
             )
+        if spec.fp8:
+            raise StartupError("The GPU kernels do not read an FP8 KV cache.")
         self._specs.add(spec)
         return caches.attach(spec, pages.view(self._gpu.dtype))
 

@@ -67,7 +67,6 @@ class FlashInferAttention(CudaAttention):
         _require(head_dim in _TILE_ROWS, "a head size of 64, 128 or 256")
         _require(not spec.window, "a model without a sliding window")
         _require(not spec.sinks, "a model without attention sinks")
-        _require(not spec.fp8, "a 16-bit KV cache")
         if head_dim not in self._kernels:
             self._kernels[head_dim] = _build(self._gpu.dtype, head_dim)
         return super().attach(spec, pages, scales)

@@ -46,6 +46,15 @@ def _attention_backend(text: str) -> str:
     return one_of("auto", "triton", "flashinfer", aliases={"triton_attn": "triton"})(text)
 
 
+def _kv_cache_dtype(text: str) -> str:
+    name = text.lower()
+    if _DTYPE_ALIASES.get(name, name) in ("bfloat16", "float16"):
+        raise NoEffect("the KV cache has the model's dtype, unless fp8 is chosen.")
+    if name not in ("auto", "fp8", "fp8_e4m3"):
+        raise ArgumentTypeError(f"{text:.80} is not supported: use auto, or fp8, which is E4M3")
+    return name.removesuffix("_e4m3")
+
+
 def _load_format(text: str) -> str:
     if text.lower() == "mistral":
         raise ArgumentTypeError(
@@ -94,6 +103,12 @@ MODEL_FLAGS = (
         "bfloat16, float16 or float32; auto follows the checkpoint.",
         one_of("auto", "bfloat16", "float16", "float32", aliases=_DTYPE_ALIASES),
         _DEFAULTS.dtype,
+    ),
+    Flag(
+        "--kv-cache-dtype",
+        "fp8 holds keys and values in one byte, under its own fingerprint; auto is the model's.",
+        _kv_cache_dtype,
+        _DEFAULTS.kv_cache_dtype,
     ),
     Flag("--quantization -q", "Detected from the checkpoint. If given, it must agree."),
     Flag(

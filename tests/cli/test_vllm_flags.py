@@ -17,8 +17,11 @@ HONOURED = """
 --hf-overrides '{"a": 1}' | --override-generation-config '{"top_k": 1}'
 --default-chat-template-kwargs '{"a": 1}' | --default-chat-template-kwargs.thinking true
 --default-chat-template-kwargs.reasoning_effort low | --runner pooling
+--kv-cache-dtype fp8 | --kv-cache-dtype fp8_e4m3
 """
-ALREADY_THE_DEFAULT = "--enable-prefix-caching | --max-model-len auto | --generation-config auto"
+ALREADY_THE_DEFAULT = """
+--enable-prefix-caching | --max-model-len auto | --generation-config auto | --kv-cache-dtype auto
+"""
 NO_EFFECT = """
 --additional-config {} | --all2all-backend x | --allowed-local-media-path /data
 --attention-backend ROCM_AITER_FA | --attention-backend FLASHMLA | --attention-config {}
@@ -33,7 +36,7 @@ NO_EFFECT = """
 --enable-chunked-prefill | --enable-expert-parallel | --enable-flashinfer-autotune
 --enable-sleep-mode
 --enable-mamba-cache-stochastic-rounding | --guided-decoding-backend x
---kernel-config.enable_flashinfer_autotune False | --kv-cache-dtype auto | --kv-cache-dtype bfloat16
+--kernel-config.enable_flashinfer_autotune False | --kv-cache-dtype bfloat16
 --language-model-only | --limit-mm-per-prompt '{"image": 1}' | --limit-mm-per-prompt.image 1
 --limit-mm-per-prompt.video 0 | --linear-backend x | --mamba-backend x | --mamba-cache-mode x
 --mamba-cache-philox-rounds 3 | --mamba-ssm-cache-dtype float32 | --mamba-ssu-algorithm x
@@ -63,7 +66,7 @@ REFUSED = {
         --data-parallel-start-rank 2 | --kv-transfer-config {}""",
     "--tp-size": """
         --cpu-offload-gb 9 | --decode-context-parallel-size 2 | -dcp 2 | --headless | --nnodes 2
-        --node-rank 1 | --pipeline-parallel-size 2 | --kv-cache-dtype fp8""",
+        --node-rank 1 | --pipeline-parallel-size 2""",
     "transformers'": "--config-format mistral | --load-format mistral | --tokenizer-mode mistral",
     "n-gram": """
         --speculative-config '{"method": "mtp"}' | --speculative-config '{"model": "org/draft"}'

@@ -23,8 +23,19 @@ CASES = {
     "gated-wide-partly-rotated": (AttentionShape(2, 1, 256), 0, True, 192),
     "sinks": (AttentionShape(6, 2, 64), 600, False, 0, "sinks"),
     "widest-with-value-norm": (AttentionShape(2, 1, 512), 0, True, 0, "value_norm"),
+    "fp8": (AttentionShape(8, 2, 128), 0, False, 0, "fp8"),
+    "fp8-odd-size-windowed": (AttentionShape(5, 1, 80), 600, False, 0, "fp8"),
+    "fp8-gated-wide": (AttentionShape(2, 1, 256), 0, False, 192, "fp8"),
 }
-ONLY_IN_BFLOAT16 = ("sinks", "widest-with-value-norm")
+FP8_SCALES = (0.011, 0.003)  # The second clamps a third of the values.
+ONLY_IN_BFLOAT16 = ("sinks", "widest-with-value-norm", "fp8-odd-size-windowed", "fp8-gated-wide")
+
+
+def through_fp8(values, scale):
+    """What an FP8 cache gives back, by torch's own rounding."""
+    scale = torch.tensor(scale, device=values.device)
+    codes = (values.float() / scale).nan_to_num(0).clamp(-448, 448).to(torch.float8_e4m3fn)
+    return codes.double() * scale.double()
 
 
 class Sequences:
@@ -38,6 +49,9 @@ class Sequences:
         self.qkv = [inputs.values(length, heads, size) for length in LENGTHS]
         angles = inputs.values(max(LENGTHS), (size - unrotated) // 2, scale=2, dtype=torch.float64)
         self.rotary = torch.cat([angles.cos(), angles.sin()], dim=1).float()
+        if flag == "fp8":  # Quarter turns are exact, so the reference rounds the same keys.
+            quarters = angles.round() * torch.pi / 2
+            self.rotary = torch.cat([quarters.cos(), quarters.sin()], dim=1).round().float()
         self.norms = (
             [gains(kernels, inputs.values(size), 1e-6, self.gated) for _ in "qk"]
             if has_norms
@@ -56,7 +70,7 @@ class Sequences:
         spec = AttentionSpec(
             self.shape, self.scale, self.window, norm, self.unrotated, self.gated, **self.flags
         )
-        cache = kv_cache(self.kernels, spec, pages)
+        cache = kv_cache(self.kernels, spec, pages, FP8_SCALES)
         table = Inputs(self.kernels, seed).permutation(pages).view(len(LENGTHS), -1)
         if stale is not None:
             junk = [torch.full_like(self.qkv[0], stale)] * len(LENGTHS)
@@ -98,6 +112,8 @@ class Sequences:
             )
         if "value_norm" in self.flags:
             values = torch.nn.functional.rms_norm(values, [shape.head_dim], None, 1e-6)
+        if "fp8" in self.flags:
+            turned[1], values = map(through_fp8, (turned[1], values), FP8_SCALES)
         positions = torch.arange(length, device=values.device)
         distance = positions[:, None] - positions
         queries, keys, values = (
@@ -195,3 +211,29 @@ def test_queries_alone_get_the_bits_of_those_beside_their_keys(kernels):
     queries = qkv[rows, : shape.query_heads].flatten(1).clone()
     queries = attention.rotate(queries, sequences.rotary, cache, plan, norms[0])
     assert_same_bits(attention.attend(queries, cache, plan), expected[rows])
+
+
+def values_read_back(kernels, values, cache):
+    """Each row of `values` as a sequence of one token, whose attention is its value."""
+    attention, spec, rows = kernels.attention, cache.spec, len(values)
+    table = Inputs(kernels).permutation(rows)[:, None]
+    plan = attention.plan(token_layout(table, [(slot, 0) for slot in range(rows)]), spec)
+    qkv = torch.cat([torch.zeros_like(values)] * 2 + [values], 1)
+    rotary = torch.ones(1, spec.rotary_dim, device=kernels.device)
+    return attention.attend(attention.rotate_and_store(qkv, rotary, cache, plan), cache, plan)
+
+
+def test_an_fp8_cache_rounds_to_nearest_even_and_saturates(kernels):
+    """Every bfloat16 there is, with infinities and NaNs, under scales that change in place."""
+    patterns = torch.arange(-(2**15), 2**15, device=kernels.device).short().view(torch.bfloat16)
+    values = patterns.to(kernels.dtype).view(-1, 256)
+    scales = torch.ones(2, device=kernels.device)
+    spec = AttentionSpec(AttentionShape(2, 2, 128), 1.0, fp8=True)
+    cache = kv_cache(kernels, spec, len(values), scales)
+    for scale in (1.0, 2.0**-3, 32.0):
+        scales[1] = scale
+        expected = through_fp8(values, scale).to(kernels.dtype)
+        assert len(expected.unique()) == 253
+        assert values_read_back(kernels, values, cache).equal(expected)
+    scales[1] = 0.37
+    assert_close(values_read_back(kernels, values, cache), through_fp8(values, 0.37))

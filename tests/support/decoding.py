@@ -29,8 +29,8 @@ def make_kernels(device, dtype):
     return gpu.kernels(dtype)
 
 
-def load(folder, dtype="auto", device="cpu", group=None, dummy=False):
-    spec = read_model_spec(folder, dtype)
+def load(folder, dtype="auto", device="cpu", group=None, dummy=False, kv_cache_dtype="auto"):
+    spec = read_model_spec(folder, dtype, kv_cache_dtype=kv_cache_dtype)
     kernels = make_kernels(device, spec.dtype)
     return load_decoder(
         spec,
@@ -55,7 +55,8 @@ class Conversation:
         self.decoder = decoder
         blocks = layout.blocks_for(512)
         self.block_table = self._indices([list(range(blocks))])
-        self.cache = Cache(layout, blocks, decoder.kernels, self.block_table).layers
+        scales = decoder.cache_scales
+        self.cache = Cache(layout, blocks, decoder.kernels, self.block_table, scales).layers
         self.length = 0
 
     def feed(self, tokens, rows=None):

@@ -14,7 +14,7 @@ from replique.inference.models.formats.gptq import Gptq
 from replique.inference.models.formats.mxfp4 import Mxfp4
 from replique.runtime.hub import read_json
 
-_PARSERS: dict[str, Callable[[dict[str, Any], TensorNames], WeightFormat]] = {
+_PARSERS: dict[str, Callable[[dict[str, Any], TensorNames], WeightFormat | None]] = {
     "gptq": Gptq.parse,
     "awq": Awq.parse,
     "mxfp4": Mxfp4.parse,
@@ -68,7 +68,7 @@ def read_quantization(
     )
 
 
-def _parse(settings: dict[str, Any], names: TensorNames) -> WeightFormat:
+def _parse(settings: dict[str, Any], names: TensorNames) -> WeightFormat | None:
     guess = next((method for key, method in _TELLING_KEYS.items() if key in settings), "unnamed")
     method = str(setting(settings, "quant_method", "method", default=guess)).lower()
     if method not in _PARSERS:

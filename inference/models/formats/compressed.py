@@ -42,9 +42,11 @@ _METHOD = "compressed-tensors"
 _FORMATS = ("pack-quantized", "int-quantized", "float-quantized", "naive-quantized")
 
 
-def parse_compressed(settings: dict[str, Any], names: TensorNames) -> WeightFormat:
+def parse_compressed(settings: dict[str, Any], names: TensorNames) -> WeightFormat | None:
     groups = list((settings.get("config_groups") or {}).values())
     _check_storage(settings, groups)
+    if not groups:  # Only the KV cache was calibrated.
+        return None
     kinds = {str(group["weights"].get("type", "int")).lower() for group in groups}
     if len(kinds) > 1:
         _refuse(f"with both {' and '.join(sorted(kinds))} weights")
@@ -58,8 +60,6 @@ def parse_compressed(settings: dict[str, Any], names: TensorNames) -> WeightForm
     for key in unused:
         if any(group.get(key) for group in groups):
             logger.warning("The checkpoint's %s are not quantised here; its weights are.", key)
-    if settings.get("kv_cache_scheme"):
-        logger.warning("The checkpoint's KV cache scales are unused: the cache is not quantised.")
     return found
 
 
@@ -187,7 +187,8 @@ def _check_storage(settings: dict[str, Any], groups: list[Any]) -> None:
     for key in ("transform_config", "moe_sparsity_config"):
         if settings.get(key):
             _refuse(f"with a {key}")
-    if not groups or not all(isinstance(group, dict) and group.get("weights") for group in groups):
+    has_weights = all(isinstance(group, dict) and group.get("weights") for group in groups)
+    if not (groups or settings.get("kv_cache_scheme")) or not has_weights:
         _refuse("without a scheme for weights in each of its config_groups")
     for group in groups:
         if (layout := group.get("format") or settings.get("format")) not in (None, *_FORMATS):

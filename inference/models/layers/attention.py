@@ -9,6 +9,7 @@ from torch import Tensor
 from replique.inference.models.layers.layer import ForwardPass, Layer, Weights, output_norm_weights
 from replique.inference.models.rotary import Rotary
 from replique.inference.models.weights import (
+    CacheScales,
     Declared,
     Linear,
     Norm,
@@ -55,6 +56,7 @@ class Attention(Layer):
     """Whether later layers read its keys and values."""
     source: str = ""
     """The block whose keys and values it reads, if it has none of its own."""
+    fp8_cache: bool = False
 
     def weights(self) -> dict[str, Declared]:
         name, hidden = f"{self.name}.self_attn", self.norm.width
@@ -84,6 +86,8 @@ class Attention(Layer):
             )
         if self.head_norm and not self.source:
             weights["key_norm"] = Norm(f"{name}.k_norm", self.head_norm)
+        if self.fp8_cache and not self.source:
+            weights["cache_scales"] = CacheScales(name)
         if self.sinks:
             heads, random = Split(self.query_heads), Random(1, mean=_RANDOM_SCORE_DEVIATION)
             weights["sinks"] = Parameter(f"{name}.sinks", (heads.size,), (heads,), random)
@@ -107,6 +111,7 @@ class Attention(Layer):
             self.sinks,
             self.value_norm,
             self.shared,
+            self.fp8_cache,
         )
 
     def forward(self, hidden: Tensor, weights: Weights, cache: Any, step: ForwardPass) -> Tensor:

@@ -60,7 +60,7 @@ HARMLESS_FLAGS = (
     *harmless(
         "--disable-hybrid-kv-cache-manager --enable-extensible-kv-cache --use-v2-block-manager "
         "--prefix-caching-hash-algo= --prefix-cache-retention-interval= --mamba-cache-mode= "
-        "--enable-mamba-shared-prefix-checkpoint --kv-cache-dtype-skip-layers=* "
+        "--enable-mamba-shared-prefix-checkpoint "
         "--kv-sharing-fast-prefill --swa-bounded-replay --enable-cumem-allocator",
         "there is one cache manager, and it changes no bits.",
     ),

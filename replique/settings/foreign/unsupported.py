@@ -50,11 +50,11 @@ UNSUPPORTED_FLAGS = (
     *unsupported("--enable-prompt-embeds --enable-mm-embeds", "send text or token ids."),
     # Memory and devices.
     *unsupported(
-        "--kv-cache-dtype=auto,bfloat16,bf16,float16 --calculate-kv-scales",
-        "the KV cache has the model's dtype; drop it, and raise ",
-        Setting("--tp-size"),
-        " if you need the room.",
+        "--calculate-kv-scales",
+        "scales taken from a batch would make one reply depend on others; drop it, and the "
+        "checkpoint's scales are used, or else 1.",
     ),
+    *unsupported("--kv-cache-dtype-skip-layers=*", "every layer's cache has one dtype; drop it."),
     *unsupported(
         "--kv-cache-memory-bytes|--kv-cache-memory= --num-gpu-blocks-override=",
         "give the size in tokens, as ",
