@@ -34,6 +34,26 @@ def pytest_runtest_setup(item):
             pytest.skip("needs a CUDA device")
 
 
+@pytest.fixture(autouse=True)
+def gpu_memory(request, tmp_path_factory):
+    """Tests that run side by side wait until the GPU has room for them."""
+    marker = request.node.get_closest_marker("gpu")
+    workers = getattr(request.config, "workerinput", {}).get("workercount")
+    if not (marker and workers):
+        yield
+        return
+    ledger = tmp_path_factory.getbasetemp().parent / "gpu-memory"
+    with gpu.reserved(ledger, marker.kwargs.get("gib", 2), workers):
+        yield
+
+
+@pytest.fixture
+def no_kernel_complaints(caplog):
+    """Neither a tile that failed the self-test, nor a kernel compiled while serving."""
+    yield
+    assert [each.message for each in caplog.get_records("call") if "kernels" in each.name] == []
+
+
 @pytest.fixture(scope="session")
 def mesh():
     """`replique serve` on SmolLM2."""

@@ -15,20 +15,12 @@ import pytest
 
 from benchmarks.shapes import write_shape
 from replique import Engine
-from tests.support import gpu
+from tests.support import gpu, models
 from tests.support.checkpoints import ARCHITECTURES, write_checkpoint, write_tokenizer
 from tests.support.mesh import REPO
 from tests.support.pooling import write_classifier, write_embedder
 from tests.support.quantized import write_quantized_checkpoint as quantized
-from tests.support.saved import (
-    GEMMA3,
-    GEMMA4_EXPERTS,
-    GPT_OSS,
-    QWEN3_5,
-    QWEN3_5_EXPERTS,
-    SIZES,
-    SMALL_GEMMA4,
-)
+from tests.support.saved import QWEN3_5, QWEN3_5_EXPERTS, SIZES
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512}
 MODELS = {
@@ -74,10 +66,6 @@ SMALL_SHAPES = {
     "qwen3.5-experts-fp8": partial(
         write_shape, "qwen3.5-35b-a3b", fp8=True, **QWEN3_5, **QWEN3_5_EXPERTS
     ),
-    "gemma-3": partial(write_shape, "gemma-3-27b", **GEMMA3),
-    "gemma-4-small": partial(write_shape, "gemma-4-e2b", **SMALL_GEMMA4),
-    "gemma-4-experts": partial(write_shape, "gemma-4-26b-a4b", **GEMMA4_EXPERTS),
-    "gpt-oss": partial(write_shape, "gpt-oss-20b", **GPT_OSS),
 }
 POOLING_MODELS = {
     "classifier": write_classifier,
@@ -201,17 +189,30 @@ def test_bits_at_small_shapes_are_the_recorded_ones(tmp_path, check, name):
     check(f"{name}, random weights", tmp_path, "cpu", load_format="dummy")
 
 
+@pytest.mark.parametrize("name", models.MODELS)
+def test_bits_of_each_format_and_cache_are_the_recorded_ones(tmp_path, check, name):
+    model = models.MODELS[name]
+    check(f"{name}, random weights", model.write_tiny(tmp_path), "cpu", **model.settings)
+
+
 @pytest.mark.parametrize("name", POOLING_MODELS)
 def test_pooled_bits_are_the_recorded_ones(tmp_path, check, name):
     steps = {"step_tag_id": 276} if name == "process-reward" else None  # The token " r".
     check(name, POOLING_MODELS[name](tmp_path), "cpu", pooler_config=steps)
 
 
-@pytest.mark.gpu
+@pytest.mark.gpu(gib=9)
 @pytest.mark.parametrize("name", REAL_SHAPES)
 def test_bits_at_real_shapes_are_the_recorded_ones(tmp_path, check, name):
     write_tokenizer(REAL_SHAPES[name](tmp_path))
     check(f"{name}, random weights", tmp_path, "cuda", load_format="dummy")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", models.on_a_gpu())
+def test_bits_of_real_layers_are_the_recorded_ones(tmp_path, check, name):
+    model = models.MODELS[name]
+    check(f"{name}, random weights", model.write_layers(tmp_path), "cuda", **model.settings)
 
 
 def test_cpu_digests_are_of_the_pinned_libraries():

@@ -8,7 +8,7 @@ from replique.inference.config import WorkerConfig
 from tests.support import gpu
 from tests.support.checkpoints import write_checkpoint, write_tokenizer
 from tests.support.fp8 import quantize_checkpoint
-from tests.support.invariance import check_invariance
+from tests.support.invariance import check_invariance, cramped_cache
 from tests.support.quantized import write_quantized_checkpoint
 from tests.support.saved import save_qwen3_5
 
@@ -110,20 +110,13 @@ def test_gpu_bits_do_not_depend_on_tensor_parallel_size(tmp_path, kind):
     check_invariance(config, sizes, 5, 4, 150, 8)
 
 
-@pytest.fixture
-def no_kernel_complaints(caplog):
-    """Neither a tile that failed the self-test, nor a kernel compiled while serving."""
-    yield
-    assert [each.message for each in caplog.get_records("call") if "kernels" in each.name] == []
-
-
 def check_on_gpu(config, longest_prompt):
     """Graphs, overlap and speculation are off in the reference and on in both variations."""
     cramped = {"max_num_batched_tokens": 333, "kv_cache_tokens": config.max_model_len}
     return check_invariance(config, [{}, cramped], 6, 8, longest_prompt, 136)
 
 
-@pytest.mark.gpu
+@pytest.mark.gpu(gib=20)
 @pytest.mark.usefixtures("no_kernel_complaints")
 @pytest.mark.parametrize("backend", ["triton", pytest.param("flashinfer", marks=pytest.mark.slow)])
 def test_gpu_bits_do_not_depend_on_conditions_at_llama_8b_shape(tmp_path, backend):
@@ -134,7 +127,7 @@ def test_gpu_bits_do_not_depend_on_conditions_at_llama_8b_shape(tmp_path, backen
     assert all(exercised[name] for name in DISTURBANCES), exercised
 
 
-@pytest.mark.gpu
+@pytest.mark.gpu(gib=10)
 @pytest.mark.usefixtures("no_kernel_complaints")
 @pytest.mark.parametrize(
     ("shape", "fp8"), [("qwen3.5-9b", False), ("qwen3.5-35b-a3b", True), ("llama-3.1-8b", True)]
@@ -148,6 +141,23 @@ def test_gpu_bits_do_not_depend_on_conditions_at_qwen3_5_and_fp8_layer_shapes(tm
     assert all(exercised[name] for name in (*DISTURBANCES, "late_masks")), exercised
 
 
+@pytest.mark.slow
+@pytest.mark.usefixtures("no_kernel_complaints")
+@pytest.mark.parametrize(
+    ("shape", "fp8"),
+    [
+        pytest.param("qwen3.5-35b-a3b", True, marks=pytest.mark.gpu(gib=38)),
+        pytest.param("qwen3.5-9b", False, marks=pytest.mark.gpu(gib=21)),
+    ],
+)
+def test_gpu_bits_of_a_whole_qwen3_5_do_not_depend_on_conditions(tmp_path, shape, fp8):
+    write_tokenizer(write_shape(shape, tmp_path, fp8=fp8))
+    config = on_gpu(tmp_path, 1408, load_format="dummy", max_num_batched_tokens=2048)
+    cramped = {"max_num_batched_tokens": 333, "kv_cache_tokens": cramped_cache(config)}
+    exercised = check_invariance(config, [cramped], 6, 6, 1200, 136)
+    assert all(exercised[name] for name in (*DISTURBANCES, "late_masks")), exercised
+
+
 @pytest.mark.gpu
 @pytest.mark.usefixtures("no_kernel_complaints")
 def test_gpu_bits_do_not_depend_on_conditions_with_grammars(tmp_path):
@@ -155,7 +165,7 @@ def test_gpu_bits_do_not_depend_on_conditions_with_grammars(tmp_path):
     assert all(exercised[name] for name in (*DISTURBANCES, "late_masks")), exercised
 
 
-@pytest.mark.gpu
+@pytest.mark.gpu(gib=12)
 @pytest.mark.usefixtures("no_kernel_complaints")
 @pytest.mark.slow
 def test_gpu_bits_do_not_depend_on_conditions_at_mixtral_layer_shape(tmp_path):
@@ -164,7 +174,7 @@ def test_gpu_bits_do_not_depend_on_conditions_at_mixtral_layer_shape(tmp_path):
     assert all(exercised[name] for name in DISTURBANCES), exercised
 
 
-@pytest.mark.gpu
+@pytest.mark.gpu(gib=22)
 @pytest.mark.usefixtures("no_kernel_complaints")
 @pytest.mark.slow
 def test_gpu_bits_do_not_depend_on_conditions_for_qwen_14b_int4_within_24_gb(tmp_path):

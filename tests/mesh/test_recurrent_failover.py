@@ -12,6 +12,7 @@ from tests.support.fp8 import quantize_checkpoint
 from tests.support.saved import save_qwen3_5
 
 OUTPUT_TOKENS = "replique_worker_output_tokens_total"
+SLOW = pytest.mark.slow
 
 
 def streamed(gateway, tokens, after_some=lambda: None):
@@ -46,15 +47,24 @@ def test_a_worker_killed_in_mid_stream_changes_no_bit(tmp_path):
     check_failover(quantize_checkpoint(floats, tmp_path / "fp8"), 800, *mesh.LIGHT)
 
 
-@pytest.mark.slow
+@SLOW
 def test_windows_are_rebuilt_in_a_cache_shorter_than_the_reply(tmp_path):
     folder = write_checkpoint(tmp_path, "mistral", sliding_window=41)
     check_failover(folder, 800, "--device", "cpu", "--kv-cache-tokens", 384, "--threads", 1)
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize(("shape", "fp8"), [("qwen3.5-9b", False), ("qwen3.5-35b-a3b", True)])
-def test_a_gpu_worker_killed_in_mid_stream_changes_no_bit(tmp_path, shape, fp8):
-    write_tokenizer(write_shape(shape, tmp_path, layers=4, fp8=fp8))
+@pytest.mark.parametrize(
+    ("shape", "fp8", "layers"),
+    [
+        pytest.param("qwen3.5-9b", False, 4, marks=pytest.mark.gpu(gib=10)),
+        pytest.param("qwen3.5-35b-a3b", True, 4, marks=pytest.mark.gpu(gib=10)),
+        pytest.param("qwen3.5-35b-a3b", True, None, marks=[pytest.mark.gpu(gib=38), SLOW]),
+        pytest.param("qwen3.5-9b", False, None, marks=[pytest.mark.gpu(gib=21), SLOW]),
+    ],
+)
+def test_a_gpu_worker_killed_in_mid_stream_changes_no_bit(tmp_path, shape, fp8, layers):
+    write_tokenizer(write_shape(shape, tmp_path, layers=layers, fp8=fp8))
     sizes = ("--max-model-len", 2048, "--kv-cache-tokens", 16384, "--max-num-seqs", 4)
-    check_failover(tmp_path, 1500, "--load-format", "dummy", *sizes, *gpu.flags())
+    flags = ("--load-format", "dummy", "--max-num-batched-tokens", 2048, *sizes, *gpu.flags())
+    # The reply must outlast the kill, and a few layers are quick.
+    check_failover(tmp_path, 1500 if layers else 300, *flags)

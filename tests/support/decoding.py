@@ -61,6 +61,9 @@ class Conversation:
 
     def feed(self, tokens, rows=None):
         """The logits after each of `tokens`, or after those at `rows`."""
+        return self.decoder.logits(self.hidden(tokens, rows)).cpu()
+
+    def hidden(self, tokens, rows=None):
         count, start = len(tokens), self.length
         self.length += count
         layout = TokenLayout(
@@ -74,8 +77,7 @@ class Conversation:
             ),
         )
         kept = rows and self._indices(rows)
-        hidden = self.decoder.forward(self._indices(tokens), layout, self.cache, kept)
-        return self.decoder.logits(hidden).cpu()
+        return self.decoder.forward(self._indices(tokens), layout, self.cache, kept)
 
     def _indices(self, values):
         return torch.tensor(values, dtype=torch.int32, device=self.decoder.kernels.device)

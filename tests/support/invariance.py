@@ -5,13 +5,17 @@ import time
 from collections import Counter
 from dataclasses import asdict, replace
 from functools import partial
+from pathlib import Path
 
 from replique.core.constraints import GrammarSpec, JsonSchema, Regex
 from replique.core.request import GenerationRequest, SamplingParams
 from replique.grammar_service.in_process import InProcessPod
+from replique.inference.execution.cache import BlockLayout
 from replique.inference.masks.local import LocalMasks
 from replique.inference.masks.source import MaskUpdate
+from replique.inference.models.config import served_spec
 from replique.inference.worker import Worker
+from tests.support.decoding import make_kernels
 from tests.support.worker import Caller, generate
 
 GRAMMARS = [
@@ -148,6 +152,17 @@ def check_prefill_equals_decode(worker, requests, replies):
     ]
     for scored, reply in zip(generate(worker, scorings), replies, strict=True):
         assert scored.prompt_logprobs == reply.logprobs
+
+
+def cramped_cache(config):
+    """A `kv_cache_tokens` in which requests start side by side and then outgrow the pool.
+
+    It is one context, or for a recurrent model six states with two pages for each.
+    """
+    spec = served_spec(config, Path(config.model))
+    layout = BlockLayout.of(spec.cache_specs(1), make_kernels(config.device, spec.dtype))
+    pages = 5 * layout.state_blocks // layout.tables + 6 * 2
+    return max(config.max_model_len, pages * layout.page_size)
 
 
 def check_invariance(base, variations, seed, count=8, longest_prompt=150, longest_output=24):

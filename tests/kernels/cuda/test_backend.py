@@ -1,5 +1,4 @@
 import dataclasses
-import itertools
 
 import pytest
 import torch
@@ -8,9 +7,6 @@ from replique.errors import StartupError
 from replique.inference.execution.device import shared_empty
 from replique.kernels.attention import AttentionShape, AttentionSpec
 from replique.kernels.experts import Routing
-from replique.kernels.linear import Activation
-from replique.kernels.norm import NormSpec
-from replique.kernels.recurrent import DeltaNetSpec
 from tests.support import gpu
 from tests.support.kernels import (
     Inputs,
@@ -18,7 +14,6 @@ from tests.support.kernels import (
     kv_cache,
     pack,
     pack_gated,
-    product,
     sample,
     sampling_rows,
     token_layout,
@@ -27,123 +22,15 @@ from tests.support.kernels import (
 pytest.importorskip("triton")
 
 from replique.kernels.cuda import selftest, tiles
-from replique.kernels.cuda.backend import CudaKernels
-from replique.kernels.cuda.launch import Chip
+from tests.support.chips import without_a_gpu
 
-SHARED_MEMORY = {
-    80: 163 << 10,
-    86: 99 << 10,
-    89: 99 << 10,
-    90: 227 << 10,
-    100: 227 << 10,
-    120: 99 << 10,
-}
-TENSOR_MEMORY_COLUMNS = 512
 SHAPE = AttentionShape(8, 2, 128)
 SPEC = AttentionSpec(SHAPE, 0.1)
-
-
-def without_a_gpu(capability, dtype=torch.bfloat16):
-    return CudaKernels(torch.device("cpu"), dtype, chip=Chip("GPU", capability, 100))
 
 
 def gated(kernels, bits=None):
     weight = Inputs(kernels).weight(256, 512, bits, 128)
     return pack_gated(kernels, weight, weight)
-
-
-def assert_fits(kernels):
-    binaries = kernels.gpu.launch.compiled.values()
-    assert {"_attend", "pointer_matmul"} <= {binary.name for binary in binaries}
-    limit = SHARED_MEMORY[kernels.gpu.launch.chip.capability]
-    assert [binary.name for binary in binaries if binary.metadata.shared > limit] == []
-    assert max(binary.metadata.tmem_size for binary in binaries) <= TENSOR_MEMORY_COLUMNS
-
-
-@pytest.mark.parametrize("capability", [80, 86, 89])
-def test_the_path_without_tma_compiles_within_shared_memory(capability):
-    kernels = without_a_gpu(capability)
-    kv_cache(kernels, SPEC, 1)
-    _alive = gated(kernels), gated(kernels, bits=4)
-    kernels.compile(8192)
-    assert_fits(kernels)
-
-
-@pytest.mark.parametrize("outputs", [512, 8])
-def test_the_largest_hopper_tile_fits_with_every_ending(outputs):
-    kernels = without_a_gpu(90)
-    inputs = Inputs(kernels)
-    x, weight = inputs.values(1024, 512), inputs.weight(outputs, 512)
-    with kernels.gpu.launch.rehearsal():
-        product(kernels, x, weight, residual=inputs.values(1024, outputs))
-        product(kernels, x, weight, float32=True)
-    sizes = [binary.metadata.shared for binary in kernels.gpu.launch.compiled.values()]
-    assert len(sizes) == 2
-    assert max(sizes) <= SHARED_MEMORY[90]
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("capability", "dtype"),
-    [
-        *((capability, "bfloat16") for capability in SHARED_MEMORY),
-        *itertools.product((86, 90), ("float16", "float32")),
-    ],
-)
-def test_every_format_compiles_within_shared_memory(capability, dtype):
-    kernels = without_a_gpu(capability, getattr(torch, dtype))
-    kv_cache(kernels, SPEC, 1)
-    weights = [Inputs(kernels).weight(16384, 256, bits, 32, bias=True) for bits in (None, 4, 8)]
-    packed = [pack(kernels, weight, float32=True) for weight in weights]
-    _alive = [kernels.experts.pack([each, each], Routing(2, 1, True)) for each in packed]
-    _alive += [pack(kernels, each, residual=added) for each in weights for added in (False, True)]
-    kernels.compile(8192)
-    assert_fits(kernels)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("capability", SHARED_MEMORY)
-def test_delta_net_wide_heads_and_fp8_compile_within_shared_memory(capability):
-    kernels = without_a_gpu(capability)
-    wide = AttentionSpec(AttentionShape(16, 4, 256), 0.1, 0, NormSpec(256, 1e-6, True), 192, True)
-    kv_cache(kernels, wide, 1)
-    kernels.recurrent.attach(DeltaNetSpec(16, 32, 128, 128, 4, 1e-6), None)
-    inputs = Inputs(kernels)
-    weights = [inputs.fp8_weight(256, 512, *kind) for kind in ((128, True), (1, True), (1, False))]
-    alive = [pack_gated(kernels, each, each) for each in weights]
-    alive += [kernels.experts.pack([alive[0]] * 2, Routing(2, 1, True))]
-    gains(kernels, inputs.values(512), 1e-6)
-    kernels.compile(8192)
-    assert_fits(kernels)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("capability", SHARED_MEMORY)
-def test_what_gemma_and_gpt_oss_need_compiles_within_shared_memory(capability):
-    kernels, gelu = without_a_gpu(capability), Activation("gelu")
-    inputs, shape = Inputs(kernels), AttentionShape(16, 2, 512)
-    kv_cache(
-        kernels, AttentionSpec(shape, 1, 0, NormSpec(512, 1e-6), value_norm=True, shared=True), 1
-    )
-    kv_cache(kernels, AttentionSpec(AttentionShape(64, 8, 64), 0.125, 128, sinks=True), 1)
-    kernels.norm.pack(NormSpec(5376, 1e-6, residual=True, scaled=True), inputs.values(5376))
-    # 2,880 inputs, as in gpt-oss, end inside a step of most tiles.
-    dense, mxfp4 = inputs.weight(512, 2880), inputs.mxfp4_weight(64, 2880, bias=True)
-    experts = [
-        pack(kernels, mxfp4, mxfp4, activation=Activation("clamped", 7.0)),
-        pack(kernels, mxfp4, float32=True),
-    ]
-    alive = [
-        kernels.experts.pack([experts.pop()] * 2, Routing(2, 1, True, scaled=True)) for _ in "ud"
-    ]
-    alive += [
-        pack(kernels, dense, dense, activation=gelu),
-        pack(kernels, dense, residual=True, gating=gelu),
-        pack(kernels, dense, soft_cap=30.0, float32=True),
-        pack(kernels, *[inputs.fp8_weight(256, 512, 128)] * 2, activation=gelu),
-    ]
-    kernels.compile(8192)
-    assert_fits(kernels)
 
 
 def test_heads_too_wide_for_shared_memory_are_refused():

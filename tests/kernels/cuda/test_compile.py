@@ -1,0 +1,144 @@
+"""Every kernel compiles for every chip, within its shared memory. None of this needs a GPU."""
+
+from importlib import import_module
+from pathlib import Path
+
+import pytest
+import torch
+
+from replique.kernels.attention import AttentionShape, AttentionSpec
+from replique.kernels.experts import Routing
+from replique.kernels.linear import Activation
+from replique.kernels.norm import NormSpec
+from replique.kernels.recurrent import DeltaNetSpec
+from tests.support.kernels import Inputs, gains, kv_cache, pack, pack_gated, product
+
+triton = pytest.importorskip("triton")
+
+from replique.kernels import cuda  # noqa: E402
+from tests.support.chips import skip_compiling, without_a_gpu  # noqa: E402
+
+SHARED_KIB = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
+TENSOR_MEMORY_COLUMNS = 512
+LLAMA_HEADS = AttentionSpec(AttentionShape(8, 2, 128), 0.1)
+GELU = Activation("gelu")
+
+
+def experts(kernels, weight, scaled=False):
+    return kernels.experts.pack([weight] * 2, Routing(2, 1, True, scaled=scaled))
+
+
+# Each of these gives the kernels a part of some model, and returns the weights to keep alive.
+
+
+def plain_layers(kernels, inputs):
+    kv_cache(kernels, LLAMA_HEADS, 1)
+    weights = [inputs.weight(256, 512, bits, 128) for bits in (None, 4)]
+    return [pack_gated(kernels, each, each) for each in weights]
+
+
+def integer_formats(kernels, inputs):
+    weights = [inputs.weight(8576, 256, bits, 32, bias=True) for bits in (None, 4, 8)]
+    heads = [pack(kernels, each, float32=True) for each in weights]
+    added = [pack(kernels, each, residual=added) for each in weights for added in (False, True)]
+    reordered = pack(kernels, inputs.weight(256, 512, 4, 128, order=inputs.permutation(512)))
+    return heads, added, reordered, [experts(kernels, each) for each in heads]
+
+
+def fp8_weights(kernels, inputs):
+    gains(kernels, inputs.values(512), 1e-6)
+    weights = [inputs.fp8_weight(256, 512, *kind) for kind in ((128, True), (1, True), (1, False))]
+    gated = [pack_gated(kernels, each, each) for each in weights]
+    wide = pack(kernels, inputs.fp8_weight(8576, 256, 128), residual=True)
+    gelu = pack(kernels, weights[0], weights[0], activation=GELU)
+    return gated, wide, gelu, experts(kernels, gated[0])
+
+
+def qwen3_5(kernels, inputs):
+    wide = AttentionSpec(AttentionShape(16, 4, 256), 0.1, 0, NormSpec(256, 1e-6, True), 192, True)
+    kv_cache(kernels, wide, 1)
+    kernels.recurrent.attach(DeltaNetSpec(16, 32, 128, 128, 4, 1e-6), None)
+
+
+def gemma(kernels, inputs):
+    shape, norm = AttentionShape(16, 2, 512), NormSpec(512, 1e-6)
+    kv_cache(kernels, AttentionSpec(shape, 1, 0, norm, value_norm=True, shared=True), 1)
+    kernels.norm.pack(NormSpec(5376, 1e-6, residual=True, scaled=True), inputs.values(5376))
+    dense = inputs.weight(512, 2880)  # These inputs end inside a step of most tiles.
+    return [
+        pack(kernels, dense, dense, activation=GELU),
+        pack(kernels, dense, residual=True, gating=GELU),
+        pack(kernels, dense, soft_cap=30.0, float32=True),
+    ]
+
+
+def gpt_oss(kernels, inputs):
+    kv_cache(kernels, AttentionSpec(AttentionShape(64, 8, 64), 0.125, 128, sinks=True), 1)
+    mxfp4 = inputs.mxfp4_weight(64, 2880, bias=True)
+    up = pack(kernels, mxfp4, mxfp4, activation=Activation("clamped", 7.0))
+    return [experts(kernels, each, True) for each in (up, pack(kernels, mxfp4, float32=True))]
+
+
+PARTS = (plain_layers, integer_formats, fp8_weights, qwen3_5, gemma, gpt_oss)
+
+
+def compile_for(capability, parts, dtype=torch.bfloat16):
+    """The binaries, by keys that start with the kernel's function."""
+    kernels = without_a_gpu(capability, dtype)
+    _alive = [part(kernels, Inputs(kernels)) for part in parts]
+    kernels.compile(8192)
+    return kernels.gpu.launch.compiled
+
+
+def assert_fits(compiled, capability):
+    binaries, limit = compiled.values(), SHARED_KIB[capability] << 10
+    assert [key for key, each in compiled.items() if each.metadata.shared > limit] == []
+    assert max(each.metadata.tmem_size or 0 for each in binaries) <= TENSOR_MEMORY_COLUMNS
+
+
+def test_the_parts_reach_every_kernel(monkeypatch):
+    """So a new kernel is in a self-test, and is compiled for each chip below."""
+    skip_compiling(monkeypatch)
+    files = Path(cuda.__file__).parent.glob("[a-z]*.py")
+    modules = [import_module(f"{cuda.__name__}.{file.stem}") for file in files]
+    functions = {
+        each.fn
+        for module in modules
+        for each in vars(module).values()
+        if isinstance(each, triton.JITFunction) and "DEPENDENT" in each.arg_names
+    }
+    called = {name for each in functions for name in each.__code__.co_names}
+    kernels = {each for each in functions if each.__name__ not in called}
+    reached = {key[0] for capability in (86, 90) for key in compile_for(capability, PARTS)}
+    assert reached == kernels
+
+
+@pytest.mark.parametrize("capability", [80, 86, 89])
+def test_the_path_without_tma_compiles_within_shared_memory(capability):
+    assert_fits(compile_for(capability, [plain_layers]), capability)
+
+
+@pytest.mark.parametrize("outputs", [512, 8])
+def test_the_largest_hopper_tile_fits_with_every_ending(outputs):
+    kernels = without_a_gpu(90)
+    inputs = Inputs(kernels)
+    x, weight = inputs.values(1024, 512), inputs.weight(outputs, 512)
+    with kernels.gpu.launch.rehearsal():
+        product(kernels, x, weight, residual=inputs.values(1024, outputs))
+        product(kernels, x, weight, float32=True)
+    assert len(kernels.gpu.launch.compiled) == 2
+    assert_fits(kernels.gpu.launch.compiled, 90)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("capability", SHARED_KIB)
+def test_every_kernel_compiles_within_shared_memory(capability):
+    assert_fits(compile_for(capability, PARTS), capability)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+@pytest.mark.parametrize("capability", [86, 90])
+def test_other_dtypes_compile_within_shared_memory(capability, dtype):
+    parts = [plain_layers, integer_formats]
+    assert_fits(compile_for(capability, parts, getattr(torch, dtype)), capability)
