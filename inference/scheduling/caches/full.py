@@ -76,7 +76,9 @@ class Full(CacheGroup):
     def steady_until(self, sequence: Sequence) -> int:
         """The greatest length at which `grow` and `commit` will have nothing to do."""
         held = self._held[sequence.number]
-        return min(held.end * self._page_size, (held.published + 1) * self._page_size - 1)
+        # While steps overlap, the token that fills a page is confirmed a step later.
+        filled = (held.published + 1) * self._page_size + sequence.pending - 1
+        return min(held.end * self._page_size, filled - 1)
 
     def release(self, sequence: Sequence) -> None:
         self._pool.release(self._held.pop(sequence.number).blocks)
