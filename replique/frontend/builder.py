@@ -100,10 +100,11 @@ class CompletionBuilder:
     def _completion(
         self, stages: list[GenerationRequest], choice: int, draft: Sequence[int], field: str
     ) -> Completion:
-        stages = [
-            replace(stage, sampling=replace(stage.sampling, choice=choice), draft_ids=draft)
-            for stage in stages
-        ]
+        if choice or draft:
+            stages = [
+                replace(stage, sampling=replace(stage.sampling, choice=choice), draft_ids=draft)
+                for stage in stages
+            ]
         call_id = partial(part_id, stages[0].sampling, stages[0].prompt_ids, "call")
         reader = OutputReader(self._tokenizer, self._options, self._grammar, call_id)
         return Completion(stages, reader, self._options, self._seed, field, self._warnings)

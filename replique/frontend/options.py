@@ -1,8 +1,7 @@
 """The options that every route and `Engine` accept, under any of their aliases."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
 from pydantic import AliasChoices, BeforeValidator, Field, PlainValidator, PrivateAttr
 
@@ -36,8 +35,7 @@ StopStrings = Annotated[
 ]
 
 
-@dataclass(frozen=True, slots=True)
-class LogprobOptions:
+class LogprobOptions(NamedTuple):
     """Which logprobs to report. The fields are those of `SamplingParams`."""
 
     logprobs: int | None = None

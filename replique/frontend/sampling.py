@@ -2,7 +2,7 @@
 
 import secrets
 from collections.abc import Callable, Mapping
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -66,7 +66,7 @@ def sampling_params(
 ) -> tuple[SamplingParams, int | None]:
     """The parameters of choice 0, and the seed to report."""
     values = _without_off({**defaults, **_given(options)})
-    sampling = SamplingParams(**values, **asdict(logprob_options))
+    sampling = SamplingParams(**values, **logprob_options._asdict())
     seed = options.seed
     if seed is None and sampling.temperature != 0 and sampling.top_k != 1:
         seed = draw_seed()
