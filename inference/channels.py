@@ -2,6 +2,7 @@
 
 import logging
 import threading
+from collections import defaultdict
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
@@ -105,11 +106,11 @@ class Channels:
             return self._owners.keys() - self._inbox.added
 
     def report(self, events: StepEvents) -> None:
-        outboxes: dict[Channel, list[TokenEvent]] = {}
+        outboxes: dict[Channel, list[TokenEvent]] = defaultdict(list)
         with self._lock:
             for sequence, event in events:
                 if channel := self._owners.get(sequence):  # Otherwise it was just aborted.
-                    outboxes.setdefault(channel, []).append(event)
+                    outboxes[channel].append(event)
                     if event.finish_reason or event.error:
                         del self._owners[sequence], channel.live[event.request_id]
         for channel, outbox in outboxes.items():

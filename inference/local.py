@@ -6,8 +6,13 @@ from collections.abc import AsyncGenerator
 from dataclasses import replace
 from weakref import WeakKeyDictionary, ref
 
+from replique.core.events import EventQueue
 from replique.core.request import GenerationRequest, TokenEvent, WorkerInfo
 from replique.inference.worker import Worker
+
+_READERS_PER_TURN = 32
+_REST_SECONDS = 0.004
+"""About ten times what those readers take, which leaves the interpreter to the step loop."""
 
 
 class LocalStream:
@@ -29,11 +34,13 @@ class LocalStream:
             self._mailboxes[loop] = _Mailbox(self._worker, loop)
         mailbox = self._mailboxes[loop]
         key = f"{request.request_id}#{next(self._numbers)}"  # Callers' ids may repeat.
-        events = mailbox.queues[key] = asyncio.Queue()
+        queue = mailbox.queues[key] = EventQueue()
         try:
             mailbox.channel.submit(replace(request, request_id=key))
             while True:
-                event = await events.get()
+                while not queue.events:
+                    await queue.woken()
+                event = queue.pop()
                 if event.error:
                     raise event.error
                 event.request_id = request.request_id
@@ -46,11 +53,16 @@ class LocalStream:
 
 
 class _Mailbox:
-    """One event loop's channel, so that a step wakes the loop once and not once a request."""
+    """One event loop's channel, so that a step wakes the loop once and not once a request.
+
+    Many readers take turns, and meanwhile their tokens gather. A first or last token never waits.
+    """
 
     def __init__(self, worker: Worker, loop: asyncio.AbstractEventLoop) -> None:
         self._loop = ref(loop)
-        self.queues: dict[str, asyncio.Queue[TokenEvent]] = {}
+        self.queues: dict[str, EventQueue] = {}
+        self._unread: dict[EventQueue, None] = {}
+        self._is_resting = False
         self.channel = worker.connect(self._post)
 
     def _post(self, events: list[TokenEvent]) -> None:
@@ -63,4 +75,19 @@ class _Mailbox:
     def _deal(self, events: list[TokenEvent]) -> None:
         for event in events:
             if queue := self.queues.get(event.request_id):
-                queue.put_nowait(event)
+                queue.events.append(event)
+                if event.finish_reason or event.queue_seconds or not event.token_ids:
+                    queue.wake()
+                else:
+                    self._unread[queue] = None
+        if not self._is_resting:
+            self._wake_readers()
+
+    def _wake_readers(self) -> None:
+        longest_waiting = list(itertools.islice(self._unread, _READERS_PER_TURN))
+        for queue in longest_waiting:
+            del self._unread[queue]
+            queue.wake()
+        self._is_resting = len(longest_waiting) == _READERS_PER_TURN
+        if self._is_resting:
+            asyncio.get_running_loop().call_later(_REST_SECONDS, self._wake_readers)

@@ -143,17 +143,14 @@ class Completion:
             self.spans += (Span(len(self.token_ids), self.fingerprint),)
 
         ended = finish == "stop"  # The last token is a stop token, and not part of the text.
-        for count, token_id in enumerate(token_ids[:-1] if ended else token_ids, 1):
-            reader.feed(token_id)
-            if reader.stop is not None:
-                token_ids, logprobs, finish = token_ids[:count], logprobs[:count], "stop"
-                break
-        else:
-            if ended:
-                reader.feed_end_token(token_ids[-1])
-                self.stop = token_ids[-1]
-            elif finish == "length" and self._stages:
-                finish = None
+        count = reader.feed_all(token_ids[:-1] if ended else token_ids)
+        if reader.stop is not None:
+            token_ids, logprobs, finish = token_ids[:count], logprobs[:count], "stop"
+        elif ended:
+            reader.feed_end_token(token_ids[-1])
+            self.stop = token_ids[-1]
+        elif finish == "length" and self._stages:
+            finish = None
 
         if finish:
             reader.finish()

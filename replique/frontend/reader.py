@@ -1,6 +1,6 @@
 """Turns one output's tokens into the parts of a reply."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 
 from replique.frontend.options import Options
 from replique.text.detokenizer import Detokenizer
@@ -13,14 +13,14 @@ from replique.text.tokenizer import Tokenizer
 
 
 class OutputReader:
-    """Takes one token at a time, so the result cannot depend on how events grouped them.
+    """Parses and scans one token at a time, so the result cannot depend on how events group them.
 
     Stop strings apply to free text only. Inside a constraint or a call they would leave output
     that is invalid and yet reported as finished.
     """
 
     __slots__ = (
-        "_detokenize",
+        "_detokenizer",
         "_keep_stop",
         "_min_tokens",
         "_parser",
@@ -42,7 +42,7 @@ class OutputReader:
         free_text = grammar.allows_free_text
         shows_controls = free_text and not options.skip_special_tokens
         decode = tokenizer.decode_token_with_controls if shows_controls else tokenizer.decode_token
-        self._detokenize = Detokenizer(decode).feed
+        self._detokenizer = Detokenizer(decode)
         self._stops = None
         if free_text and options.stop:
             self._stops = stop_scanner(options.stop, tokenizer, shows_controls)
@@ -63,11 +63,23 @@ class OutputReader:
             return None
         return self._parser.reasoning_tokens if self._parser else 0
 
+    def feed_all(self, token_ids: Sequence[int]) -> int:
+        """Returns how many it took, which is fewer than all only after a stop string."""
+        if self._parser is None and self._stops is None:
+            self._tokens_read += len(token_ids)
+            self.reply.add("text", self._detokenizer.feed_all(token_ids))
+            return len(token_ids)
+        for count, token_id in enumerate(token_ids, 1):
+            self.feed(token_id)
+            if self.stop is not None:
+                return count
+        return len(token_ids)
+
     def feed(self, token_id: int) -> None:
         self._tokens_read += 1
         if self._parser is None:
             is_named = token_id in self._stop_controls
-            self._add_text(symbol_of(token_id) if is_named else self._detokenize(token_id))
+            self._add_text(symbol_of(token_id) if is_named else self._detokenizer.feed(token_id))
         else:
             self._add_chunks(self._parser.feed(token_id))
 

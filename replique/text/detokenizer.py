@@ -1,7 +1,7 @@
 """Token ids to text, one token at a time."""
 
 from codecs import getincrementaldecoder
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 
 class Detokenizer:
@@ -19,3 +19,7 @@ class Detokenizer:
 
     def feed(self, token_id: int) -> str:
         return self._decode(self._decode_token(token_id))
+
+    def feed_all(self, token_ids: Iterable[int]) -> str:
+        """What `feed` would give for each, joined."""
+        return self._decode(b"".join(map(self._decode_token, token_ids)))
