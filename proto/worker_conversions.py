@@ -1,6 +1,6 @@
 """Requests and token events to and from their protobuf messages."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -183,14 +183,23 @@ def events_to_message(events: Sequence[TokenEvent]) -> messages.Events:
     )
 
 
-def events_from_message(message: messages.Events) -> Iterator[TokenEvent]:
-    details = iter(message.details)
-    columns = message.request_ids[:], message.token_ids[:], message.cached_tokens[:]
-    for request_id, token_id, cached_tokens in zip(*columns, strict=True):
-        if token_id == _DETAILED:
-            yield event_from_message(request_id, next(details))
-        else:
-            yield TokenEvent(request_id, (token_id,), cached_tokens=cached_tokens)
+def events_from_message(*batch: messages.Events) -> list[TokenEvent]:
+    """A request's run of plain tokens becomes one event, even across messages."""
+    events = []
+    runs: dict[str, list[int]] = {}
+    for message in batch:
+        details = iter(message.details)
+        columns = message.request_ids[:], message.token_ids[:], message.cached_tokens[:]
+        for request_id, token_id, cached_tokens in zip(*columns, strict=True):
+            if token_id == _DETAILED:
+                runs.pop(request_id, None)
+                events.append(event_from_message(request_id, next(details)))
+            elif run := runs.get(request_id):
+                run.append(token_id)
+            else:
+                run = runs[request_id] = [token_id]
+                events.append(TokenEvent(request_id, run, cached_tokens=cached_tokens))
+    return events
 
 
 def info_from_message(status: messages.WorkerStatus) -> WorkerInfo:

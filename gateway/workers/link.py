@@ -187,11 +187,19 @@ class WorkerLink:
             pacer.flush()
         return "it closed the stream"
 
-    def _deliver(self, message: messages.Events) -> None:
+    def _deliver(self, batch: list[messages.Events]) -> None:
+        """A status applies after the events of earlier messages, and before those of its own."""
+        start = 0
+        for index, message in enumerate(batch):
+            if message.HasField("status"):
+                self._deal(batch[start:index])
+                self._update_status(message.status)
+                start = index
+        self._deal(batch[start:])
+
+    def _deal(self, batch: list[messages.Events]) -> None:
         attempts = self._attempts
-        if message.HasField("status"):
-            self._update_status(message.status)
-        for event in events_from_message(message):
+        for event in events_from_message(*batch):
             if (attempt := attempts.get(event.request_id)) is None:
                 continue
             has_room = attempt.push(event)

@@ -8,7 +8,7 @@ from typing import Generic, NoReturn, TypeVar
 _TURNS_TO_SOCKET = 2
 """Event loop iterations that a delivered token needs: one to be detokenised, one to be written."""
 _SHORTEST_PAUSE_SECONDS = 0.001  # The resolution of the loop's timers.
-_LONGEST_PAUSE_SECONDS = 0.02
+_LONGEST_PAUSE_SECONDS = 0.05
 
 _Message = TypeVar("_Message")
 
@@ -20,7 +20,7 @@ class Pacer(Generic[_Message]):
     supply one message for each round of writes however many were waiting, and fall ever behind.
     """
 
-    def __init__(self, deliver: Callable[[_Message], None]) -> None:
+    def __init__(self, deliver: Callable[[list[_Message]], None]) -> None:
         self._deliver = deliver
         self._messages: list[_Message] = []
         self._has_messages = asyncio.Event()
@@ -32,8 +32,8 @@ class Pacer(Generic[_Message]):
     def flush(self) -> None:
         messages, self._messages = self._messages, []
         self._has_messages.clear()
-        for message in messages:
-            self._deliver(message)
+        if messages:
+            self._deliver(messages)
 
     async def run(self) -> NoReturn:
         while True:
@@ -43,5 +43,15 @@ class Pacer(Generic[_Message]):
             for _ in range(_TURNS_TO_SOCKET):
                 await asyncio.sleep(0)
             if (busy := time.monotonic() - began) > _SHORTEST_PAUSE_SECONDS:
-                pause = max(busy / 4, _SHORTEST_PAUSE_SECONDS)
-                await asyncio.sleep(min(pause, _LONGEST_PAUSE_SECONDS))
+                await _pause(busy)
+
+
+async def _pause(busy: float) -> None:
+    """It goes on while the gateway has other work, or new requests would wait behind the writes."""
+    pause = min(max(busy / 4, _SHORTEST_PAUSE_SECONDS), _LONGEST_PAUSE_SECONDS)
+    latest = time.monotonic() + min(4 * busy, _LONGEST_PAUSE_SECONDS) - pause
+    while True:
+        cpu_before = time.process_time()
+        await asyncio.sleep(pause)
+        if time.process_time() - cpu_before < pause / 2 or time.monotonic() > latest:
+            return

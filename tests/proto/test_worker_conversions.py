@@ -1,5 +1,6 @@
 import random
 import struct
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -109,8 +110,24 @@ def test_bare_and_detailed_events_keep_their_order():
         {"finish_reason": "length"},
         {"fingerprint": "abc"},
     ]
-    events = [TokenEvent(rng.choice("abc"), **rng.choice(kinds)) for _ in range(200)]
-    assert carried(events) == events
+    names = [str(index) for index in range(200)]
+    events = [TokenEvent(name, **rng.choice(kinds)) for name in names]
+    assert [replace(each, token_ids=tuple(each.token_ids)) for each in carried(events)] == events
+
+
+def test_a_run_of_plain_tokens_becomes_one_event_and_never_passes_a_detailed_one():
+    scored = TokenEvent("a", (3,), (TokenLogprobs(3, -0.5),))
+    steps = [
+        [TokenEvent("a", (1,), cached_tokens=16), TokenEvent("b", (7,))],
+        [TokenEvent("a", (2,), cached_tokens=16), TokenEvent("b", (8,)), scored],
+        [TokenEvent("b", (9,)), TokenEvent("a", (4,))],
+    ]
+    assert conversions.events_from_message(*map(conversions.events_to_message, steps)) == [
+        TokenEvent("a", [1, 2], cached_tokens=16),
+        TokenEvent("b", [7, 8, 9]),
+        scored,
+        TokenEvent("a", [4]),
+    ]
 
 
 @pytest.mark.parametrize(
