@@ -95,6 +95,7 @@ def test_flags_that_mean_nothing_here_get_one_line_each(capsys):
         ("m --enable-lora", "--enable-lora is not supported"),
         ("m --pipeline-parallel-size 2", "not supported"),
         ("m --kv-cache-dtype fp8_e5m2", "fp8_e5m2 is not supported"),
+        ("m --quantization-param-path scales.json", "store them there as k_scale"),
         ("m --calculate-kv-scales", "--calculate-kv-scales is not supported"),
         ("m --dtype int3", "--dtype must be one of"),
         ("m --tp 0", "at least 1"),

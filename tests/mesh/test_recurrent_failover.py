@@ -48,9 +48,11 @@ def test_a_worker_killed_in_mid_stream_changes_no_bit(tmp_path):
 
 
 @SLOW
-def test_windows_are_rebuilt_in_a_cache_shorter_than_the_reply(tmp_path):
+@pytest.mark.parametrize("cache", ["auto", "fp8"])
+def test_windows_are_rebuilt_in_a_cache_shorter_than_the_reply(tmp_path, cache):
     folder = write_checkpoint(tmp_path, "mistral", sliding_window=41)
-    check_failover(folder, 800, "--device", "cpu", "--kv-cache-tokens", 384, "--threads", 1)
+    flags = ("--kv-cache-tokens", 384, "--kv-cache-dtype", cache)
+    check_failover(folder, 800, "--device", "cpu", "--threads", 1, *flags)
 
 
 @pytest.mark.parametrize(

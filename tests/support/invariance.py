@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 
 from replique.core.constraints import GrammarSpec, JsonSchema, Regex
+from replique.core.folding import CHUNK
 from replique.core.request import GenerationRequest, SamplingParams
 from replique.grammar_service.in_process import InProcessPod
 from replique.inference.execution.cache import BlockLayout
@@ -136,6 +137,15 @@ def run_crowded(worker, rng, requests, replies):
         assert caller.replies[request.request_id] == expected, request.request_id
 
 
+def check_draft_rejected_across_a_chunk(worker, request, alone):
+    """Its wrong tokens fill up one of DeltaNet's chunks, which must not reach the state."""
+    right = alone.token_ids[: CHUNK - 3 - len(request.prompt_ids)]
+    wrong = [alone.token_ids[min(len(right), len(alone.token_ids) - 1)] ^ 1] * 7
+    sampling = replace(request.sampling, max_tokens=min(len(alone.token_ids), 2 * CHUNK))
+    (reply,) = generate(worker, [replace(request, sampling=sampling, draft_ids=right + wrong)])
+    assert reply.logprobs == alone.logprobs[: sampling.max_tokens]
+
+
 def check_prefill_equals_decode(worker, requests, replies):
     scorings = [
         GenerationRequest(
@@ -190,6 +200,7 @@ def check_invariance(base, variations, seed, count=8, longest_prompt=150, longes
                 assert generate(worker, [request]) == [reply]  # Alone, where it drafts the most.
             copies = [replace(requests[GROWER], request_id=str(n)) for n in range(12)]
             assert generate(worker, copies) == [replies[GROWER]] * 12
+            check_draft_rejected_across_a_chunk(worker, requests[GROWER], replies[GROWER])
             check_prefill_equals_decode(worker, requests, replies)
             exercised.update(asdict(worker.stats()))
     return exercised

@@ -18,10 +18,11 @@ logger = logging.getLogger(__name__)
 _NAMES = (
     ("k_scale", "v_scale"),  # AutoFP8 and compressed-tensors.
     ("k_proj.k_scale", "v_proj.v_scale"),  # ModelOpt.
+    ("k_proj.output_scale", "v_proj.output_scale"),  # Early compressed-tensors, and Quark.
     ("attn.k_scale", "attn.v_scale"),  # Saved from vLLM.
     ("kv_scale", "kv_scale"),  # Early AutoFP8.
 )
-_ENDINGS = (".k_scale", ".v_scale", ".kv_scale")
+_ENDINGS = tuple(f".{name}" for pair in _NAMES for name in pair)
 _WAY_OUT = "; leave out ", Setting("--kv-cache-dtype"), "."
 
 

@@ -54,6 +54,10 @@ UNSUPPORTED_FLAGS = (
         "scales taken from a batch would make one reply depend on others; drop it, and the "
         "checkpoint's scales are used, or else 1.",
     ),
+    *unsupported(
+        "--quantization-param-path=",
+        "the KV cache's scales come from the checkpoint; store them there as k_scale and v_scale.",
+    ),
     *unsupported("--kv-cache-dtype-skip-layers=*", "every layer's cache has one dtype; drop it."),
     *unsupported(
         "--kv-cache-memory-bytes|--kv-cache-memory= --num-gpu-blocks-override=",

@@ -1,6 +1,7 @@
 """`--kv-cache-dtype fp8`."""
 
 import json
+import re
 
 import pytest
 import torch
@@ -13,22 +14,36 @@ from replique.inference.execution.cache import BlockLayout
 from replique.inference.models.config import read_model_spec
 from tests.support.checkpoints import write_checkpoint
 from tests.support.decoding import DEVICES, errors, load, logits_of, make_kernels, random_tokens
+from tests.support.saved import GPT_OSS, SMALL_GEMMA4, save_checkpoint, save_qwen3_5
 from tests.support.updates import SIZES, bits
 
 SCALES = [[2.0**-8, 0.375], [0.125, 2.0**-9]]
 """Of each layer's keys and values. The small ones clamp."""
 SCHEME = {"type": "float", "num_bits": 8, "strategy": "tensor", "dynamic": False, "symmetric": True}
 FP8 = {"kv_cache_dtype": "fp8"}
+FAMILIES = {
+    "llama": lambda folder: write_checkpoint(folder, dtype="float32"),
+    "qwen3.5": lambda folder: save_qwen3_5(folder, wrapped=True, num_hidden_layers=8),
+    "gemma-4": lambda folder: save_checkpoint(folder, "gemma4_text", **SMALL_GEMMA4),
+    "gpt-oss": lambda folder: save_checkpoint(folder, "gpt_oss", **GPT_OSS),
+}
+
+
+def add_scales(folder, scales, names=("k_scale", "v_scale")):
+    """To the layers that attend, in turn. Returns the scales by each layer's number."""
+    path = folder / "model.safetensors"
+    tensors = {name: each.clone() for name, each in load_file(path).items()}
+    found = (re.fullmatch(r"(.*\.(\d+)\.self_attn)\.q_proj\.weight", name) for name in tensors)
+    modules = sorted((int(each[2]), each[1]) for each in found if each)
+    for (_, module), pair in zip(modules, scales, strict=False):
+        for name, scale in zip(names, pair, strict=False):
+            tensors[f"{module}.{name}"] = torch.tensor(scale)
+    save_file(tensors, path)
+    return {layer: pair for (layer, _), pair in zip(modules, scales, strict=False)}
 
 
 def write(folder, scales=SCALES, names=("k_scale", "v_scale"), scheme=None, dtype="float32"):
-    write_checkpoint(folder, dtype=dtype)
-    path = folder / "model.safetensors"
-    tensors = {name: each.clone() for name, each in load_file(path).items()}
-    for layer, pair in enumerate(scales):
-        for name, scale in zip(names, pair, strict=False):
-            tensors[f"model.layers.{layer}.self_attn.{name}"] = torch.tensor(scale)
-    save_file(tensors, path)
+    add_scales(write_checkpoint(folder, dtype=dtype), scales, names)
     if scheme:  # As llm-compressor saves a model of which only the cache was calibrated.
         declared = {"quant_method": "compressed-tensors", "format": "dense", "config_groups": {}}
         config = json.loads((folder / "config.json").read_text())
@@ -41,36 +56,43 @@ def scales_of(folder):
     return [each.tolist() for each in load(folder, **FP8).cache_scales.values()]
 
 
-def transformers_with_rounded_cache(folder, tokens):
+def transformers_with_rounded_cache(folder, tokens, scales):
     from transformers import AutoModelForCausalLM, DynamicCache
 
     class Rounded(DynamicCache):
         def update(self, keys, values, layer, *rest, **options):
             keys, values = (
                 (each / scale).clamp(-448, 448).to(torch.float8_e4m3fn).float() * scale
-                for each, scale in zip((keys, values), SCALES[layer], strict=True)
+                for each, scale in zip((keys, values), scales[layer], strict=True)
             )
             return super().update(keys, values, layer, *rest, **options)
 
-    model = AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager")
+    model = AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32, attn_implementation="eager"
+    )
     with torch.inference_mode():
-        return model(torch.tensor([tokens]), past_key_values=Rounded()).logits[0]
+        return model(torch.tensor([tokens]), past_key_values=Rounded(config=model.config)).logits[0]
 
 
 @pytest.mark.parametrize("device", DEVICES)
-def test_logits_are_those_of_transformers_with_the_same_rounding(tmp_path, device):
+@pytest.mark.parametrize("family", FAMILIES)
+def test_logits_are_those_of_transformers_with_the_same_rounding(tmp_path, family, device):
     """The median, since a key near a tie may round the other way."""
-    folder, tokens = write(tmp_path / "scaled"), random_tokens(150)
-    expected = transformers_with_rounded_cache(write(tmp_path / "plain", []), tokens)
-    dtype, limit = ("float32", 1e-4) if device == "cpu" else ("float16", 0.05)
-    assert errors(logits_of(load(folder, dtype, device, **FP8), tokens), expected).median() < limit
-    assert errors(logits_of(load(folder, dtype, device), tokens), expected).median() > 2 * limit
+    folder, tokens = FAMILIES[family](tmp_path), random_tokens(150)
+    expected = transformers_with_rounded_cache(folder, tokens, add_scales(folder, SCALES * 3))
+    dtype, limit = ("float32", 1e-4) if device == "cpu" else ("float16", 0.025)
+    ours, plain = (
+        errors(logits_of(load(folder, dtype, device, kv_cache_dtype=cache), tokens), expected)
+        for cache in ("fp8", "auto")
+    )
+    assert ours.median() < limit < 0.03 < plain.median()
 
 
-@pytest.mark.parametrize("prefixes", [("", ""), ("k_proj.", "v_proj."), ("attn.", "attn.")])
-def test_scales_are_read_under_each_name(tmp_path, prefixes):
-    names = f"{prefixes[0]}k_scale", f"{prefixes[1]}v_scale"
-    assert scales_of(write(tmp_path, names=names)) == SCALES
+@pytest.mark.parametrize(
+    "name", ["{}_scale", "{0}_proj.{0}_scale", "{}_proj.output_scale", "attn.{}_scale"]
+)
+def test_scales_are_read_under_each_name(tmp_path, name):
+    assert scales_of(write(tmp_path, names=(name.format("k"), name.format("v")))) == SCALES
 
 
 def test_one_scale_serves_keys_and_values(tmp_path):
@@ -137,6 +159,12 @@ def test_it_has_its_own_fingerprint_and_an_update_brings_new_scales(tmp_path, de
     with Engine(first, device=device, **SIZES, **FP8) as engine:
         before = bits(engine)
         engine.update_weights_from_disk(str(second))
+        assert bits(engine) == expected
+        engine.release_memory_occupation()
+        engine.resume_memory_occupation()
+        assert bits(engine) == expected
+        name = "model.layers.0.self_attn.k_proj.weight"
+        engine.update_weights_from_tensor([(name, load_file(second / "model.safetensors")[name])])
         assert bits(engine) == expected
     for other in (plain, before):
         assert all(ours != theirs for ours, theirs in zip(expected, other, strict=True))
