@@ -13,7 +13,7 @@ from typing import Any
 
 from benchmarks.shapes import SHAPES, write_shape
 from benchmarks.workloads import Workload
-from replique.core.request import GenerationRequest, SamplingParams, TokenEvent
+from replique.core.request import GenerationRequest, SamplingParams, TokenEvent, TokenLogprobs
 from replique.inference.config import WorkerConfig
 from replique.inference.masks.source import MaskSourceFactory
 from replique.inference.worker import Worker
@@ -23,6 +23,7 @@ from replique.inference.worker import Worker
 class Run:
     seconds: float = 0.0
     outputs: dict[str, list[int]] = field(default_factory=dict)
+    logprobs: list[TokenLogprobs] = field(default_factory=list)
     progress: list[tuple[float, int]] = field(default_factory=list)
     """After each step: the time, and the output tokens so far."""
     all_started: int = 0
@@ -108,6 +109,7 @@ def run(worker: Worker, requests: Sequence[GenerationRequest]) -> Run:
                 raise event.error
             if event.token_ids:
                 result.outputs.setdefault(event.request_id, []).extend(event.token_ids)
+            result.logprobs += event.logprobs
             tokens += len(event.token_ids)
             unfinished -= event.finish_reason is not None
         result.progress.append((time.perf_counter() - started, tokens))

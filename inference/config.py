@@ -51,6 +51,20 @@ class WorkerConfig(ModelSource):
     overlap: bool | None = None
     """Launch a step before reading the previous one. None means on a GPU only."""
     speculation: bool = True
+    spec_method: Literal["auto", "draft_model", "mtp"] = "auto"
+    """auto is draft_model if there is a `spec_model`, and otherwise only n-grams draft."""
+    spec_model: str | None = None
+    """A draft model's folder or hub id."""
+    spec_revision: str | None = None
+    spec_tokens: int | None = None
+    """The most tokens that a model guesses in a round."""
+
+    @property
+    def proposer(self) -> Literal["draft_model", "mtp"] | None:
+        """The kind of model that drafts, beside n-grams."""
+        if not self.speculation:
+            return None
+        return "mtp" if self.spec_method == "mtp" else "draft_model" if self.spec_model else None
 
     @property
     def pooling(self) -> PoolingFlags:
@@ -76,4 +90,17 @@ class WorkerConfig(ModelSource):
         if not 0 < self.memory_fraction <= 1:
             raise StartupError(
                 f"The memory fraction is {self.memory_fraction}; use a number above 0, up to 1."
+            )
+        self._check_speculation()
+
+    def _check_speculation(self) -> None:
+        method, given = self.spec_method, self.spec_model
+        if method == "draft_model" and not given:
+            raise StartupError(
+                "The speculative method draft_model needs ", Setting("--spec-model"), "."
+            )
+        if method == "mtp" and given not in (None, self.model):
+            raise StartupError(
+                f"Draft heads apart from their model, such as {given}, are not supported; leave "
+                "it out for the model's own MTP layer, or give a whole model as a draft_model."
             )

@@ -102,10 +102,12 @@ class StepLoop:
         drafts = self.masks.allowed_drafts(self.drafter.drafts)
         return self.scheduler.plan(drafts, self.masks.stalled)
 
-    def _commit(self, plan: Plan, sampled: Sampled) -> StepEvents:
+    def _commit(self, plan: Plan, sampled: Sampled, device_idle: bool = True) -> StepEvents:
         events = self.scheduler.commit(plan, sampled)
         load = len(self.scheduler.running) + len(self.scheduler.waiting) + self.masks.unstarted
         self.drafter.update(plan, events, load)
+        if device_idle:
+            self.drafter.run_round()
         self.masks.advance(events, self.drafter.drafts, self.drafter.max_length)
         return events
 
@@ -132,7 +134,7 @@ class OverlappedLoop(StepLoop):
         masks = self.masks.for_plan(plan)
         sampling = self.runner.sample(logits, masks)
         self._ahead = self._launch_next(plan, masks)
-        return self._commit(plan, sampling.result())
+        return self._commit(plan, sampling.result(), device_idle=self._ahead is None)
 
     def drain(self) -> StepEvents:
         if self._ahead is None:
@@ -145,6 +147,8 @@ class OverlappedLoop(StepLoop):
 
     def _launch_next(self, running: Plan, masks: StepMasks) -> tuple[Plan, Any] | None:
         """Launch the step after `running`, whose sampler may still be waiting for its `masks`."""
+        if self.drafter.awaits_idle_device:
+            return None
         if self.drafter.max_length:
             masks.supply_all()  # A constrained sequence's draft arrives with its mask.
         # A draft builds on confirmed tokens, so while there are any, steps do not overlap.

@@ -21,6 +21,7 @@ from replique.inference.execution.shard import Shard, context_length
 from replique.inference.fingerprint import worker_fingerprint
 from replique.inference.models.config import served_spec
 from replique.inference.models.digest import model_digest
+from replique.inference.models.draft import check_drafting
 from replique.inference.models.manifest import Manifest
 from replique.inference.models.overrides import warn_of_unknown_overrides
 from replique.inference.models.sentence_transformers import warn_of_default_prompt
@@ -41,6 +42,7 @@ class Replica:
             warn_of_default_prompt(self.folder)
         model.check_tp_size(config.tp_size)
         context_length(config, model)
+        check_drafting(config, model, self.tokenizer_source)
         self.device = choose_device(config)
         if config.tp_size > 1:
             require_tested("torch")

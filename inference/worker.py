@@ -12,7 +12,6 @@ from replique.core.validation import validate
 from replique.errors import RequestError
 from replique.inference.channels import Channel, Channels, Sink
 from replique.inference.config import WorkerConfig
-from replique.inference.drafting.drafter import Drafter
 from replique.inference.execution.commands import Control, Release
 from replique.inference.loop import OverlappedLoop, StepLoop
 from replique.inference.loop_thread import LoopThread
@@ -23,11 +22,9 @@ from replique.inference.replica import Replica
 from replique.inference.scheduling.pooling import PoolingSequence
 from replique.inference.scheduling.scheduler import Scheduler
 from replique.inference.scheduling.sequence import Sequence
+from replique.inference.speculation import make_drafter
 from replique.inference.updates import Update
 from replique.runtime.build_caches import use_build_caches
-
-_FREE_ROWS = {"cuda": 32, "cpu": 12}
-"""Up to about this many rows, a step's time goes into reading the weights."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -88,14 +85,14 @@ class Worker:
 
         def run() -> None:
             if isinstance(command, Release) and "cache" in command.resources:
-                self._scheduler.reset_cache()
+                self._reset_caches()
             if refusal := self.replica.runner.control(command):
                 raise RequestError("", refusal)
 
         self._thread.between_steps(run)
 
     def reset_cache(self) -> None:
-        self._thread.between_steps(self._scheduler.reset_cache)
+        self._thread.between_steps(self._reset_caches)
 
     def change_weights(self, update: Update, state: ControlState) -> None:
         def run() -> None:
@@ -170,9 +167,13 @@ class Worker:
             self._scheduler,
             replica.runner,
             GrammarSessions(self._masks, table, self.info.eos_token_ids),
-            Drafter(_FREE_ROWS[device] if config.speculation else 0),
+            make_drafter(config, replica, self._scheduler.cache),
             self.info.fingerprint,
         )
+
+    def _reset_caches(self) -> None:
+        self._scheduler.reset_cache()
+        self._thread.loop.drafter.reset_cache()
 
     def _admit(self, request: GenerationRequest) -> Sequence:
         validate(request, self.info)

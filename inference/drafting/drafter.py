@@ -34,6 +34,8 @@ class Drafter:
         """By sequence number: a guess at what follows its confirmed tokens."""
         self.max_length = 0
         """The longest draft that each sequence may have under the present load."""
+        self.awaits_idle_device = False
+        """Whether a model has a round to run, for which steps must stop overlapping."""
         self._free_rows = free_rows
         self._histories: dict[int, _History] = {}
 
@@ -51,11 +53,17 @@ class Drafter:
                 self.remove(sequence)
                 continue
             if number in drafted:
-                self._learn(number, drafted[number], len(event.token_ids) - 1)
+                self._learn(sequence, drafted[number], len(event.token_ids) - 1)
             if draft := _rest_of_given_draft(sequence) or self._propose(sequence):
                 self.drafts[number] = draft
             else:
                 self.drafts.pop(number, None)
+
+    def run_round(self) -> None:
+        """After `update`, if no step is in flight: let a model draft, if there is one."""
+
+    def reset_cache(self) -> None:
+        """Forget what that model has computed."""
 
     def remove(self, sequence: Sequence) -> None:
         self.drafts.pop(sequence.number, None)
@@ -70,8 +78,8 @@ class Drafter:
             return ()
         return continue_ngram(sequence.tokens, min(self.max_length, history.length))
 
-    def _learn(self, number: int, drafted: int, accepted: int) -> None:
-        history = self._histories.setdefault(number, _History())
+    def _learn(self, sequence: Sequence, drafted: int, accepted: int) -> None:
+        history = self._histories.setdefault(sequence.number, _History())
         grown = 2 * history.length if accepted == drafted else accepted + 2
         history.length = min(MAX_DRAFT, grown)
         history.misses = 0 if accepted else history.misses + 1

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from replique.inference.models.layers.layer import CacheSpec, PagedCache
 from replique.inference.scheduling.caches.window import reserved_pages
-from replique.inference.scheduling.plan import PageGroup
+from replique.inference.scheduling.plan import Capacity, PageGroup
 from replique.kernels.attention import AttentionSpec
 from replique.kernels.backend import Kernels
 from replique.kernels.recurrent import DeltaNetSpec, StateMemory
@@ -67,6 +67,13 @@ class BlockLayout:
         """A pool that holds this many tokens in every layer, and one state."""
         return -(-tokens // self.page_size) * self.tables + self.state_blocks
 
+    def capacity(
+        self, blocks: int, slots: int, context: int, step_tokens: int, step_drafts: int
+    ) -> Capacity:
+        pages = -(-context // self.page_size)
+        sizes = blocks, self.page_size, slots, step_tokens, step_drafts, pages
+        return Capacity(*sizes, self.state_blocks, self.page_groups)
+
     def blocks_to_run(self, context: int) -> int:
         """The smallest pool in which one sequence can reach this length."""
         pages, blocks = -(-context // self.page_size), self.state_blocks
@@ -110,11 +117,20 @@ class Cache:
         """
         self._memory = kernels.allocate(blocks * layout.block_bytes)
         self._blocks = self._memory.view(blocks, -1)
+        self._state_blocks = layout.state_blocks
         self.layers: list[Any] = [None] * len(layout.specs)
         """What each layer's `forward` is given."""
         state_column = block_table.shape[1] - layout.state_blocks
         self._attach_pages(layout, kernels, block_table[:, :state_column], scales or {})
         self._attach_states(layout, kernels, block_table[:, state_column:])
+
+    def prepare(self, copies: Tensor, cleared: Tensor) -> None:
+        """Before a step, given its fields of these names."""
+        if len(copies):
+            for sources, targets in copies.view(-1, 2, self._state_blocks):
+                self.copy(sources, targets)
+        if len(cleared):
+            self.clear(cleared)
 
     def copy(self, sources: Tensor, targets: Tensor) -> None:
         """The two may overlap: all are read before any is written."""

@@ -5,7 +5,7 @@ import struct
 from dataclasses import asdict, dataclass
 from typing import BinaryIO, Literal, TypeAlias, get_args
 
-from replique.inference.execution.step import Step
+from replique.inference.execution.step import DraftStep, Step
 
 Resource: TypeAlias = Literal["weights", "cache", "graphs"]
 RESOURCES: tuple[Resource, ...] = get_args(Resource)
@@ -44,7 +44,7 @@ class TakeTensors:
 
 
 Control: TypeAlias = Release | Rebuild | ReadWeights | TakeTensors
-Command: TypeAlias = Step | Control
+Command: TypeAlias = Step | DraftStep | Control
 
 _KINDS = get_args(Command)
 _HEADER = struct.Struct("<BI")
@@ -62,4 +62,4 @@ def read_command(pipe: BinaryIO) -> Command | None:
         return None
     index, size = _HEADER.unpack(header)
     kind, body = _KINDS[index], pipe.read(size)
-    return Step.from_bytes(body) if kind is Step else kind(**json.loads(body))
+    return kind.from_bytes(body) if issubclass(kind, Step) else kind(**json.loads(body))

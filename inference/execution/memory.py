@@ -17,12 +17,18 @@ _CUDA_OVERHEAD = GIB
 """The context, compiled kernels and graphs, which torch's allocator does not count."""
 _CPU_CACHE_BYTES = 4 * GIB
 """Host memory is shared with other jobs, so the cache takes more only if one context needs it."""
+_DRAFT_CACHE_SHARE, _DRAFT_CONTEXTS = 1 / 8, 64
+"""A draft model serves few sequences at a time, so its cache is held to both."""
 
 
 class MemoryBudget:
     """One rank's share of a device. Create it before any rank loads weights."""
 
-    def __init__(self, config: WorkerConfig, model: ModelSpec, device: torch.device) -> None:
+    def __init__(
+        self, config: WorkerConfig, model: ModelSpec, device: torch.device, drafting: int = 0
+    ) -> None:
+        """`drafting` is the size of the weights that only draft."""
+        self._estimated_weights = model.weight_bytes(config.tp_size) + drafting
         self._config, self._model, self._device = config, model, device
         if device.type == "cuda":
             torch.cuda.empty_cache()
@@ -40,7 +46,7 @@ class MemoryBudget:
         self._allowed = allowed
 
     def check_weights(self) -> None:
-        weights = self._model.weight_bytes(self._config.tp_size)
+        weights = self._estimated_weights
         if weights + self._working_bytes() > self._allowed:
             raise StartupError(
                 f"The model needs {_gib(weights + self._working_bytes())} on each rank's "
@@ -99,6 +105,17 @@ class MemoryBudget:
             room = min(room, max(one_sequence, _CPU_CACHE_BYTES // layout.block_bytes))
         return min(room, 4 * config.max_num_seqs * layout.blocks_for(context))
 
+    def set_aside_for_drafts(self, layout: BlockLayout, context: int) -> int:
+        """The size of a draft model's pool. It must be asked for before the served model's."""
+        room = int(max(0, self._room(layout)) * _DRAFT_CACHE_SHARE)
+        if self._device.type == "cpu":
+            room = min(room, _CPU_CACHE_BYTES)
+        blocks = min(room // layout.block_bytes, _DRAFT_CONTEXTS * layout.blocks_for(context))
+        if wanted := self._config.kv_cache_tokens:
+            blocks = min(blocks, layout.blocks_for(wanted))
+        self._allowed -= (1 + blocks) * layout.block_bytes
+        return blocks
+
     def _room(self, layout: BlockLayout) -> int:
         copied_state = layout.state_blocks * layout.block_bytes
         return self._allowed - self._weight_bytes() - self._working_bytes() - copied_state
@@ -109,7 +126,7 @@ class MemoryBudget:
 
     def _weight_bytes(self) -> int:
         if self._device.type == "cpu":
-            return self._model.weight_bytes(self._config.tp_size)
+            return self._estimated_weights
         torch.cuda.empty_cache()
         return torch.cuda.memory_reserved(self._device) - self._reserved_before
 

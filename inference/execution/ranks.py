@@ -9,7 +9,7 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 from contextlib import suppress
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 from typing import TypeVar
 
@@ -38,7 +38,10 @@ class Followers:
         self._scratch = tempfile.TemporaryDirectory(prefix="replique-ranks-")
         self.rendezvous = Path(self._scratch.name) / "rendezvous"
 
-        settings = json.dumps(asdict(replace(config, model=str(folder))))
+        method = "mtp" if config.proposer == "mtp" else "auto"  # A draft model is rank 0's alone.
+        settings = json.dumps(
+            asdict(config) | {"model": str(folder), "spec_method": method, "spec_model": None}
+        )
         # The caller may have found this package or its libraries through paths only it knows.
         home = str(Path(replique.__file__).parents[1])
         search_path = [*map(str, sys.path), home]

@@ -7,6 +7,7 @@ from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from replique.core.request import TokenLogprobs
@@ -17,9 +18,9 @@ from replique.inference.execution.device import Marker, download, upload
 from replique.inference.execution.ranks import Followers
 from replique.inference.execution.sampler import Sampler
 from replique.inference.execution.shard import Outputs, Shard
-from replique.inference.execution.step import Step
+from replique.inference.execution.step import DraftStep, Step
 from replique.inference.masks.step import StepMasks
-from replique.inference.scheduling.plan import Piece, Plan, Sampled
+from replique.inference.scheduling.plan import UNSEEN, Piece, Plan, Sampled
 from replique.kernels.sampling import Logprobs
 
 
@@ -43,10 +44,14 @@ class Sampling:
     done: Marker
     kept: Tensor | None = None
     """For each row that reports its sampling mask, whether each token is in it."""
+    unseen: Tensor | None = None
+    """The drafted tokens that the plan has as `UNSEEN`, which `result` fills in."""
 
     def result(self) -> Sampled:
         self.masks.supply_all()
         self.done.wait()
+        if self.unseen is not None:
+            _reveal_drafts(self.plan, self.unseen)
         token_ids = [] if self.tokens is None else self.tokens.tolist()
         sampled = _by_sequence(self.plan, token_ids, _unpack(self.logprobs), _unpack(self.scores))
         if self.kept is not None:
@@ -79,17 +84,43 @@ class Runner:
         tokens: Tensor | None = None
         kept: Tensor | None = None
         logprobs: list[Logprobs] = []
+        unseen = self._read_unseen(plan) if plan.drafted else None
         if outputs.logits is not None:
             pieces = [piece for piece in plan.pieces if piece.samples]
             tokens, logprobs, kept = self._sample(outputs.logits, pieces, masks)
         scores = [_download(block) for block in outputs.scores]
-        return Sampling(plan, masks, tokens, logprobs, scores, Marker(self._shard.device), kept)
+        done = Marker(self._shard.device)
+        self._shard.proposer.follow()  # After the marker, so that the host's work hides it.
+        return Sampling(plan, masks, tokens, logprobs, scores, done, kept, unseen)
+
+    def propose(self, passes: list[Plan]) -> None:
+        """Launch a round. Its guesses go to the history, from where each next pass reads them."""
+        proposer = self._shard.proposer
+        for plan in passes:
+            step = DraftStep.from_plan(plan, proposer.tables)
+            if self._followers and proposer.on_all_ranks:
+                self._followers.send(step)
+            if (logits := proposer.forward(step)) is not None:
+                self._sampler.sample(logits, [each for each in plan.pieces if each.samples], None)
+
+    def read_history(self, slot: int, start: int, end: int) -> tuple[int, ...]:
+        """It waits for the device."""
+        return tuple(self._shard.history[slot, start:end].tolist())
 
     def control(self, command: Control, tensors: Mapping[str, Tensor] | None = None) -> str | None:
         """Run a command on every rank, or say why they refuse it. No step may be in flight."""
         if self._followers:
             self._followers.send(command)
         return self._shard.execute(command, tensors)
+
+    def _read_unseen(self, plan: Plan) -> Tensor | None:
+        """What the forward pass took as these drafts, before the sampler writes over it."""
+        drafts = [
+            self._shard.history[piece.slot, piece.end - len(piece.draft) : piece.end]
+            for piece in plan.pieces
+            if UNSEEN in piece.draft[:1]
+        ]
+        return download(torch.cat(drafts)) if drafts else None
 
     def _sample(
         self, logits: Tensor, pieces: list[Piece], masks: StepMasks
@@ -168,6 +199,13 @@ def _by_sequence(
             if (count := piece.request.sampling.logprobs) is not None:
                 sampled.logprobs[piece.number] = _take(tokens, logprobs, count)
     return sampled
+
+
+def _reveal_drafts(plan: Plan, unseen: Tensor) -> None:
+    tokens = iter(unseen.tolist())
+    for index, piece in enumerate(plan.pieces):
+        if UNSEEN in piece.draft[:1]:
+            plan.pieces[index] = piece._replace(draft=tuple(islice(tokens, len(piece.draft))))
 
 
 def _add_masks(plan: Plan, sampled: Sampled, kept: Tensor) -> None:

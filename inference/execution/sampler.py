@@ -55,16 +55,20 @@ class Sampler:
             self._early_biases[slot] = once(_records, sampling.logit_bias, admission.stop_ids)
 
     def sample(
-        self, logits: Tensor, pieces: list[Piece], masks: StepMasks, keep_scores: bool = False
+        self,
+        logits: Tensor,
+        pieces: list[Piece],
+        masks: StepMasks | None,
+        keep_scores: bool = False,
     ) -> Tensor:
         """A token for each row of `logits`, which has `piece.samples` rows for each piece."""
         slots, _, ends, samples = Columns.of(pieces)
         slots, positions = slots.repeat(samples), ranges(ends + 1 - samples, samples)
         rows = self._rows.take(slots)
-        rows["position"], rows["mask_row"] = positions, masks.rows
+        rows["position"], rows["mask_row"] = positions, masks.rows if masks else -1
         biases = self._biases_of(slots, positions)
         # The kernel takes a table of masks even when no row uses one.
-        words = masks.fetch.words if masks.fetch else self._history
+        words = masks.fetch.words if masks and masks.fetch else self._history
         return self._kernels.sample(logits, rows, biases, self._history, words, keep_scores)
 
     def _biases_of(self, slots: Ints, positions: Ints) -> NDArray[np.void]:

@@ -7,7 +7,6 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -23,16 +22,25 @@ from replique.inference.execution.commands import (
     TakeTensors,
 )
 from replique.inference.execution.device import Marker, load_kernels, upload
+from replique.inference.execution.draft_model import DraftModelProposer
 from replique.inference.execution.graphs import Graphs
 from replique.inference.execution.group import Group
 from replique.inference.execution.memory import STEP_DRAFTS, MemoryBudget
-from replique.inference.execution.step import MAX_SINGLE_ROWS, Ints, Step, Tables
+from replique.inference.execution.mtp import MtpProposer
+from replique.inference.execution.proposer import Proposer, Served
+from replique.inference.execution.step import (
+    MAX_SINGLE_ROWS,
+    NO_CHUNKS,
+    DraftStep,
+    Ints,
+    Step,
+    Tables,
+)
 from replique.inference.models.hashing import FLOATS
 from replique.inference.models.loading import load_decoder
 from replique.inference.models.offloading import Offloader
 from replique.inference.models.spec import ModelSpec
 from replique.inference.models.updating import Updater
-from replique.inference.scheduling.plan import Capacity
 from replique.kernels.layout import SPAN_FIELDS, TokenLayout
 from replique.kernels.sampling import Logprobs
 
@@ -43,7 +51,6 @@ _SCORED_BLOCK = 256
 _MAX_TABLE_ENTRIES = 2**31 * 15 // 16
 """Tables have int32 indices, and states take a part of them."""
 _DTYPES = {str(dtype): dtype for dtype in FLOATS.values()}
-_NO_CHUNKS = np.empty((0, 4), np.int32)
 
 
 class Outputs(NamedTuple):
@@ -67,6 +74,14 @@ def context_length(config: WorkerConfig, model: ModelSpec) -> int:
     return config.max_model_len
 
 
+def _choose_proposer(
+    config: WorkerConfig, model: ModelSpec, folder: Path, group: Group
+) -> Proposer:
+    if config.proposer == "mtp":
+        return MtpProposer(config, model, folder, group)
+    return DraftModelProposer(config, model) if config.proposer else Proposer()
+
+
 class Shard:
     """Every rank makes the same calls in the same order, since they meet in collectives."""
 
@@ -81,7 +96,8 @@ class Shard:
     ) -> None:
         self.device, self._group, self._model = device, group, model
         longest = context_length(config, model)
-        memory = MemoryBudget(config, model, device)
+        self.proposer = proposer = _choose_proposer(config, model, folder, group)
+        memory = MemoryBudget(config, model, device, proposer.weight_bytes)
         memory.check_weights()
         # This is a barrier too: no rank loads weights before all have measured the free memory.
         self.step_tokens = group.least(memory.step_tokens)
@@ -96,26 +112,21 @@ class Shard:
             dummy=config.load_format == "dummy",
             progress=progress,
         )
+        proposer.load(self._decoder, memory, longest)
         self._has_weights = True
         self._updater = Updater(self._decoder, in_place=device.type == "cuda")
-        self._offloader = Offloader(self._decoder) if device.type == "cuda" else None
+        self._offloader = (
+            Offloader(self._decoder, proposer.weights) if device.type == "cuda" else None
+        )
 
-        self._layout = layout = BlockLayout.of(model.cache_specs(group.size), self.kernels)
+        specs = [*model.cache_specs(group.size), *proposer.cache_specs]
+        self._layout = layout = BlockLayout.of(specs, self.kernels)
         self.max_model_len = config.max_model_len or self._longest_that_fits(
             config, memory, longest
         )
         blocks = 1 + group.least(memory.cache_blocks(layout, self.max_model_len))
-        slots, pages = config.max_num_seqs, -(-self.max_model_len // layout.page_size)
-        self.capacity = Capacity(
-            blocks,
-            layout.page_size,
-            slots,
-            self.step_tokens,
-            STEP_DRAFTS,
-            pages,
-            layout.state_blocks,
-            layout.page_groups,
-        )
+        slots, context = config.max_num_seqs, self.max_model_len
+        self.capacity = layout.capacity(blocks, slots, context, self.step_tokens, STEP_DRAFTS)
         self.tables = Tables(slots, layout.blocks_for(self.max_model_len), self.max_model_len)
         if self.tables.size >= 2**31:
             raise StartupError(
@@ -141,8 +152,11 @@ class Shard:
     def execute(self, command: Command, tensors: Mapping[str, Tensor] | None = None) -> str | None:
         """Returns the reason if the ranks refuse it. Only rank 0 has the command's `tensors`."""
         match command:
+            case DraftStep():
+                self.proposer.forward(command)
             case Step():
                 self.forward(command)
+                self.proposer.follow()
             case Release(resources):
                 self._release(resources)
             case Rebuild(resources):
@@ -157,6 +171,7 @@ class Shard:
         return None
 
     def release_graphs(self) -> None:
+        self.proposer.release_graphs()
         graphs, self._graphs = self._graphs, None
         if graphs:
             graphs.release()
@@ -175,18 +190,19 @@ class Shard:
         )
         if len(indices):
             self._buffer[indices] = values
-        if len(copies):
-            for sources, targets in copies.view(-1, 2, self._layout.state_blocks):
-                self._cache.copy(sources, targets)
-        if len(cleared):
-            self._cache.clear(cleared)
+        self._cache.prepare(copies, cleared)
         spans = spans.view(-1, SPAN_FIELDS)
         wanted = torch.cat([scored, sampled]) if len(scored) else sampled
-        if self._graphs and padded:
-            hidden = self._graphs.replay(slots, positions, spans).index_select(0, wanted)
+        chunks = step.chunks.reshape(-1, 4)
+        if padded or self.proposer.reads_hidden_states:
+            if self._graphs and padded:
+                hidden = self._graphs.replay(slots, positions, spans)
+            else:
+                hidden = self._hidden(slots, positions, spans, step.single_rows, chunks)
+            self.proposer.observe(padded or step, slots, positions, hidden)
+            hidden = hidden.index_select(0, wanted)
         else:
             rows = wanted if len(wanted) else slots.new_zeros(1)  # Kernels need at least one.
-            chunks = step.chunks.reshape(-1, 4)
             hidden = self._hidden(slots, positions, spans, step.single_rows, chunks, rows)
 
         if self._model.pooler:
@@ -205,6 +221,7 @@ class Shard:
         self.release_graphs()
         if "cache" in resources:
             self._cache = None
+            self.proposer.detach()
         if "weights" in resources:
             self._has_weights = False
             if self._offloader:
@@ -276,10 +293,16 @@ class Shard:
         return context
 
     def _allocate_cache(self) -> Cache:
-        blocks, scales = self.capacity.blocks, self._decoder.cache_scales
-        return Cache(self._layout, blocks, self.kernels, self._block_table, scales)
+        scales = {**self._decoder.cache_scales, **self.proposer.cache_scales}
+        cache = Cache(self._layout, self.capacity.blocks, self.kernels, self._block_table, scales)
+        self.proposer.attach(
+            Served(self.tables, self._buffer, self._block_table, self.history, cache)
+        )
+        return cache
 
     def _capture_graphs(self) -> Graphs | None:
+        self.proposer.release_graphs()
+        self.proposer.capture_graphs(self._uses_graphs)
         if not self._uses_graphs:
             return None
         slots = self.capacity.sequences
@@ -292,7 +315,7 @@ class Shard:
         positions: Tensor,
         spans: Tensor,
         single_rows: int | None = None,
-        chunks: Ints = _NO_CHUNKS,
+        chunks: Ints = NO_CHUNKS,
         rows: Tensor | None = None,
     ) -> Tensor:
         assert self._cache

@@ -3,17 +3,18 @@
 from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from replique.inference.scheduling.plan import Piece, Plan
+from replique.inference.scheduling.plan import UNSEEN, Piece, Plan
 
 Ints = NDArray[np.int32]
 
 MAX_SINGLE_ROWS = 16
 """Pieces up to this long attend row by row, like decode, so that a CUDA graph can run them."""
+NO_CHUNKS = np.empty((0, 4), np.int32)
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,7 +81,7 @@ class Step(NamedTuple):
     cleared: Ints
 
     @classmethod
-    def from_plan(cls, plan: Plan, tables: Tables) -> "Step":
+    def from_plan(cls, plan: Plan, tables: Tables) -> Self:
         slots, starts, ends, samples = Columns.of(plan.pieces)
         sizes = ends - starts
         is_chunk = sizes > MAX_SINGLE_ROWS
@@ -118,9 +119,15 @@ class Step(NamedTuple):
         return np.concatenate([_ints([len(part) for part in self]), *self]).tobytes()
 
     @classmethod
-    def from_bytes(cls, data: bytes) -> "Step":
+    def from_bytes(cls, data: bytes) -> Self:
         sizes, body = np.split(np.frombuffer(data, np.int32).copy(), [len(cls._fields)])
         return cls(*np.split(body, np.cumsum(sizes)[:-1]))
+
+
+class DraftStep(Step):
+    """A pass of the model that drafts."""
+
+    __slots__ = ()
 
 
 def ranges(starts: Ints, counts: Ints) -> Ints:
@@ -135,7 +142,7 @@ def _table_writes(plan: Plan, tables: Tables) -> tuple[Ints, Ints]:
     runs += [(tables.token_index(each.slot, 0), each.tokens) for each in plan.admissions]
     runs += [(tables.block_index(slot, column), blocks) for slot, column, blocks in plan.new_blocks]
     if plan.drafted:
-        runs += [_draft_run(piece, tables) for piece in plan.pieces if piece.draft]
+        runs += [_draft_run(piece, tables) for piece in plan.pieces if _has_draft_to_send(piece)]
     if not runs:
         return _ints([]), _ints([])
     values = array("i")
@@ -143,6 +150,10 @@ def _table_writes(plan: Plan, tables: Tables) -> tuple[Ints, Ints]:
         values.extend(run)
     indices = ranges(_ints([start for start, _ in runs]), _ints([len(run) for _, run in runs]))
     return indices, np.asarray(values, np.int32)
+
+
+def _has_draft_to_send(piece: Piece) -> bool:
+    return bool(piece.draft) and piece.draft[0] != UNSEEN
 
 
 def _draft_run(piece: Piece, tables: Tables) -> tuple[int, Sequence[int]]:

@@ -3,15 +3,18 @@
 Only their storage is emptied and filled again, so the tensors and all that holds them stay.
 """
 
+from collections.abc import Iterable
+
 from torch import UntypedStorage
 
 from replique.inference.models.compaction import tensors_of
 from replique.inference.models.decoder import Decoder
+from replique.inference.models.layers.layer import Weights
 
 
 class Offloader:
-    def __init__(self, decoder: Decoder) -> None:
-        layers = (decoder.head_weights, *decoder.layer_weights)
+    def __init__(self, decoder: Decoder, others: Iterable[Weights] = ()) -> None:
+        layers = (decoder.head_weights, *decoder.layer_weights, *others)
         tensors = tensors_of(tuple(weight for layer in layers for weight in layer.values()))
         storages = (tensor.untyped_storage() for tensor in tensors)
         self._storages = list({each.data_ptr(): each for each in storages}.values())

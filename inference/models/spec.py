@@ -16,6 +16,7 @@ from replique.inference.models.layers.pooling import PoolingHead
 from replique.inference.models.weights import (
     Declared,
     Embedding,
+    ExpertProducts,
     Linear,
     Norm,
     Parameter,
@@ -100,6 +101,17 @@ class ModelSpec:
                 copies = 1 if weight.tied and tp_size == 1 else 2
                 total += copies * self._linear_bytes(weight.head.parts[0], tp_size)
         return int(total)
+
+    def bytes_read(self, tp_size: int) -> float:
+        """About how much of one rank's weights a pass with one token reads."""
+        total = 0.0
+        for weight in self.weights:
+            parts = linears(weight.head if isinstance(weight, Table) else weight)
+            size = sum(self._linear_bytes(each, tp_size) for each in parts)
+            if isinstance(weight, ExpertProducts):
+                size *= weight.routing.top_k / weight.routing.experts
+            total += size
+        return total
 
     def _linear_bytes(self, linear: Linear, tp_size: int) -> float:
         row_bytes: float = linear.inputs * self.dtype.itemsize

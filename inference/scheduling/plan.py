@@ -8,6 +8,9 @@ from replique.core.request import GenerationRequest, TokenLogprobs
 from replique.inference.masks.source import SessionMasks
 from replique.inference.pooling import Rows
 
+UNSEEN = -1
+"""In a draft, a token that a model has left in the device's history and the host has not read."""
+
 
 class PageGroup(NamedTuple):
     """The attention layers that have one window and one size of page."""

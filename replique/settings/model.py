@@ -33,6 +33,7 @@ _DTYPE_ALIASES = {
     "fp32": "float32",
     **{f"torch.{name}": name for name in ("bfloat16", "float16", "float32")},
 }
+_NGRAMS_ARE_ON = "n-gram speculation is on by default."
 _SAFETENSORS_LOADERS = ("fastsafetensors", "instanttensor", "runai_streamer")
 _OTHER_ATTENTION_BACKENDS = re.compile(
     r"fa[34]|xformers|aiter|\w*mla\w*|(flash|flex|torch|tree|cpu|hpc|rocm|trtllm)_\w+",
@@ -66,8 +67,30 @@ def _load_format(text: str) -> str:
 
 def _runner(text: str) -> str:
     if text.lower() == "draft":
-        raise ArgumentTypeError("draft is not supported: drop it, as there are no draft models")
+        raise ArgumentTypeError(
+            "draft is not supported: name a draft model in --speculative-config"
+        )
     return one_of("auto", "generate", "pooling")(text)
+
+
+def _spec_method(text: str) -> str:
+    """SGLang runs a model's own MTP layer under the names NEXTN and EAGLE."""
+    name = text.lower()
+    if name in ("ngram", "ngram_gpu", "suffix"):
+        raise NoEffect(_NGRAMS_ARE_ON)
+    if name in ("mtp", "nextn", "eagle") or name.endswith("_mtp"):
+        return "mtp"
+    if name in ("auto", "draft_model", "standalone"):
+        return name.replace("standalone", "draft_model")
+    raise ArgumentTypeError(
+        f"{text} is not supported: use draft_model or mtp, or drop it, and n-grams draft"
+    )
+
+
+def _spec_model(text: str) -> str:
+    if text.lower() in ("ngram", "[ngram]"):
+        raise NoEffect(_NGRAMS_ARE_ON)
+    return text
 
 
 def _convert(text: str) -> str:
@@ -204,6 +227,26 @@ ENGINE_FLAGS = (
     Flag(
         "--kv-cache-tokens --max-total-tokens",
         "A fixed KV cache size. Default: sized from free memory.",
+        count,
+    ),
+    Flag(
+        "--spec-method --speculative-algorithm --speculative-algo",
+        "What drafts beside n-grams: draft_model, or mtp for the model's own layer.",
+        _spec_method,
+        _DEFAULTS.spec_method,
+    ),
+    Flag(
+        "--spec-model --speculative-draft-model-path --speculative-draft-model",
+        "A draft model with the same vocabulary: a folder or a hub id.",
+        _spec_model,
+    ),
+    Flag(
+        "--spec-revision --speculative-draft-model-revision",
+        "The same as --revision, for the draft model.",
+    ),
+    Flag(
+        "--spec-tokens --speculative-num-steps",
+        "The most tokens that a model drafts at once. Default: 4, or 3 for mtp.",
         count,
     ),
     *(

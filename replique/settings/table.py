@@ -74,7 +74,8 @@ class FlagTable:
                     yield Entry(own, f"{base}.{key}", item)
                 else:
                     rest[key] = item
-            if value and not rest:
+            if len(rest) < len(value):  # What is said of the rest must not seem to be of all.
+                yield from (Entry(flag, f"{base}.{key}", {key: rest[key]}) for key in rest)
                 return
         yield Entry(flag, base, value)
 

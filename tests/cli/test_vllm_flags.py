@@ -45,7 +45,7 @@ NO_EFFECT = """
 --mm-processor-cache-type x | --mm-processor-kwargs {} | --moe-backend x | --node-rank 0
 --no-disable-hybrid-kv-cache-manager | --no-enable-chunked-prefill | --no-enable-flashinfer-autotune
 --optimization-level 2 | --pipeline-parallel-size 1 | --reasoning-config {} | --seed 7
---speculative-config '{"method": "ngram"}' | --speculative-config.num_speculative_tokens 2
+--speculative-config '{"method": "ngram"}' | --speculative-config.prompt_lookup_max 2
 --swap-space 2 | --tokenizer-mode auto | --trust-remote-code | --video-pruning-rate 0.2
 """
 # By words of the way out that each is given.
@@ -59,7 +59,7 @@ REFUSED = {
         --use-hsdp | --usp 2 | --vae-parallel-mode x | --vae-patch-parallel-size 2
         --vae-use-tiling""",
     "its present server": "--diffusion-config {}",
-    "no draft models": "--runner draft",
+    "--speculative-config": "--runner draft",
     "classify": "--task score",
     "replique gateway": """
         --data-parallel-size 2 | -dp 2 | --data-parallel-size-local 2 | --data-parallel-rank 1
@@ -68,9 +68,7 @@ REFUSED = {
         --cpu-offload-gb 9 | --decode-context-parallel-size 2 | -dcp 2 | --headless | --nnodes 2
         --node-rank 1 | --pipeline-parallel-size 2""",
     "transformers'": "--config-format mistral | --load-format mistral | --tokenizer-mode mistral",
-    "n-gram": """
-        --speculative-config '{"method": "mtp"}' | --speculative-config '{"model": "org/draft"}'
-        --speculative-config.method eagle3""",
+    "n-gram": "--speculative-config.method eagle3 | --speculative-algorithm EAGLE3",
     "built in": """
         --reasoning-parser-plugin p.py | --tool-call-parser-plugin p.py | --tool-parser-plugin p.py
         --reasoning-config '{"reasoning_end_str": "x"}'""",
@@ -150,3 +148,25 @@ def test_dotted_flags_add_up_to_one_json_object(parse):
     )
     expected = {"a": {"b": 1, "c_d": 1e6}, "e": 32768, "f": list("xyz"), "g": False, "h": "yarn"}
     assert arguments.hf_overrides == expected
+
+
+def test_both_servers_speculative_flags_choose_the_same_drafts(parse, capsys):
+    for ours, *theirs in [
+        (
+            "--spec-method draft_model --spec-model org/d --spec-revision v2 --spec-tokens 5",
+            """-sc '{"method": "draft_model", "model": "org/d", "revision": "v2",
+            "num_speculative_tokens": 5}'""",
+            "--speculative-algorithm STANDALONE --speculative-draft-model-path org/d "
+            "--speculative-draft-model-revision v2 --speculative-num-steps 5",
+        ),
+        (
+            "--spec-method mtp",
+            "--speculative-config.method qwen3_next_mtp",
+            "--speculative-algo NEXTN",
+            "--speculative-algorithm EAGLE",
+        ),
+    ]:
+        assert all(parse(line) == parse(ours) != parse("") for line in theirs)
+    assert not capsys.readouterr().err
+    assert parse("""-sc '{"method": "mtp", "enforce_eager": true}'""").spec_method == "mtp"
+    assert "-sc.enforce_eager has no effect" in capsys.readouterr().err

@@ -19,5 +19,7 @@ NESTED_ALIASES = {
     "--structured-outputs-config.reasoning_parser_plugin": "--reasoning-parser-plugin",
     "--speculative-config.method": "--spec-method",
     "--speculative-config.model": "--spec-model",
+    "--speculative-config.revision": "--spec-revision",
+    "--speculative-config.num_speculative_tokens": "--spec-tokens",
 }
 """Keys of vLLM's JSON flags that mean the same as another flag."""

@@ -24,7 +24,12 @@ HARMLESS_FLAGS = (
     ),
     *harmless("--reasoning-config=", "the reply format knows the markers of reasoning."),
     *harmless(
-        "--speculative-config|-sc= --spec-tokens=", "n-gram speculation is on, and sizes itself."
+        "--speculative-config|-sc= --speculative-num-draft-tokens= --speculative-eagle-topk= "
+        "--speculative-accept-threshold-single= --speculative-accept-threshold-acc= "
+        "--speculative-attention-mode= --speculative-draft-attention-backend= "
+        "--speculative-draft-load-format= --speculative-draft-model-quantization= "
+        "--speculative-token-map=",
+        "only the method, the model and the number of tokens are read; drafts change no output.",
     ),
     # Scheduling and caches.
     *harmless(

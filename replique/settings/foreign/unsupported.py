@@ -26,12 +26,6 @@ UNSUPPORTED_FLAGS = (
         "--enable-lora --lora-modules=* --lora-paths=* --default-mm-loras=",
         "merge the adapter into the weights.",
     ),
-    *unsupported(
-        "--spec-method=ngram,ngram_gpu,suffix --spec-model=ngram,[ngram] "
-        "--speculative-algorithm=ngram --speculative-draft-model-path=",
-        "there are no draft models or MTP heads; drop the speculative settings, and n-gram "
-        "speculation runs instead.",
-    ),
     # Other kinds of model.
     *unsupported(
         "--enable-flash-late-interaction --io-processor-plugin= "
