@@ -4,7 +4,7 @@ import logging
 
 from replique.inference.config import WorkerConfig
 from replique.inference.drafting.draft_model import DraftModelPlanner
-from replique.inference.drafting.drafter import MAX_DRAFT, Drafter
+from replique.inference.drafting.drafter import FREE_ROWS, MAX_DRAFT, Drafter
 from replique.inference.drafting.model_drafter import ModelDrafter
 from replique.inference.drafting.mtp import MtpPlanner
 from replique.inference.drafting.rounds import RoundPlanner
@@ -12,15 +12,13 @@ from replique.inference.execution.draft_model import DraftModelProposer
 from replique.inference.replica import Replica
 from replique.inference.scheduling.caches.manager import CacheManager
 
-_FREE_ROWS = {"cuda": 32, "cpu": 12}
-"""Up to about this many rows, a step's time goes into reading the weights."""
 _DEFAULT_TOKENS = {"draft_model": 4, "mtp": 3}
 
 logger = logging.getLogger(__name__)
 
 
 def make_drafter(config: WorkerConfig, replica: Replica, cache: CacheManager) -> Drafter:
-    free_rows = _FREE_ROWS[replica.device.type] if config.speculation else 0
+    free_rows = FREE_ROWS[replica.device.type] if config.speculation else 0
     if not config.proposer:
         if config.spec_tokens and config.speculation:
             logger.warning("N-gram drafts size themselves, whatever number of tokens is set.")

@@ -6,6 +6,8 @@ from replique.inference.drafting.ngram import continue_ngram
 from replique.inference.scheduling.plan import Plan
 from replique.inference.scheduling.sequence import Sequence, StepEvents
 
+FREE_ROWS = {"cuda": 32, "cpu": 12}
+"""Up to about this many rows, a step's time goes into reading the weights."""
 MAX_DRAFT = 8
 MAX_GIVEN_DRAFT = 512
 _MAX_DRAFTED_BIASES = 2**19

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from replique.inference.config import WorkerConfig
+from replique.inference.drafting.drafter import FREE_ROWS
 from replique.inference.execution.device import upload
 from replique.inference.execution.graphs import Graphs
 from replique.inference.execution.group import Group
@@ -18,7 +19,7 @@ from replique.inference.models.mtp import Mtp, check_mtp_weights, mtp_spec
 from replique.inference.models.spec import ModelSpec
 from replique.kernels.layout import TokenLayout
 
-_MOST_SEQUENCES = 16
+_MOST_SEQUENCES = max(FREE_ROWS.values()) // 2
 """More than this leave no rows for drafts."""
 
 

@@ -89,6 +89,8 @@ def test_a_model_that_drafts_for_itself_never_misses(tmp_path, write, device, ch
             for before, draft in checked:
                 assert [*before, *draft] in [text[: len(before) + len(draft)] for text in texts]
             checked.clear()
+        pool = worker._thread.loop.drafter.planner.cache.pool
+        assert pool.available == pool.capacity
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -101,9 +103,10 @@ def test_mtp_guesses_are_those_of_transformers_layers(
     settings = {"dtype": "float32", "max_num_batched_tokens": 24, "overlap": True}
     with start(model, device, spec_method="mtp", **settings) as worker:
         # Keys are written by a prompt's chunks, by steps under load, and by checks.
-        generate(worker, [request(prompt(40), max_tokens=30, ignore_eos=True)])
         crowd = [request(prompt(2, n), str(n), max_tokens=8, ignore_eos=True) for n in range(20)]
         generate(worker, [request(prompt(70, 1), max_tokens=36, ignore_eos=True), *crowd])
+        (again,) = generate(worker, [request(prompt(90, 1), max_tokens=20, ignore_eos=True)])
+        assert again.cached_tokens or device == "cuda"  # Its pages are longer.
     guess, drafts = mtp_guesser(model), [each for each in checked if len(each[0]) > 40][::4]
     assert len(drafts) > 6
     assert [draft for _, draft in drafts] == [guess(before, len(each)) for before, each in drafts]
@@ -212,6 +215,12 @@ def test_shared_noise_guesses_sampled_tokens_under_a_constraint_too(stranger):
 def test_a_model_that_keeps_missing_is_rarely_asked(stranger, rounds):
     generate(stranger, [request(prompt(9), max_tokens=240, repetition_penalty=2, ignore_eos=True)])
     assert 3 < len(rounds) < 16
+
+
+def test_a_draft_model_catches_up_once_the_load_has_gone(stranger, rounds):
+    crowd = [request(prompt(9, n), str(n), max_tokens=40, **NOISY) for n in range(8)]
+    generate(stranger, [request(prompt(9, 99), max_tokens=60, **NOISY), *crowd])
+    assert rounds[0][0].pieces[0].size > 45
 
 
 def test_no_model_drafts_under_load(stranger, rounds):
