@@ -16,7 +16,7 @@ GPU_TESTS := tests/mesh/test_same_bits_on_gpu.py tests/mesh/test_recurrent_failo
 	tests/inference/test_window_cache.py \
 	tests/inference/test_commands.py tests/inference/execution tests/inference/masks/test_step.py \
 	tests/engine/test_updates.py tests/engine/test_pausing.py \
-	tests/inference/test_processed_logprobs.py \
+	tests/inference/test_processed_logprobs.py tests/inference/adapters \
 	tests/inference/models tests/kernels tests/golden \
 	tests/pooling/test_models.py tests/pooling/test_invariance.py
 

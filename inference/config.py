@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, get_args, get_origin, get_type_hints
 
+from replique.core.adapters import MAX_RANK
 from replique.errors import Setting, StartupError
 from replique.runtime.model_source import ModelSource
 
@@ -59,6 +60,13 @@ class WorkerConfig(ModelSource):
     spec_tokens: int | None = None
     """The most tokens that a model guesses in a round."""
 
+    enable_lora: bool = False
+    lora_modules: dict[str, str] | None = None
+    """Adapters to load at the start: each one's folder or hub id, by name. Any turns LoRA on."""
+    max_lora_rank: int = 16
+    max_loras: int = 4
+    """Adapters on the device, and so in one batch. Requests for others wait their turn."""
+
     @property
     def proposer(self) -> Literal["draft_model", "mtp"] | None:
         """The kind of model that drafts, beside n-grams."""
@@ -91,6 +99,10 @@ class WorkerConfig(ModelSource):
             raise StartupError(
                 f"The memory fraction is {self.memory_fraction}; use a number above 0, up to 1."
             )
+        if self.lora_modules:
+            object.__setattr__(self, "enable_lora", True)
+        if self.enable_lora and self.max_lora_rank > MAX_RANK:
+            raise StartupError(Setting("--max-lora-rank"), f" may be at most {MAX_RANK}.")
         self._check_speculation()
 
     def _check_speculation(self) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 
 from replique.core.control import KV_CACHE, WEIGHTS, ControlState
 from replique.errors import RequestError
+from replique.inference.adapters import describe
 from replique.inference.execution.commands import Rebuild, Release, Resource
 from replique.inference.updates import PATH, Update
 from replique.inference.worker import Worker
@@ -58,6 +59,8 @@ class Controller:
 
     def _reach(self, target: ControlState, update: Update | None) -> None:
         worker, before = self._worker, self.state
+        adapters = worker.replica.adapter_reader.read(target.adapters, worker.replica.adapters)
+        target = replace(target, adapters=describe(adapters))
         try:
             if target.halts_more_than(before):
                 worker.halt(target.mode)
@@ -66,10 +69,11 @@ class Controller:
             if waking := _resources(before.asleep - still_asleep):
                 worker.control(Rebuild((*waking, "graphs")))
             if update:
-                worker.change_weights(update, replace(target, weights_digest=update.digest))
+                target = replace(target, weights_digest=update.digest)
+                worker.change_weights(update, target, adapters)
                 logger.info("weights updated", extra={"fingerprint": worker.info.fingerprint})
             else:
-                worker.set_state(target)
+                worker.set_state(target, adapters)
         finally:  # After a refusal, this puts the old state back.
             if not self.state.halted:
                 worker.proceed()

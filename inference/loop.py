@@ -83,7 +83,7 @@ class StepLoop:
         for sequence in accepted + compiled:
             if not sequence.finished:
                 self.scheduler.add(sequence)
-                event = TokenEvent(sequence.request.request_id, fingerprint=self.fingerprint)
+                event = self._fingerprint_event(sequence)
                 event.warnings = self.masks.warnings(sequence)
                 events.append((sequence, event))
         return events
@@ -91,10 +91,11 @@ class StepLoop:
     def change_fingerprint(self, fingerprint: str) -> StepEvents:
         """Once drained. Each accepted sequence is told what makes its tokens from now on."""
         self.fingerprint = fingerprint
-        return [
-            (sequence, TokenEvent(sequence.request.request_id, fingerprint=fingerprint))
-            for sequence in self.scheduler.forget_weights()
-        ]
+        return [(each, self._fingerprint_event(each)) for each in self.scheduler.forget_weights()]
+
+    def _fingerprint_event(self, sequence: Sequence) -> TokenEvent:
+        fingerprint = sequence.fingerprint(self.fingerprint)
+        return TokenEvent(sequence.request.request_id, fingerprint=fingerprint)
 
     def _plan(self, device_idle: bool = True) -> Plan:
         if device_idle and self.drafter.max_length:  # It is 0 while no rows are spare for drafts.

@@ -10,6 +10,7 @@ from replique.core.control import ControlState
 from replique.core.request import WorkerInfo
 from replique.core.vocabulary import TokenizerSource, Vocabulary
 from replique.errors import RequestError, Setting, StartupError, UnavailableError
+from replique.inference.adapters import AdapterReader, describe
 from replique.inference.config import WorkerConfig
 from replique.inference.execution.commands import ReadWeights
 from replique.inference.execution.device import choose_device, make_current
@@ -50,6 +51,8 @@ class Replica:
             self.folder = config.model_folder(weights=True)
             # A config that names no dtype leaves it to the weights.
             model = served_spec(config, self.folder)
+        self.adapter_reader = AdapterReader(config, model)
+        self.adapters = self.adapter_reader.read_at_start()
         make_current(self.device)
 
         self.model = model
@@ -88,6 +91,9 @@ class Replica:
             model.pooler,
             dtype=str(model.dtype),
             tp_size=config.tp_size,
+            control=ControlState(adapters=describe(self.adapters)),
+            max_lora_rank=config.max_lora_rank if config.enable_lora else 0,
+            max_loras=self.capacity.adapters,
         )
 
     def change_weights(self, update: Update, state: ControlState) -> None:

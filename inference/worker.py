@@ -6,10 +6,12 @@ from dataclasses import asdict, dataclass, replace
 
 import torch
 
+from replique.core.adapters import UnknownAdapterError
 from replique.core.control import ControlState, PauseMode
 from replique.core.request import GenerationRequest, WorkerInfo
 from replique.core.validation import validate
 from replique.errors import RequestError
+from replique.inference.adapters import Adapters
 from replique.inference.channels import Channel, Channels, Sink
 from replique.inference.config import WorkerConfig
 from replique.inference.execution.commands import Control, Release
@@ -94,18 +96,20 @@ class Worker:
     def reset_cache(self) -> None:
         self._thread.between_steps(self._reset_caches)
 
-    def change_weights(self, update: Update, state: ControlState) -> None:
+    def change_weights(self, update: Update, state: ControlState, adapters: Adapters) -> None:
         def run() -> None:
             self.replica.change_weights(update, state)
+            self.replica.adapters = adapters
             self._channels.report(self._thread.loop.change_fingerprint(self.info.fingerprint))
 
         if update.digest == self.replica.digest:
-            self.set_state(state)
+            self.set_state(state, adapters)
         else:
             self._thread.between_steps(run)
 
-    def set_state(self, state: ControlState) -> None:
+    def set_state(self, state: ControlState, adapters: Adapters) -> None:
         def run() -> None:
+            self.replica.adapters = adapters
             self.replica.info = replace(self.info, control=state)
 
         self._thread.between_steps(run)
@@ -182,4 +186,9 @@ class Worker:
                 "response_format", "this worker has no tokenizer or no grammar service"
             )
         kind = PoolingSequence if self.info.pooler else Sequence
-        return kind.start(next(self._numbers), request, self.info)
+        sequence = kind.start(next(self._numbers), request, self.info)
+        if request.adapter:
+            if not (loaded := self.replica.adapters.get(request.adapter)):  # It was just unloaded.
+                raise UnknownAdapterError.of("model", request.adapter)
+            sequence.adapter = loaded.weights
+        return sequence

@@ -16,6 +16,7 @@ import torch
 from replique.kernels.attention import AttentionKernels
 from replique.kernels.experts import ExpertKernels
 from replique.kernels.linear import LinearKernels
+from replique.kernels.lora import LoraKernels
 from replique.kernels.norm import NormKernels
 from replique.kernels.recurrent import RecurrentKernels
 from replique.kernels.sampling import SamplingKernels
@@ -30,6 +31,7 @@ class Kernels(Protocol):
     device: torch.device
     dtype: torch.dtype
     linear: LinearKernels
+    lora: LoraKernels
     norm: NormKernels
     experts: ExpertKernels
     attention: AttentionKernels

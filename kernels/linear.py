@@ -117,8 +117,17 @@ class LinearKernels(Protocol):
         """The dense parts that went into `pack`, as one. Its bias is in fp32."""
         ...
 
-    def multiply(self, x: Operand, weight: Packed, residual: Tensor | None = None) -> Tensor:
-        """`x @ weight.T + bias`, then the epilogue. The residual may be a slice of columns."""
+    def multiply(
+        self,
+        x: Operand,
+        weight: Packed,
+        residual: Tensor | None = None,
+        delta: Tensor | None = None,
+    ) -> Tensor:
+        """`x @ weight.T + bias + delta`, then the epilogue. The residual may be a slice of columns.
+
+        `delta` is what `LoraKernels.delta` has made of the same x.
+        """
         ...
 
     def embed(self, token_ids: Tensor, table: Packed, scale: float = 1.0) -> Tensor:

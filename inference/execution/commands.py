@@ -43,7 +43,15 @@ class TakeTensors:
     trial: bool = False
 
 
-Control: TypeAlias = Release | Rebuild | ReadWeights | TakeTensors
+@dataclass(frozen=True, slots=True)
+class PlaceAdapter:
+    """Fill a slot with an adapter that rank 0 has and broadcasts. Steps may be in flight."""
+
+    slot: int
+    ranks: dict[str, int]
+
+
+Control: TypeAlias = Release | Rebuild | ReadWeights | TakeTensors | PlaceAdapter
 Command: TypeAlias = Step | DraftStep | Control
 
 _KINDS = get_args(Command)

@@ -2,6 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Callable
+from itertools import product
 
 import numpy as np
 import torch
@@ -26,32 +27,40 @@ class Graphs:
 
     def __init__(
         self,
-        run: Callable[[Tensor, Tensor, Tensor], Tensor],
+        run: Callable[..., Tensor],
         device: torch.device,
         most_rows: int,
         spare_slot: int,
+        adapters: bool = False,
     ) -> None:
-        """`run` maps slots, positions and spans to hidden states."""
+        """`run` maps slots, positions and spans to hidden states.
+
+        With `adapters`, each size has a second graph, whose `run` gets the rows' adapters too.
+        """
         self._sizes = graph_sizes(most_rows)
         self.most_rows = self._sizes[-1]
         self._spare_slot = spare_slot
         self._slots = torch.full((self.most_rows,), spare_slot, dtype=torch.int32, device=device)
         self._positions = torch.zeros_like(self._slots)
         self._spans = self._slots.new_zeros(self.most_rows, SPAN_FIELDS)
-        self._captured: dict[int, tuple[torch.cuda.CUDAGraph, Tensor]] = {}
+        self._adapters = torch.zeros_like(self._slots)
+        self._captured: dict[tuple[int, bool], tuple[torch.cuda.CUDAGraph, Tensor]] = {}
 
         pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream(device)
         stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(stream):
-            for size in reversed(self._sizes):  # The smaller ones reuse the largest one's memory.
-                inputs = self._slots[:size], self._positions[:size], self._spans[:size]
+            # The smaller ones reuse the largest one's memory.
+            for size, adapted in product(reversed(self._sizes), {adapters, False}):
+                inputs = [self._slots[:size], self._positions[:size], self._spans[:size]]
+                if adapted:
+                    inputs.append(self._adapters[:size])
                 run(*inputs)
                 stream.synchronize()
                 graph = torch.cuda.CUDAGraph()
                 graph.capture_begin(pool, capture_error_mode="thread_local")
                 hidden = run(*inputs)
                 graph.capture_end()
-                self._captured[size] = graph, hidden
+                self._captured[size, adapted] = graph, hidden
         stream.synchronize()
 
     def pad(self, step: Step) -> Step | None:
@@ -70,16 +79,21 @@ class Graphs:
             positions=np.concatenate([step.positions, padding]),
             chunks=step.chunks[:0],
             spans=spans,
+            adapters=np.append(step.adapters, padding) if len(step.adapters) else step.adapters,
         )
 
-    def replay(self, slots: Tensor, positions: Tensor, spans: Tensor) -> Tensor:
+    def replay(
+        self, slots: Tensor, positions: Tensor, spans: Tensor, adapters: Tensor | None = None
+    ) -> Tensor:
         """The hidden states, valid until the next replay."""
         size = len(slots)
-        graph, hidden = self._captured[size]
+        graph, hidden = self._captured[size, adapters is not None]
         self._slots[:size].copy_(slots)
         self._positions[:size].copy_(positions)
         if len(spans):
             self._spans[:size].copy_(spans)
+        if adapters is not None:
+            self._adapters[:size].copy_(adapters)
         graph.replay()
         return hidden
 

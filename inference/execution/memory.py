@@ -7,6 +7,7 @@ import torch
 from replique.errors import Setting, StartupError
 from replique.inference.config import WorkerConfig
 from replique.inference.execution.cache import BlockLayout
+from replique.inference.models.lora import adapter_bytes
 from replique.inference.models.spec import ModelSpec
 from replique.runtime.host import available_memory
 
@@ -44,6 +45,9 @@ class MemoryBudget:
             default_step = 512
         self.step_tokens = config.max_num_batched_tokens or default_step
         self._allowed = allowed
+        if config.enable_lora:
+            slot = adapter_bytes(model, config.max_lora_rank, config.tp_size)
+            self._estimated_weights += config.max_loras * slot
 
     def check_weights(self) -> None:
         weights = self._estimated_weights
@@ -130,6 +134,14 @@ class MemoryBudget:
         torch.cuda.empty_cache()
         return torch.cuda.memory_reserved(self._device) - self._reserved_before
 
+    def _lora_working_bytes(self) -> int:
+        """A product's deltas and partial sums, and a whole adapter on its way to a slot."""
+        if not self._config.enable_lora:
+            return 0
+        model, rank = self._model, self._config.max_lora_rank
+        row = 2 * model.widest_row * model.dtype.itemsize + rank * model.widest_row // 64
+        return self.step_tokens * row + adapter_bytes(model, rank, 1)
+
     def _working_bytes(self) -> int:
         """A bound on a step's activations, and its logits with the sampler's copy."""
         model, slots = self._model, self._config.max_num_seqs
@@ -137,9 +149,8 @@ class MemoryBudget:
         logit_rows = min(self.step_tokens, slots + STEP_DRAFTS)
         # For a long step, a GPU dequantises one weight at a time.
         unpacked = 2 * model.widest_row * model.hidden_size if model.quantization else 0
-        return (
-            self.step_tokens * activations + unpacked
-        ) * model.dtype.itemsize + 2 * logit_rows * model.vocab_size * 4
+        values = (self.step_tokens * activations + unpacked) * model.dtype.itemsize
+        return values + 2 * logit_rows * model.vocab_size * 4 + self._lora_working_bytes()
 
 
 def _gib(size: int) -> str:

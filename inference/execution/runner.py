@@ -13,13 +13,14 @@ from torch import Tensor
 from replique.core.request import TokenLogprobs
 from replique.core.sampling_mask import pack_mask
 from replique.inference import loop
-from replique.inference.execution.commands import Control
+from replique.inference.execution.commands import Control, PlaceAdapter
 from replique.inference.execution.device import Marker, download, upload
 from replique.inference.execution.ranks import Followers
 from replique.inference.execution.sampler import Sampler
 from replique.inference.execution.shard import Outputs, Shard
 from replique.inference.execution.step import DraftStep, Step
 from replique.inference.masks.step import StepMasks
+from replique.inference.models.peft_files import AdapterWeights
 from replique.inference.scheduling.plan import UNSEEN, Piece, Plan, Sampled
 from replique.kernels.sampling import Logprobs
 
@@ -67,9 +68,14 @@ class Runner:
         self._sampler = Sampler(shard.kernels.sampling, shard.history, vocab_size)
 
     def launches_at_once(self, plan: Plan) -> bool:
+        if plan.adapter_loads:
+            return False
         return self._shard.has_graph_for([piece.end - piece.start for piece in plan.pieces])
 
     def forward(self, plan: Plan) -> Logits:
+        for slot, adapter in plan.adapter_loads:
+            assert isinstance(adapter, AdapterWeights)
+            self.control(PlaceAdapter(slot, adapter.ranks), {"values": adapter.values})
         step = Step.from_plan(plan, self._shard.tables)
         if self._followers:
             self._followers.send(step)
@@ -108,7 +114,7 @@ class Runner:
         return tuple(self._shard.history[slot, start:end].tolist())
 
     def control(self, command: Control, tensors: Mapping[str, Tensor] | None = None) -> str | None:
-        """Run a command on every rank, or say why they refuse it. No step may be in flight."""
+        """Run a command on every rank, or say why they refuse it. Most need the steps drained."""
         if self._followers:
             self._followers.send(command)
         return self._shard.execute(command, tensors)

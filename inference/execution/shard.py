@@ -3,6 +3,7 @@
 import gc
 import logging
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -15,6 +16,7 @@ from replique.inference.config import WorkerConfig
 from replique.inference.execution.cache import BlockLayout, Cache
 from replique.inference.execution.commands import (
     Command,
+    PlaceAdapter,
     ReadWeights,
     Rebuild,
     Release,
@@ -36,8 +38,10 @@ from replique.inference.execution.step import (
     Step,
     Tables,
 )
+from replique.inference.models.decoder import StepAdapters
 from replique.inference.models.hashing import FLOATS
 from replique.inference.models.loading import load_decoder
+from replique.inference.models.lora import LoraSlots
 from replique.inference.models.offloading import Offloader
 from replique.inference.models.spec import ModelSpec
 from replique.inference.models.updating import Updater
@@ -115,9 +119,11 @@ class Shard:
         proposer.load(self._decoder, memory, longest)
         self._has_weights = True
         self._updater = Updater(self._decoder, in_place=device.type == "cuda")
-        self._offloader = (
-            Offloader(self._decoder, proposer.weights) if device.type == "cuda" else None
-        )
+        self._lora: LoraSlots | None = None
+        if config.enable_lora:
+            self._lora = LoraSlots(self._decoder, config.max_loras, config.max_lora_rank)
+        others = [*proposer.weights, *(self._lora.stacks if self._lora else ())]
+        self._offloader = Offloader(self._decoder, others) if device.type == "cuda" else None
 
         specs = [*model.cache_specs(group.size), *proposer.cache_specs]
         self._layout = layout = BlockLayout.of(specs, self.kernels)
@@ -126,7 +132,8 @@ class Shard:
         )
         blocks = 1 + group.least(memory.cache_blocks(layout, self.max_model_len))
         slots, context = config.max_num_seqs, self.max_model_len
-        self.capacity = layout.capacity(blocks, slots, context, self.step_tokens, STEP_DRAFTS)
+        capacity = layout.capacity(blocks, slots, context, self.step_tokens, STEP_DRAFTS)
+        self.capacity = replace(capacity, adapters=config.max_loras if self._lora else 0)
         self.tables = Tables(slots, layout.blocks_for(self.max_model_len), self.max_model_len)
         if self.tables.size >= 2**31:
             raise StartupError(
@@ -168,6 +175,8 @@ class Shard:
                 return self._update(
                     partial(self._updater.from_tensors, headers, fetch, tied), trial
                 )
+            case PlaceAdapter(slot, ranks):
+                self._place_adapter(slot, ranks, tensors or {})
         return None
 
     def release_graphs(self) -> None:
@@ -185,9 +194,9 @@ class Shard:
         """`top_count` is how many alternatives each scored row reports."""
         assert self._cache
         padded = self._graphs.pad(step) if self._graphs else None
-        indices, values, slots, positions, _, sampled, scored, spans, copies, cleared = upload(
-            self.device, *(padded or step)
-        )
+        *arrays, adapter_slots = upload(self.device, *(padded or step))
+        indices, values, slots, positions, _, sampled, scored, spans, copies, cleared = arrays
+        adapters = adapter_slots if len(step.adapters) else None
         if len(indices):
             self._buffer[indices] = values
         self._cache.prepare(copies, cleared)
@@ -196,14 +205,14 @@ class Shard:
         chunks = step.chunks.reshape(-1, 4)
         if padded or self.proposer.reads_hidden_states:
             if self._graphs and padded:
-                hidden = self._graphs.replay(slots, positions, spans)
+                hidden = self._graphs.replay(slots, positions, spans, adapters)
             else:
-                hidden = self._hidden(slots, positions, spans, step.single_rows, chunks)
+                hidden = self._hidden(slots, positions, spans, adapters, step.single_rows, chunks)
             self.proposer.observe(padded or step, slots, positions, hidden)
             hidden = hidden.index_select(0, wanted)
         else:
             rows = wanted if len(wanted) else slots.new_zeros(1)  # Kernels need at least one.
-            hidden = self._hidden(slots, positions, spans, step.single_rows, chunks, rows)
+            hidden = self._hidden(slots, positions, spans, adapters, step.single_rows, chunks, rows)
 
         if self._model.pooler:
             return Outputs(None, [], hidden[: len(scored)].float())
@@ -276,6 +285,17 @@ class Shard:
             whole.copy_(own[name])
         return self._group.broadcast(whole.view(torch.uint8)).view(whole.dtype)
 
+    def _place_adapter(self, slot: int, ranks: dict[str, int], own: Mapping[str, Tensor]) -> None:
+        assert self._lora
+        if self._group.rank == 0:
+            values = own["values"].to(self.device)
+        else:
+            size = self._lora.size_of(ranks)
+            values = torch.empty(size, dtype=self._model.dtype, device=self.device)
+        self._lora.put(
+            slot, ranks, self._group.broadcast(values.view(torch.uint8)).view(values.dtype)
+        )
+
     def _longest_that_fits(self, config: WorkerConfig, memory: MemoryBudget, longest: int) -> int:
         layout = self._layout
         fitting = self._group.least(memory.longest_context(layout, longest))
@@ -307,13 +327,14 @@ class Shard:
             return None
         slots = self.capacity.sequences
         rows = min(self.step_tokens, max(2 * slots, 64))
-        return Graphs(self._hidden, self.device, rows, spare_slot=slots)
+        return Graphs(self._hidden, self.device, rows, spare_slot=slots, adapters=bool(self._lora))
 
     def _hidden(
         self,
         slots: Tensor,
         positions: Tensor,
         spans: Tensor,
+        adapters: Tensor | None = None,
         single_rows: int | None = None,
         chunks: Ints = NO_CHUNKS,
         rows: Tensor | None = None,
@@ -323,4 +344,7 @@ class Shard:
         token_ids = self._group.broadcast(self.history[slots, positions])
         single_rows = len(slots) if single_rows is None else single_rows
         layout = TokenLayout(slots, positions, self._block_table, single_rows, chunks, spans)
-        return self._decoder.forward(token_ids, layout, self._cache.layers, rows)
+        lora = None
+        if self._lora and adapters is not None:
+            lora = StepAdapters(self._lora.stacks, adapters)
+        return self._decoder.forward(token_ids, layout, self._cache.layers, rows, lora)

@@ -79,6 +79,8 @@ class Step(NamedTuple):
     copies: Ints
     """`Plan.copies`, flattened."""
     cleared: Ints
+    adapters: Ints
+    """The slot of each row's adapter. Empty if no row has one."""
 
     @classmethod
     def from_plan(cls, plan: Plan, tables: Tables) -> Self:
@@ -99,6 +101,9 @@ class Step(NamedTuple):
             since = _ints([plan.folds[piece.slot].since for piece in plan.pieces])
             to = _ints([plan.folds[piece.slot].to for piece in plan.pieces])
             spans = np.array([first_rows, slots, since, starts, ends, to]).T[order].ravel()
+        adapters = _ints([])
+        if plan.adapters and any(own := [plan.adapters.get(each.slot, 0) for each in plan.pieces]):
+            adapters = _ints(own)[order].repeat(sizes[order])
         return cls(
             *_table_writes(plan, tables),
             slots=slots[order].repeat(sizes[order]),
@@ -109,6 +114,7 @@ class Step(NamedTuple):
             spans=spans,
             copies=_ints([block for pair in plan.copies for blocks in pair for block in blocks]),
             cleared=_ints(plan.cleared),
+            adapters=adapters,
         )
 
     @property

@@ -2,7 +2,7 @@
 
 from array import array
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from replique.core.request import GenerationRequest, TokenLogprobs
 from replique.inference.masks.source import SessionMasks
@@ -40,6 +40,7 @@ class Capacity:
     """What one sequence's recurrent state takes of the pool."""
     page_groups: tuple[PageGroup, ...] = (PageGroup(),)
     """Those without a window come first."""
+    adapters: int = 0
 
     @property
     def page_tables(self) -> int:
@@ -99,6 +100,13 @@ class Fold(NamedTuple):
     to: int
 
 
+class AdapterContent(Protocol):
+    """An adapter's weights on the host."""
+
+    @property
+    def digest(self) -> str: ...
+
+
 @dataclass(slots=True)
 class Plan:
     pieces: list[Piece] = field(default_factory=list)
@@ -112,6 +120,10 @@ class Plan:
     """States to copy before the step, in this order: from some blocks to others."""
     cleared: list[int] = field(default_factory=list)
     """New pages to zero after the copies, because they last held a state or other-sized pages."""
+    adapter_loads: list[tuple[int, AdapterContent]] = field(default_factory=list)
+    """Adapters to put in the device's slots for them, before the step."""
+    adapters: dict[int, int] = field(default_factory=dict)
+    """The slot of a sequence's adapter, by its own slot."""
 
 
 @dataclass(slots=True)

@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Container, Mapping
 from dataclasses import dataclass
 
+from replique.inference.scheduling.adapters import AdapterSlots
 from replique.inference.scheduling.caches.manager import CacheManager
 from replique.inference.scheduling.plan import Admission, Capacity, Piece, Plan, Sampled
 from replique.inference.scheduling.sequence import Sequence, StepEvents
@@ -36,10 +37,12 @@ class Scheduler:
         self.running: list[Sequence] = []
         self.counters = Counters()
         self._sequences: dict[int, Sequence] = {}
+        self._adapters = AdapterSlots(capacity.adapters)
         self._free_slots = list(reversed(range(capacity.sequences)))
 
     def add(self, sequence: Sequence) -> None:
         self._sequences[sequence.number] = sequence
+        self._adapters.add(sequence)
         insort(self.waiting, sequence, key=_order)
 
     def remove(self, sequence: Sequence) -> None:
@@ -52,6 +55,7 @@ class Scheduler:
         else:
             self.waiting.remove(sequence)
         self.cache.forget(sequence)
+        self._adapters.forget(sequence)
 
     def reset_cache(self) -> None:
         """Forget all that was computed. Running sequences start again, and lose no token."""
@@ -81,6 +85,7 @@ class Scheduler:
                 budget -= self._schedule(sequence, budget, drafts, plan)
         if self.counters.preemptions == preemptions:  # Otherwise memory is short already.
             self._admit_waiting(budget, drafts, plan)
+        self._adapters.end_plan(plan)
         return plan
 
     def commit(self, plan: Plan, sampled: Sampled) -> StepEvents:
@@ -136,6 +141,9 @@ class Scheduler:
         passed_over = []
         while budget and self.waiting and self._free_slots:
             sequence = self.waiting[0]
+            if self._adapters.must_wait(sequence):
+                passed_over.append(self.waiting.popleft())
+                continue
             hit = self.cache.match(sequence)
             if self.cache.should_wait(sequence, hit):
                 passed_over.append(self.waiting.popleft())
@@ -150,6 +158,7 @@ class Scheduler:
     def _admit(self, sequence: Sequence, hit: int, plan: Plan) -> None:
         sequence.slot, sequence.computed = self._free_slots.pop(), hit
         self.cache.start(sequence, hit, plan)
+        self._adapters.start(sequence, plan)
         if sequence.cached_tokens is None:
             sequence.first_admitted(hit)
             self.counters.prompt_tokens += sequence.prompt_length
@@ -215,6 +224,7 @@ class Scheduler:
     def _release(self, sequence: Sequence) -> None:
         self.running.remove(sequence)
         self.cache.release(sequence)
+        self._adapters.release(sequence)
         self._free_slots.append(sequence.slot)
         sequence.slot, sequence.computed, sequence.steady_until = -1, 0, 0
 

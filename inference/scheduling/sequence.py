@@ -5,10 +5,11 @@ from array import array
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 
+from replique.core.adapters import adapter_fingerprint
 from replique.core.request import GenerationRequest, TokenEvent, TokenLogprobs, WorkerInfo
 from replique.core.shared import id_bytes, once
 from replique.core.validation import output_limit
-from replique.inference.scheduling.plan import Piece, Sampled
+from replique.inference.scheduling.plan import AdapterContent, Piece, Sampled
 
 
 @dataclass(slots=True, eq=False)
@@ -30,6 +31,8 @@ class Sequence:
     unscored: int
     """The first prompt position whose logprob is wanted and not yet planned."""
     scored_end: int
+    adapter: AdapterContent | None = None
+    """What the request's name for it meant at its arrival."""
 
     computed: int = 0
     """Positions whose keys and values are written, or will be by a step already launched."""
@@ -101,12 +104,15 @@ class Sequence:
         if self.prompt_logprobs:
             self.prompt_logprobs, self.unscored = [], self.request.sampling.prompt_logprobs_start
 
+    def fingerprint(self, of_worker: str) -> str:
+        return adapter_fingerprint(of_worker, self.adapter.digest) if self.adapter else of_worker
+
     def aborted(self, fingerprint: str) -> TokenEvent:
         """Its last event, which may also be its first."""
         return TokenEvent(
             self.request.request_id,
             finish_reason="abort",
-            fingerprint=fingerprint,
+            fingerprint=self.fingerprint(fingerprint),
             steered=self.steered,
         )
 

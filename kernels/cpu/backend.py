@@ -10,6 +10,7 @@ from replique.kernels.backend import Kernels
 from replique.kernels.cpu.attention import CpuAttention
 from replique.kernels.cpu.experts import CpuExperts
 from replique.kernels.cpu.linear import CpuLinear
+from replique.kernels.cpu.lora import CpuLora
 from replique.kernels.cpu.native import TASKS
 from replique.kernels.cpu.norm import CpuNorm
 from replique.kernels.cpu.pool import Pool
@@ -33,6 +34,7 @@ class CpuKernels(Kernels):
         self.dtype = dtype
         pool = Pool(threads)
         self.linear = CpuLinear(pool, dtype)
+        self.lora = CpuLora(pool, dtype)
         self.norm = CpuNorm(pool, dtype)
         self.experts = CpuExperts(pool, dtype)
         self.attention = CpuAttention(pool, dtype)

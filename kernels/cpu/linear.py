@@ -22,11 +22,20 @@ class CpuLinear(Part):
     def unpack(self, weight: PackedWeight, expert: int = 0) -> DenseWeight:
         return weights.unpack(weight, expert, self._dtype)
 
-    def multiply(self, x: Tensor, weight: PackedWeight, residual: Tensor | None = None) -> Tensor:
+    def multiply(
+        self,
+        x: Tensor,
+        weight: PackedWeight,
+        residual: Tensor | None = None,
+        delta: Tensor | None = None,
+    ) -> Tensor:
         dtype = torch.float32 if weight.epilogue.float32 else self._dtype
         count = count_rows(x, weight.inputs)
         out = torch.empty(count, weight.outputs, dtype=dtype)
         added, stride = (0, 0) if residual is None else residual_rows(residual, out, self._dtype)
+        if delta is not None and count_rows(delta, weight.matrices * weight.outputs) != count:
+            raise ValueError(f"expected a delta of {count} rows, got {len(delta)}")
+        deltas = 0 if delta is None else address_of(delta, self._dtype)
         skipped = 0
         for segment in weight.segments:
             # By position: keywords would add a microsecond to the commonest call.
@@ -45,6 +54,7 @@ class CpuLinear(Part):
                 added and added + skipped,
                 stride,
                 *weight.ending,
+                deltas and deltas + skipped // dtype.itemsize * self._dtype.itemsize,
             )
             parts = -(-count // BLOCK) * -(-segment.outputs // PANEL)
             self._run(matmul.multiply, job, parts, matmul.scratch_bytes(job))

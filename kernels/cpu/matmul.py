@@ -40,6 +40,8 @@ class Product(NamedTuple):
     """Its `up` is the second matrix's sum, or else the residual."""
     limit: float = 0.0
     soft_cap: float = 0.0
+    delta: int = 0
+    """[rows, matrices, out_stride], added after the bias."""
     blocks: int = 0
     """With experts, int32 [blocks, 3]: an expert, and the start and length of a run of `picks`."""
     picks: int = 0
@@ -91,11 +93,16 @@ def _finish(
             value = load(sums, row * PANEL + lane)
             if gate.bias:
                 value += load(gate.bias, column)
+            place = target * job.matrices * job.out_stride + column
+            if job.delta:
+                value += load_as(job.kind, job.delta, place, left)
             other = splat(0.0)
             if job.matrices == 2:
                 other = load(sums + _SUM_BYTES, row * PANEL + lane)
                 if up.bias:
                     other += load(up.bias, column)
+                if job.delta:
+                    other += load_as(job.kind, job.delta, place + job.out_stride, left)
             elif job.residual:
                 other = load_as(job.kind, job.residual, target * job.residual_stride + column, left)
             if job.activation != NO_ACTIVATION:

@@ -13,6 +13,7 @@ from replique.kernels.cuda.attention import CudaAttention
 from replique.kernels.cuda.experts import CudaExperts
 from replique.kernels.cuda.launch import Chip, Launcher
 from replique.kernels.cuda.linear import CudaLinear
+from replique.kernels.cuda.lora import CudaLora
 from replique.kernels.cuda.norm import CudaNorm
 from replique.kernels.cuda.recurrent import CudaRecurrent
 from replique.kernels.cuda.sampling import CudaSampling
@@ -52,6 +53,7 @@ class CudaKernels(Kernels):
         launch = Launcher(self.device, chip, dependent=hopper)
         self.gpu = gpu = Gpu(launch, dtype, tiles.FLOAT32 if dtype == torch.float32 else chosen)
         self.linear = CudaLinear(gpu)
+        self.lora = CudaLora(gpu)
         self.norm = CudaNorm(gpu)
         self.experts = CudaExperts(gpu)
         self.attention = CudaAttention(gpu)

@@ -148,6 +148,7 @@ def fp8_matmul(
     scale_stride: tl.tensor,
     residual_stride: tl.tensor,
     scale: tl.tensor,
+    delta: tl.tensor,
     TILE: tl.constexpr,
     SHARED: tl.constexpr,
     EPILOGUE: tl.constexpr,
@@ -209,5 +210,17 @@ def fp8_matmul(
     release(DEPENDENT)
     sums = sums.T if TILE.transposed else sums
     finish_tile(
-        sums, out, bias, residual, residual_stride, scale, rows, live, 0, first, outputs, EPILOGUE
+        sums,
+        out,
+        bias,
+        residual,
+        residual_stride,
+        scale,
+        rows,
+        live,
+        0,
+        first,
+        outputs,
+        EPILOGUE,
+        delta,
     )

@@ -33,8 +33,14 @@ class CudaLinear(Part):
 
         return DenseWeight(own(weight.values), None if weight.bias is None else own(weight.bias))
 
-    def multiply(self, x: Operand, weight: Matrix, residual: Tensor | None = None) -> Tensor:
-        return multiply(self._gpu, x, weight, residual)
+    def multiply(
+        self,
+        x: Operand,
+        weight: Matrix,
+        residual: Tensor | None = None,
+        delta: Tensor | None = None,
+    ) -> Tensor:
+        return multiply(self._gpu, x, weight, residual, delta=delta)
 
     def embed(self, token_ids: Tensor, table: Matrix, scale: float = 1.0) -> Tensor:
         return rowwise.embed(self._launch, token_ids, table.values, scale)

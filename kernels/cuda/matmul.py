@@ -52,6 +52,14 @@ def _strips(sums: tl.tensor, COUNT: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
+def _load_delta(
+    rows: tl.tensor, live: tl.tensor, first: tl.tensor, outputs: tl.tensor, WIDTH: tl.constexpr
+) -> tl.tensor:
+    columns = first + tl.arange(0, WIDTH)[None, :]
+    return tl.load(rows + columns, live[:, None] & (columns < outputs), 0.0).to(tl.float32)
+
+
+@triton.jit
 def finish_tile(
     sums: tl.tensor,
     out: tl.tensor,
@@ -65,8 +73,9 @@ def finish_tile(
     first: tl.tensor,
     outputs: tl.tensor,
     EPILOGUE: tl.constexpr,
+    delta: tl.tensor = None,
 ) -> None:
-    """Apply the bias and the epilogue in fp32, and store."""
+    """Apply the bias, an adapter's delta and the epilogue in fp32, and store."""
     WIDTH: tl.constexpr = sums.shape[1]
     ACTIVATION: tl.constexpr = EPILOGUE.activation
     GATING: tl.constexpr = EPILOGUE.gating
@@ -76,10 +85,16 @@ def finish_tile(
         sums += tl.load(bias + columns, columns < outputs, 0.0)[None, :]
     if ACTIVATION is not None:
         gate, up = sums.reshape(sums.shape[0], WIDTH // 2, 2).split()
-        result = activate(gate, up, ACTIVATION)
         first = tl.multiple_of(first // 2, WIDTH // 2)
         outputs //= 2
+        if delta is not None:
+            delta += rows * outputs * 2
+            gate += _load_delta(delta, live, first, outputs, WIDTH // 2)
+            up += _load_delta(delta + outputs, live, first, outputs, WIDTH // 2)
+        result = activate(gate, up, ACTIVATION)
     else:
+        if delta is not None:
+            sums += _load_delta(delta + rows * outputs, live, first, outputs, WIDTH)
         result = sums * scale
     if EPILOGUE.soft_cap > 0:
         result = soft_cap(result, EPILOGUE.soft_cap)
@@ -114,20 +129,25 @@ def pointer_matmul(
     stacked_outputs: tl.tensor,
     residual_stride: tl.tensor,
     scale: tl.tensor,
+    delta: tl.tensor,
     TILE: tl.constexpr,
     FORMAT: tl.constexpr,
     EPILOGUE: tl.constexpr,
+    EARLY: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ) -> None:
     """One tile a program, on any chip.
 
     With `pairs`, row r of the result is row `r // fanout` of x times the expert of r's tile.
+
+    EARLY means that x is whole before the launch, and only the delta is awaited. The sums then run
+    beside the kernels that make it.
     """
     row_tile, output_tile = locate_tile(
         tl.program_id(0), tl.cdiv(row_count, TILE.rows), tl.cdiv(outputs, TILE.outputs)
     )
     first = output_tile * TILE.outputs
-    wait(DEPENDENT)
+    wait(DEPENDENT and not EARLY)
 
     rows = row_tile * TILE.rows + tl.arange(0, TILE.rows)
     if pairs is None:
@@ -174,6 +194,7 @@ def pointer_matmul(
         else:
             weight_tile = tl.load(weight[:, None] + columns)
         sums = _multiply(x_tile, weight_tile, sums, TILE)
+    wait(DEPENDENT and EARLY)
     release(DEPENDENT)
     finish_tile(
         sums.T if TILE.transposed else sums,
@@ -188,6 +209,7 @@ def pointer_matmul(
         first,
         outputs,
         EPILOGUE,
+        delta,
     )
 
 
@@ -203,8 +225,10 @@ def tma_matmul(
     inputs: tl.tensor,
     residual_stride: tl.tensor,
     scale: tl.tensor,
+    delta: tl.tensor,
     TILE: tl.constexpr,
     EPILOGUE: tl.constexpr,
+    EARLY: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ) -> None:
     """Dense operands through Hopper's copy engine.
@@ -214,7 +238,7 @@ def tma_matmul(
     row_tiles = tl.cdiv(row_count, TILE.rows)
     output_tiles = tl.cdiv(outputs, TILE.outputs)
     program = tl.program_id(0)
-    wait(DEPENDENT)
+    wait(DEPENDENT and not EARLY)
 
     stored = program - tl.num_programs(0)
     for index in tl.range(
@@ -226,6 +250,7 @@ def tma_matmul(
             x_tile = x.load([row_tile * TILE.rows, step * TILE.depth])
             weight_tile = weight.load([output_tile * TILE.outputs, step * TILE.depth])
             sums = _multiply(x_tile, weight_tile, sums, TILE)
+        wait(DEPENDENT and EARLY)
         if not TILE.persistent:
             release(DEPENDENT)
 
@@ -248,6 +273,7 @@ def tma_matmul(
                 output_tile * TILE.outputs + strip * (TILE.outputs // TILE.strips),
                 outputs,
                 EPILOGUE,
+                delta,
             )
 
 

@@ -37,10 +37,10 @@ class Format:
     e2m1: bool
 
 
-def _table(tiles: Tiles, matrix: Matrix) -> Table:
+def _table(tiles: Tiles, matrix: Matrix, adapted: bool = False) -> Table:
     if matrix.fp8_inputs:
         table = tiles.fp8_experts if matrix.routed else tiles.fp8
-        fits_gluon = fp8_hopper.fits(matrix)
+        fits_gluon = fp8_hopper.fits(matrix) and not adapted
         return tuple(line for line in table if fits_gluon or not line[2].persistent)
     if tiles is HOPPER and matrix.inputs % (ALIGNMENT // 2):
         tiles = PORTABLE  # The copy engine needs aligned rows.
@@ -56,6 +56,7 @@ def multiply(
     residual: Tensor | None = None,
     routes: Routes | None = None,
     tile: Tile | None = None,
+    delta: Tensor | None = None,
 ) -> Tensor:
     """A row for each row of x, or with `routes` for each of its experts."""
     rows = (
@@ -69,7 +70,8 @@ def multiply(
     if not rows:
         return out
     if tile is None:
-        tile = choose(_table(gpu.tiles, weight), ceil_div(rows, weight.experts), weight.outputs)
+        table = _table(gpu.tiles, weight, adapted=delta is not None)
+        tile = choose(table, ceil_div(rows, weight.experts), weight.outputs)
     if residual is not None and not _fits_kernel(residual):
         residual = residual.clone(memory_format=torch.contiguous_format)
     if weight.fp8_inputs:
@@ -77,36 +79,55 @@ def multiply(
         if tile.persistent and not gpu.launch.interpreted:
             fp8_hopper.multiply(gpu.launch, quantized, weight, out, residual, tile.stages)
         else:
-            _fp8(gpu, quantized, weight, out, residual, routes, tile)
+            _fp8(gpu, quantized, weight, out, residual, routes, tile, delta)
         return out
-    plain = x.values if isinstance(x, Fp8Rows) else aligned(x)
-    assert plain is not None
+    given = x.values if isinstance(x, Fp8Rows) else x
+    assert given is not None
+    plain = aligned(given)
     if weight.order is not None:
         experts = None if routes is None else routes.experts.contiguous()
         plain = rowwise.permute(gpu.launch, plain, weight.order, experts)
+    early = delta is not None and plain is given and _may_start_early(weight, tile)
     if tile.tma and routes is None:
-        _tma(gpu, plain, _dense(gpu, weight), out, residual, tile)
+        _tma(gpu, plain, _dense(gpu, weight), out, residual, tile, delta, early)
     else:
-        _pointer(gpu, plain, weight, out, residual, routes, tile)
+        _pointer(gpu, plain, weight, out, residual, routes, tile, delta, early)
     return out
 
 
-def compare_tiles(gpu: Gpu, matrix: Matrix, inputs: Inputs) -> Iterator[Comparison]:
+def compare_tiles(
+    gpu: Gpu, matrix: Matrix, inputs: Inputs, adapted: bool = False
+) -> Iterator[Comparison]:
     """Every tile that serving can reach, against the fixed one."""
     x = inputs.random(ROWS, matrix.inputs)
     residual = inputs.random(ROWS, matrix.outputs) if matrix.epilogue.residual else None
     experts = inputs.arange(ROWS)[:, None] % matrix.experts
+    delta = inputs.random(ROWS, matrix.outputs) if adapted else None
 
-    def run(first: int, tile: Tile) -> Tensor:
+    def run(first: int, tile: Tile, delta: Tensor | None = delta) -> Tensor:
         routes = Routes(experts[first:], x) if matrix.routed else None
         added = None if residual is None else residual[first:]
-        return multiply(gpu, x[first:], matrix, added, routes, tile)
+        own = None if delta is None else aligned(delta[first:])
+        return multiply(gpu, x[first:], matrix, added, routes, tile, own)
 
-    expected = run(0, choose(_table(gpu.fixed_tiles, matrix), 1, 1))[SKIPPED:]
-    table = _table(gpu.tiles, matrix)
+    fixed, table = choose(_table(gpu.fixed_tiles, matrix), 1, 1), _table(gpu.tiles, matrix, adapted)
+    expected = run(0, fixed)[SKIPPED:]
+    if delta is not None:
+        fault = "a row without an adapter changes beside rows that have one"
+        yield Comparison(fault, run(0, fixed, None), run(0, fixed, torch.full_like(delta, -0.0)))
     for tile in {choose(table, min(rows, inputs.max_rows), matrix.outputs) for rows, _, _ in table}:
         fault = f"a product with a {matrix.outputs}x{matrix.inputs} weight changes under {tile}"
         yield Comparison(fault, expected, run(SKIPPED, tile))
+
+
+def _may_start_early(matrix: Matrix, tile: Tile) -> bool:
+    """No kernel may have to unpack the weight first, and x must be read past the L1 cache.
+
+    The copy engine and pipelined loads of 16 bytes do so.
+    """
+    if tile.tma:
+        return not tile.persistent and not matrix.bits
+    return tile.stages > 1 and matrix.inputs % ALIGNMENT == 0
 
 
 def _row_tiles(
@@ -129,6 +150,7 @@ def _fp8(
     residual: Tensor | None,
     routes: Routes | None,
     tile: Tile,
+    delta: Tensor | None,
 ) -> None:
     assert matrix.scales is not None
     grid, rows = _row_tiles(gpu, out, matrix, routes, tile)
@@ -152,6 +174,7 @@ def _fp8(
         matrix.scales.stride(0),
         _stride(residual),
         float(matrix.epilogue.scale),
+        delta,
         warps=tile.warps,
         stages=tile.stages,
         registers=tile.registers,
@@ -169,6 +192,8 @@ def _pointer(
     residual: Tensor | None,
     routes: Routes | None,
     tile: Tile,
+    delta: Tensor | None,
+    early: bool,
 ) -> None:
     grid, rows = _row_tiles(gpu, out, matrix, routes, tile)
     values = matrix.values
@@ -188,12 +213,14 @@ def _pointer(
         values.shape[-2],
         _stride(residual),
         float(matrix.epilogue.scale),
+        delta,
         warps=tile.warps,
         stages=tile.stages,
         registers=tile.registers,
         TILE=tile,
         FORMAT=_format(gpu, matrix, tile),
         EPILOGUE=matrix.epilogue,
+        EARLY=early,
     )
 
 
@@ -204,6 +231,8 @@ def _tma(
     out: Tensor,
     residual: Tensor | None,
     tile: Tile,
+    delta: Tensor | None,
+    early: bool,
 ) -> None:
     rows = x.shape[0]
     programs = ceil_div(rows, tile.rows) * ceil_div(matrix.outputs, tile.outputs)
@@ -227,10 +256,12 @@ def _tma(
         matrix.inputs,
         _stride(residual),
         float(matrix.epilogue.scale),
+        delta,
         warps=tile.warps,
         stages=tile.stages,
         TILE=tile,
         EPILOGUE=matrix.epilogue,
+        EARLY=early,
     )
 
 

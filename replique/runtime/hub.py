@@ -20,6 +20,7 @@ logger = logging.getLogger(__name__)
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 _WEIGHTS_FILE = "model.safetensors"
 _WEIGHTS_INDEX = "model.safetensors.index.json"
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _LEGACY_TOKENS = "added_tokens.json"
 """Fetched with the rest, but a cached model without it is complete: it rarely adds anything."""
 _TEXT_FILES = (
@@ -99,6 +100,23 @@ def resolve_model(
             logger.warning("Going on without %s, since %s", ", ".join(missing), problem)
             return snapshot
         raise StartupError(problem) from error
+
+
+def resolve_adapter(adapter: str, cache_dir: str | None = None) -> Path:
+    """The same for a PEFT adapter. Its reader reports whatever the folder lacks."""
+    path = os.path.expanduser(adapter)  # noqa: PTH111
+    if os.path.exists(path) or not _HUB_ID.fullmatch(adapter):  # noqa: PTH110 (pathlib's raises)
+        return Path(path)
+    from huggingface_hub import snapshot_download
+
+    repo = _Repo(adapter, ADAPTER_CONFIG, cache_dir and os.path.expanduser(cache_dir))  # noqa: PTH111
+    if (snapshot := _cached_snapshot(repo, None)) and (snapshot / ADAPTER_WEIGHTS).exists():
+        return snapshot
+    try:
+        wanted = [ADAPTER_CONFIG, ADAPTER_WEIGHTS]
+        return Path(snapshot_download(adapter, cache_dir=repo.cache_dir, allow_patterns=wanted))
+    except Exception as error:
+        raise StartupError(_explain(error, repo, None)) from error
 
 
 def weight_files(folder: Path) -> list[Path]:

@@ -4,6 +4,7 @@ import dataclasses
 import difflib
 import json
 import math
+import os
 import re
 from argparse import ArgumentTypeError, Namespace
 from collections.abc import Callable, Iterable, Mapping
@@ -37,6 +38,8 @@ class Flag:
     """The environment variable that may hold it, for a secret."""
     many: bool = False
     """Whether it takes several values."""
+    keyed: bool = False
+    """With `many`: each value parses to a dict, and the setting is their union."""
 
     @property
     def name(self) -> str:
@@ -60,6 +63,8 @@ def command_line(flags: Iterable[Flag], arguments: Namespace) -> list[str]:
             continue
         if flag.parse is None:
             words += [flag.name] if value == flag.value else []
+        elif flag.keyed:
+            words += [f"{flag.name}={as_text({key: item})}" for key, item in value.items()]
         else:
             words += [f"{flag.name}={as_text(item)}" for item in (value if flag.many else [value])]
     return words
@@ -70,9 +75,15 @@ def as_text(value: Any) -> str:
     if not isinstance(value, Mapping):
         return str(value)
     try:
-        return json.dumps(dict(value))
+        return json.dumps(dict(value), default=_path_as_text)
     except TypeError as error:
         raise ArgumentTypeError(f"must hold only JSON values ({error})") from None
+
+
+def _path_as_text(value: Any) -> Any:
+    if not isinstance(value, os.PathLike):
+        raise TypeError(f"it has a {type(value).__name__}")
+    return os.fspath(value)
 
 
 def secret_variables(flags: Iterable[Flag], arguments: Namespace) -> dict[str, str]:

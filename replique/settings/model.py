@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from replique.grammar_service.compiler.limits import Limits
 from replique.inference.config import WorkerConfig
+from replique.settings.adapters import ADAPTER_FLAGS
 from replique.settings.flags import (
     Flag,
     NoEffect,
@@ -277,6 +278,7 @@ ENGINE_FLAGS = (
             ("speculation", False, "--disable-speculation", "Never guess tokens ahead."),
         )
     ),
+    *ADAPTER_FLAGS,
 )
 
 TEXT_FLAGS = (

@@ -98,6 +98,8 @@ class _Reader:
         if flag.dest in settings:
             if "." in name and flag.parse is json_object:
                 setting = _merge(settings[flag.dest], setting)
+            elif _on_command_line(name) and flag.keyed:
+                setting = _union([settings[flag.dest], setting])
             elif _on_command_line(name):
                 setting = settings[flag.dest] + setting if flag.many else setting
             elif setting != settings[flag.dest]:
@@ -127,6 +129,8 @@ def _parse(flag: Flag, name: str, value: Any) -> Any:
     if flag.parse is json_object:
         return json_object(as_text(value))
     items = value if isinstance(value, list | tuple) else [value]
+    if flag.keyed:
+        return _union(flag.parse(as_text(item)) for item in items)
     if not flag.many and len(items) != 1:  # vLLM takes a list of API keys, and most have one.
         raise ArgumentTypeError("takes one word or number, got a list")
     for item in items:
@@ -136,6 +140,14 @@ def _parse(flag: Flag, name: str, value: Any) -> Any:
             raise ArgumentTypeError(f"takes {takes}, got {got}")
     parsed = [flag.parse(as_text(item)) for item in items]
     return parsed if flag.many else parsed[0]
+
+
+def _union(parts: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
+    union: dict[str, Any] = {}
+    for key, value in (item for part in parts for item in part.items()):
+        if union.setdefault(key, value) != value:
+            raise ArgumentTypeError(f"has {key!r} twice; give each its own name")
+    return union
 
 
 def _is_on(entry: Entry) -> bool:

@@ -107,7 +107,7 @@ def test_second_api_key_is_refused_and_not_shown(write, capsys):
         ("chat-template: no", "chat-template takes one word or number"),
         ("served-model-name: no", "takes words or numbers, got a bool"),
         ("served-model-name:\n- a\n-", "got an empty entry"),
-        ("enable-lora: true", "not supported"),
+        ("omni: true", "not supported"),
         ("config: other.yaml", "cannot name another"),
         ("port: 1\n\tdtype: half", "line 2 is not valid YAML"),
         ("port: 1\n---\nport: 2", "line 2 is not valid YAML"),

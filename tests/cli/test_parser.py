@@ -47,6 +47,21 @@ def test_both_dialects_make_one_config(line, command):
     )
 
 
+@pytest.mark.parametrize(
+    "line",
+    [
+        "--lora-modules a=x/y=1 b --max-loras 3",
+        """--lora-modules '{"name": "a", "path": "x/y=1", "base_model_name": "m"}' """
+        "--lora-modules b --max-loras 3",
+        """--lora-paths '{"lora_name": "a", "lora_path": "x/y=1", "pinned": true}' b """
+        "--max-loras-per-batch 3",
+    ],
+)
+def test_adapters_are_named_in_either_dialect(line):
+    config = build(WorkerConfig, parse(f"m --enable-lora {line}"))
+    assert (config.lora_modules, config.max_loras) == ({"a": "x/y=1", "b": "b"}, 3)
+
+
 def test_every_worker_setting_and_grammar_limit_has_a_flag():
     settings = {flag.dest for flag in (*MODEL_FLAGS, *ENGINE_FLAGS)}
     assert {field.name for field in dataclasses.fields(WorkerConfig)} - settings == {"model"}
@@ -59,7 +74,7 @@ def test_serve_hands_each_service_its_settings_and_keeps_secrets_off_the_command
     arguments = parse(
         f"{VLLM} --served-model-name a b --template-date 2030-01-02 --api-key hunter2 "
         "--redis-url redis://:hunter2@127.0.0.1:1 --grammar-max-sessions 5 --max-failovers 0 "
-        "--tokenizer org/t --download-dir d --hf-overrides.a.b 1"
+        "--tokenizer org/t --download-dir d --hf-overrides.a.b 1 --lora-modules name=a path=b"
     )
     for name, flags in serve.FLAGS_BY_SERVICE.items():
         words = command_line(flags, arguments)
@@ -92,7 +107,8 @@ def test_flags_that_mean_nothing_here_get_one_line_each(capsys):
         ("m --max-modle-len 5", "did you mean --max-model-len?"),
         ("m --trust_remote", "did you mean --trust-remote-code?"),
         ("m --zzz", "--help"),
-        ("m --enable-lora", "--enable-lora is not supported"),
+        ("m --lora-modules a=x a=y", "has 'a' twice"),
+        ("m --lora-modules a=", "NAME=PATH"),
         ("m --pipeline-parallel-size 2", "not supported"),
         ("m --kv-cache-dtype fp8_e5m2", "fp8_e5m2 is not supported"),
         ("m --quantization-param-path scales.json", "store them there as k_scale"),

@@ -55,6 +55,12 @@ def test_none_and_a_switch_left_off_change_nothing(caplog):
     assert not caplog.messages
 
 
+def test_adapters_come_as_a_list_or_a_dict(tmp_path):
+    listed = [f"a={tmp_path}"], [{"lora_name": "a", "lora_path": tmp_path}]
+    for given in (*listed, {"a": tmp_path}):
+        assert read(lora_paths=given).lora_modules == {"a": str(tmp_path)}
+
+
 def test_values_keep_their_types():
     assert read(template_date=date(2025, 1, 31)).template_date == date(2025, 1, 31)
 
@@ -75,7 +81,7 @@ def test_meaningless_keyword_gets_one_line_saying_why(caplog):
         ({"tp_size": 1.5}, StartupError, "tp_size must be a whole number"),
         ({"mem_fraction_static": "most"}, StartupError, "mem_fraction_static cannot be 'most'"),
         ({"enforce_eager": "no"}, StartupError, "must be True or False"),
-        ({"enable_lora": True}, StartupError, "enable_lora=True is not supported"),
+        ({"lora_paths": {"a": 1}}, StartupError, "lora_paths takes NAME=PATH"),
         ({"pp_size": 2}, StartupError, "split by tp_size"),
     ],
 )

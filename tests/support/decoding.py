@@ -11,8 +11,11 @@ import torch
 
 from replique.inference.execution.cache import BlockLayout, Cache
 from replique.inference.models.config import read_model_spec
+from replique.inference.models.decoder import StepAdapters
 from replique.inference.models.group import SingleRank
 from replique.inference.models.loading import load_decoder
+from replique.inference.models.lora import LoraSlots
+from replique.inference.models.peft_files import read_adapter
 from replique.kernels.layout import TokenLayout
 from tests.support import gpu
 
@@ -81,6 +84,22 @@ class Conversation:
 
     def _indices(self, values):
         return torch.tensor(values, dtype=torch.int32, device=self.decoder.kernels.device)
+
+
+class WithAdapter:
+    """A decoder whose rows all have the adapter, in the second of two slots."""
+
+    def __init__(self, decoder, folder):
+        self._decoder, self._slots = decoder, LoraSlots(decoder, adapters=2, rank=24)
+        adapter = read_adapter(folder, decoder.spec, max_rank=24)
+        self._slots.put(2, adapter.ranks, adapter.values)
+
+    def __getattr__(self, name):
+        return getattr(self._decoder, name)
+
+    def forward(self, token_ids, *arguments):
+        adapters = StepAdapters(self._slots.stacks, torch.full_like(token_ids, 2))
+        return self._decoder.forward(token_ids, *arguments, adapters)
 
 
 def logits_of(decoder, tokens):

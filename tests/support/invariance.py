@@ -67,6 +67,7 @@ def random_requests(rng, info, count, longest_prompt, longest_output, grammars):
         return [rng.randrange(3, info.vocab_size) for _ in range(length)]
 
     stem = tokens(longest_prompt)
+    adapters = ["", *(each.name for each in info.control.adapters)]
     requests = []
     for index in range(count):
         shared = stem[: rng.choice([0, longest_prompt // 4, longest_prompt // 2])]
@@ -97,9 +98,8 @@ def random_requests(rng, info, count, longest_prompt, longest_output, grammars):
             )
         if index == GROWER:
             sampling = replace(sampling, max_tokens=longest_output, ignore_eos=True)
-        requests.append(
-            GenerationRequest(f"r{index}", prompt, sampling, grammar, priority=index % 3)
-        )
+        options = {"priority": index % 3, "adapter": adapters[index % len(adapters)]}
+        requests.append(GenerationRequest(f"r{index}", prompt, sampling, grammar, **options))
     return requests
 
 
@@ -157,6 +157,7 @@ def check_prefill_equals_decode(worker, requests, replies):
                 prompt_logprobs_start=len(request.prompt_ids),
             ),
             cache_salt="not from the cache",
+            adapter=request.adapter,
         )
         for request, reply in zip(requests, replies, strict=True)
     ]

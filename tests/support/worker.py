@@ -14,6 +14,7 @@ class Reply:
     finish_reason: str | None = None
     error: Exception | None = None
     cached_tokens: int = field(default=0, compare=False)
+    fingerprint: str = field(default="", compare=False)
     events: int = field(default=0, compare=False)
 
     def take(self, event):
@@ -22,6 +23,7 @@ class Reply:
         self.prompt_logprobs += event.prompt_logprobs
         self.finish_reason, self.error = event.finish_reason, event.error
         self.cached_tokens = event.cached_tokens
+        self.fingerprint = event.fingerprint or self.fingerprint
         self.events += 1
 
     @property

@@ -120,8 +120,8 @@ class Attention(Layer):
         elif self.shared:
             step.shared_caches[self.name] = cache
         kernels, pages, plan = step.kernels, cache.pages, step.attention_plan(cache)
-        x = kernels.norm.normalize(hidden, weights["norm"], weights["qkv"])
-        qkv, rotary = kernels.linear.multiply(x, weights["qkv"]), weights["rotary"]
+        x = step.normalize(hidden, weights["norm"], weights["qkv"])
+        qkv, rotary = step.multiply(x, weights["qkv"]), weights["rotary"]
         if self.source:
             queries = kernels.attention.rotate(qkv, rotary, pages, plan, weights.get("query_norm"))
         else:

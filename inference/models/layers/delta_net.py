@@ -80,8 +80,8 @@ class DeltaNet(Layer):
         kernels, recurrent = step.kernels, step.kernels.recurrent
         # "gates" gives the delta rule its b and a. z gates the rule's output.
         products = [weights[name] for name in ("gates", "qkv", "z")]
-        x = kernels.norm.normalize(hidden, weights["norm"], *products)
-        to_gates, to_qkv, to_z = (partial(kernels.linear.multiply, x, each) for each in products)
+        x = step.normalize(hidden, weights["norm"], *products)
+        to_gates, to_qkv, to_z = (partial(step.multiply, x, each) for each in products)
         rule = DeltaNetWeights(*(weights[name] for name in DeltaNetWeights._fields))
         plan = step.recurrent_plan()
         gates, qkv = kernels.concurrently(to_gates, to_qkv)

@@ -79,9 +79,9 @@ class Experts(Layer):
         }
 
     def forward(self, hidden: Tensor, weights: Weights, cache: Any, step: ForwardPass) -> Tensor:
-        kernels, gather, multiply = step.kernels, step.group.gather, step.kernels.linear.multiply
+        kernels, gather, multiply = step.kernels, step.group.gather, step.multiply
         readers = [weights[key] for key in ("router", "up", "shared_up") if key in weights]
-        x = kernels.norm.normalize(hidden, weights["norm"], *readers)
+        x = step.normalize(hidden, weights["norm"], *readers)
 
         def routed_up() -> tuple[Routes, Tensor]:
             routes = kernels.experts.route(multiply(x, weights["router"]), self.routing)
@@ -132,11 +132,11 @@ class ExpertsBesideMLP(Layer):
         }
 
     def forward(self, hidden: Tensor, weights: Weights, cache: Any, step: ForwardPass) -> Tensor:
-        kernels, gather, normalize = step.kernels, step.group.gather, step.kernels.norm.normalize
+        kernels, gather, normalize = step.kernels, step.group.gather, step.normalize
 
         def product(norm: str, weight: str) -> Tensor:
             x = normalize(hidden, weights[norm], weights[weight])
-            return kernels.linear.multiply(x, weights[weight])
+            return step.multiply(x, weights[weight])
 
         def routed_up() -> tuple[Routes, Tensor]:
             logits = product("router_norm", "router")

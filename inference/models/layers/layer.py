@@ -11,8 +11,9 @@ from replique.inference.models.weights import Declared, Norm, Parameter, Random,
 from replique.kernels.attention import AttentionPlan, AttentionShape, AttentionSpec, KVCache
 from replique.kernels.backend import Kernels
 from replique.kernels.layout import TokenLayout
-from replique.kernels.linear import Packed
-from replique.kernels.norm import NormSpec
+from replique.kernels.linear import Operand, Packed
+from replique.kernels.lora import LoraStack
+from replique.kernels.norm import Gains, NormSpec
 from replique.kernels.recurrent import DeltaNetSpec, RecurrentPlan
 
 CacheSpec: TypeAlias = AttentionSpec | DeltaNetSpec
@@ -28,6 +29,13 @@ class PagedCache(NamedTuple):
     """Its columns of the block table, as `TokenLayout.page_table` has them."""
 
 
+class Adapted(NamedTuple):
+    """A product's weight, in a step where some rows have adapters."""
+
+    weight: Packed
+    stack: LoraStack
+
+
 @dataclass(slots=True)
 class ForwardPass:
     """What all layers share in one step, on one rank."""
@@ -37,6 +45,8 @@ class ForwardPass:
     layout: TokenLayout
     """`attention_plan` puts each layer's own page table in it."""
     token_ids: Tensor
+    adapters: Tensor | None = None
+    """[rows]: the slot of each row's adapter, if any has one."""
     keep: Tensor | None = None
     """Set for the last layer that has a cache: the only rows that are needed past it."""
     shared_caches: dict[str, PagedCache] = field(default_factory=dict)
@@ -58,12 +68,28 @@ class ForwardPass:
             self._recurrent_plan = self.kernels.recurrent.plan(self.layout)
         return self._recurrent_plan
 
+    def normalize(self, hidden: Tensor, gains: Gains, *readers: Packed | Adapted) -> Operand:
+        """For the products that will read the result."""
+        if self.adapters is not None:
+            groups = (each if isinstance(each, Adapted) else [each] for each in readers)
+            readers = tuple(reader for group in groups for reader in group)
+        return self.kernels.norm.normalize(hidden, gains, *readers)
+
+    def multiply(
+        self, x: Operand, weight: Packed | Adapted, residual: Tensor | None = None
+    ) -> Tensor:
+        """A layer's product, with each row's adapter."""
+        if self.adapters is None:
+            return self.kernels.linear.multiply(x, weight, residual)
+        delta = self.kernels.lora.delta(x, weight.stack, self.adapters)
+        return self.kernels.linear.multiply(x, weight.weight, residual, delta)
+
     def add_output(self, hidden: Tensor, inner: Tensor, weight: Packed) -> Tensor:
         """`hidden + inner @ weight.T`, given this rank's columns of `inner`."""
         if self.keep is not None:
             hidden, inner = self._narrow(self.keep, hidden, inner)
         gather = self.group.gather
-        return gather(self.kernels.linear.multiply(gather(inner), weight, self.own_columns(hidden)))
+        return gather(self.multiply(gather(inner), weight, self.own_columns(hidden)))
 
     def add_normalized_output(
         self, hidden: Tensor, inner: Tensor, weight: Packed, weights: Weights
@@ -80,12 +106,14 @@ class ForwardPass:
     def output(self, inner: Tensor, weight: Packed) -> Tensor:
         """The whole of `inner @ weight.T`, given this rank's columns of `inner`."""
         gather = self.group.gather
-        return gather(self.kernels.linear.multiply(gather(inner), weight))
+        return gather(self.multiply(gather(inner), weight))
 
     def own_columns(self, hidden: Tensor) -> Tensor:
         return hidden if self.group.size == 1 else hidden.chunk(self.group.size, 1)[self.group.rank]
 
     def _narrow(self, rows: Tensor, hidden: Tensor, inner: Tensor) -> tuple[Tensor, Tensor]:
+        if self.adapters is not None:
+            self.adapters = self.adapters.index_select(0, rows)
         if self.per_layer_inputs is not None:
             self.per_layer_inputs = self.per_layer_inputs.index_select(0, rows)
         if self.shared_caches:  # The layers that read them attend for these rows alone, one by one.

@@ -41,8 +41,8 @@ class MLP(Layer):
         return weights
 
     def forward(self, hidden: Tensor, weights: Weights, cache: Any, step: ForwardPass) -> Tensor:
-        x = step.kernels.norm.normalize(hidden, weights["norm"], weights["up"])
-        inner = step.kernels.linear.multiply(x, weights["up"])
+        x = step.normalize(hidden, weights["norm"], weights["up"])
+        inner = step.multiply(x, weights["up"])
         if self.output_norm:
             return step.add_normalized_output(hidden, inner, weights["down"], weights)
         return step.add_output(hidden, inner, weights["down"])

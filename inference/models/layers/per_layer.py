@@ -44,7 +44,7 @@ class PerLayerEmbedding(Layer):
     def forward(self, hidden: Tensor, weights: Weights, cache: Any, step: ForwardPass) -> Tensor:
         linear, width = step.kernels.linear, self.norm.width
         embedded = linear.embed(step.token_ids, weights["table"], math.sqrt(width))
-        projected = linear.multiply(hidden, weights["projection"])
+        projected = step.multiply(hidden, weights["projection"])
         embedded, projected = (
             step.group.gather(each).view(-1, width) for each in (embedded, projected)
         )
@@ -80,6 +80,6 @@ class PerLayerInput(Layer):
 
     def forward(self, hidden: Tensor, weights: Weights, cache: Any, step: ForwardPass) -> Tensor:
         assert step.per_layer_inputs is not None
-        multiply = step.kernels.linear.multiply
+        multiply = step.multiply
         inner = multiply(hidden, weights["gate"], step.per_layer_inputs[:, self.index])
         return step.add_normalized(hidden, multiply(inner, weights["output"]), weights)

@@ -41,7 +41,7 @@ class PoolingHead(Layer):
         return weights
 
     def forward(self, hidden: Tensor, weights: Weights, cache: Any, step: ForwardPass) -> Tensor:
-        normalize, multiply = step.kernels.norm.normalize, step.kernels.linear.multiply
+        normalize, multiply = step.normalize, step.multiply
         if self.classifier == "none":
             return normalize(hidden, weights["norm"])
         if self.classifier == "linear":

@@ -6,7 +6,7 @@ from replique.inference.scheduling.sequence import Sequence
 
 
 class PrefixHashes:
-    """Names a prefix of whole pages by a hash of the request's salt and of all its tokens."""
+    """Names a prefix of whole pages by a hash of the request's salt, adapter and tokens."""
 
     def __init__(self, page_size: int) -> None:
         self.page_size = page_size
@@ -27,7 +27,8 @@ class PrefixHashes:
         if chain is None:
             # Another hash function than the pages', so that no salt can pose as a page's hash.
             salt = sequence.request.cache_salt.encode(errors="surrogatepass")
-            chain = self._chains[sequence.number] = [blake2s(salt).digest()]
+            adapter = sequence.adapter.digest.encode() if sequence.adapter else b""
+            chain = self._chains[sequence.number] = [blake2s(salt, key=adapter).digest()]
         if len(chain) <= pages:
             size, name = self.page_size * sequence.tokens.itemsize, chain[-1]
             start, end = (len(chain) - 1) * self.page_size, pages * self.page_size

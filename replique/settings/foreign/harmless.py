@@ -161,11 +161,20 @@ HARMLESS_FLAGS = (
         "there is no context or pipeline parallelism.",
     ),
     *harmless(
-        "--max-loras= --max-lora-rank= --max-expert-lora-rank= --max-cpu-loras= --lora-dtype= "
-        "--lora-target-modules=* --fully-sharded-loras --lora-split-k-reduction= "
-        "--enable-lora-embedding-modules --enable-tower-connector-lora --specialize-active-lora "
-        "--enable-mixed-moe-lora-format --enable-moe-shared-loras --max-lora-cls-labels=",
-        "no LoRA adapter is loaded.",
+        "--lora-target-modules=* --max-expert-lora-rank= --max-lora-cls-labels= "
+        "--enable-lora-embedding-modules --enable-tower-connector-lora --lora-strict-loading "
+        "--enable-mixed-moe-lora-format --enable-moe-shared-loras",
+        "an adapter is served whole, as its files describe it, or refused.",
+    ),
+    *harmless(
+        "--lora-dtype= --lora-backend= --max-lora-chunk-size= --lora-split-k-reduction= "
+        "--fully-sharded-loras --specialize-active-lora",
+        "adapters run on one set of kernels, in the model's dtype.",
+    ),
+    *harmless(
+        "--max-cpu-loras= --max-loaded-loras= --lora-eviction-policy= "
+        "--enable-lora-overlap-loading --lora-drain-wait-threshold=",
+        "an adapter stays loaded until it is unloaded, and goes to the device when it is needed.",
     ),
     *harmless(
         "--offload-backend= --offload-num-in-group= --offload-prefetch-step= --offload-params=* "

@@ -22,10 +22,7 @@ UNSUPPORTED_FLAGS = (
         "--quantization-config= --ignored-layers=*",
         "weights are not quantised while loading; use a quantised checkpoint.",
     ),
-    *unsupported(
-        "--enable-lora --lora-modules=* --lora-paths=* --default-mm-loras=",
-        "merge the adapter into the weights.",
-    ),
+    *unsupported("--default-mm-loras=", "only text is served; name the adapter in each request."),
     # Other kinds of model.
     *unsupported(
         "--enable-flash-late-interaction --io-processor-plugin= "

@@ -5,10 +5,11 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from benchmarks.adapters import write_random_adapter
 from benchmarks.shapes import write_shape
 from replique.inference.models.config import read_model_spec
 from replique.inference.models.loading import load_decoder
-from tests.support.decoding import Conversation
+from tests.support.decoding import Conversation, WithAdapter
 from tests.support.models import MODELS
 from tests.support.pooling import write_classifier, write_embedder
 from tests.support.quantized import write_quantized_checkpoint
@@ -31,6 +32,7 @@ WRITERS = {
     "classifier": write_classifier,
     "embedder": write_embedder,
 }
+WRITERS |= {f"{name}-lora": WRITERS[name] for name in ("gemma-4-small-gptq", "qwen3.5-experts-fp8")}
 
 
 @pytest.mark.parametrize(
@@ -47,6 +49,8 @@ def test_a_step_launches_nothing_new(tmp_path, monkeypatch, name, capability, ra
     decoder = load_decoder(
         spec, tmp_path, kernels, group, max_model_len=512, dummy=True, progress=False
     )
+    if name.endswith("-lora"):
+        decoder = WithAdapter(decoder, write_random_adapter(tmp_path, spec, rank=8, seed=0))
     Conversation(decoder)  # The cache says which attention there is.
     kernels.compile(512)
     tested = set(kernels.gpu.launch.compiled)

@@ -18,6 +18,7 @@ from tests.kernels import test_contract_attention as attention_contract
 from tests.kernels import test_contract_experts as experts_contract
 from tests.kernels import test_contract_fp8 as fp8_contract
 from tests.kernels import test_contract_linear as linear_contract
+from tests.kernels import test_contract_lora as lora_contract
 from tests.kernels import test_contract_recurrent as recurrent_contract
 from tests.kernels import test_contract_sampling as sampling_contract
 from tests.support.kernels import (
@@ -58,6 +59,17 @@ def test_products_and_their_endings(kernels, monkeypatch, name):
     monkeypatch.setattr(linear_contract, "ROWS", 5)
     monkeypatch.setattr(linear_contract, "OUTPUTS", 67)
     linear_contract.test_products_agree_with_float64(kernels, linear_contract.Case(kernels, name))
+
+
+def test_lora(kernels, monkeypatch):
+    monkeypatch.setattr(lora_contract, "ROWS", 9)
+    lora_contract.test_deltas_agree_with_float64_and_are_minus_zero_without_an_adapter(
+        kernels, "odd"
+    )
+    for gated in (False, True):
+        lora_contract.test_a_delta_joins_the_sums_and_leaves_other_rows_their_bits(
+            kernels, "odd", gated
+        )
 
 
 def test_other_endings_and_added_norms(kernels, monkeypatch):

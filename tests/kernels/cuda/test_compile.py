@@ -9,6 +9,7 @@ import torch
 from replique.kernels.attention import AttentionShape, AttentionSpec
 from replique.kernels.experts import Routing
 from replique.kernels.linear import Activation
+from replique.kernels.lora import LoraStack
 from replique.kernels.norm import NormSpec
 from replique.kernels.recurrent import DeltaNetSpec
 from tests.support.kernels import Inputs, gains, kv_cache, pack, pack_gated, product
@@ -79,7 +80,17 @@ def gpt_oss(kernels, inputs):
     return [experts(kernels, each, True) for each in (up, pack(kernels, mxfp4, float32=True))]
 
 
-PARTS = (plain_layers, integer_formats, fp8_weights, qwen3_5, gemma, gpt_oss)
+def adapters(kernels, inputs):
+    dense, fp8 = inputs.weight(4352, 256), inputs.fp8_weight(256, 256, 128)
+    weights = [pack_gated(kernels, each, each) for each in (dense, fp8)]
+    weights.append(pack(kernels, inputs.weight(4096, 256), residual=True))
+    for weight in weights:
+        stack = LoraStack.empty([weight.outputs // 2] * 2, 256, 1, 16, kernels.dtype, "cpu")
+        kernels.lora.attach(weight, stack)
+    return weights
+
+
+PARTS = (plain_layers, integer_formats, fp8_weights, qwen3_5, gemma, gpt_oss, adapters)
 
 
 def compile_for(capability, parts, dtype=torch.bfloat16):

@@ -1,0 +1,145 @@
+"""Reading a PEFT adapter's folder into the host's memory, checked against the model."""
+
+import hashlib
+import json
+import math
+import re
+from collections import defaultdict
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from replique.errors import Setting, StartupError
+from replique.inference.models.files import read_file
+from replique.inference.models.hashing import FLOATS, hash_tensor
+from replique.inference.models.lora import adaptable_linears, split_matrices
+from replique.inference.models.peft_config import PeftConfig
+from replique.inference.models.spec import ModelSpec
+from replique.runtime.hub import ADAPTER_CONFIG, ADAPTER_WEIGHTS, read_json
+
+_WRAPPER = "base_model.model."
+_MATRIX = re.compile(r"(.+)\.lora_([AB])(?:\.default)?\.weight")
+_COMPILED = "_orig_mod."
+"""What torch.compile adds to a module's name."""
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class AdapterWeights:
+    digest: str
+    """Of the stored matrices and their scales. No name, path or other option is part of it."""
+    ranks: dict[str, int]
+    """By the name of each adapted `Linear`."""
+    values: Tensor
+    """Their matrices in that order and in the model's dtype, as `split_matrices` takes them."""
+
+
+class _Module(NamedTuple):
+    a: Tensor
+    b: Tensor
+    scale: float
+
+
+def read_adapter(folder: Path, model: ModelSpec, max_rank: int) -> AdapterWeights:
+    """Nothing refers to the files afterwards. A refusal is a `StartupError`."""
+    _check_files(folder)
+    config = PeftConfig(read_json(folder / ADAPTER_CONFIG))
+    shapes = {each.name: each.shape for each in adaptable_linears(model)}
+    modules = {}
+    for name, (stored, matrices) in sorted(_find_modules(folder, config, model).items()):
+        if name not in shapes:
+            raise StartupError(f"The adapter changes {stored:.200}, {_why_not(name)}.")
+        a, b = _check_matrices(stored, matrices, shapes[name], config.rank(stored), max_rank)
+        modules[name] = _Module(a, b, config.scale(stored))
+    if not modules:
+        raise StartupError(
+            f"{folder / ADAPTER_WEIGHTS} has no weights for any layer of the text model that "
+            "target_modules names; save the adapter again."
+        )
+    return _gather(modules, shapes, model.dtype)
+
+
+def _check_files(folder: Path) -> None:
+    if not (folder / ADAPTER_CONFIG).is_file():
+        raise StartupError(
+            f"{folder} has no {ADAPTER_CONFIG}; give the folder that PEFT's save_pretrained wrote."
+        )
+    if not (folder / ADAPTER_WEIGHTS).is_file():
+        pickled = ", and a pickle is never read" if (folder / "adapter_model.bin").exists() else ""
+        raise StartupError(
+            f"{folder} has no {ADAPTER_WEIGHTS}{pickled}; save it with safe_serialization=True."
+        )
+
+
+def _find_modules(
+    folder: Path, config: PeftConfig, model: ModelSpec
+) -> dict[str, tuple[str, dict[str, Tensor]]]:
+    """By a layer's own name: the name that PEFT saw, and its matrices "A" and "B"."""
+    names = replace(model.tensor_names, bare=True)
+    by_stored: dict[str, dict[str, Tensor]] = defaultdict(dict)
+    for key, tensor in read_file(folder / ADAPTER_WEIGHTS).items():
+        stored = key.replace(_COMPILED, "").removeprefix(_WRAPPER)
+        if stored.startswith(names.unused):  # Such as a vision tower, which no text passes.
+            continue
+        if not (found := _MATRIX.fullmatch(stored)):
+            raise StartupError(f"The adapter holds {stored:.200}, but {config.cause_of(stored)}.")
+        if config.targets(found[1]):  # PEFT leaves out the others too.
+            by_stored[found[1]][found[2]] = tensor
+    modules = {
+        names.canonical(f"{stored}.weight").removesuffix(".weight"): (stored, matrices)
+        for stored, matrices in by_stored.items()
+    }
+    if len(modules) < len(by_stored):
+        raise StartupError("The adapter has one layer under two names; save it again.")
+    return modules
+
+
+def _why_not(name: str) -> str:
+    merge = "merge the adapter into the model with merge_and_unload"
+    if name == "lm_head" or ".experts" in name:
+        kind = "lm_head" if name == "lm_head" else "experts"
+        return f"and LoRA on {kind} is not supported; leave it out of target_modules, or {merge}"
+    return "which is no linear layer of this model; serve the model that it was trained on"
+
+
+def _check_matrices(
+    stored: str, matrices: dict[str, Tensor], shape: tuple[int, int], rank: float, max_rank: int
+) -> tuple[Tensor, Tensor]:
+    if missing := {"A", "B"} - matrices.keys():
+        raise StartupError(f"The adapter lacks the lora_{min(missing)} of {stored}; save it again.")
+    a, b, (outputs, inputs) = matrices["A"], matrices["B"], shape
+    if not rank or (a.shape, b.shape) != ((rank, inputs), (outputs, rank)):
+        raise StartupError(
+            f"The lora_A and lora_B of {stored} have shapes {list(a.shape)} and {list(b.shape)}, "
+            f"where this model and a rank of {rank:g} imply [{rank:g}, {inputs}] and "
+            f"[{outputs}, {rank:g}]; serve the model that it was trained on, and keep its config."
+        )
+    if rank > max_rank:
+        raise StartupError(
+            f"The adapter has a rank of {rank:g}, above ",
+            Setting("--max-lora-rank", str(max_rank)),
+            "; start with a higher one.",
+        )
+    if not {a.dtype, b.dtype} <= set(FLOATS.values()):
+        raise StartupError(f"The matrices of {stored} must be stored as {' or '.join(FLOATS)}.")
+    return a, b
+
+
+def _gather(
+    modules: dict[str, _Module], shapes: dict[str, tuple[int, int]], dtype: torch.dtype
+) -> AdapterWeights:
+    ranks = {name: len(module.a) for name, module in modules.items()}
+    values = torch.empty(sum(rank * sum(shapes[name]) for name, rank in ranks.items()), dtype=dtype)
+    content = []
+    for name, (a, b) in split_matrices(values, ranks, shapes).items():
+        # Copies, so that what is hashed is what is served even if the file is being written.
+        own_a, own_b, scale = modules[name].a.clone(), modules[name].b.clone(), modules[name].scale
+        content.append((name, hash_tensor(own_a), hash_tensor(own_b), scale))
+        a.copy_(own_a)
+        b.copy_(own_b.T.float() * scale)
+        if not all(math.isfinite(each.abs().max()) for each in (a, b)):
+            raise StartupError(f"The adapter's {name} has values that are not finite in {dtype}.")
+    digest = hashlib.sha256(json.dumps(content).encode()).hexdigest()[:32]
+    return AdapterWeights(digest, ranks, values)

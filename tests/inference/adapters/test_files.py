@@ -1,0 +1,95 @@
+"""Adapter folders that are odd, damaged or another model's."""
+
+import json
+
+import pytest
+import torch
+from safetensors.torch import load, save_file
+
+from replique.errors import StartupError
+from replique.inference.models.config import read_model_spec
+from replique.inference.models.peft_files import read_adapter
+from tests.support.adapters import write_adapter
+
+Q = "base_model.model.model.layers.0.self_attn.q_proj"
+A, B = f"{Q}.lora_A.weight", f"{Q}.lora_B.weight"
+
+
+@pytest.fixture
+def read(tiny_model, tmp_path):
+    def edited(tensors=dict, dtype="auto", **config):
+        path = write_adapter(tmp_path, tiny_model, **config) / "adapter_model.safetensors"
+        save_file(tensors(load(path.read_bytes())), path)
+        return read_adapter(tmp_path, read_model_spec(tiny_model, dtype), 16)
+
+    return edited
+
+
+def renaming(old, new):
+    return lambda tensors: {name.replace(old, new): each for name, each in tensors.items()}
+
+
+def test_the_digest_follows_the_matrices_and_scales_alone(read):
+    clean = read()
+    for same in (
+        read(renaming("base_model.model.", "")),
+        read(renaming("model.model.", "model.")),  # A decoder that was trained without its head.
+        read(renaming("model.layers", "_orig_mod.model.layers")),
+        read(renaming(".weight", ".default.weight")),
+        read(lora_dropout=0.1, base_model_name_or_path="elsewhere", later_option=None),
+        read(bias="lora_only", modules_to_save=["classifier"], fan_in_fan_out=True),
+    ):
+        assert (same.digest, same.ranks) == (clean.digest, clean.ranks)
+        assert same.values.equal(clean.values)
+    assert read(dtype="float32").digest == clean.digest
+    others = [read(lora_alpha=17), read(use_rslora=True), read(seed=1)]
+    others.append(read(lambda tensors: tensors | {B: tensors[B].nextafter(torch.tensor(9.0))}))
+    assert len({each.digest for each in (clean, *others)}) == 5
+
+
+def test_layers_that_the_config_leaves_out_are_not_adapted(read):
+    chosen = read(targets=["q_proj", "up_proj"], layers_to_transform=1, exclude_modules=".*mlp.*")
+    assert chosen.ranks == {"model.layers.1.self_attn.q_proj": 8}
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"peft_type": "IA3"}, "peft_type .* is 'IA3'"),
+        ({"use_something_new": True}, "use_something_new .* is unknown"),
+        ({"alora_invocation_tokens": [1]}, "alora_invocation_tokens"),
+        ({"layer_replication": [[0, 1]]}, "layer_replication"),
+        ({"r": 4}, r"a rank of 4 imply \[4, "),
+        ({"r": "8"}, "r in .* where a number belongs"),
+        ({"lora_alpha": float("nan")}, "lora_alpha in .* where a number belongs"),
+        ({"alpha_pattern": [1]}, "alpha_pattern .* must map"),
+        ({"rank_pattern": {"(": 1}}, "rank_pattern .* not a valid regular expression"),
+        ({"exclude_modules": [1]}, "exclude_modules .* list of str"),
+        ({"exclude_modules": ".*"}, "has no weights for any layer"),
+        ({"rank": 17}, "above --max-lora-rank 16"),
+        ({"tensors": lambda each: {A: each[A]}}, "lacks the lora_B"),
+        ({"tensors": lambda each: each | {B: each[B][:-1]}}, "serve the model that it was"),
+        ({"tensors": lambda each: each | {A: each[A].int()}}, "must be stored as"),
+        ({"tensors": lambda each: each | {A: each[A] / 0}}, "not finite"),
+        ({"tensors": lambda each: each | {B: each[B] * 1e7}, "dtype": "float16"}, "not finite"),
+        ({"tensors": renaming("layers.1.", "layers.9.")}, "layers.9.* no linear layer of this"),
+        ({"tensors": renaming(".mlp.", ".mlp.experts.0.")}, "LoRA on experts"),
+    ],
+)
+def test_a_refusal_names_its_cause(read, change, message):
+    with pytest.raises(StartupError, match=message):
+        read(**change)
+
+
+def test_damaged_files_and_pickles_are_refused(tiny_model, tmp_path):
+    weights = write_adapter(tmp_path, tiny_model) / "adapter_model.safetensors"
+    config = tmp_path / "adapter_config.json"
+    for damage, message in [
+        (lambda: weights.write_bytes(weights.read_bytes()[:-9]), "truncated"),
+        (lambda: config.write_text(json.dumps([])), "not a JSON object"),
+        (lambda: weights.rename(tmp_path / "adapter_model.bin"), "a pickle is never read"),
+        (config.unlink, "has no adapter_config.json"),
+    ]:
+        damage()
+        with pytest.raises(StartupError, match=message):
+            read_adapter(tmp_path, read_model_spec(tiny_model, "auto"), 16)
