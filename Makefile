@@ -62,7 +62,7 @@ pins: $(DEV)
 	touch $@
 
 # A CPU build of torch comes without Triton, which the tests use to compile the GPU kernels.
-# The tests read trl's templates and clients and never import it, so they need none of its dependencies.
+# The tests read trl's templates and clients and import no trainer, so they need few of its dependencies.
 .venv/dev-installed: .venv/runtime-installed
 	$(INSTALL) --editable '.[dev]'
 	$(INSTALL) --no-deps trl

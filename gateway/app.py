@@ -46,7 +46,7 @@ def create_app(
         frontend, config.model_names, config.report_cached_tokens, config.return_sampling_mask
     )
     collected = registry or new_registry()
-    endpoint = Endpoint(api, config, GatewayMetrics(collected, api.model_name(None), load))
+    endpoint = Endpoint(api, config, GatewayMetrics(collected, api.models.own_name, load))
 
     async def health(_: Request) -> Response:
         frontend.stream.info()
@@ -55,11 +55,10 @@ def create_app(
         return json_response({"status": "ok"})
 
     async def models(_: Request) -> Response:
-        cards = [api.model_card(name) for name in config.model_names]
-        return json_response({"object": "list", "data": cards})
+        return json_response({"object": "list", "data": api.models.cards()})
 
     async def model(request: Request) -> Response:
-        return json_response(api.model_card(api.model_name(request.path_params["name"])))
+        return json_response(api.models.card(request.path_params["name"]))
 
     async def metrics(_: Request) -> Response:
         return Response(generate_latest(collected), media_type=CONTENT_TYPE_LATEST)

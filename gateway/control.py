@@ -2,6 +2,7 @@
 
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import AliasChoices, Field
@@ -11,10 +12,11 @@ from starlette.routing import Route
 
 from replique.api.encoding import Json, decode
 from replique.api.errors import StatusError
+from replique.core.adapters import AdapterReport
 from replique.core.control import KV_CACHE, ControlState
 from replique.errors import RequestError
 from replique.frontend import Frontend
-from replique.frontend.fields import CheckedFields, Text
+from replique.frontend.fields import CheckedFields, Flag, Text
 from replique.gateway.config import GatewayConfig
 from replique.gateway.connection import Connection, json_response
 from replique.gateway.workers.control import FleetControl
@@ -35,6 +37,10 @@ _REFUSED = {
         (
             "update_weights_from_tensor update_weights_from_ipc",
             f"its body is a pickle, which is never read; {_FROM_DISK}",
+        ),
+        (
+            "load_lora_adapter_from_tensors",
+            "its body is a pickle, which is never read; save it and call /v1/load_lora_adapter",
         ),
         ("collective_rpc", "no method is called by name; docs/training.md lists the routes"),
     )
@@ -58,6 +64,15 @@ class UpdateRequest(CheckedFields):
     }
 
 
+class AdapterRequest(CheckedFields):
+    lora_name: Text
+
+
+class LoadAdapterRequest(AdapterRequest):
+    lora_path: Text
+    load_inplace: Flag | None = Field(None, validation_alias=AliasChoices("load_inplace", "upsert"))
+
+
 class TagsRequest(CheckedFields):
     tags: Annotated[list[Text], Field(max_length=16, fail_fast=True)] | None = None
 
@@ -73,6 +88,11 @@ class ControlRoutes:
         changing: dict[str, _Handler] = {
             "/update_weights_from_disk": self._update,
             "/update_weights": self._update_or_receive,
+            "/v1/load_lora_adapter": partial(self._load_adapter, in_place=False),
+            # prime-rl sends each step's adapter here, under one name.
+            "/load_lora_adapter": partial(self._load_adapter, in_place=True),
+            "/v1/unload_lora_adapter": self._unload_adapter,
+            "/unload_lora_adapter": self._unload_adapter,
             "/pause": self._pause,
             "/resume": self._resume,
             "/sleep": self._sleep,
@@ -142,6 +162,22 @@ class ControlRoutes:
             return await self._update(request, body)
         except RequestError as error:
             raise error.at("weight_dir") if error.field == "model_path" else error from None
+
+    async def _load_adapter(self, _: Request, body: Json, in_place: bool) -> Json:
+        asked = LoadAdapterRequest.parse(body)
+        name, path = asked.lora_name, asked.lora_path
+        replaces = in_place if asked.load_inplace is None else asked.load_inplace
+        outcome = await self._change(lambda state: state.load_adapter(name, path, replaces))
+        fingerprint = self._frontend.with_adapter(name, "lora_name").fingerprint()
+        return {**self._adapters(), "system_fingerprint": fingerprint, **outcome}
+
+    async def _unload_adapter(self, _: Request, body: Json) -> Json:
+        name = AdapterRequest.parse(body).lora_name
+        outcome = await self._change(lambda state: state.unload_adapter(name))
+        return self._adapters() | outcome
+
+    def _adapters(self) -> Json:
+        return AdapterReport.of(self._frontend.stream.info().control.adapters)._asdict()
 
     async def _pause(self, request: Request, _: Json) -> Json:
         waits = read_switch(request, "wait_for_inflight_requests", False)  # vLLM's older spelling.

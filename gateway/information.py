@@ -40,7 +40,7 @@ class InformationRoutes:
         return {"version": __version__}
 
     def _model(self, _: Request) -> Json:
-        info, name = self._frontend.stream.info(), self._api.model_name(None)
+        info, name = self._frontend.stream.info(), self._api.models.own_name
         return {
             "model_path": info.control.weights_path or name,
             "served_model_name": name,
@@ -51,7 +51,7 @@ class InformationRoutes:
     def _server(self, request: Request) -> Json:
         info, workers = self._frontend.stream.info(), self._workers()
         model = {
-            "model": self._api.model_name(None),
+            "model": self._api.models.own_name,
             "dtype": info.dtype,
             "max_model_len": info.max_model_len,
             "logprobs_mode": self._frontend.logprobs_mode,
@@ -60,14 +60,16 @@ class InformationRoutes:
         parallel = {
             "tensor_parallel_size": info.tp_size,
             "pipeline_parallel_size": 1,
-            "data_parallel_size": workers,
+            # TRL sends no adapters to several replicas, since vLLM would give each to only one.
+            "data_parallel_size": 1 if info.max_lora_rank else workers,
             "world_size": info.tp_size,
         }
+        lora = {"max_lora_rank": info.max_lora_rank, "max_loras": info.max_loras}
         return {
             "vllm_config": {
                 "model_config": model,
                 "parallel_config": parallel,
-                "lora_config": None,
+                "lora_config": lora if info.max_lora_rank else None,
             },
             **self._model(request),
             "dtype": info.dtype.removeprefix("torch."),

@@ -99,6 +99,10 @@ class Connection:
         )
         return events
 
+    def wake(self) -> None:
+        """Have a waiting `take` return now."""
+        self._news.set()
+
     def finish(self) -> None:
         """Abort every request. Events that have arrived can still be taken."""
         if not self._finished:

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import math
 import secrets
+import threading
 import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import closing, suppress
@@ -45,7 +46,7 @@ SERVICE = messages.DESCRIPTOR.services_by_name["Worker"].full_name
 HEARTBEAT_SECONDS = 0.5
 
 _POLL_SECONDS = 0.1
-_MAX_CONTROL_BYTES = 64 * 2**10
+_MAX_CONTROL_BYTES = 3 * 2**20  # Room for the most adapters, with the longest names and paths.
 _SUBMISSIONS_PER_TURN = 64
 _SUBMISSIONS_TOGETHER = 1024
 _LONG_SCORED_PROMPT = 1024
@@ -74,6 +75,7 @@ class WorkerServer:
         self._tokenizer_digest = tokenizer_digest
         self._connections: set[Connection] = set()
         self._control_deadlines: list[float] = []
+        self._control_lock = threading.Lock()
         self._draining = False
 
     async def start(self) -> None:
@@ -141,6 +143,8 @@ class WorkerServer:
             await _abort(context, error.at(""))
         except RepliqueError as error:
             await _abort(context, error)
+        for connection in self._connections:
+            connection.wake()  # The caller's next request may go through another gateway.
         return self._status()
 
     def _run_control(
@@ -149,7 +153,11 @@ class WorkerServer:
         """It cannot be cancelled, so from its caller's deadline on the worker counts as hung."""
         self._control_deadlines.append(deadline)
         try:
-            controller.apply(control_from_message(message.state))
+            state = control_from_message(message.state)
+            with self._control_lock:
+                version = self._worker.info.control.version
+                if not message.HasField("based_on") or version <= message.based_on:
+                    controller.apply(state)
             if message.reset_cache:
                 controller.reset_cache()
         finally:
@@ -288,6 +296,8 @@ class WorkerServer:
             dtype=info.dtype,
             tp_size=info.tp_size,
             control=control_to_message(info.control),
+            max_lora_rank=info.max_lora_rank,
+            max_loras=info.max_loras,
         )
 
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from replique.core.adapters import UnknownAdapterError
 from replique.core.alternatives import alternatives
 from replique.core.options import INT32_MAX
 from replique.core.request import (
@@ -69,6 +70,7 @@ def request_to_message(request: GenerationRequest) -> messages.GenerateRequest:
         draft_ids=request.draft_ids,
         priority=request.priority,
         pooling=pooling_to_message(request.pooling),
+        adapter=request.adapter,
     )
     try:
         message.cache_salt = request.cache_salt
@@ -105,6 +107,7 @@ def request_from_message(
         cache_salt=message.cache_salt,
         priority=message.priority,
         pooling=pooling,
+        adapter=message.adapter,
     )
 
 
@@ -212,6 +215,8 @@ def info_from_message(status: messages.WorkerStatus) -> WorkerInfo:
         dtype=status.dtype,
         tp_size=status.tp_size or 1,
         control=control_from_message(status.control),
+        max_lora_rank=status.max_lora_rank,
+        max_loras=status.max_loras,
     )
 
 
@@ -301,6 +306,8 @@ def _error_from_message(message: messages.Error) -> RepliqueError:
             return GrammarError(message.field, message.reason)
         case messages.Error.KIND_INVALID_REQUEST if message.code == ContextLengthError.code:
             return ContextLengthError(message.field, message.reason)
+        case messages.Error.KIND_INVALID_REQUEST if message.code == UnknownAdapterError.code:
+            return UnknownAdapterError(message.field, message.reason)
         case messages.Error.KIND_INVALID_REQUEST:
             return RequestError(message.field, message.reason)
         case messages.Error.KIND_OVERLOADED:

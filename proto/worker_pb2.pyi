@@ -13,7 +13,7 @@ class GetStatusRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class WorkerStatus(_message.Message):
-    __slots__ = ("state", "fingerprint", "vocab_size", "max_model_len", "eos_token_ids", "masks_available", "running", "waiting", "kv_cache_usage", "tokenizer_digest", "reads_shared", "pooler", "dtype", "tp_size", "control", "kv_cache_tokens")
+    __slots__ = ("state", "fingerprint", "vocab_size", "max_model_len", "eos_token_ids", "masks_available", "running", "waiting", "kv_cache_usage", "tokenizer_digest", "reads_shared", "pooler", "dtype", "tp_size", "control", "kv_cache_tokens", "max_lora_rank", "max_loras")
     class State(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         STATE_UNSPECIFIED: _ClassVar[WorkerStatus.State]
@@ -40,6 +40,8 @@ class WorkerStatus(_message.Message):
     TP_SIZE_FIELD_NUMBER: _ClassVar[int]
     CONTROL_FIELD_NUMBER: _ClassVar[int]
     KV_CACHE_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    MAX_LORA_RANK_FIELD_NUMBER: _ClassVar[int]
+    MAX_LORAS_FIELD_NUMBER: _ClassVar[int]
     state: WorkerStatus.State
     fingerprint: str
     vocab_size: int
@@ -56,31 +58,47 @@ class WorkerStatus(_message.Message):
     tp_size: int
     control: ControlState
     kv_cache_tokens: int
-    def __init__(self, state: _Optional[_Union[WorkerStatus.State, str]] = ..., fingerprint: _Optional[str] = ..., vocab_size: _Optional[int] = ..., max_model_len: _Optional[int] = ..., eos_token_ids: _Optional[_Iterable[int]] = ..., masks_available: _Optional[bool] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ..., kv_cache_usage: _Optional[float] = ..., tokenizer_digest: _Optional[str] = ..., reads_shared: _Optional[bool] = ..., pooler: _Optional[_Union[Pooler, _Mapping]] = ..., dtype: _Optional[str] = ..., tp_size: _Optional[int] = ..., control: _Optional[_Union[ControlState, _Mapping]] = ..., kv_cache_tokens: _Optional[int] = ...) -> None: ...
+    max_lora_rank: int
+    max_loras: int
+    def __init__(self, state: _Optional[_Union[WorkerStatus.State, str]] = ..., fingerprint: _Optional[str] = ..., vocab_size: _Optional[int] = ..., max_model_len: _Optional[int] = ..., eos_token_ids: _Optional[_Iterable[int]] = ..., masks_available: _Optional[bool] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ..., kv_cache_usage: _Optional[float] = ..., tokenizer_digest: _Optional[str] = ..., reads_shared: _Optional[bool] = ..., pooler: _Optional[_Union[Pooler, _Mapping]] = ..., dtype: _Optional[str] = ..., tp_size: _Optional[int] = ..., control: _Optional[_Union[ControlState, _Mapping]] = ..., kv_cache_tokens: _Optional[int] = ..., max_lora_rank: _Optional[int] = ..., max_loras: _Optional[int] = ...) -> None: ...
 
 class ControlState(_message.Message):
-    __slots__ = ("version", "paused", "asleep", "mode", "weights_path", "weights_digest")
+    __slots__ = ("version", "paused", "asleep", "mode", "weights_path", "weights_digest", "adapters")
     VERSION_FIELD_NUMBER: _ClassVar[int]
     PAUSED_FIELD_NUMBER: _ClassVar[int]
     ASLEEP_FIELD_NUMBER: _ClassVar[int]
     MODE_FIELD_NUMBER: _ClassVar[int]
     WEIGHTS_PATH_FIELD_NUMBER: _ClassVar[int]
     WEIGHTS_DIGEST_FIELD_NUMBER: _ClassVar[int]
+    ADAPTERS_FIELD_NUMBER: _ClassVar[int]
     version: int
     paused: bool
     asleep: _containers.RepeatedScalarFieldContainer[str]
     mode: str
     weights_path: str
     weights_digest: str
-    def __init__(self, version: _Optional[int] = ..., paused: _Optional[bool] = ..., asleep: _Optional[_Iterable[str]] = ..., mode: _Optional[str] = ..., weights_path: _Optional[str] = ..., weights_digest: _Optional[str] = ...) -> None: ...
+    adapters: _containers.RepeatedCompositeFieldContainer[Adapter]
+    def __init__(self, version: _Optional[int] = ..., paused: _Optional[bool] = ..., asleep: _Optional[_Iterable[str]] = ..., mode: _Optional[str] = ..., weights_path: _Optional[str] = ..., weights_digest: _Optional[str] = ..., adapters: _Optional[_Iterable[_Union[Adapter, _Mapping]]] = ...) -> None: ...
+
+class Adapter(_message.Message):
+    __slots__ = ("name", "path", "digest")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    PATH_FIELD_NUMBER: _ClassVar[int]
+    DIGEST_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    path: str
+    digest: str
+    def __init__(self, name: _Optional[str] = ..., path: _Optional[str] = ..., digest: _Optional[str] = ...) -> None: ...
 
 class ControlRequest(_message.Message):
-    __slots__ = ("state", "reset_cache")
+    __slots__ = ("state", "reset_cache", "based_on")
     STATE_FIELD_NUMBER: _ClassVar[int]
     RESET_CACHE_FIELD_NUMBER: _ClassVar[int]
+    BASED_ON_FIELD_NUMBER: _ClassVar[int]
     state: ControlState
     reset_cache: bool
-    def __init__(self, state: _Optional[_Union[ControlState, _Mapping]] = ..., reset_cache: _Optional[bool] = ...) -> None: ...
+    based_on: int
+    def __init__(self, state: _Optional[_Union[ControlState, _Mapping]] = ..., reset_cache: _Optional[bool] = ..., based_on: _Optional[int] = ...) -> None: ...
 
 class Pooler(_message.Message):
     __slots__ = ("tasks", "width", "activation", "use_activation", "method", "dimensions", "pad_token_id", "step_tag_id", "labels", "wraps_text")
@@ -117,7 +135,7 @@ class Pooling(_message.Message):
     def __init__(self, task: _Optional[str] = ..., use_activation: _Optional[bool] = ..., dimensions: _Optional[int] = ...) -> None: ...
 
 class GenerateRequest(_message.Message):
-    __slots__ = ("request_id", "prompt_ids", "sampling", "grammar", "resume_ids", "draft_ids", "cache_salt", "priority", "shared", "pooling")
+    __slots__ = ("request_id", "prompt_ids", "sampling", "grammar", "resume_ids", "draft_ids", "cache_salt", "priority", "shared", "pooling", "adapter")
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     PROMPT_IDS_FIELD_NUMBER: _ClassVar[int]
     SAMPLING_FIELD_NUMBER: _ClassVar[int]
@@ -128,6 +146,7 @@ class GenerateRequest(_message.Message):
     PRIORITY_FIELD_NUMBER: _ClassVar[int]
     SHARED_FIELD_NUMBER: _ClassVar[int]
     POOLING_FIELD_NUMBER: _ClassVar[int]
+    ADAPTER_FIELD_NUMBER: _ClassVar[int]
     request_id: str
     prompt_ids: _containers.RepeatedScalarFieldContainer[int]
     sampling: Sampling
@@ -138,7 +157,8 @@ class GenerateRequest(_message.Message):
     priority: int
     shared: _containers.RepeatedScalarFieldContainer[int]
     pooling: Pooling
-    def __init__(self, request_id: _Optional[str] = ..., prompt_ids: _Optional[_Iterable[int]] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., grammar: _Optional[_Union[_grammar_pb2.GrammarSpec, _Mapping]] = ..., resume_ids: _Optional[_Iterable[int]] = ..., draft_ids: _Optional[_Iterable[int]] = ..., cache_salt: _Optional[str] = ..., priority: _Optional[int] = ..., shared: _Optional[_Iterable[int]] = ..., pooling: _Optional[_Union[Pooling, _Mapping]] = ...) -> None: ...
+    adapter: str
+    def __init__(self, request_id: _Optional[str] = ..., prompt_ids: _Optional[_Iterable[int]] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., grammar: _Optional[_Union[_grammar_pb2.GrammarSpec, _Mapping]] = ..., resume_ids: _Optional[_Iterable[int]] = ..., draft_ids: _Optional[_Iterable[int]] = ..., cache_salt: _Optional[str] = ..., priority: _Optional[int] = ..., shared: _Optional[_Iterable[int]] = ..., pooling: _Optional[_Union[Pooling, _Mapping]] = ..., adapter: _Optional[str] = ...) -> None: ...
 
 class Sampling(_message.Message):
     __slots__ = ("temperature", "top_k", "top_p", "min_p", "seed", "choice", "repetition_penalty", "frequency_penalty", "presence_penalty", "logit_bias", "max_tokens", "min_tokens", "ignore_eos", "stop_token_ids", "logprobs", "prompt_logprobs", "prompt_logprobs_start", "options")

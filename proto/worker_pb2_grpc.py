@@ -80,7 +80,7 @@ class WorkerServicer:
         raise NotImplementedError('Method not implemented!')
 
     def Control(self, request, context):
-        """Change the worker's weights, pause it or put it to sleep. It needs --enable-control-routes.
+        """Change the weights or the adapters, pause or sleep. It needs --enable-control-routes.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

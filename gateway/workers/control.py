@@ -15,10 +15,11 @@ from replique.errors import RepliqueError, RequestError, UnavailableError
 from replique.gateway.workers.fleet import Fleet
 from replique.gateway.workers.link import WorkerLink
 from replique.proto import worker_pb2 as messages
-from replique.proto.control_conversions import control_to_message
+from replique.proto.control_conversions import control_from_message, control_to_message
 
 _FIRST_TRIES = 2
 """Workers that may be lost to one update, since its checkpoint may be what crashes them."""
+_MOST_ATTEMPTS = 8
 _RETRY_SECONDS = 10.0
 """After a refusal. Each try may read a whole checkpoint."""
 
@@ -47,40 +48,55 @@ class FleetControl:
         """Asks the workers, since another gateway may just have changed it."""
         links = self._links()
         await asyncio.gather(*(link.read_status() for link in links), return_exceptions=True)
-        return self._fleet.target
+        fleet = self._fleet
+        # Before the first change, it has the adapters that the workers were started with.
+        return fleet.info.control if fleet.info and not fleet.target.version else fleet.target
 
     async def change(self, transition: Callable[[ControlState], ControlState]) -> list[str]:
         """Returns the addresses of the workers that are left behind. Raises if all are."""
         async with self._lock:
-            current = await self.state()
-            # The clock keeps two gateways from giving one version to two states.
-            target = replace(transition(current), version=max(current.version + 1, time.time_ns()))
-            if target.weights_path and not target.weights_digest:
-                target = await self._update_one(target)
-            await self._on_all(messages.ControlRequest(state=control_to_message(target)))
-            if self._fleet.target.version > target.version:
-                raise UnavailableError("Another gateway made a change meanwhile; try again.")
-            return [link.address for link in self._fleet.behind()]
+            for _ in range(_MOST_ATTEMPTS):
+                if await self._attempt(transition):
+                    return [link.address for link in self._fleet.behind()]
+            raise UnavailableError("Other gateways keep making changes meanwhile; try again.")
 
     async def reset_cache(self) -> None:
         await self._on_all(messages.ControlRequest(reset_cache=True))
 
+    async def _attempt(self, transition: Callable[[ControlState], ControlState]) -> bool:
+        """A compare-and-swap, so that no gateway undoes another's change. False if it lost."""
+        before = await self.state()
+        # The clock keeps two gateways from giving one version to two states.
+        target = replace(transition(before), version=max(before.version + 1, time.time_ns()))
+        if target.has_unread_paths:
+            read = await self._update_one(_request(target, before))
+            if read.version != target.version:
+                return False
+            target = read
+        await self._on_all(_request(target, before))
+        newest = self._fleet.target
+        if newest.keeps_change(before, target):
+            return True
+        if newest.keeps_change(target, before):  # It was lost to a change of something else.
+            return False
+        raise UnavailableError("Another gateway made a change meanwhile; try again.")
+
     def _links(self) -> list[WorkerLink]:
-        """Those that are up to date come first."""
-        if not (links := [*self._fleet.current(), *self._fleet.behind()]):
+        """Those that are up to date come first, in an order that every gateway agrees on."""
+        current = sorted(self._fleet.current(), key=lambda link: link.address)
+        if not (links := [*current, *self._fleet.behind()]):
             raise UnavailableError("no worker is ready; try again shortly")
         return links
 
-    async def _update_one(self, target: ControlState) -> ControlState:
-        """One worker goes first. It refuses a bad checkpoint for all, or finds its digest."""
-        request = messages.ControlRequest(state=control_to_message(target))
+    async def _update_one(self, request: messages.ControlRequest) -> ControlState:
+        """One worker goes first. It refuses bad files for all, or finds their digest."""
         for link in self._links()[:_FIRST_TRIES]:
             try:
                 await link.control(request)
             except UnavailableError as error:
                 logger.warning("update failed", extra={"worker": link.address, "why": str(error)})
             else:
-                return replace(target, weights_digest=link.status.control.weights_digest)
+                return control_from_message(link.status.control)
         raise UnavailableError(
             "Each worker that tried the update was lost or ran out of time; read their logs "
             "before you send it again."
@@ -107,3 +123,7 @@ class FleetControl:
                 await self._fleet.wait_for_change(remaining)
         finally:
             self._catching_up.remove(link)
+
+
+def _request(target: ControlState, before: ControlState) -> messages.ControlRequest:
+    return messages.ControlRequest(state=control_to_message(target), based_on=before.version)

@@ -5,15 +5,18 @@ import logging
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import NamedTuple
 
 from prometheus_client.core import GaugeMetricFamily, InfoMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from replique.core.adapters import Adapter
 from replique.core.control import ControlState
 from replique.core.request import WorkerInfo
 from replique.gateway.workers.config import PoolConfig
 from replique.gateway.workers.link import STATES, WorkerLink
+from replique.proto import worker_pb2 as messages
 from replique.proto.control_conversions import control_from_message
 from replique.proto.worker_conversions import info_from_message
 from replique.runtime.discovery import Endpoint, discover
@@ -65,16 +68,25 @@ class Fleet(Collector):
         return [link for link in self._links.values() if self._state(link) == "behind"]
 
     def candidates(
-        self, fingerprint: str, needs_masks: bool, avoid: Collection[WorkerLink]
+        self,
+        fingerprint: str,
+        needs_masks: bool,
+        avoid: Collection[WorkerLink],
+        adapter: Adapter | None = None,
     ) -> list[WorkerLink]:
         """The serving workers with `fingerprint`, which defaults to that of new requests.
 
         Workers in `avoid`, late with heartbeats or without a needed grammar pod are a last resort.
+        `adapter` is the request's, as it was at its arrival.
         """
-        # Once weights are being updated, a request goes on under the newest, in a span of its own.
-        if not fingerprint or self.target.weights_digest:
-            fingerprint = self.info.fingerprint if self.info else ""
-        links = [link for link in self._serving if link.status.fingerprint == fingerprint]
+        name = adapter.name if adapter else ""
+        # After a trainer's change, a request goes on under the newest, in a span of its own.
+        is_replaced = adapter and self.target.version and adapter not in self.target.adapters
+        if not fingerprint or self.target.weights_digest or is_replaced:
+            if not self.info or (name and not self.info.control.adapter(name)):
+                return []
+            fingerprint = self.info.fingerprint_for(name)
+        links = [link for link in self._serving if link.fingerprint_for(name) == fingerprint]
         links = [link for link in links if link not in avoid] or links
         links = [link for link in links if not link.is_late] or links
         if needs_masks:
@@ -141,4 +153,22 @@ class Fleet(Collector):
             facts = {"using": chosen, "idle_workers": votes.total() - votes[chosen]}
             logger.warning("workers have different fingerprints", extra=facts)
         statuses = [link.status for link in self._serving if link.status.fingerprint == chosen]
-        return info_from_message(min(statuses, key=lambda status: status.max_model_len))
+        info = info_from_message(min(statuses, key=lambda status: status.max_model_len))
+        if self.target.version:
+            return info
+        return replace(info, control=replace(info.control, adapters=self._elect_adapters(statuses)))
+
+    def _elect_adapters(self, statuses: Sequence[messages.WorkerStatus]) -> tuple[Adapter, ...]:
+        """Until the first change, each worker has those that it was started with."""
+        started = [control_from_message(status.control).adapters for status in statuses]
+        votes = Counter((each.name, each.digest) for adapters in started for each in adapters)
+        if min(votes.values(), default=len(started)) < len(started):
+            logger.warning("workers were started with different adapters")
+        current = self.info.control.adapters if self.info else ()
+        ranked = sorted(
+            (each for adapters in started for each in adapters),
+            key=lambda each: (votes[each.name, each.digest], each in current, each.digest),
+        )
+        best = {each.name: each for each in ranked}
+        names = dict.fromkeys(each.name for adapters in started for each in adapters)
+        return tuple(best[name] for name in names)

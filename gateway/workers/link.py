@@ -9,6 +9,7 @@ from typing import Any
 
 import grpc
 
+from replique.core.adapters import adapter_fingerprint
 from replique.core.request import GenerationRequest
 from replique.errors import RequestError, UnavailableError, encodable
 from replique.gateway.workers.attempt import Attempt, Interruption
@@ -85,6 +86,15 @@ class WorkerLink:
     def is_late(self) -> bool:
         """It has missed heartbeats, but has not timed out yet."""
         return self._silent_ticks > _LATE_TICKS
+
+    def fingerprint_for(self, adapter: str) -> str | None:
+        """Of a new request with the adapter of that name, or with none. None if it lacks it."""
+        if not adapter:
+            return self.status.fingerprint
+        for each in self.status.control.adapters:
+            if each.name == adapter:
+                return adapter_fingerprint(self.status.fingerprint, each.digest)
+        return None
 
     def submit(self, request: GenerationRequest) -> Attempt:
         # The number keeps an aborted attempt's late events from reaching the next.

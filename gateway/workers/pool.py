@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Self
 
@@ -95,9 +95,9 @@ class WorkerPool:
         return info
 
     async def generate(self, request: GenerationRequest) -> AsyncGenerator[TokenEvent, None]:
-        validate(request, self.info())
-        keys = once(prefix_keys, request.prompt_ids, request.cache_salt)
-        transcript = Transcript(request)
+        validate(request, info := self.info())
+        keys = once(prefix_keys, request.prompt_ids, request.cache_salt + request.adapter)
+        transcript = Transcript(request, info.control.adapter(request.adapter))
         retries = _RetryState()
         while True:
             candidates = await self._wait_for_candidates(request, transcript, retries)
@@ -134,7 +134,9 @@ class WorkerPool:
     ) -> list[WorkerLink]:
         needs_masks = request.grammar is not None
         while True:
-            links = self._fleet.candidates(transcript.fingerprint, needs_masks, retries.links)
+            links = self._candidates(transcript, needs_masks, retries.links)
+            if self._is_unloaded(request.adapter):
+                raise UnavailableError("the request left its worker, and its adapter is unloaded")
             if not links:
                 reason = "lost its worker, and no other with the same fingerprint is ready"
             elif retries.may_crash_workers and self._is_last_worker(transcript, retries):
@@ -145,8 +147,18 @@ class WorkerPool:
                 raise UnavailableError(f"the request {reason}")
             await self._fleet.wait_for_change(remaining)
 
+    def _candidates(
+        self, transcript: Transcript, needs_masks: bool, avoid: Collection[WorkerLink]
+    ) -> list[WorkerLink]:
+        fingerprint, adapter = transcript.fingerprint, transcript.adapter
+        return self._fleet.candidates(fingerprint, needs_masks, avoid, adapter)
+
+    def _is_unloaded(self, adapter: str) -> bool:
+        target = self._fleet.target
+        return bool(adapter and target.version and not target.adapter(adapter))
+
     def _is_last_worker(self, transcript: Transcript, retries: _RetryState) -> bool:
-        links = self._fleet.candidates(transcript.fingerprint, False, ())
+        links = self._candidates(transcript, False, ())
         return len(links) == 1 and links[0] not in retries.links
 
     async def _after_full_queue(
@@ -160,7 +172,7 @@ class WorkerPool:
         await asyncio.sleep(_FULL_QUEUE_PAUSE_SECONDS)
 
     def _has_untried(self, transcript: Transcript, retries: _RetryState) -> bool:
-        links = self._fleet.candidates(transcript.fingerprint, False, retries.links)
+        links = self._candidates(transcript, False, retries.links)
         return any(link not in retries.links for link in links)
 
     def _after_interruption(

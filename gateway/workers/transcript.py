@@ -2,17 +2,20 @@
 
 from dataclasses import replace
 
+from replique.core.adapters import Adapter
 from replique.core.request import GenerationRequest, TokenEvent
 
 
 class Transcript:
     """Joins the events of several attempts into those of one undisturbed request."""
 
-    __slots__ = ("_cached_tokens", "_request", "_steered", "fingerprint", "token_ids")
+    __slots__ = ("_cached_tokens", "_request", "_steered", "adapter", "fingerprint", "token_ids")
 
-    def __init__(self, request: GenerationRequest) -> None:
+    def __init__(self, request: GenerationRequest, adapter: Adapter | None = None) -> None:
+        self.adapter = adapter
+        """What the request's adapter was at its arrival."""
         self.fingerprint = ""
-        """The one that makes its tokens. Only an update of the weights changes it."""
+        """The one that makes its tokens. Only new weights or a replaced adapter change it."""
         self.token_ids: list[int] = []
         self._request = request
         self._cached_tokens = 0

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from replique.core.adapters import UnknownAdapterError
 from replique.errors import (
     ContextLengthError,
     Overflow,
@@ -37,6 +38,8 @@ def describe(error: Exception) -> tuple[int, dict[str, Any]]:
     match error:
         case StatusError():
             status, field = error.status, error.field
+        case UnknownAdapterError():
+            status, field = 404, error.field
         case RequestError():
             status, field = 400, error.field or None
         case OverloadedError():

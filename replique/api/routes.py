@@ -14,6 +14,7 @@ from replique.api.generate import GenerateExchange
 from replique.api.inference import InferenceExchange
 from replique.api.limits import check_logprob_count, logprob_counter
 from replique.api.messages import MessagesExchange, count_tokens
+from replique.api.models import Models
 from replique.api.pooling import (
     ClassifyExchange,
     EmbeddingsExchange,
@@ -23,7 +24,7 @@ from replique.api.pooling import (
 )
 from replique.api.responses import ResponsesExchange
 from replique.api.tokens import detokenize, tokenize
-from replique.errors import RequestError, UnavailableError
+from replique.errors import RequestError
 from replique.frontend import Delta, Frontend
 from replique.frontend.generation import Generation
 
@@ -57,7 +58,7 @@ class Api:
     ) -> None:
         """With no `model_names`, a request may call the model anything."""
         self.frontend = frontend
-        self._model_names = model_names
+        self.models = Models(frontend, model_names)
         self._reports = report_cached_tokens, return_sampling_mask
 
     async def call(self, route: str, body: Json) -> Any:
@@ -90,28 +91,13 @@ class Api:
             raise StatusError(404, "not_found", f"There is no route {route!r:.100}.")
         if not isinstance(body, dict):
             raise RequestError("", "The body must be a JSON object.")
-        model = self.model_name(body.get("model"))
-        context = Context(self.frontend, model, secrets.token_hex(12), *self._reports)
+        adapter, body = None, dict(body)
+        # /generate reads its own list, which has an adapter for each prompt.
+        if not (route == "/generate" and isinstance(body.get("lora_path"), list)):
+            adapter = body.pop("lora_path", None) or None
+        model, frontend = self.models.choose(body.get("model"), adapter)
+        context = Context(frontend, model, secrets.token_hex(12), *self._reports)
         prepared = ROUTES[route](context, body)
         if isinstance(prepared, Exchange):
             check_logprob_count(prepared.completions)
         return prepared
-
-    def model_name(self, asked: Any) -> str:
-        """The name that the reply gives the model."""
-        names = self._model_names
-        if asked is not None and not isinstance(asked, str):
-            raise RequestError("model", "must be a string")
-        if asked and names and asked not in names:
-            message = f"model: {asked!r:.200} does not exist; this server has {', '.join(names)}"
-            raise StatusError(404, "model_not_found", message, "model")
-        return asked or (names[0] if names else "")
-
-    def model_card(self, name: str) -> Json:
-        card: Json = {"id": name, "object": "model", "created": 0, "owned_by": "replique"}
-        try:
-            model = self.frontend.stream.info()
-        except UnavailableError:
-            return card | {"max_model_len": None, "system_fingerprint": None}
-        fingerprint = self.frontend.fingerprint(model.fingerprint)
-        return card | {"max_model_len": model.max_model_len, "system_fingerprint": fingerprint}

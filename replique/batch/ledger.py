@@ -23,7 +23,13 @@ _TABLES = """
     CREATE TABLE failed (number INTEGER PRIMARY KEY);
     CREATE TABLE errors (digest BLOB PRIMARY KEY) WITHOUT ROWID;
 """
-_BODY_FIELDS = {*Options.model_fields, *Chat.model_fields, "max_completion_tokens", "logprobs"}
+_BODY_FIELDS = {
+    *Options.model_fields,
+    *Chat.model_fields,
+    "max_completion_tokens",
+    "logprobs",
+    "lora_path",
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,7 +53,8 @@ class Ledger:
         self._database.executescript(_TABLES)
         self.total = 0
         self.answered = 0
-        self.fingerprints: set[str] = set()
+        self.fingerprints: set[tuple[tuple[str | None, str | None], str]] = set()
+        """Of the replies in the output, each beside its request's `model_choice`."""
         self.contexts: set[int] = set()
         """The context lengths that decided replies in the output."""
         self.shortest_context = 0
@@ -87,7 +94,7 @@ class Ledger:
             if not isinstance(request, Request) or request.digest() != record.request.digest():
                 raise StartupError(f"{result}, but line {row[0]} or --seed has changed. {way_out}")
             self.answered += run("INSERT OR IGNORE INTO answered VALUES (?)", row[:1]).rowcount
-            self.fingerprints.add(str(record.fingerprint))
+            self.fingerprints.add((record.request.model_choice, str(record.fingerprint)))
             self.contexts.update(filter(None, [deciding_context(record)]))
             self.shortest_context = max(self.shortest_context, shortest_context(record))
 

@@ -59,6 +59,12 @@ class Request:
         is_whole = isinstance(limit, int) or (isinstance(limit, float) and limit.is_integer())
         return int(limit) if limit is not None and is_whole else None
 
+    @property
+    def model_choice(self) -> tuple[str | None, str | None]:
+        """Its `model` and `lora_path`, either of which may name an adapter."""
+        model, adapter = (self.body.get(name) for name in ("model", "lora_path"))
+        return (str(model) if model else None), (str(adapter) if adapter else None)
+
     def with_seed(self, seed: Any) -> "Request":
         """The request with this seed, unless it has its own."""
         return self if self.has_seed else Request(self.url, {**self.body, "seed": seed})

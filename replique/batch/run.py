@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from replique.api.encoding import decode
+from replique.api.models import Models
 from replique.api.routes import Api
 from replique.batch.context import is_decided_by, needs_prompt_ids
 from replique.batch.division import check_other_outputs, check_own_output
@@ -64,13 +65,18 @@ def run_batch(
         ) from error
 
 
-def _check_same_model(ledger: Ledger, output: Path, fingerprint: str, context: int) -> None:
-    if others := ledger.fingerprints - {fingerprint}:
-        raise StartupError(
-            f"{output} has results from fingerprint {min(others)}, and this model has "
-            f"{fingerprint}. They are never mixed, so resume with the same model, "
-            "settings and kind of device, or choose another output."
-        )
+def _check_same_model(ledger: Ledger, output: Path, models: Models, context: int) -> None:
+    for choice, recorded in sorted(ledger.fingerprints, key=repr):
+        try:
+            fingerprint = models.choose(*choice).frontend.fingerprint()
+        except RepliqueError:
+            fingerprint = f"nothing named {choice[1] or choice[0]!r}"
+        if fingerprint != recorded:
+            raise StartupError(
+                f"{output} has results from fingerprint {recorded}, and this model has "
+                f"{fingerprint}. They are never mixed, so resume with the same model, "
+                "settings and kind of device, or choose another output."
+            )
     if other_contexts := ledger.contexts - {context}:
         raise StartupError(
             f"{output} has replies that were cut to fit a context of {min(other_contexts)} tokens, "
@@ -87,11 +93,12 @@ def _check_same_model(ledger: Ledger, output: Path, fingerprint: str, context: i
 class Batch:
     def __init__(self, ledger: Ledger, results: ResultsFile, model: LocalModel) -> None:
         self._context = model.info().max_model_len
-        _check_same_model(ledger, results.path, model.fingerprint, self._context)
+        # Beside adapters, a mistyped name must not mean the model itself.
+        self._api = Api(model.frontend, (model.config.model,) if model.config.lora_modules else ())
+        _check_same_model(ledger, results.path, self._api.models, self._context)
         self._ledger = ledger
         self._results = results
         self._concurrency = model.concurrency
-        self._api = Api(model.frontend)
         self._summary = Summary(ledger.answered)
         self._progress = Progress(ledger.total, "requests", done=ledger.answered)
 

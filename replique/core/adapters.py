@@ -1,8 +1,9 @@
 """LoRA adapters, as every service names them."""
 
 import hashlib
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Self
+from typing import NamedTuple, Self
 
 from replique.errors import RequestError
 
@@ -11,6 +12,7 @@ NAME, PATH = "lora_name", "lora_path"
 MAX_ADAPTERS = 256
 """Loaded at one time. Each is listed in every report of a worker's state."""
 MAX_NAME_LENGTH = 1024
+MAX_PATH_LENGTH = 4096
 MAX_RANK = 256
 
 
@@ -20,6 +22,19 @@ class Adapter:
     path: str
     digest: str = ""
     """Of its content. Empty asks for whatever is at the path now."""
+
+
+class AdapterReport(NamedTuple):
+    """SGLang's result of loading or unloading one. A refusal raises, so it is always a success."""
+
+    loaded_adapters: dict[str, str]
+    """Each one's path, by name."""
+    success: bool = True
+    error_message: str = ""
+
+    @classmethod
+    def of(cls, adapters: Iterable[Adapter]) -> Self:
+        return cls({each.name: each.path for each in adapters})
 
 
 class UnknownAdapterError(RequestError):

@@ -7,6 +7,7 @@ from typing import Any, Literal, Self, get_args
 from replique.core.adapters import (
     MAX_ADAPTERS,
     MAX_NAME_LENGTH,
+    MAX_PATH_LENGTH,
     NAME,
     PATH,
     Adapter,
@@ -43,6 +44,12 @@ class ControlState:
     def halted(self) -> bool:
         return self.paused or bool(self.asleep)
 
+    @property
+    def has_unread_paths(self) -> bool:
+        """Whether it asks for files whose digest no worker has found yet."""
+        has_update = bool(self.weights_path) and not self.weights_digest
+        return has_update or not all(each.digest for each in self.adapters)
+
     def pause(self, mode: Any) -> Self:
         return replace(self, paused=True, mode=read_mode(mode))
 
@@ -74,7 +81,7 @@ class ControlState:
             raise RequestError(NAME, f"must be a string of 1 to {MAX_NAME_LENGTH} characters")
         if not name.isprintable():
             raise RequestError(NAME, "must have only printable characters")
-        if not isinstance(path, str) or not path:
+        if not isinstance(path, str) or not 0 < len(path) <= MAX_PATH_LENGTH or "\0" in path:
             raise RequestError(PATH, "must name the adapter's folder")
         if self.adapter(name) and not in_place:
             raise RequestError(
@@ -89,6 +96,14 @@ class ControlState:
         if not self.adapter(name):
             raise UnknownAdapterError.of(NAME, name)
         return replace(self, adapters=tuple(each for each in self.adapters if each.name != name))
+
+    def keeps_change(self, before: "ControlState", after: "ControlState") -> bool:
+        """Whether it has all that differs between those two, whatever else has changed."""
+        names = {each.name for each in {*before.adapters} ^ {*after.adapters}}
+        return all(self.adapter(name) == after.adapter(name) for name in names) and all(
+            getattr(after, name) in (getattr(before, name), getattr(self, name))
+            for name in ("paused", "asleep", "mode", "weights_digest")
+        )
 
     def halts_more_than(self, other: "ControlState") -> bool:
         added = self.paused > other.paused or not self.asleep <= other.asleep

@@ -41,7 +41,7 @@ class Engine(OfflineModel):
     ) -> Any:
         """Complete a prompt or a batch. With `stream`, return an iterator of results so far.
 
-        `options` are `return_logprob`, `logprob_start_len`, `top_logprobs_num`,
+        `options` are `return_logprob`, `logprob_start_len`, `top_logprobs_num`, `lora_path`,
         `return_text_in_logprobs`, `return_prompt_token_ids`, `rid`, `cache_salt` and `priority`.
         """
         options |= {"sampling_params": sampling_params, "input_ids": input_ids}
@@ -74,7 +74,7 @@ class Engine(OfflineModel):
         """Reply to a conversation, or to each of a batch. A result may have `tool_calls`.
 
         `options` are the chat route's `tools`, `tool_choice`, `chat_template_kwargs` and their
-        like, and `return_logprob`, `top_logprobs_num` and `return_text_in_logprobs`.
+        like, and `lora_path`, `return_logprob`, `top_logprobs_num` and `return_text_in_logprobs`.
         """
         call = chat_call(self._open_model(), messages, sampling_params, **options)
         return self._run(call, stream, use_tqdm)
@@ -100,6 +100,7 @@ class Engine(OfflineModel):
         apply_softmax: bool = False,
         item_first: bool = False,
         *,
+        lora_path: str | None = None,
         use_tqdm: bool = True,
     ) -> Scores:
         """The logprob of each token of each item after its query, bit for bit as at generation.
@@ -107,8 +108,8 @@ class Engine(OfflineModel):
         With `label_token_ids` it is SGLang's instead: for each item, the probability of each
         label as the token that follows the query and the item.
         """
-        model = self._open_model()
-        scoring = score_call(model, query, items, label_token_ids, apply_softmax, item_first)
+        asked = query, items, label_token_ids, apply_softmax, item_first, lora_path
+        scoring = score_call(self._open_model(), *asked)
         self._loop.run(scoring.call.finish(use_tqdm))
         return scoring.scores()
 
@@ -120,11 +121,11 @@ class Engine(OfflineModel):
         apply_softmax: bool = False,
         item_first: bool = False,
         *,
+        lora_path: str | None = None,
         use_tqdm: bool = False,
     ) -> Scores:
-        scoring = await asyncio.to_thread(
-            score_call, self._open_model(), query, items, label_token_ids, apply_softmax, item_first
-        )
+        asked = query, items, label_token_ids, apply_softmax, item_first, lora_path
+        scoring = await asyncio.to_thread(score_call, self._open_model(), *asked)
         await scoring.call.finish(use_tqdm)
         return scoring.scores()
 

@@ -8,6 +8,7 @@ from argparse import Namespace
 from collections.abc import Callable, Iterable
 from typing import Any, Self
 
+from replique.core.adapters import AdapterReport
 from replique.core.control import ControlState, PauseMode
 from replique.engine.background import SHUT_DOWN, BackgroundLoop
 from replique.engine.model import LocalModel
@@ -54,6 +55,24 @@ class OfflineModel:
             raise RequestError("load_format", "is not supported; give each tensor under its name")
         self._open_model().controller.update_from_tensors(named_tensors)
         return self._updated()
+
+    def load_lora_adapter(
+        self,
+        lora_name: str,
+        lora_path: str | os.PathLike[str],
+        pinned: bool = False,
+        *,
+        load_inplace: bool = False,
+    ) -> AdapterReport:
+        """Read a PEFT adapter's folder. `pinned` has no effect, since none is ever evicted."""
+        path = os.fspath(lora_path) if isinstance(lora_path, os.PathLike) else lora_path
+        self._change(lambda state: state.load_adapter(lora_name, path, load_inplace))
+        return AdapterReport.of(self._model.controller.state.adapters)
+
+    def unload_lora_adapter(self, lora_name: str) -> AdapterReport:
+        """Requests that have started with it run to their end."""
+        self._change(lambda state: state.unload_adapter(lora_name))
+        return AdapterReport.of(self._model.controller.state.adapters)
 
     def pause(self, mode: PauseMode = "abort") -> None:
         """Stop generating. Running requests end now, are waited for, or are kept for `resume`."""

@@ -9,7 +9,7 @@ from replique.engine.call import Call
 from replique.engine.model import LocalModel
 from replique.engine.no_tokenizer import NO_TOKENIZER
 from replique.errors import RequestError
-from replique.frontend import Chat, Completion, LogprobOptions, sglang
+from replique.frontend import Chat, Completion, Frontend, LogprobOptions, sglang
 from replique.frontend.chat import ChatSettings
 from replique.frontend.fields import Fields, Flag, to_list
 from replique.frontend.foreign import HARMLESS, REFUSED
@@ -42,6 +42,7 @@ def generate_call(model: LocalModel, prompt: Any, **arguments: Any) -> Call:
 
 
 def chat_call(model: LocalModel, messages: Any, sampling_params: Any, **arguments: Any) -> Call:
+    adapters = arguments.pop("lora_path", None)
     _check_names("chat", arguments, {*ChatSettings.model_fields, *_ChatLogprobs.model_fields})
     logprobs = _ChatLogprobs.parse(arguments)
     logprob_options = LogprobOptions(logprobs.top_logprobs_num if logprobs.return_logprob else None)
@@ -50,20 +51,22 @@ def chat_call(model: LocalModel, messages: Any, sampling_params: Any, **argument
     chats, is_batch = parse_conversations(messages, arguments)
     all_options = _options_for_each(sampling_params, len(chats))
     completions = []
-    for (field, chat), options in zip(chats.items(), all_options, strict=True):
-        completions += model.frontend.prepare_chat(chat, options, logprob_options, field)
+    frontends = _frontend_for_each(model, adapters, len(chats))
+    for (field, chat), options, frontend in zip(chats.items(), all_options, frontends, strict=True):
+        completions += frontend.prepare_chat(chat, options, logprob_options, field)
     is_batch |= len(completions) > 1
     return Call(model, completions, lambda each: sglang.result(each, label), is_batch)
 
 
 def encode_call(model: LocalModel, prompt: Any, **arguments: Any) -> Call:
+    frontend = model.frontend.with_adapter(arguments.pop("lora_path", None))
     _check_names("encode", arguments, _ENCODE_ARGUMENTS)
     result = partial(encode_result, pooler_of(model.frontend))
     request = EncodeRequest.parse({"text": prompt, **arguments})
     if isinstance(prompt, list) and not prompt:
         return Call(model, [], result)
     inputs, is_batch = request.inputs("prompt")
-    return Call(model, request.prepare_all(model.frontend, inputs), result, is_batch)
+    return Call(model, request.prepare_all(frontend, inputs), result, is_batch)
 
 
 def parse_conversations(messages: Any, settings: Mapping[str, Any]) -> tuple[dict[str, Chat], bool]:
@@ -99,6 +102,14 @@ def _options_for_each(given: Any, count: int) -> list[sglang.SamplingOptions]:
         sglang.SamplingOptions.parse(each or {}, f"sampling_params[{index}]")
         for index, each in enumerate(given)
     ]
+
+
+def _frontend_for_each(model: LocalModel, adapters: Any, count: int) -> list[Frontend]:
+    if not isinstance(adapters, list | tuple):
+        return [model.frontend.with_adapter(adapters)] * count
+    if len(adapters) != count:
+        raise RequestError("lora_path", f"has {len(adapters)} entries for {count} conversations")
+    return [model.frontend.with_adapter(each) for each in adapters]
 
 
 def _check_names(method: str, arguments: Mapping[str, Any], known: Iterable[str]) -> None:

@@ -37,8 +37,15 @@ class ScoreCall:
 
 
 def score_call(
-    model: LocalModel, query: Any, items: Any, labels: Any, apply_softmax: bool, item_first: bool
+    model: LocalModel,
+    query: Any,
+    items: Any,
+    labels: Any,
+    apply_softmax: bool,
+    item_first: bool,
+    adapter: Any,
 ) -> ScoreCall:
+    frontend = model.frontend.with_adapter(adapter)
     if labels is None and (apply_softmax or item_first):
         raise RequestError("label_token_ids", "is required with apply_softmax or item_first")
     queries, many_queries = _one_or_many("query", query)
@@ -62,10 +69,7 @@ def score_call(
         logprob_options = LogprobOptions(prompt_logprobs=0, prompt_logprobs_start=len(prompt_ids))
         prompts = [prompt_ids + ending for ending in endings]
         rows.append(
-            [
-                model.frontend.prepare([ids], _NO_OUTPUT, logprob_options, field)[0]
-                for ids in prompts
-            ]
+            [frontend.prepare([ids], _NO_OUTPUT, logprob_options, field)[0] for ids in prompts]
         )
 
     call = Call(model, [each for row in rows for each in row])

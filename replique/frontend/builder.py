@@ -32,6 +32,7 @@ class CompletionBuilder:
         seed: int | None,
         grammar: ReplyGrammar,
         warnings: list[str],
+        adapter: str,
     ) -> None:
         self._tokenizer = tokenizer
         self._model = model
@@ -40,6 +41,7 @@ class CompletionBuilder:
         self._warnings = warnings
         self._sampling = sampling
         self._seed = seed
+        self._adapter = adapter
         self._constraint = grammar.constraint
         self._free_text = grammar.allows_free_text
         has_reasoning = isinstance(self._constraint, Thinking) and grammar.reasoning != "inline"
@@ -82,6 +84,7 @@ class CompletionBuilder:
             cache_salt=options.cache_salt,
             priority=options.priority,
             pooling=options.pooling,
+            adapter=self._adapter,
         )
         if self._constraint is not None:
             limit = output_limit(request, context) if options.finish_within_limit else None

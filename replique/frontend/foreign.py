@@ -31,7 +31,10 @@ REFUSED = {
         "is not supported; send a chat, with reasoning_effort or thinking_token_budget",
     ),
     # Input.
-    **_each("lora_path lora_id lora_request", "LoRA is not supported; serve the merged model"),
+    **_each(
+        "lora_path lora_id lora_request",
+        "name one loaded adapter in model or lora_path, at the top level of the request",
+    ),
     **_each(
         "prompt_embeds input_embeds positional_embed_overrides",
         "embeddings as input are not supported; send text or token ids",
@@ -87,7 +90,6 @@ REFUSED_IN_POOLING = {
     "stream": "is not supported; a score or an embedding comes whole",
     "task": "is for /pooling",
     **_each("documents reasoning_effort", "is not read here; set it in chat_template_kwargs"),
-    **_each("lora_path lora_id lora_request", "adapters are not pooled; serve the merged model"),
     **_each("input_type prompt_name instruction", "adds no prompt; send it with the text"),
     **_each(
         "embed_overrides embed_override_token_id",

@@ -4,11 +4,13 @@ import hashlib
 import json
 import secrets
 from collections.abc import Callable, Sequence
+from copy import copy
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import tokenizers
 
+from replique.core.adapters import PATH, UnknownAdapterError
 from replique.core.request import TokenStream
 from replique.core.validation import check_model_kind
 from replique.errors import ContextLengthError, RequestError
@@ -73,6 +75,8 @@ class Frontend:
         """
         config = config or FrontendConfig()
         self.stream = stream
+        self.adapter = ""
+        """The LoRA adapter of the requests that it prepares."""
         self.tokenizer = Tokenizer(folder) if tokenizer is None else tokenizer
         self.logprobs_mode = config.logprobs_mode
         self._processed = config.logprobs_mode == "processed_logprobs"
@@ -114,10 +118,26 @@ class Frontend:
         """The options that a request gets unless it gives its own."""
         return dict(self._defaults)
 
+    def with_adapter(self, name: Any, field: str = PATH) -> Self:
+        """The same frontend, for requests with a loaded adapter. None or "" changes nothing."""
+        if name is not None and not isinstance(name, str):
+            raise RequestError(field, "must be the name of a loaded adapter")
+        if not name:
+            return self
+        if self.adapter not in ("", name):
+            raise RequestError(field, "names another adapter than model does; give one")
+        if not (info := self.stream.info()).max_lora_rank:
+            raise RequestError(field, "needs a model that was started with --enable-lora")
+        if not info.control.adapter(name):
+            raise UnknownAdapterError.of(field, name)
+        chosen = copy(self)
+        chosen.adapter = name
+        return chosen
+
     def fingerprint(self, worker_fingerprint: str | None = None) -> str:
         """The `system_fingerprint` of replies from that worker, or from the current ones."""
         if worker_fingerprint is None:
-            worker_fingerprint = self.stream.info().fingerprint
+            worker_fingerprint = self.stream.info().fingerprint_for(self.adapter)
         return "fp_" + _digest(self._digest, worker_fingerprint)[:20]
 
     def prepare(
@@ -242,7 +262,9 @@ class Frontend:
         sampling, seed = sampling_params(options, logprob_options, self._defaults, self._draw_seed)
         if self._processed:
             sampling = with_processed_logprobs(sampling)
-        return CompletionBuilder(self.tokenizer, model, options, sampling, seed, grammar, warnings)
+        return CompletionBuilder(
+            self.tokenizer, model, options, sampling, seed, grammar, warnings, self.adapter
+        )
 
 
 def _always_has_parts(folder: Path) -> bool:

@@ -35,7 +35,8 @@ class Generation:
         self._request_id = request_id
         self._full_fingerprint = fingerprint
         self._observe = observe
-        self._worker_fingerprint: str | None = None
+        self._worker_fingerprints: dict[str, str] = {}
+        """By adapter."""
         self._unaccepted = self._unfinished = len(completions)
         self._tasks: list[asyncio.Task[None]] = []
         self._deltas: list[Delta] = []
@@ -120,7 +121,7 @@ class Generation:
                         accepted = True
                         warnings = dict.fromkeys([*completion.warnings, *event.warnings])
                         completion.warnings[:] = warnings
-                        self._accept(completion, event.fingerprint)
+                        self._accept(completion, request.adapter, event.fingerprint)
                     elif event.fingerprint:
                         completion.fingerprint = self._full_fingerprint(event.fingerprint)
                     if event.token_ids or event.finish_reason:
@@ -129,16 +130,20 @@ class Generation:
                             return
         raise UnavailableError("The worker's stream ended before the reply did.")
 
-    def _accept(self, completion: Completion, worker_fingerprint: str) -> None:
-        differs = self._worker_fingerprint not in (None, worker_fingerprint)
-        # Only a trainer, who updates the weights, expects a reply that several fingerprints made.
-        if differs and not self._stream.info().control.weights_digest:
+    def _accept(self, completion: Completion, adapter: str, worker_fingerprint: str) -> None:
+        differs = self._worker_fingerprints.get(adapter) not in (None, worker_fingerprint)
+        if differs and not self._is_trained(adapter):
             raise UnavailableError("The workers changed to another fingerprint during the request.")
-        self._worker_fingerprint = worker_fingerprint
+        self._worker_fingerprints[adapter] = worker_fingerprint
         if not completion.fingerprint:
             self._unaccepted -= 1
             self._wake()
         completion.fingerprint = self._full_fingerprint(worker_fingerprint)
+
+    def _is_trained(self, adapter: str) -> bool:
+        """Only one who changes weights or adapters expects a reply of several fingerprints."""
+        state = self._stream.info().control
+        return bool(state.weights_digest or (adapter and state.version))
 
     def _publish(self, delta: Delta) -> None:
         if self._observe is not None:

@@ -70,6 +70,8 @@ class GenerateRequest(Fields):
     cache_salt: _Each[CacheSalt] = Field(
         default_factory=lambda: [""], validation_alias=CACHE_SALT_NAMES
     )
+    lora_path: _Each[Text | None] = Field(default_factory=lambda: list[str | None]([None]))
+    """The name of a loaded adapter."""
     priority: Integer | None = None
     """Higher goes first, as in SGLang."""
     return_text_in_logprobs: Flag = False
@@ -121,10 +123,10 @@ class GenerateRequest(Fields):
     ) -> list[Completion]:
         """The choices of each prompt in turn. A prompt without a seed gets its own."""
         name = "input_ids" if self.text is None else "text"
-        per_prompt = ("return_logprob", "logprob_start_len", "top_logprobs_num", "rid")
+        per_prompt = ("return_logprob", "logprob_start_len", "top_logprobs_num", "rid", "lora_path")
         settings = [self._for_each_prompt(each, getattr(self, each)) for each in per_prompt]
         completions = []
-        for index, (prompt, options, scored, start, top, rid) in enumerate(
+        for index, (prompt, options, scored, start, top, rid, adapter) in enumerate(
             zip(self.prompts, self.options(), *settings, strict=True)
         ):
             logprob_options = LogprobOptions()
@@ -133,7 +135,8 @@ class GenerateRequest(Fields):
                     LogprobOptions(top, top, start + 1) if start >= 0 else LogprobOptions(top)
                 )
             field = f"{name}[{index}]" if self._is_batch else name
-            choices = frontend.prepare([prompt], options, logprob_options, field, count_tokens)
+            chosen = frontend.with_adapter(adapter)
+            choices = chosen.prepare([prompt], options, logprob_options, field, count_tokens)
             for choice in choices:
                 choice.rid = rid
             completions += choices

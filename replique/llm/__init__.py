@@ -2,6 +2,7 @@
 
 from replique.llm.inputs import PromptType, TextPrompt, TokensPrompt
 from replique.llm.llm import LLM
+from replique.llm.lora import LoRARequest
 from replique.llm.outputs import CompletionOutput, Logprob, RequestOutput
 from replique.llm.pooling import (
     ClassificationOutput,
@@ -27,6 +28,7 @@ __all__ = [
     "EmbeddingOutput",
     "EmbeddingRequestOutput",
     "GuidedDecodingParams",
+    "LoRARequest",
     "Logprob",
     "PoolingOutput",
     "PoolingParams",

@@ -18,6 +18,7 @@ from replique.errors import RequestError
 from replique.frontend.pooling import pooled_values, pooler_of
 from replique.llm import pooling
 from replique.llm.inputs import PromptType
+from replique.llm.lora import RequestedAdapters
 from replique.llm.outputs import PreparedRequest, RequestOutput
 from replique.llm.pooling import (
     ClassificationRequestOutput,
@@ -89,6 +90,7 @@ class LLM(OfflineModel):
             stored = read_json(self._model.folder / "generation_config.json")
             self._default_max_tokens = stored.get("max_new_tokens")
         self._request_ids = itertools.count()
+        self._adapters = RequestedAdapters(self._model.controller.change)
 
     def generate(
         self,
@@ -107,7 +109,8 @@ class LLM(OfflineModel):
             raise RequestError("prompts", "give either prompts or prompt_token_ids")
         given = prompt_token_ids if prompts is None else prompts
         call = self._call_options(sampling_params, priority, lora_request, tokenization_kwargs)
-        return self._run(prepare_prompts(self._open_model(), given, call), use_tqdm)
+        with self._adapters.for_call() as choose:
+            return self._run(prepare_prompts(self._open_model(), given, call, choose), use_tqdm)
 
     def chat(
         self,
@@ -133,8 +136,10 @@ class LLM(OfflineModel):
             "tools": tools,
             "chat_template_kwargs": chat_template_kwargs,
         }
-        requests = prepare_chats(self._open_model(), messages, call, chat_template, settings)
-        return self._run(requests, use_tqdm)
+        model = self._open_model()
+        with self._adapters.for_call() as choose:
+            requests = prepare_chats(model, messages, call, chat_template, settings, choose)
+            return self._run(requests, use_tqdm)
 
     def encode(
         self,
@@ -251,8 +256,9 @@ class LLM(OfflineModel):
 
     def _pool(self, call: PoolingCall, shape: pooling.Shape, use_tqdm: UseTqdm) -> list[Any]:
         model = self._open_model()
-        completions, pooler = call.prepare(model), pooler_of(model.frontend)
-        self._loop.run(Call(model, completions).finish(bool(use_tqdm)))
+        with self._adapters.for_call() as choose:
+            completions, pooler = call.prepare(model, choose), pooler_of(model.frontend)
+            self._loop.run(Call(model, completions).finish(bool(use_tqdm)))
         request_output, outputs = shape
         return [
             request_output(

@@ -38,7 +38,7 @@ class CompletionOutput:
     fingerprint_spans: list[dict[str, Any]] | None = field(default=None, repr=False)
     """Ours: which fingerprint made which tokens, if the request has no single one."""
 
-    # vLLM's, for features that are refused.
+    # vLLM's, which it leaves unset here or for features that are refused.
     lora_request = routed_experts = sampling_mask = spec_decode_metrics = weight_versions = None
 
     def finished(self) -> bool:
@@ -54,6 +54,7 @@ class RequestOutput:
     outputs: list[CompletionOutput]
     finished: bool = True
     num_cached_tokens: int | None = field(default=None, compare=False)
+    lora_request: Any = field(default=None, compare=False)
     # Ours.
     seed: int | None = None
     """Give it back to get the same outputs from any model with this fingerprint."""
@@ -62,7 +63,7 @@ class RequestOutput:
     warnings: list[str] = field(default_factory=list)
 
     # vLLM's, for features that are refused or off by default.
-    metrics = lora_request = encoder_prompt = encoder_prompt_token_ids = None
+    metrics = encoder_prompt = encoder_prompt_token_ids = None
     prompt_token_id_logprobs = num_cache_creation_tokens = None
     kv_transfer_params = ec_transfer_params = None
 
@@ -75,6 +76,7 @@ class PreparedRequest:
     options: LLMOptions
     completions: Sequence[Completion]
     frontend: Frontend
+    lora_request: Any
 
     def output(self, request_id: str, tokenizer: Tokenizer) -> RequestOutput:
         def decode(token_id: int) -> str | None:
@@ -97,6 +99,7 @@ class PreparedRequest:
             prompt_logprobs,
             choices,
             num_cached_tokens=first.cached_tokens,
+            lora_request=self.lora_request,
             seed=first.seed,
             system_fingerprint=fingerprint,
             warnings=list(first.warnings),

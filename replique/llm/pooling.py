@@ -13,6 +13,7 @@ from replique.errors import RequestError
 from replique.frontend import Completion
 from replique.frontend.pooling import PoolingOptions, pooler_of
 from replique.llm.inputs import TokenizationKwargs, read_prompts
+from replique.llm.lora import ChooseAdapter
 from replique.llm.requests import for_each
 
 if TYPE_CHECKING:
@@ -108,21 +109,20 @@ class PoolingCall:
     tokenization_kwargs: Mapping[str, Any] | None
     cache_salt: str | None
 
-    def prepare(self, model: LocalModel) -> list[Completion]:
+    def prepare(self, model: LocalModel, choose: ChooseAdapter) -> list[Completion]:
         pooler, prompts = pooler_of(model.frontend), read_prompts(self.prompts)
-        if any(for_each("lora_request", self.lora_request, len(prompts))):
-            raise RequestError("lora_request", PoolingOptions.unsupported["lora_request"])
+        loras = for_each("lora_request", self.lora_request, len(prompts))
         kwargs = TokenizationKwargs.parse(self.tokenization_kwargs or {}, "tokenization_kwargs")
         all_params = for_each("pooling_params", self.pooling_params, len(prompts))
         completions = []
-        for (name, prompt), given in zip(prompts.items(), all_params, strict=True):
+        for (name, prompt), given, lora in zip(prompts.items(), all_params, loras, strict=True):
             params = self._checked(given)
             fields = {"use_activation": params.use_activation, "dimensions": params.dimensions}
             salt = prompt.cache_salt or self.cache_salt
             options = PoolingOptions.parse({**fields, **kwargs.as_options(), "cache_salt": salt})
             task = self.task or params.task or pooler.tasks[0]
             completions += options.prepare(
-                model.frontend, {name: prompt.content}, options.params(task)
+                choose(model.frontend, lora), {name: prompt.content}, options.params(task)
             )
         return completions
 

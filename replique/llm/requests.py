@@ -9,6 +9,7 @@ from replique.engine.prompts import parse_conversations, refuse_text_options
 from replique.errors import RequestError, StartupError
 from replique.frontend.fields import to_list
 from replique.llm.inputs import TokenizationKwargs, read_prompts
+from replique.llm.lora import ChooseAdapter
 from replique.llm.outputs import PreparedRequest
 from replique.llm.sampling_params import LLMOptions
 
@@ -25,8 +26,6 @@ class CallOptions:
     def for_each(self, cache_salts: Sequence[str]) -> list[LLMOptions]:
         """The options of as many prompts as there are salts."""
         count = len(cache_salts)
-        if any(for_each("lora_request", self.lora_request, count)):
-            raise RequestError("lora_request", LLMOptions.unsupported["lora_request"])
         kwargs = TokenizationKwargs.parse(self.tokenization_kwargs or {}, "tokenization_kwargs")
         tokenization = kwargs.as_options()
         all_params = for_each("sampling_params", self.sampling_params, count)
@@ -48,15 +47,19 @@ class CallOptions:
         return options
 
 
-def prepare_prompts(model: LocalModel, given: Any, call: CallOptions) -> list[PreparedRequest]:
+def prepare_prompts(
+    model: LocalModel, given: Any, call: CallOptions, choose: ChooseAdapter
+) -> list[PreparedRequest]:
     prompts = read_prompts(given)
     all_options = call.for_each([prompt.cache_salt for prompt in prompts.values()])
     requests = []
-    for (field, prompt), options in zip(prompts.items(), all_options, strict=True):
-        choices = model.frontend.prepare([prompt.content], options, options.logprob_options, field)
+    loras = for_each("lora_request", call.lora_request, len(prompts))
+    for (field, prompt), options, lora in zip(prompts.items(), all_options, loras, strict=True):
+        frontend = choose(model.frontend, lora)
+        choices = frontend.prepare([prompt.content], options, options.logprob_options, field)
         if not model.has_tokenizer:
             refuse_text_options(choices)
-        requests.append(PreparedRequest(prompt.prompt, options, choices, model.frontend))
+        requests.append(PreparedRequest(prompt.prompt, options, choices, frontend, lora))
     return requests
 
 
@@ -66,6 +69,7 @@ def prepare_chats(
     call: CallOptions,
     chat_template: str | None,
     settings: Mapping[str, Any],
+    choose: ChooseAdapter,
 ) -> list[PreparedRequest]:
     """`settings` are the fields of `ChatSettings`."""
     try:
@@ -74,10 +78,12 @@ def prepare_chats(
         raise RequestError("chat_template", error.message.with_keywords()) from None
     chats, _ = parse_conversations(messages, settings)
     requests = []
-    for (field, chat), options in zip(chats.items(), call.for_each([""] * len(chats)), strict=True):
-        choices = frontend.prepare_chat(chat, options, options.logprob_options, field)
+    all_options = call.for_each([""] * len(chats))
+    loras = for_each("lora_request", call.lora_request, len(chats))
+    for (field, chat), options, lora in zip(chats.items(), all_options, loras, strict=True):
+        choices = choose(frontend, lora).prepare_chat(chat, options, options.logprob_options, field)
         prompt = frontend.tokenizer.decode(choices[0].prompt_ids)
-        requests.append(PreparedRequest(prompt, options, choices, frontend))
+        requests.append(PreparedRequest(prompt, options, choices, frontend, lora))
     return requests
 
 

@@ -16,8 +16,8 @@ from replique.batch.lines import Json
 from replique.batch.records import TOKEN_LIMITS, Record, Request
 from replique.errors import RepliqueError, RequestError
 
-_DELIVERY = ("model", "stream", "stream_options", "draft_token_ids")
-"""Fields that are dropped, since they never change a reply. The fingerprint names the model."""
+_DELIVERY = ("model", "lora_path", "stream", "stream_options", "draft_token_ids")
+"""Fields that are dropped, since they never change a reply. The fingerprint names the weights."""
 _SHAPED_BY_LIMIT = ("finish_within_limit", "truncate_prompt_tokens")
 """With one of these, another token limit would give other tokens."""
 
@@ -33,6 +33,8 @@ class Target(Protocol):
     """A model to ask: a server, or one in this process."""
 
     fingerprint: str
+    adapters: dict[str, str]
+    """The name of each loaded one, by the fingerprint of its replies."""
     max_model_len: int
     concurrency: int
 
@@ -45,6 +47,8 @@ async def replay(record: Record, outputs: list[list[int]], target: Target) -> Js
     request = record.seeded_request
     body = {name: value for name, value in request.body.items() if name not in _DELIVERY}
     body |= {"return_token_ids": True, **_context_options(record, target.max_model_len)}
+    if adapter := target.adapters.get(record.fingerprint):
+        body["lora_path"] = adapter
     shortcuts = {"draft_token_ids": outputs} | _tight_limit(Request(request.url, body), outputs)
     while True:
         try:

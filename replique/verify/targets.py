@@ -9,6 +9,7 @@ from replique.api.encoding import decode
 from replique.api.routes import Api
 from replique.batch.lines import Json
 from replique.batch.records import encode
+from replique.core.adapters import UnknownAdapterError
 from replique.engine.model import LocalModel
 from replique.errors import RequestError, UnavailableError
 from replique.runtime.discovery import server_url
@@ -24,6 +25,7 @@ class LocalTarget:
         self.max_model_len = model.info().max_model_len
         self.concurrency = model.concurrency
         self._api = Api(model.frontend)
+        self.adapters = _adapters(self._api.models.cards())
 
     async def call(self, url: str, body: Json) -> Json:
         return await self._api.call(url, decode(encode(body)))
@@ -33,7 +35,8 @@ class ServerTarget:
     def __init__(self, url: str, api_key: str | None, concurrency: int, timeout: float) -> None:
         self.fingerprint = ""
         self.max_model_len = 0
-        """Both are known after `connect`."""
+        self.adapters: dict[str, str] = {}
+        """These are known after `connect`."""
         self.concurrency = concurrency
         self._url = server_url(url)
         headers = {"Content-Type": "application/json"}
@@ -44,7 +47,8 @@ class ServerTarget:
 
     async def connect(self) -> None:
         try:
-            card = (await self._send("GET", "/v1/models"))["data"][0]
+            cards = (await self._send("GET", "/v1/models"))["data"]
+            card, self.adapters = cards[0], _adapters(cards)
             self.fingerprint, self.max_model_len = card["system_fingerprint"], card["max_model_len"]
         except (LookupError, TypeError, RequestError):
             raise UnavailableError(
@@ -76,8 +80,8 @@ class ServerTarget:
         try:
             if response.is_success:
                 return response.json()
-            if response.status_code in (400, 413):
-                refusal = response.json()["error"]
+            refusal = response.json()["error"]
+            if response.status_code in (400, 413) or refusal["code"] == UnknownAdapterError.code:
                 field = refusal["param"] or ""
                 raise RequestError(field, refusal["message"].removeprefix(f"{field}: "))
         except RequestError:
@@ -86,3 +90,7 @@ class ServerTarget:
             pass
         excerpt = " ".join(response.text.split())[:200]
         raise UnavailableError(f"{self._url}{route} answered {response.status_code}: {excerpt}")
+
+
+def _adapters(cards: list[Json]) -> dict[str, str]:
+    return {card["system_fingerprint"]: card["id"] for card in cards if "parent" in card}

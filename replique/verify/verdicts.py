@@ -60,7 +60,7 @@ async def judge(line: Line, target: Target) -> Verdict:
     except RequestError as error:
         return verdict(Finding.UNCHECKED, str(error))
 
-    if record.fingerprint != target.fingerprint:
+    if record.fingerprint not in (target.fingerprint, *target.adapters):
         return verdict(Finding.OTHER_FINGERPRINT, _other_fingerprint(record, target.fingerprint))
     if was_aborted(record.reply):
         return verdict(Finding.UNCHECKED, "a pause ended it, at a token that timing decided")

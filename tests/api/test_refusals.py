@@ -163,7 +163,7 @@ def test_a_body_that_is_no_json_object_is_refused(http, body):
         ({"response_format": {"type": "structural_tag"}}, "structural tags"),
         ({"messages": [say("user", [IMAGE])]}, "images"),
         ({"use_beam_search": True}, "beam search"),
-        ({"lora_path": "adapter"}, "LoRA"),
+        ({"lora_path": "adapter"}, "--enable-lora"),
     ],
 )
 def test_what_is_missing_is_named(http, fields, missing):

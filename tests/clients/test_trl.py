@@ -1,6 +1,6 @@
 """TRL's own code for asynchronous GRPO, against a server started as its errors advise.
 
-TRL is installed without its dependencies, so the parts that talk to the server are run alone.
+TRL is installed without its dependencies, so the trainer's parts that talk to the server run alone.
 """
 
 import ast
@@ -19,12 +19,14 @@ import pytest
 import requests
 from packaging.version import Version
 
+from tests.support.adapters import write_adapter
 from tests.support.checkpoints import write_checkpoint
 from tests.support.mesh import LIGHT, serve, wait_until
 
 FLAGS = (
     "--enable-control-routes --logprobs-mode processed_logprobs --return-sampling-mask "
-    "--enable-scale-out --max-model-len 512 --kv-cache-tokens 4096"
+    "--enable-scale-out --max-model-len 512 --kv-cache-tokens 4096 "
+    "--enable-lora --max-lora-rank 8 --max-loras 3"
 )
 PROMPT = [5, 6, 7, 8]
 
@@ -38,6 +40,7 @@ def from_trl(path, *names):
             found.setdefault(node.name, node)
     scope = {"logger": logging.getLogger("trl"), "is_requests_available": lambda: True}
     imported = dataclass, field, math, random, re, requests, time, Version
+    scope["AsyncGRPOConfig"] = SimpleNamespace
     scope |= {each.__name__: each for each in imported}
     exec(compile(ast.Module([found[name] for name in names], []), path, "exec"), scope)
     return SimpleNamespace(**scope)
@@ -49,28 +52,62 @@ def server(tiny_model):
         yield service
 
 
-def test_its_client_reads_the_settings_pauses_and_resumes(server):
-    client = from_trl("generation/async_vllm_client.py", "AsyncVLLMClient").AsyncVLLMClient(
-        server.url
-    )
+@pytest.fixture
+def client(server):
+    from accelerate import PartialState
+    from trl.generation.async_vllm_client import AsyncVLLMClient
 
+    PartialState(cpu=True)  # Its logger needs one, which the trainer makes.
+    return AsyncVLLMClient(server.url)
+
+
+@pytest.fixture(scope="module")
+def adapter(tiny_model, tmp_path_factory):
+    return str(write_adapter(tmp_path_factory.mktemp("adapter"), tiny_model))
+
+
+def test_its_client_reads_the_settings_pauses_loads_unloads_and_resumes(server, client, adapter):
     def is_paused():
         return requests.get(f"{server.url}/is_paused").json()["is_paused"]
 
+    def names():
+        return [card["id"] for card in requests.get(f"{server.url}/v1/models").json()["data"]]
+
     client.wait_for_server_ready()
     assert (client.get_dtype(), client.get_max_model_len()) == ("torch.bfloat16", 512)
-    assert (client.get_world_size(), client.get_server_info()["lora_config"]) == (1, None)
+    assert client.get_world_size() == 1
+    assert client.get_server_info()["lora_config"] == {"max_lora_rank": 8, "max_loras": 3}
     client.pause()
     assert is_paused()
+    client.load_lora_adapter("policy-v1", adapter)
+    assert names() == [server.model, "policy-v1"]
+    with pytest.raises(Exception, match=r"400.*lora_path"):
+        client.load_lora_adapter("policy-v2", f"{adapter}-missing")
+    client.unload_lora_adapter("policy-v1")
+    assert names() == [server.model]
     with pytest.raises(Exception, match=r"400.*NCCL.*update_weights_from_disk"):
         client.start_weight_update()
     client.resume()
     assert not is_paused()
 
 
+def test_its_trainer_chooses_to_send_adapters(client):
+    trl = from_trl("trainer/async_grpo_trainer.py", "select_adapter_sync")
+    settings = SimpleNamespace(r=8, rank_pattern={})
+    trl.select_adapter_sync.__globals__["validate_lora_for_vllm_sync"] = lambda _: settings
+    assert trl.select_adapter_sync(client.get_server_info(), None, SimpleNamespace(max_staleness=1))
+
+
+@pytest.fixture
+def policy(client, adapter):
+    client.load_lora_adapter("policy", adapter)
+    yield "policy"
+    client.unload_lora_adapter("policy")
+
+
 @pytest.mark.anyio
 @pytest.mark.parametrize("top_p", [1.0, 0.8])
-async def test_its_trainer_checks_the_server_and_parses_rollouts(server, top_p):
+async def test_its_trainer_checks_the_server_and_parses_rollouts(server, policy, top_p):
     names = (
         "TurnRecord _by_token_id _generate_top_logprobs _check_sampling_replay _init_kv_cap "
         "generate_one_turn"
@@ -93,7 +130,7 @@ async def test_its_trainer_checks_the_server_and_parses_rollouts(server, top_p):
             num_sampler_logprobs=128,
             eos_token_ids=[2],
             model_version=0,
-            _request_model=server.model,
+            _request_model=policy,
             _post=post,
             _retry=lambda call, **_: call(),
         )

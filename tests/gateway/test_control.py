@@ -2,59 +2,22 @@
 
 import asyncio
 import threading
-from contextlib import AsyncExitStack, asynccontextmanager
-from dataclasses import replace
+from contextlib import AsyncExitStack
 from types import SimpleNamespace
 
-import httpx
 import pytest
-from prometheus_client import CollectorRegistry
 
 from replique.cli import main
-from replique.errors import RequestError, UnavailableError
-from replique.frontend import Frontend
-from replique.gateway.app import create_app
-from replique.gateway.config import GatewayConfig
-from replique.gateway.workers.config import PoolConfig
-from replique.gateway.workers.pool import WorkerPool
+from replique.errors import UnavailableError
 from replique.proto.worker_pb2 import WorkerStatus
-from replique.runtime.rpc import Security
+from tests.support.control import controlled, gateway
 from tests.support.scripted_worker import serving, until
 
 pytestmark = pytest.mark.anyio
 
 CHANGING = """/update_weights_from_disk /update_weights /pause /resume /sleep /wake_up /flush_cache
-/reset_prefix_cache /release_memory_occupation /resume_memory_occupation /release_kv_cache_memory"""
-
-
-def controlled(worker):
-    """Its fingerprint is the path that it last read."""
-
-    def apply(state):
-        if state.weights_path in worker.unreadable:
-            raise RequestError("model_path", "cannot be read")
-        if state.version > worker.info.control.version:
-            state = replace(state, weights_digest=state.weights_path)
-            fingerprint = state.weights_path or worker.info.fingerprint
-            worker.info = replace(worker.info, fingerprint=fingerprint, control=state)
-
-    worker.unreadable = set()
-    worker.server._controller = SimpleNamespace(apply=apply, reset_cache=lambda: None)
-    return worker
-
-
-@asynccontextmanager
-async def gateway(folder, workers, control_timeout=60, **settings):
-    addresses = [each.address for each in workers]
-    patient = PoolConfig(2, 60, 60, control_timeout)
-    async with WorkerPool(addresses, Security(), CollectorRegistry(), patient) as pool:
-        fleet = pool._fleet
-        await until(lambda: len(fleet.current()) + len(fleet.behind()) == len(workers))
-        config = GatewayConfig(**{"enable_control_routes": True, **settings})
-        app = create_app(Frontend(folder, pool), config, control=pool.control)
-        transport = httpx.ASGITransport(app)
-        async with httpx.AsyncClient(transport=transport, base_url="http://test") as client:
-            yield client
+/reset_prefix_cache /release_memory_occupation /resume_memory_occupation /release_kv_cache_memory
+/v1/load_lora_adapter /v1/unload_lora_adapter /load_lora_adapter /unload_lora_adapter"""
 
 
 @pytest.fixture
@@ -110,6 +73,7 @@ async def test_transfers_pickles_and_calls_by_name_are_refused(tiny_model, worke
             "/init_weight_transfer_engine": "NCCL; save the weights",
             "/update_weights": "NCCL; save the weights",
             "/update_weights_from_tensor": "pickle",
+            "/load_lora_adapter_from_tensors": "pickle",
             "/collective_rpc": "by name",
         }.items():
             reply = await client.post(route, json={"update_info": {}})

@@ -76,7 +76,9 @@ class ScriptedWorker:
                 self.on_submit(request)
             self.submissions += 1
             with self._lock:
-                self.live |= {(sink, each.request_id): self._events(each) for each in requests}
+                for each in requests:
+                    fingerprint = self.info.fingerprint_for(each.adapter)
+                    self.live[sink, each.request_id] = self._events(each, fingerprint)
 
         def abort(request_id):
             with self._lock:
@@ -122,8 +124,8 @@ class ScriptedWorker:
                 sink(events)
             time.sleep(max(began + self._step_seconds - time.monotonic(), 0.0002))
 
-    def _events(self, request):
-        yield TokenEvent(request.request_id, fingerprint=self.info.fingerprint)
+    def _events(self, request, fingerprint):
+        yield TokenEvent(request.request_id, fingerprint=fingerprint)
         sampling, start = request.sampling, len(request.resume_ids)
         limit = min(output_limit(request, self.info.max_model_len), start + self._longest_output)
         if limit == 0:

@@ -1,0 +1,5 @@
+"""In place of `vllm.lora.request`."""
+
+from replique.llm import LoRARequest
+
+__all__ = ["LoRARequest"]
