@@ -73,6 +73,10 @@ class LoadAdapterRequest(AdapterRequest):
     load_inplace: Flag | None = Field(None, validation_alias=AliasChoices("load_inplace", "upsert"))
 
 
+class PauseRequest(CheckedFields):
+    mode: Literal["abort", "retract", "in_place"] = "abort"
+
+
 class TagsRequest(CheckedFields):
     tags: Annotated[list[Text], Field(max_length=16, fail_fast=True)] | None = None
 
@@ -95,6 +99,8 @@ class ControlRoutes:
             "/unload_lora_adapter": self._unload_adapter,
             "/pause": self._pause,
             "/resume": self._resume,
+            "/pause_generation": self._pause_generation,
+            "/continue_generation": self._resume,
             "/sleep": self._sleep,
             "/wake_up": self._wake_up,
             "/release_kv_cache_memory": self._release_cache,
@@ -187,6 +193,12 @@ class ControlRoutes:
         if clears:
             await self._control.reset_cache()
         return {"status": "paused", **outcome}
+
+    async def _pause_generation(self, _: Request, body: Json) -> Json:
+        """In SGLang new requests wait, even once the running ones are aborted."""
+        if PauseRequest.parse(body).mode == "abort":
+            await self._change(lambda state: state.pause("abort"))
+        return {"status": "paused", **await self._change(lambda state: state.pause("keep"))}
 
     async def _resume(self, *_: Any) -> Json:
         return {"status": "resumed", **await self._change(ControlState.resume)}

@@ -155,8 +155,8 @@ def test_a_rollout_that_is_kept_waiting_gets_the_new_weights_or_is_aborted(serve
         assert reply.ok, reply.text
         return reply.json()
 
-    def kept_waiting():
-        post("/pause?mode=keep")
+    def kept_waiting(pause="/pause?mode=keep"):
+        post(pause)
         sampling = {"max_tokens": 3, "top_k": 4, "ignore_eos": True}
         future = pool.submit(
             post, "/inference/v1/generate", token_ids=PROMPT, sampling_params=sampling
@@ -178,6 +178,12 @@ def test_a_rollout_that_is_kept_waiting_gets_the_new_weights_or_is_aborted(serve
             post("/pause?mode=abort")
             (choice,) = rollout.result()["choices"]
             assert (choice["finish_reason"], choice["token_ids"]) == ("abort", [])
+
+            wait_until(lambda: server.metric("replique_gateway_worker_waiting_requests") == 0)
+            rollout = kept_waiting("/pause_generation")
+            post("/pause_generation", mode="in_place")
+            post("/continue_generation")
+            assert rollout.result()["choices"][0]["finish_reason"] == "length"
         finally:
             post("/resume")
     restored = post("/update_weights_from_disk", model_path=first)

@@ -17,7 +17,8 @@ pytestmark = pytest.mark.anyio
 
 CHANGING = """/update_weights_from_disk /update_weights /pause /resume /sleep /wake_up /flush_cache
 /reset_prefix_cache /release_memory_occupation /resume_memory_occupation /release_kv_cache_memory
-/v1/load_lora_adapter /v1/unload_lora_adapter /load_lora_adapter /unload_lora_adapter"""
+/v1/load_lora_adapter /v1/unload_lora_adapter /load_lora_adapter /unload_lora_adapter
+/pause_generation /continue_generation"""
 
 
 @pytest.fixture
@@ -88,6 +89,7 @@ async def test_bad_fields_are_refused_by_name(tiny_model, workers):
         for route, body, field in [
             ("/pause?mode=freeze", None, "mode"),
             ("/pause?clear_cache=maybe", None, "clear_cache"),
+            ("/pause_generation", {"mode": "keep"}, "mode"),
             ("/sleep?level=3", None, "level"),
             ("/wake_up?tags=all", None, "tags"),
             ("/release_memory_occupation", {"tags": ["weights"] * 17}, "tags"),
