@@ -126,9 +126,9 @@ class Frontend:
             return self
         if self.adapter not in ("", name):
             raise RequestError(field, "names another adapter than model does; give one")
-        if not (info := self.stream.info()).max_lora_rank:
-            raise RequestError(field, "needs a model that was started with --enable-lora")
-        if not info.control.adapter(name):
+        if not (info := self.stream.info()).control.adapter(name):
+            if not info.max_lora_rank:
+                raise RequestError(field, "needs a model that was started with --enable-lora")
             raise UnknownAdapterError.of(field, name)
         chosen = copy(self)
         chosen.adapter = name

@@ -107,6 +107,15 @@ def test_llm_loads_what_a_lora_request_brings(tiny_model, folders, expected, tmp
             run(LoRARequest("policy", 9, str(tmp_path / "missing")))
 
 
+def test_an_embedding_model_takes_them_too(tiny_model, folders):
+    settings = {"runner": "pooling", **LIGHT_KEYWORDS}
+    with Engine(tiny_model, lora_paths=folders, **settings) as engine:
+        vectors = [engine.encode("Hi", lora_path=name)["embedding"] for name in (None, "a")]
+    with LLM(tiny_model, enable_lora=True, **settings) as llm:
+        outputs = llm.embed(["Hi"] * 2, lora_request=[None, LoRARequest("x", 1, folders["a"])])
+    assert [each.outputs.embedding for each in outputs] == vectors != vectors[::-1]
+
+
 def test_a_batch_resumes_and_is_verified_by_its_adapters_content(
     tiny_model, folders, expected, tmp_path, capsys
 ):

@@ -159,6 +159,14 @@ async def test_workers_that_started_with_other_adapters_get_none_of_their_reques
     assert len({worker.info.control for worker in fleet}) == 1
 
 
+async def test_adapters_are_served_while_some_workers_still_take_none(tiny_model):
+    async with serving(max_model_len=64) as old, serving() as new:
+        fleet = [old, controlled(new, a="1")]
+        async with gateway(tiny_model, fleet) as client:
+            reply = await post(client, "/v1/completions", **PROMPT, model="a")
+            assert (await fingerprints(client)) == {"a": made_by(reply)}
+
+
 async def test_gateways_that_change_adapters_at_once_lose_none(tiny_model, workers):
     async with gateway(tiny_model, workers) as one, gateway(tiny_model, workers) as other:
         await asyncio.gather(
