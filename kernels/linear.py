@@ -54,15 +54,17 @@ class Fp8Weight:
     codes: Tensor
     """uint8 [N, K]"""
     scales: Tensor
-    """fp32"""
+    """fp32. A single column serves all inputs."""
     block_rows: int
-    """`FP8_BLOCK` if that divides N, or else 1."""
+    """It divides both N and `FP8_BLOCK`."""
     fp8_inputs: bool
     """Whether the inputs may be quantised too, as the checkpoint was made for."""
     bias: Tensor | None = None
 
     def row_scales(self) -> Tensor:
-        return self.scales.repeat_interleave(self.block_rows, 0)
+        """[N, blocks of inputs]"""
+        blocks = -(-self.codes.shape[1] // FP8_BLOCK)
+        return self.scales.repeat_interleave(self.block_rows, 0).expand(-1, blocks)
 
 
 @dataclass(frozen=True, slots=True)

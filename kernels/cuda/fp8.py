@@ -15,6 +15,7 @@ from torch import Tensor
 from replique.kernels.cuda.launch import ROW_ROOM, Launcher, aligned, ceil_div
 from replique.kernels.cuda.matmul import finish_tile, locate_tile, zeros_tile
 from replique.kernels.cuda.primitives import await_inputs, prefetch, release, wait
+from replique.kernels.cuda.unpack import scale_columns
 from replique.kernels.linear import FP8_BLOCK
 
 BLOCK = tl.constexpr(FP8_BLOCK)
@@ -93,15 +94,16 @@ def _first_scales(
     first: tl.tensor,
     outputs: tl.tensor,
     TILE: tl.constexpr,
-    SHARED: tl.constexpr,
+    SCALE_ROWS: tl.constexpr,
     GATED: tl.constexpr,
 ) -> tl.tensor:
-    """Where a tile's scales for the first block are. With SHARED, a block of outputs has one."""
-    if SHARED:
+    """Where a tile's scales for the first block are: one place, if a block of outputs has one."""
+    if SCALE_ROWS == BLOCK:
         PARTS: tl.constexpr = 2 if GATED else 1
         scales += (base + first % outputs) // (PARTS * BLOCK) * PARTS
     else:
-        scales += base + (first + tl.arange(0, TILE.outputs)) % outputs
+        rows = base + (first + tl.arange(0, TILE.outputs)) % outputs
+        scales += scale_columns(rows, SCALE_ROWS, GATED)
     return scales
 
 
@@ -144,28 +146,32 @@ def fp8_matmul(
     fanout: tl.tensor,
     outputs: tl.tensor,
     blocks: tl.tensor,
+    width: tl.tensor,
     x_scale_stride: tl.tensor,
     scale_stride: tl.tensor,
     residual_stride: tl.tensor,
     scale: tl.tensor,
     delta: tl.tensor,
     TILE: tl.constexpr,
-    SHARED: tl.constexpr,
+    SCALE_ROWS: tl.constexpr,
+    RAGGED: tl.constexpr,
     EPILOGUE: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ) -> None:
     """One tile a program. `x` and `weight` are descriptors for the copy engine, or pointers.
 
-    With `pairs`, row r of the result is row `r // fanout` of x times the expert of r's tile.
+    With `pairs`, row r of the result is row `r // fanout` of x times the expert of r's tile. A row
+    of x is in whole blocks. One of the weight has `width` codes, which with RAGGED is fewer.
     """
     GATED: tl.constexpr = EPILOGUE.activation is not None
+    SHARED: tl.constexpr = SCALE_ROWS == BLOCK
     row_tile, output_tile = locate_tile(
         tl.program_id(0), tl.cdiv(row_count, TILE.rows), tl.cdiv(outputs, TILE.outputs)
     )
     first, inputs = output_tile * TILE.outputs, blocks * BLOCK
     weight_rows = (first + tl.arange(0, TILE.outputs)) % outputs
     if TILE.prefetch and pairs is None:
-        prefetch(weight_codes + weight_rows.to(tl.int64) * inputs, inputs, TILE.prefetch, DEPENDENT)
+        prefetch(weight_codes + weight_rows.to(tl.int64) * width, width, TILE.prefetch, DEPENDENT)
     wait(DEPENDENT)
 
     rows = row_tile * TILE.rows + tl.arange(0, TILE.rows)
@@ -186,8 +192,8 @@ def fp8_matmul(
     if isinstance(x, tl.tensor):
         x += sources.to(tl.int64)[:, None] * inputs + columns
     if isinstance(weight, tl.tensor):
-        weight += (base + weight_rows).to(tl.int64)[:, None] * inputs + columns
-    scales = _first_scales(scales, base, first, outputs, TILE, SHARED, GATED)
+        weight += (base + weight_rows).to(tl.int64)[:, None] * width + columns
+    scales = _first_scales(scales, base, first, outputs, TILE, SCALE_ROWS, GATED)
 
     sums = zeros_tile(TILE)
     # Naming the stages has the scales fetched ahead too.
@@ -197,10 +203,12 @@ def fp8_matmul(
             x_tile = tl.load(x + start, live[:, None], 0.0)
         else:
             x_tile = x.load([row_tile * TILE.rows, start])
-        if isinstance(weight, tl.tensor):
-            weight_tile = tl.load(weight + start)
-        else:
+        if not isinstance(weight, tl.tensor):
             weight_tile = weight.load([base + first, start])
+        elif RAGGED:
+            weight_tile = tl.load(weight + start, start + columns < width, 0.0)
+        else:
+            weight_tile = tl.load(weight + start)
         row_scales = tl.load(x_scales + block * x_scale_stride + sources)
         both = _block_scales(row_scales, scales + block * scale_stride, TILE, SHARED, GATED)
         product = (

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from replique.kernels.cuda.primitives import activate, await_inputs, release, soft_cap, wait
-from replique.kernels.cuda.unpack import BLOCK_WORDS, load_unpacked
+from replique.kernels.cuda.unpack import load_unpacked, scale_columns
 
 BAND = tl.constexpr(16)
 """Row tiles that sweep the weight together, so that both operands stay in the L2 cache."""
@@ -166,7 +166,7 @@ def pointer_matmul(
     weight_rows = base + (first + tl.arange(0, TILE.outputs)) % outputs
     x += sources.to(tl.int64)[:, None] * inputs
     if isinstance(weight, tl.tensor):
-        weight += weight_rows.to(tl.int64) * (BLOCK_WORDS if FORMAT.bits else inputs)
+        weight += weight_rows.to(tl.int64) * (FORMAT.block_words if FORMAT.bits else inputs)
 
     sums = zeros_tile(TILE)
     for step in range(tl.cdiv(inputs, TILE.depth)):
@@ -179,7 +179,7 @@ def pointer_matmul(
         if FORMAT.bits:
             weight_tile = load_unpacked(
                 weight,
-                groups + weight_rows,
+                groups + scale_columns(weight_rows, FORMAT.scale_rows, FORMAT.gated),
                 start,
                 inputs,
                 stacked_outputs,
@@ -293,8 +293,8 @@ def dequantize(
     rows = tl.program_id(1) * TILE.outputs + tl.arange(0, TILE.outputs)
     sources = (rows % outputs).to(tl.int64)
     weights = load_unpacked(
-        words + sources * BLOCK_WORDS,
-        groups + sources,
+        words + sources * FORMAT.block_words,
+        groups + scale_columns(sources, FORMAT.scale_rows, FORMAT.gated),
         start,
         inputs,
         outputs,

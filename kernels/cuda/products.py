@@ -29,7 +29,10 @@ class Format:
     ragged: bool
     """The inputs end inside a step."""
     bits: int
+    block_words: int
     group_size: int
+    scale_rows: int
+    gated: bool
     span: int
     """Inputs of a step that are sure to share a group."""
     assembly: bool
@@ -169,9 +172,10 @@ def _fp8(
         *rows,
         len(out) // len(x.codes),
         matrix.outputs,
-        len(matrix.scales),
+        len(x.scales),
+        codes.shape[1],
         x.scales.stride(0),
-        matrix.scales.stride(0),
+        matrix.scale_stride,
         _stride(residual),
         float(matrix.epilogue.scale),
         delta,
@@ -179,7 +183,8 @@ def _fp8(
         stages=tile.stages,
         registers=tile.registers,
         TILE=tile,
-        SHARED=matrix.shares_scales,
+        SCALE_ROWS=matrix.scale_rows,
+        RAGGED=codes.shape[1] % FP8_BLOCK != 0,
         EPILOGUE=matrix.epilogue,
     )
 
@@ -290,7 +295,10 @@ def _format(gpu: Gpu, matrix: Matrix, tile: Tile) -> Format:
     return Format(
         ragged=matrix.inputs % tile.depth != 0,
         bits=matrix.bits,
+        block_words=matrix.values.shape[-1] if matrix.bits else 0,
         group_size=group_size,
+        scale_rows=matrix.scale_rows,
+        gated=matrix.gated and matrix.scale_rows > 1,
         span=math.gcd(group_size, tile.depth // 2),  # A lone column would load badly.
         e4m3=matrix.e4m3,
         e2m1=matrix.e2m1,

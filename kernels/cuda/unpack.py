@@ -2,14 +2,13 @@
 
 Codes are stored as the tensor cores want them, so that none moves between threads. A thread holds
 two adjacent inputs of every eight. The halves of a word hold such pairs, four of them at 4 bits,
-and a thread's four words of a block lie together, to be read in one load. All outputs' words of
-one block come before the next block, so that each step of a tile reads long runs of memory.
+and a thread's words of a block lie together, to be read in one load. It has four, or fewer where
+four would need padding. All outputs' words of one block come before the next block, so that each
+step of a tile reads long runs of memory.
 """
 
 import triton
 import triton.language as tl
-
-BLOCK_WORDS = tl.constexpr(16)
 
 
 def _pair_assembly(kind: str, magic: int, one: int) -> tl.constexpr:
@@ -29,6 +28,15 @@ def _pair_assembly(kind: str, magic: int, one: int) -> tl.constexpr:
 
 BFLOAT16_PAIR = _pair_assembly("bf16", magic=0x4300, one=0x3F80)
 FLOAT16_PAIR = _pair_assembly("f16", magic=0x6400, one=0x3C00)
+
+
+@triton.jit
+def scale_columns(rows: tl.tensor, SCALE_ROWS: tl.constexpr, GATED: tl.constexpr) -> tl.tensor:
+    """Where these outputs' scales are. Those of gate and up alternate, as their rows do."""
+    if SCALE_ROWS > 1:
+        PARTS: tl.constexpr = 2 if GATED else 1
+        rows = rows // (PARTS * SCALE_ROWS) * PARTS + rows % PARTS
+    return rows
 
 
 @triton.jit
@@ -54,6 +62,7 @@ def load_unpacked(
     OUTPUTS: tl.constexpr = words.shape[0]
     PAIRS: tl.constexpr = 16 // FORMAT.bits
     WORDS: tl.constexpr = DEPTH // (2 * PAIRS)
+    BLOCK_WORDS: tl.constexpr = FORMAT.block_words
     BLOCK: tl.constexpr = 2 * PAIRS * BLOCK_WORDS
     start = start.to(tl.uint32)  # Signed division costs more.
     places = tl.arange(0, WORDS)[None, :]
@@ -61,7 +70,7 @@ def load_unpacked(
     words += (start // BLOCK).to(tl.int64) * outputs * BLOCK_WORDS
     words = words[:, None] + (blocks * outputs * BLOCK_WORDS + places % BLOCK_WORDS)
     firsts = start + tl.arange(0, DEPTH // FORMAT.span)[None, :] * FORMAT.span
-    groups = groups[:, None] + firsts // FORMAT.group_size * outputs
+    groups = groups[:, None] + firsts // FORMAT.group_size * (outputs // FORMAT.scale_rows)
     if FORMAT.ragged:
         packed = tl.load(words, start + blocks * BLOCK < inputs, 0)
         group = tl.load(groups, firsts < inputs, 0)
@@ -69,7 +78,7 @@ def load_unpacked(
         packed = tl.load(words)
         group = tl.load(groups)
 
-    packed = packed.reshape(OUTPUTS, WORDS // 16, 4, 4).permute(0, 1, 3, 2)
+    packed = packed.reshape(OUTPUTS, WORDS // BLOCK_WORDS, 4, BLOCK_WORDS // 4).permute(0, 1, 3, 2)
     shifts = tl.arange(0, PAIRS) * FORMAT.bits
     pairs = (packed[:, :, :, None, :] >> shifts[:, None]).reshape(OUTPUTS, DEPTH // 2)
 

@@ -1,11 +1,13 @@
 """Weights as the matmul kernels read them."""
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
+from replique.kernels.cuda.launch import ALIGNMENT, ceil_div
 from replique.kernels.linear import (
     FP8_BLOCK,
     MXFP4_BLOCK,
@@ -22,7 +24,7 @@ class Matrix:
     """What one launch multiplies by. Experts are stacked along the outputs."""
 
     values: Tensor
-    """[outputs, inputs], or int32 [blocks, outputs, 16]: codes, as unpack.py describes."""
+    """[outputs, inputs], or int32 [blocks, outputs, words]: codes, as unpack.py describes."""
     inputs: int
     epilogue: Epilogue
     bias: Tensor | None = None
@@ -40,8 +42,9 @@ class Matrix:
     e2m1: bool = False
     """Whether they are MXFP4. A group is then four blocks, with the byte of each one's scale."""
     scales: Tensor | None = None
-    """For FP8 tensor cores: fp32 [blocks of inputs, outputs or blocks of them]. `values` is then
-    uint8 [outputs, inputs in whole blocks]."""
+    """For FP8 tensor cores: fp32 [groups, outputs]. `values` is then uint8, in aligned rows."""
+    scale_rows: int = 1
+    """Outputs of one part that share a column of `scales` or `groups`."""
 
     @property
     def fp8_inputs(self) -> bool:
@@ -50,7 +53,13 @@ class Matrix:
     @property
     def shares_scales(self) -> bool:
         """Whether a block of outputs has one scale."""
-        return self.scales is not None and self.scales.shape[1] < self.values.shape[0]
+        return self.fp8_inputs and self.scale_rows == FP8_BLOCK
+
+    @property
+    def scale_stride(self) -> int:
+        """From the `scales` of one block of inputs to the next one's."""
+        assert self.scales is not None
+        return self.scales.stride(0) if len(self.scales) > 1 else 0
 
     @property
     def format(self) -> tuple[object, ...]:
@@ -71,7 +80,7 @@ class Matrix:
         """Matrices of one form run the same kernels."""
         optional = (self.bias is None, self.order is None)
         shape = (self.outputs, self.inputs, self.experts)
-        return (*shape, self.epilogue, self.routed, *self.format, self.shares_scales, *optional)
+        return (*shape, self.epilogue, self.routed, *self.format, self.scale_rows, *optional)
 
 
 def one_of_each_form(matrices: Iterable[Matrix]) -> list[Matrix]:
@@ -118,15 +127,17 @@ def _join(parts: Sequence[Matrix], alternate: bool) -> Matrix:
     biases = [part.bias for part in parts if part.bias is not None]
     if biases:
         biases = [biases[0].new_zeros(p.outputs) if p.bias is None else p.bias for p in parts]
-    groups = [part.groups for part in parts if part.groups is not None]
-    scales = [part.scales for part in parts if part.scales is not None]
-    if scales and not all(part.shares_scales for part in parts):
-        scales = [
-            each.repeat_interleave(p.outputs // each.shape[1], 1)
-            for each, p in zip(scales, parts, strict=True)
-        ]
+    scale_rows = min(part.scale_rows for part in parts)
+
+    def repeated(columns: Tensor, part: Matrix) -> Tensor:
+        repeats = part.scale_rows // scale_rows
+        return columns if repeats == 1 else columns.repeat_interleave(repeats, 1)
+
+    groups = [repeated(part.groups, part) for part in parts if part.groups is not None]
+    scales = [repeated(part.scales, part) for part in parts if part.scales is not None]
     return replace(
         parts[0],
+        scale_rows=scale_rows,
         scales=join(scales, axis=1) if scales else None,
         values=join([part.values for part in parts], axis=1 if groups else 0),
         bias=join(biases) if biases else None,
@@ -143,20 +154,14 @@ def _matrix(weight: Weight, epilogue: Epilogue, device: torch.device, fp8_cores:
         return Matrix(own(weight.values), weight.values.shape[1], epilogue, bias)
     if isinstance(weight, Fp8Weight):
         codes, inputs = weight.codes.to(device), weight.codes.shape[1]
+        scales, rows = own(weight.scales.T), weight.block_rows
+        size = FP8_BLOCK if len(scales) > 1 else inputs
+        matrix = Matrix(codes, inputs, epilogue, bias, group_size=size, scale_rows=rows)
         if fp8_cores and weight.fp8_inputs:
-            padded = torch.nn.functional.pad(codes, (0, -inputs % FP8_BLOCK))
-            return Matrix(padded, inputs, epilogue, bias, scales=own(weight.scales.T))
-        groups = own(weight.row_scales().T).view(torch.int32)
-        return Matrix(
-            _words(codes, 8),
-            inputs,
-            epilogue,
-            bias,
-            bits=8,
-            group_size=FP8_BLOCK,
-            groups=groups,
-            e4m3=True,
-        )
+            padded = torch.nn.functional.pad(codes, (0, -inputs % ALIGNMENT))
+            return replace(matrix, values=padded, scales=scales)
+        groups = scales.view(torch.int32)
+        return replace(matrix, values=_words(codes, 8), bits=8, groups=groups, e4m3=True)
     scales = weight.scales.to(device)
     if isinstance(weight, Mxfp4Weight):
         padded = scales.new_zeros(len(scales), scales.shape[1] + -scales.shape[1] % 4)
@@ -187,9 +192,10 @@ def _matrix(weight: Weight, epilogue: Epilogue, device: torch.device, fp8_cores:
 def _words(codes: Tensor, bits: int) -> Tensor:
     outputs, inputs = codes.shape
     pairs = 16 // bits
-    codes = torch.nn.functional.pad(codes, (0, -inputs % (32 * pairs)))
+    codes = torch.nn.functional.pad(codes, (0, -inputs % (8 * pairs)))
+    words = math.gcd(ceil_div(inputs, 8 * pairs), 4)  # A thread's, in blocks that leave no padding.
     # From [output, block, word, pair, thread, half] to [block, output, thread, word, half, pair].
-    codes = codes.reshape(outputs, -1, 4, pairs, 4, 2).permute(1, 0, 4, 2, 5, 3)
+    codes = codes.reshape(outputs, -1, words, pairs, 4, 2).permute(1, 0, 4, 2, 5, 3)
     if bits == 4:
         codes = codes[..., 0::2] | (codes[..., 1::2] << 4)
     return codes.reshape(len(codes), outputs, -1).contiguous().view(torch.int32)

@@ -72,7 +72,7 @@ class Fp8:
         return name in files and files.dtype(name) is torch.float8_e4m3fn
 
     def row_bytes(self, linear: Linear, dtype: torch.dtype) -> float:
-        return linear.inputs * (1 + 4 / FP8_BLOCK * (self.strategy == "channel"))
+        return linear.inputs + 4 * (self.strategy == "channel")
 
     def read(self, reader: Reader, linear: Linear, rows: slice) -> Fp8Weight:
         name, shape, index = linear.stored_in(reader.files, rows)
@@ -131,13 +131,12 @@ class Fp8:
 
     def _weight(self, codes: Tensor, scales: Tensor, rows: slice) -> Fp8Weight:
         """`codes` are the outputs `rows`, and `scales` those of all outputs."""
-        whole_blocks = not (rows.start % FP8_BLOCK or rows.stop % FP8_BLOCK)
-        block_rows = FP8_BLOCK if whole_blocks and self.strategy != "channel" else 1
-        if self.strategy == "block" and not whole_blocks:
-            scales = scales.repeat_interleave(FP8_BLOCK, 0)
+        block_rows = 1 if self.strategy == "channel" else math.gcd(FP8_BLOCK, rows.start, rows.stop)
+        if self.strategy == "block" and block_rows < FP8_BLOCK:
+            scales = scales.repeat_interleave(FP8_BLOCK // block_rows, 0)
         if self.strategy != "tensor":
             scales = scales[rows.start // block_rows : rows.stop // block_rows]
-        scales = scales.expand(len(codes) // block_rows, -(-codes.shape[1] // FP8_BLOCK))
+        scales = scales.expand(len(codes) // block_rows, -1)
         return Fp8Weight(codes, scales, block_rows, self.activations != "unquantized")
 
 
