@@ -188,6 +188,14 @@ def _gumbel(record: tl.tensor) -> tl.tensor:
     return -tl.log(tl.where(uniform < 2.0**-7, series, -tl.log(1.0 - uniform)))
 
 
+@triton.jit
+def _filter(scores: tl.tensor, record: tl.tensor, state: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The tempered scores, and which of them pass top-k, top-p and min-p."""
+    cutoff = tl.maximum(_top_k_cutoff(record, state, PASSES), _top_p_cutoff(record, state, PASSES))
+    tempered = _tempered(scores, record, state)
+    return tempered, (ordered(scores) >= cutoff) & (tl.exp(tempered) >= load_float(record + MIN_P))
+
+
 @triton.jit(do_not_specialize=STEPWISE)
 def _draw(
     logits: tl.tensor,
@@ -205,9 +213,8 @@ def _draw(
     if load_float(record + TEMPERATURE) == 0.0:
         return
     ids, scores, allowed = _load_block(logits, record, masks, mask_stride, mask_words, vocabulary)
-    cutoff = tl.maximum(_top_k_cutoff(record, state, PASSES), _top_p_cutoff(record, state, PASSES))
-    tempered = _tempered(scores, record, state)
-    allowed &= (ordered(scores) >= cutoff) & (tl.exp(tempered) >= load_float(record + MIN_P))
+    tempered, passed = _filter(scores, record, state)
+    allowed &= passed
     if tl.max(allowed.to(tl.int32)) > 0:
         best = tl.max(tl.where(allowed, ranked(tempered + _gumbel(record), ids), 0))
         tl.atomic_max(state + DRAW, best, sem="relaxed")
@@ -232,10 +239,8 @@ def _keep_scores(
     ids, scores, allowed = _load_block(logits, record, masks, mask_stride, mask_words, vocabulary)
     kept = scores - ranked_value(tl.load(state + ROW_MAX))
     if load_float(record + TEMPERATURE) != 0.0:
-        by_count = _top_k_cutoff(record, state, PASSES)
-        cutoff = tl.maximum(by_count, _top_p_cutoff(record, state, PASSES))
-        kept = _tempered(scores, record, state)
-        allowed &= (ordered(scores) >= cutoff) & (tl.exp(kept) >= load_float(record + MIN_P))
+        kept, passed = _filter(scores, record, state)
+        allowed &= passed
     allowed &= kept > -1e30  # A banned token's logit was made finite.
     out += tl.program_id(0).to(tl.int64) * vocabulary
     tl.store(out + ids, tl.where(allowed, kept, -float("inf")), ids < vocabulary)
