@@ -44,10 +44,16 @@ class AttentionSpec:
     """Whether later layers attend to these keys and values, with queries from `rotate`."""
     fp8: bool = False
     """Whether a page has one e4m3 byte for each value, in place of the model's dtype."""
+    still_pairs: int = 0
+    """The last rotary pairs, if their angle is always 0. The table of angles leaves them out."""
 
     @property
     def rotary_dim(self) -> int:
         return self.shape.head_dim - self.unrotated
+
+    @property
+    def turning_pairs(self) -> int:
+        return self.rotary_dim // 2 - self.still_pairs
 
     @property
     def query_width(self) -> int:
@@ -94,7 +100,7 @@ class AttentionKernels(Protocol):
         """Rotate queries and keys, write keys and values to their pages, and return the queries.
 
         `qkv` holds query, key and value heads side by side and may be overwritten. `rotary` is fp32
-        [positions, rotary_dim]: cosines, then sines, for pairs (i, i + rotary_dim / 2).
+        [positions, 2 * turning_pairs]: cosines, then sines, for pairs (i, i + rotary_dim / 2).
         `head_norms` are those of queries and keys. The result is for `attend` alone.
         """
         ...

@@ -1,4 +1,4 @@
-"""Moving a layer's packed weights into one allocation on a GPU.
+"""Moving packed weights into allocations of their own on a GPU.
 
 torch's allocator would leave them scattered among the holes of the loader's temporary tensors. A
 segment with one live tensor cannot be returned, and that strands up to a tenth of the memory.
@@ -13,6 +13,8 @@ import torch
 from torch import Tensor
 
 _ALIGNMENT = 512
+LEAST_BYTES = 512 << 20
+"""Of an allocation. torch rounds each up to 2 MiB, so small layers share one."""
 
 
 class Compactor:
@@ -20,10 +22,16 @@ class Compactor:
         self._device = device
         # Each stream has segments of its own, so this one's never hold a temporary tensor.
         self._stream = torch.cuda.Stream(device)
+        self._waiting: list[Tensor] = []
 
-    def compact(self, weights: Iterable[Any]) -> None:
-        """In place, so that whatever refers to the tensors still does."""
-        tensors = tensors_of(tuple(weights))
+    def add(self, weights: Iterable[Any]) -> None:
+        self._waiting += tensors_of(tuple(weights))
+        if sum(each.nbytes for each in self._waiting) >= LEAST_BYTES:
+            self.flush()
+
+    def flush(self) -> None:
+        """They move in place, so that whatever refers to the tensors still does."""
+        tensors, self._waiting = self._waiting, []
         sizes = (-(-each.nbytes // _ALIGNMENT) * _ALIGNMENT for each in tensors)
         *starts, total = accumulate(sizes, initial=0)
         with torch.cuda.stream(self._stream):

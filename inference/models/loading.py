@@ -2,7 +2,8 @@
 
 import ctypes
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -54,9 +55,8 @@ def load_decoder(
     loader = Loader(source, kernels, group, max_model_len)
     quiet = not progress or group.rank != 0
     try:
-        head = loader.load(spec.head.weights())
         with tqdm(spec.layers, "Loading weights", unit="layer", disable=quiet) as layers:
-            weights = [loader.load(layer.weights()) for layer in layers]
+            head, *weights = loader.load_all(each.weights() for each in chain([spec.head], layers))
     except (torch.OutOfMemoryError, MemoryError) as error:
         raise StartupError(
             f"The weights ({spec.weight_bytes(group.size) / 2**30:.1f} GiB a rank) do not fit in "
@@ -78,10 +78,19 @@ class Loader:
         self._compactor = Compactor(kernels.device) if kernels.device.type == "cuda" else None
 
     def load(self, declared: Mapping[str, Declared]) -> Weights:
+        return self.load_all([declared])[0]
+
+    def load_all(self, layers: Iterable[Mapping[str, Declared]]) -> list[Weights]:
+        loaded = list(map(self._load_layer, layers))
+        if self._compactor:
+            self._compactor.flush()
+        return loaded
+
+    def _load_layer(self, declared: Mapping[str, Declared]) -> Weights:
         shared = set(self._rotary_tables)
         weights = {key: self.load_one(weight) for key, weight in declared.items()}
         if self._compactor:
-            self._compactor.compact(
+            self._compactor.add(
                 weights[key]
                 for key, weight in declared.items()
                 if not (isinstance(weight, Rotary) and weight in shared)

@@ -25,15 +25,22 @@ class Rotary:
         """For a layer without positions. A turn of zero radians leaves each pair as it is."""
         return cls((0.0,) * (dims // 2))
 
+    @property
+    def still_pairs(self) -> int:
+        """Those after the last that turns. Gemma 4's would take 384 MiB of its table."""
+        turning = len(np.trim_zeros(np.array(self.frequencies), "b"))
+        return len(self.frequencies) - turning if turning and self.amplitude == 1 else 0
+
     def table(self, positions: int) -> torch.Tensor:
-        """fp32 [positions, dims]: cosines, then sines.
+        """fp32, a row for each position: cosines, then sines, of all but the still pairs.
 
         A library's cosine differs in its last bit between CPUs. This takes only fp64 sums and
         products, which do not: rows [n, 2n) are rows [0, n) turned by n positions.
         """
-        cosines, sines = table = np.zeros((2, positions, len(self.frequencies)))
+        frequencies = np.array(self.frequencies[: len(self.frequencies) - self.still_pairs])
+        cosines, sines = table = np.zeros((2, positions, len(frequencies)))
         cosines[0] = self.amplitude
-        cosine, sine = _cosine_and_sine(np.array(self.frequencies))
+        cosine, sine = _cosine_and_sine(frequencies)
         done = 1
         while done < positions:
             count = min(done, positions - done)

@@ -62,7 +62,7 @@ class CpuAttention(Part):
         kv_heads: int,
     ) -> Tensor:
         size = plan.shape.head_dim
-        if count_rows(rotary, cache.spec.rotary_dim) < plan.context:
+        if count_rows(rotary, 2 * cache.spec.turning_pairs) < plan.context:
             raise IndexError(f"position {plan.context - 1} is past the rotary table")
         query_norm, key_norm, epsilon, zero_centered = 0, 0, 0.0, False
         if head_norms is not None:
@@ -72,6 +72,7 @@ class CpuAttention(Part):
             *self._heads(qkv, cache, plan, kv_heads),
             address_of(rotary, torch.float32),
             cache.spec.rotary_dim,
+            cache.spec.turning_pairs,
             plan.positions.data_ptr(),
             plan.pages.data_ptr(),
             cache.keys.data_ptr(),

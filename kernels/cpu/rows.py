@@ -112,6 +112,7 @@ class Rotation(NamedTuple):
     """fp32 [2] if the cache is FP8, or 0."""
     rotary: int
     rotary_dim: int
+    turning_pairs: int
     positions: int
     pages: int
     """int32 [rows]: the page that holds each row's position."""
@@ -142,7 +143,7 @@ def rotate_and_store(jobs: Any, row: int, scratch: int) -> None:
     """Rotate one row's queries and keys in place, then copy its keys and values to their page."""
     job = jobs[0]
     kind, size, half = job.kind, job.head_dim, job.rotary_dim // 2
-    position = ints(job.positions)[row]
+    position, turning = ints(job.positions)[row], job.turning_pairs
     query_width = job.query_heads * job.query_step * size
     queries = row * (query_width + 2 * job.kv_heads * size)
     for head in range(job.query_heads + job.kv_heads):
@@ -151,14 +152,20 @@ def rotate_and_store(jobs: Any, row: int, scratch: int) -> None:
         if job.query_norm:
             weight = job.query_norm if head < job.query_heads else job.key_norm
             normalize_widened(scratch, size, kind, weight, job.epsilon, job.zero_centered)
-        for column in range(0, half, LANES):
-            left = half - column
-            cosine = load_as(FLOAT32, job.rotary, position * 2 * half + column, left)
-            sine = load_as(FLOAT32, job.rotary, position * 2 * half + half + column, left)
+        for column in range(0, turning, LANES):
+            left = turning - column
+            cosine = load_as(FLOAT32, job.rotary, position * 2 * turning + column, left)
+            sine = load_as(FLOAT32, job.rotary, position * 2 * turning + turning + column, left)
             low = load_as(FLOAT32, scratch, column, left)
             high = load_as(FLOAT32, scratch, half + column, left)
             store_as(kind, job.qkv, start + column, left, low * cosine - high * sine)
             store_as(kind, job.qkv, start + half + column, left, high * cosine + low * sine)
+        for column in range(turning, half, LANES):
+            left = half - column
+            low = load_as(FLOAT32, scratch, column, left)
+            high = load_as(FLOAT32, scratch, half + column, left)
+            store_as(kind, job.qkv, start + column, left, low - high * 0.0)
+            store_as(kind, job.qkv, start + half + column, left, high + low * 0.0)
         for column in range(2 * half, size, LANES):
             left = size - column
             store_as(kind, job.qkv, start + column, left, load_as(FLOAT32, scratch, column, left))

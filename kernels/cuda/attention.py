@@ -92,7 +92,7 @@ class CudaAttention(Part):
         slots, chunks = torch.zeros_like(positions), np.array([[0, length, 0, 0]], np.int32)
         prefill = TokenLayout(slots, positions, table, 0, chunks)
         qkv = inputs.random(length, spec.qkv_width)
-        rotary = inputs.random(length, spec.rotary_dim).float()
+        rotary = inputs.random(length, 2 * spec.turning_pairs).float()
         norms = None
         if spec.head_norm:
             norms = (Gains(spec.head_norm, inputs.random(shape.head_dim)),) * 2

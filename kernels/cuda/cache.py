@@ -1,5 +1,6 @@
 """The paged KV cache, and the kernel that rotates heads and writes to it."""
 
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -15,6 +16,16 @@ from replique.kernels.norm import Gains
 
 PAGE = tl.constexpr(64)
 """Tokens in a page, which is also attention's tile of keys."""
+
+
+@dataclass(frozen=True, slots=True)
+class RotaryPairs:
+    pairs: int
+    turning: int
+
+    @classmethod
+    def of(cls, spec: AttentionSpec) -> "RotaryPairs":
+        return cls(spec.rotary_dim // 2, spec.turning_pairs)
 
 
 class Pages(NamedTuple):
@@ -84,14 +95,14 @@ def _rotate(
     if gains is not None:
         factor = _inverse_rms(source, live, DIM, NORM)
 
-    HALF: tl.constexpr = ROTARY // 2
+    HALF: tl.constexpr = ROTARY.pairs
     dims = tl.arange(0, triton.next_power_of_2(HALF))[None, :]
     low = _load_dims(source, gains, factor, dims, dims < HALF, live, NORM)
     high = _load_dims(source, gains, factor, HALF + dims, dims < HALF, live, NORM)
-    cosines = tl.load(angles + dims, dims < HALF, 0.0)
-    sines = tl.load(angles + HALF + dims, dims < HALF, 0.0)
-    if ROTARY < DIM:
-        rest = ROTARY + tl.arange(0, triton.next_power_of_2(DIM - ROTARY))[None, :]
+    cosines = tl.load(angles + dims, dims < ROTARY.turning, 1.0)
+    sines = tl.load(angles + ROTARY.turning + dims, dims < ROTARY.turning, 0.0)
+    if 2 * HALF < DIM:
+        rest = 2 * HALF + tl.arange(0, triton.next_power_of_2(DIM - 2 * HALF))[None, :]
         unrotated = _load_dims(source, gains, factor, rest, rest < DIM, live, NORM)
         tl.store(target + rest, unrotated, live & (rest < DIM))
     tl.store(target + dims, low * cosines - high * sines, live & (dims < HALF))
@@ -148,7 +159,7 @@ def _rotate_and_store(
     slot = tl.load(slots + row).to(tl.int64)
     page = tl.load(page_table + slot * table_stride + position // PAGE).to(tl.int64)
     place = (page * page_rows + position % PAGE) * DIM
-    angles = rotary + position.to(tl.int64) * ROTARY
+    angles = rotary + position.to(tl.int64) * 2 * ROTARY.turning
     qkv += row * (QUERY_HEADS * QUERY_STRIDE + 2 * KV_HEADS * DIM)
     key_source = qkv + QUERY_HEADS * QUERY_STRIDE
 
@@ -187,7 +198,7 @@ def _rotate_queries(
     DIM: tl.constexpr = SHAPE.head_dim
     HEADS: tl.constexpr = SHAPE.query_heads
     start = tl.program_id(0).to(tl.int64) * HEADS * DIM
-    angles = rotary + tl.load(positions + tl.program_id(0)).to(tl.int64) * ROTARY
+    angles = rotary + tl.load(positions + tl.program_id(0)).to(tl.int64) * 2 * ROTARY.turning
     _rotate(source + start, DIM, target + start, DIM, angles, gains, HEADS, DIM, ROTARY, NORM)
 
 
@@ -210,7 +221,7 @@ def rotate_queries(
         layout.positions,
         warps=_warps(out),
         SHAPE=spec.shape,
-        ROTARY=spec.rotary_dim,
+        ROTARY=RotaryPairs.of(spec),
         NORM=spec.head_norm,
     )
     return out
@@ -243,7 +254,7 @@ def rotate_and_store(
         cache.page_rows,
         warps=_warps(queries),
         SHAPE=shape,
-        ROTARY=cache.spec.rotary_dim,
+        ROTARY=RotaryPairs.of(cache.spec),
         QUERY_STRIDE=(1 + cache.spec.gated) * shape.head_dim,
         NORM=cache.spec.head_norm,
         VALUE_NORM=cache.spec.value_norm,

@@ -213,6 +213,20 @@ def test_queries_alone_get_the_bits_of_those_beside_their_keys(kernels):
     assert_same_bits(attention.attend(queries, cache, plan), expected[rows])
 
 
+def test_pairs_that_never_turn_need_no_angles(kernels):
+    inputs, shape, results = Inputs(kernels), AttentionShape(2, 1, 80), []
+    qkv, angles = inputs.values(9, 4 * 80), inputs.values(9, 40, dtype=torch.float32)
+    angles[:, 18:] = 0
+    layout = token_layout(inputs.permutation(1)[None], (), [(0, 0, 9)])
+    for turning in (40, 18):
+        spec = AttentionSpec(shape, 0.2, still_pairs=40 - turning)
+        rotary = torch.cat([angles.cos()[:, :turning], angles.sin()[:, :turning]], 1)
+        cache, plan = kv_cache(kernels, spec, 1), kernels.attention.plan(layout, spec)
+        queries = kernels.attention.rotate_and_store(qkv.clone(), rotary, cache, plan)
+        results.append(kernels.attention.attend(queries, cache, plan))
+    assert_same_bits(*results)
+
+
 def values_read_back(kernels, values, cache):
     """Each row of `values` as a sequence of one token, whose attention is its value."""
     attention, spec, rows = kernels.attention, cache.spec, len(values)

@@ -112,6 +112,7 @@ class Attention(Layer):
             self.value_norm,
             self.shared,
             self.fp8_cache,
+            self.rotary.still_pairs,
         )
 
     def forward(self, hidden: Tensor, weights: Weights, cache: Any, step: ForwardPass) -> Tensor:

@@ -115,6 +115,10 @@ def test_rotary_and_cache(kernels, monkeypatch, size, unrotated, flag):
         assert_close(result, sequences.exact(slot))
 
 
+def test_pairs_that_never_turn(kernels):
+    attention_contract.test_pairs_that_never_turn_need_no_angles(kernels)
+
+
 @pytest.mark.parametrize("window", [0, 300])
 def test_attention_over_segments(kernels, window):
     inputs, shape = Inputs(kernels), AttentionShape(3, 1, 16)
