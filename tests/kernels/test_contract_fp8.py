@@ -24,6 +24,8 @@ FORMATS = {
     "blocks": {"inputs": 640, "block_rows": 128},
     "channels-ragged-with-bias": {"inputs": 208, "bias": True},
     "weights-only": {"inputs": 208, "block_rows": 128, "fp8_inputs": False},
+    "half-blocks": {"inputs": 320, "block_rows": 64},
+    "one-scale-for-all-inputs": {"inputs": 384, "block_rows": 128, "blocks": False},
 }
 
 

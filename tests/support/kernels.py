@@ -57,10 +57,10 @@ class Inputs:
     def permutation(self, count):
         return self.integers(2**30, count).argsort(stable=True).int()
 
-    def fp8_weight(self, outputs, inputs, block_rows=1, fp8_inputs=True, bias=False):
+    def fp8_weight(self, outputs, inputs, block_rows=1, fp8_inputs=True, bias=False, blocks=True):
         codes = self.integers(256, outputs, inputs, dtype=torch.uint8)
         codes[codes % 128 == 127] = 0  # Those two are NaN.
-        shape = outputs // block_rows, -(-inputs // 128)
+        shape = outputs // block_rows, -(-inputs // 128) if blocks else 1
         scales = 2**-11 * (3 + self.values(*shape, dtype=torch.float32))
         return Fp8Weight(
             codes, scales, block_rows, fp8_inputs, self.values(outputs) if bias else None
