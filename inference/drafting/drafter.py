@@ -48,6 +48,10 @@ class Drafter:
     def update(self, plan: Plan, events: StepEvents, load: int) -> None:
         """Learn from a committed step, and draft anew for each sequence that it extended."""
         self.max_length = max(0, min(MAX_DRAFT, self._free_rows // max(load, 1) - 1))
+        if not (self.max_length or self.drafts):  # Under load, only what has ended matters.
+            for sequence in [each for each, _ in events if each.finished]:
+                self.remove(sequence)
+            return
         drafted = {piece.number: len(piece.draft) for piece in plan.pieces if piece.draft}
         for sequence, event in events:
             number = sequence.number
