@@ -12,6 +12,7 @@ from replique.inference.config import WorkerConfig
 from replique.inference.drafting import drafter, model_drafter
 from replique.inference.execution.commands import Rebuild, Release
 from replique.inference.worker import Worker
+from tests.inference.adapters.test_invariance import with_adapters
 from tests.support import gpu
 from tests.support.checkpoints import VOCAB_SIZE, write_checkpoint, write_tokenizer
 from tests.support.drafts import mtp_guesser, save_with_mtp
@@ -136,6 +137,14 @@ def test_bits_of_recurrent_layers_do_not_depend_on_what_drafts(qwen, device, che
     check_drafting_changes_no_bit(config(qwen, device), variations, checked, 6, 140, 100)
 
 
+def test_bits_under_adapters_and_an_fp8_cache_do_not_depend_on_what_drafts(tmp_path, checked):
+    model = save_with_mtp(tmp_path, experts=True)
+    base = with_adapters(config(model, kv_cache_dtype="fp8", max_loras=2), model)
+    variations = [{"spec_method": "mtp", "overlap": True}, {"spec_model": str(model)}]
+    assert check_invariance(base, variations, 11, 5, 60, 24)["accepted_tokens"]
+    assert len(checked) > 30
+
+
 @pytest.mark.parametrize("method", ["mtp", pytest.param("draft_model", marks=pytest.mark.slow)])
 def test_tensor_parallelism_changes_neither_bits_nor_guesses(qwen, method, checked):
     settings = {"spec_method": method, "spec_model": str(qwen), "overlap": True}
@@ -148,7 +157,7 @@ def test_tensor_parallelism_changes_neither_bits_nor_guesses(qwen, method, check
     assert len(results[0][1]) > 2
 
 
-@pytest.mark.gpu
+@pytest.mark.gpu(gib=8)
 @pytest.mark.parametrize("shape", ["llama-3.1-8b", "qwen3.5-9b"])
 def test_gpu_bits_do_not_depend_on_drafts_at_real_layer_shapes(tmp_path, shape, checked, caplog):
     sizes = {"layers": 2 if "llama" in shape else 4, "tie_word_embeddings": True}
