@@ -43,7 +43,11 @@ def create_app(
 ) -> Starlette:
     """/health answers 200 only while the frontend's stream has a worker and `ready` agrees."""
     api = Api(
-        frontend, config.model_names, config.report_cached_tokens, config.return_sampling_mask
+        frontend,
+        config.model_names,
+        config.report_cached_tokens,
+        config.return_sampling_mask,
+        work_scale=max(1, config.max_body_bytes / GatewayConfig().max_body_bytes),
     )
     collected = registry or new_registry()
     endpoint = Endpoint(api, config, GatewayMetrics(collected, api.models.own_name, load))

@@ -54,7 +54,7 @@ class Connection:
         self._receive = receive
         self._send = send
         self._config = config
-        self.streaming = False
+        self.streaming = self.has_begun = False
 
     async def read_body(self, reserve: Callable[[int], None]) -> bytes:
         """`reserve` is called with the size of each chunk, and raises if there is no room."""
@@ -99,8 +99,13 @@ class Connection:
         await self.respond(error_response(error, self._scope))
 
     async def start_stream(self) -> None:
-        self.streaming = True
+        self.streaming = self.has_begun = True
         await self._send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+
+    async def start_json(self) -> None:
+        """For a reply whose length is not known yet."""
+        self.has_begun, headers = True, [(b"content-type", b"application/json")]
+        await self._send({"type": "http.response.start", "status": 200, "headers": headers})
 
     async def write(self, data: bytes, *, last: bool = False) -> None:
         await self._send({"type": "http.response.body", "body": data, "more_body": not last})

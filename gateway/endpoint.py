@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import partial
@@ -13,9 +13,9 @@ from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from replique.api.encoding import decode
+from replique.api.encoding import decode, encode_in_pieces
 from replique.api.errors import describe
-from replique.api.exchange import Exchange
+from replique.api.exchange import MANY_SCORES, Exchange
 from replique.api.routes import Api
 from replique.gateway.admission import Admission
 from replique.gateway.config import GatewayConfig
@@ -25,7 +25,6 @@ from replique.gateway.metrics import GatewayMetrics
 logger = logging.getLogger(__name__)
 
 _LARGE_BODY_BYTES = 128 * 2**10
-_MANY_SCORES = 4096
 _POOLED_BYTES_PER_SCORE = 64
 """Writing this many takes about as long as writing one logprob."""
 _CLIENT_LEFT = 499  # As nginx logs it.
@@ -88,7 +87,11 @@ class Endpoint:
                 await connection.start_stream()
                 await connection.write(exchange.opening())
                 async for deltas in generation:
-                    await connection.write(await self._written(*exchange.events(deltas)))
+                    events = await self._written(*exchange.events(deltas))
+                    if isinstance(events, bytes):
+                        await connection.write(events)
+                    else:
+                        await self._write_pieces(connection, events)
             else:
                 await generation.finish()
         self._metrics.record_reply(completions)
@@ -98,10 +101,18 @@ class Endpoint:
         if exchange.streams:
             closing = await self._written(exchange.closing, scores if exchange.closes_whole else 0)
             await connection.write(closing, last=True)
+        elif scores > MANY_SCORES:
+            reply = await self._off_loop(exchange.whole, True)
+            await connection.start_json()
+            await self._write_pieces(connection, encode_in_pieces(reply))
+            await connection.write(b"", last=True)
         else:
-            await connection.respond(
-                await self._written(lambda: json_response(exchange.whole()), scores)
-            )
+            await connection.respond(json_response(exchange.whole()))
+
+    async def _write_pieces(self, connection: Connection, pieces: Iterator[bytes]) -> None:
+        """Each is made once the client has room for it."""
+        while piece := await self._off_loop(partial(next, pieces, b""), True):
+            await connection.write(piece)
 
     def _prepare(self, route: str, body: bytes) -> Exchange | Response:
         prepared = self._api.prepare(route, decode(body))
@@ -109,7 +120,7 @@ class Endpoint:
 
     async def _written(self, job: Callable[[], _Result], scores: int) -> _Result:
         """Serialise a reply, on a thread if it has enough logprobs to block the event loop."""
-        return await self._off_loop(job, True) if scores > _MANY_SCORES else job()
+        return await self._off_loop(job, True) if scores > MANY_SCORES else job()
 
     async def _off_loop(self, job: Callable[[], _Result], large: bool) -> _Result:
         jobs = self._large_jobs if large else self._small_jobs
@@ -121,7 +132,7 @@ class Endpoint:
             logger.error("request failed", exc_info=error, extra={"request_id": call.request_id})
         if call.exchange and call.connection.streaming:
             await call.connection.write(call.exchange.failure(error), last=True)
-        else:
+        elif not call.connection.has_begun:  # Else the reply is left unfinished, which clients see.
             await call.connection.refuse(error)
         return status
 

@@ -32,6 +32,7 @@ from replique.proto.control_conversions import (
 from replique.proto.pooling_conversions import pooler_to_message
 from replique.proto.worker_commands import CommandsReader, parse_request
 from replique.proto.worker_conversions import (
+    READS_TABLES,
     event_to_message,
     events_to_message,
     request_from_message,
@@ -50,7 +51,8 @@ _MAX_CONTROL_BYTES = 3 * 2**20  # Room for the most adapters, with the longest n
 _SUBMISSIONS_PER_TURN = 64
 _SUBMISSIONS_TOGETHER = 1024
 _LONG_SCORED_PROMPT = 1024
-_LARGE_RESULT_BYTES = 2**14
+_LARGE_RESULT_BYTES = 2**19
+_BYTES_PER_LOGPROB = 16
 _MAX_STATUS_CHARACTERS = 600  # A status travels in a header, which clients limit to 8 KiB.
 
 logger = logging.getLogger(__name__)
@@ -218,12 +220,7 @@ class WorkerServer:
             if reported is not self._worker.info:  # An update is announced before its tokens.
                 reported = self._worker.info
                 await context.write(messages.Events(status=self._status()))
-            # A scored prompt can be a third of the largest message, so a message ends after each.
-            cuts = [0] + [
-                index
-                for index, each in enumerate(events[:-1], 1)
-                if each.prompt_logprobs or (each.pooled and len(each.pooled) > _LARGE_RESULT_BYTES)
-            ]
+            cuts = _cuts(events)
             for start, stop in pairwise(cuts):
                 await context.write(await self._to_message(events[start:stop], context))
             message = await self._to_message(events[cuts[-1] :], context)
@@ -235,10 +232,13 @@ class WorkerServer:
         await context.write(messages.Events(status=self._status()))
 
     async def _to_message(self, events: list[TokenEvent], context: Any) -> messages.Events:
-        """A long scored prompt, which comes last, takes seconds. Heartbeats go on meanwhile."""
-        if not events or len(events[-1].prompt_logprobs) < _LONG_SCORED_PROMPT:
+        """A long scored prompt takes seconds. Heartbeats go on meanwhile."""
+        if not (scored := sum(len(each.prompt_logprobs) for each in events)):
             return events_to_message(events)
-        converting = asyncio.create_task(asyncio.to_thread(events_to_message, events))
+        as_table = READS_TABLES in tuple(context.invocation_metadata())
+        if scored < _LONG_SCORED_PROMPT:
+            return events_to_message(events, as_table)
+        converting = asyncio.create_task(asyncio.to_thread(events_to_message, events, as_table))
         while not (await asyncio.wait([converting], timeout=HEARTBEAT_SECONDS))[0]:
             await context.write(messages.Events(status=self._status()))
         return converting.result()
@@ -299,6 +299,18 @@ class WorkerServer:
             max_lora_rank=info.max_lora_rank,
             max_loras=info.max_loras,
         )
+
+
+def _cuts(events: list[TokenEvent]) -> list[int]:
+    """Where each message starts. A scored or pooled prompt can be a third of the largest."""
+    cuts, size = [0], 0
+    for index, each in enumerate(events[:-1], 1):
+        if scored := each.prompt_logprobs:
+            size += _BYTES_PER_LOGPROB * len(scored) * (len(scored[0].top) + 1)
+        if (size := size + len(each.pooled)) > _LARGE_RESULT_BYTES:
+            cuts.append(index)
+            size = 0
+    return cuts
 
 
 async def _abort(context: Any, error: RepliqueError) -> NoReturn:  # type: ignore[misc]

@@ -7,6 +7,7 @@ import numpy as np
 
 from replique.core.adapters import UnknownAdapterError
 from replique.core.alternatives import alternatives
+from replique.core.logprob_table import LogprobTable
 from replique.core.options import INT32_MAX
 from replique.core.request import (
     SAMPLING_FIELDS,
@@ -40,8 +41,17 @@ from replique.proto.pooling_conversions import (
 MAX_REQUEST_ID_LENGTH = 512
 SHARED_TOKEN_LISTS = ("prompt_ids", "draft_ids")
 SHARED_OPTIONS = [name for name, (_, rule) in SAMPLING_FIELDS.items() if rule.max_entries]
+READS_TABLES = "replique-reads", "logprob-table"
+"""The metadata of a stream whose caller takes a prompt's logprobs as a `LogprobTable`."""
 
 _DETAILED = -1
+_TABLE_TYPES = {
+    "token_ids": "<u4",
+    "logprobs": "<f8",
+    "ranks": "<u4",
+    "top_token_ids": "<u4",
+    "top_logprobs": "<f8",
+}
 _FEWEST_PACKED_IDS = 256
 _POOLED_BYTES_PER_TOKEN = 256
 """About what a buffered token's event takes."""
@@ -128,7 +138,7 @@ def shareable_values(message: messages.GenerateRequest, max_model_len: int) -> d
     return values
 
 
-def event_to_message(event: TokenEvent) -> messages.TokenEvent:
+def event_to_message(event: TokenEvent, as_table: bool = False) -> messages.TokenEvent:
     message = messages.TokenEvent(
         token_ids=event.token_ids,
         finish_reason=_FINISH_CODES[event.finish_reason],
@@ -141,7 +151,13 @@ def event_to_message(event: TokenEvent) -> messages.TokenEvent:
         pooled=event.pooled,
     )
     message.logprobs.extend(map(_logprobs_to_message, event.logprobs))
-    message.prompt_logprobs.extend(map(_logprobs_to_message, event.prompt_logprobs))
+    if as_table and event.prompt_logprobs:
+        table = LogprobTable.of(event.prompt_logprobs)
+        for name, dtype in _TABLE_TYPES.items():
+            column = getattr(table, name).astype(dtype, copy=False)
+            setattr(message.prompt_logprob_table, name, column.tobytes())
+    else:
+        message.prompt_logprobs.extend(map(_logprobs_to_message, event.prompt_logprobs))
     return message
 
 
@@ -150,7 +166,7 @@ def event_from_message(request_id: str, message: messages.TokenEvent) -> TokenEv
         request_id,
         token_ids=tuple(message.token_ids),
         logprobs=_logprobs_from_messages(message.logprobs),
-        prompt_logprobs=_logprobs_from_messages(message.prompt_logprobs),
+        prompt_logprobs=_prompt_logprobs_from_message(message),
         finish_reason=_FINISH_REASONS[message.finish_reason],
         error=_error_from_message(message.error) if message.HasField("error") else None,
         fingerprint=message.fingerprint,
@@ -162,7 +178,7 @@ def event_from_message(request_id: str, message: messages.TokenEvent) -> TokenEv
     )
 
 
-def events_to_message(events: Sequence[TokenEvent]) -> messages.Events:
+def events_to_message(events: Sequence[TokenEvent], as_table: bool = False) -> messages.Events:
     token_ids, details = [], []
     for event in events:
         if len(event.token_ids) != 1 or (
@@ -175,7 +191,7 @@ def events_to_message(events: Sequence[TokenEvent]) -> messages.Events:
             or event.fingerprint
         ):
             token_ids.append(_DETAILED)
-            details.append(event_to_message(event))
+            details.append(event_to_message(event, as_table))
         else:
             token_ids.append(event.token_ids[0])
     return messages.Events(
@@ -282,6 +298,19 @@ def _logprobs_from_messages(entries: Iterable[messages.TokenLogprobs]) -> tuple[
             entry.mask,
         )
         for entry in entries
+    )
+
+
+def _prompt_logprobs_from_message(message: messages.TokenEvent) -> Sequence[TokenLogprobs]:
+    if not message.HasField("prompt_logprob_table"):
+        return _logprobs_from_messages(message.prompt_logprobs)
+    token_ids, logprobs, ranks, top_ids, top_logprobs = (
+        np.frombuffer(getattr(message.prompt_logprob_table, name), dtype)
+        for name, dtype in _TABLE_TYPES.items()
+    )
+    shape = len(token_ids), len(top_ids) // len(token_ids)
+    return LogprobTable(
+        token_ids, logprobs, ranks, top_ids.reshape(shape), top_logprobs.reshape(shape)
     )
 
 

@@ -215,7 +215,7 @@ class Sampling(_message.Message):
     def __init__(self, temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., min_p: _Optional[float] = ..., seed: _Optional[int] = ..., choice: _Optional[int] = ..., repetition_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., presence_penalty: _Optional[float] = ..., logit_bias: _Optional[_Mapping[int, float]] = ..., max_tokens: _Optional[int] = ..., min_tokens: _Optional[int] = ..., ignore_eos: _Optional[bool] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., logprobs: _Optional[int] = ..., prompt_logprobs: _Optional[int] = ..., prompt_logprobs_start: _Optional[int] = ..., options: _Optional[_Mapping[str, float]] = ...) -> None: ...
 
 class TokenEvent(_message.Message):
-    __slots__ = ("token_ids", "logprobs", "prompt_logprobs", "finish_reason", "error", "fingerprint", "cached_tokens", "steered", "seed", "queue_seconds", "warnings", "pooled")
+    __slots__ = ("token_ids", "logprobs", "prompt_logprobs", "finish_reason", "error", "fingerprint", "cached_tokens", "steered", "seed", "queue_seconds", "warnings", "pooled", "prompt_logprob_table")
     class FinishReason(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         FINISH_REASON_UNSPECIFIED: _ClassVar[TokenEvent.FinishReason]
@@ -238,6 +238,7 @@ class TokenEvent(_message.Message):
     QUEUE_SECONDS_FIELD_NUMBER: _ClassVar[int]
     WARNINGS_FIELD_NUMBER: _ClassVar[int]
     POOLED_FIELD_NUMBER: _ClassVar[int]
+    PROMPT_LOGPROB_TABLE_FIELD_NUMBER: _ClassVar[int]
     token_ids: _containers.RepeatedScalarFieldContainer[int]
     logprobs: _containers.RepeatedCompositeFieldContainer[TokenLogprobs]
     prompt_logprobs: _containers.RepeatedCompositeFieldContainer[TokenLogprobs]
@@ -250,7 +251,22 @@ class TokenEvent(_message.Message):
     queue_seconds: float
     warnings: _containers.RepeatedScalarFieldContainer[str]
     pooled: bytes
-    def __init__(self, token_ids: _Optional[_Iterable[int]] = ..., logprobs: _Optional[_Iterable[_Union[TokenLogprobs, _Mapping]]] = ..., prompt_logprobs: _Optional[_Iterable[_Union[TokenLogprobs, _Mapping]]] = ..., finish_reason: _Optional[_Union[TokenEvent.FinishReason, str]] = ..., error: _Optional[_Union[Error, _Mapping]] = ..., fingerprint: _Optional[str] = ..., cached_tokens: _Optional[int] = ..., steered: _Optional[bool] = ..., seed: _Optional[int] = ..., queue_seconds: _Optional[float] = ..., warnings: _Optional[_Iterable[str]] = ..., pooled: _Optional[bytes] = ...) -> None: ...
+    prompt_logprob_table: LogprobTable
+    def __init__(self, token_ids: _Optional[_Iterable[int]] = ..., logprobs: _Optional[_Iterable[_Union[TokenLogprobs, _Mapping]]] = ..., prompt_logprobs: _Optional[_Iterable[_Union[TokenLogprobs, _Mapping]]] = ..., finish_reason: _Optional[_Union[TokenEvent.FinishReason, str]] = ..., error: _Optional[_Union[Error, _Mapping]] = ..., fingerprint: _Optional[str] = ..., cached_tokens: _Optional[int] = ..., steered: _Optional[bool] = ..., seed: _Optional[int] = ..., queue_seconds: _Optional[float] = ..., warnings: _Optional[_Iterable[str]] = ..., pooled: _Optional[bytes] = ..., prompt_logprob_table: _Optional[_Union[LogprobTable, _Mapping]] = ...) -> None: ...
+
+class LogprobTable(_message.Message):
+    __slots__ = ("token_ids", "logprobs", "ranks", "top_token_ids", "top_logprobs")
+    TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
+    LOGPROBS_FIELD_NUMBER: _ClassVar[int]
+    RANKS_FIELD_NUMBER: _ClassVar[int]
+    TOP_TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
+    TOP_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
+    token_ids: bytes
+    logprobs: bytes
+    ranks: bytes
+    top_token_ids: bytes
+    top_logprobs: bytes
+    def __init__(self, token_ids: _Optional[bytes] = ..., logprobs: _Optional[bytes] = ..., ranks: _Optional[bytes] = ..., top_token_ids: _Optional[bytes] = ..., top_logprobs: _Optional[bytes] = ...) -> None: ...
 
 class TokenLogprobs(_message.Message):
     __slots__ = ("token_id", "logprob", "top_token_ids", "top_logprobs", "rank", "mask")

@@ -18,7 +18,7 @@ from replique.gateway.workers.pacing import Pacer
 from replique.proto import worker_pb2 as messages
 from replique.proto.control_conversions import FIELD_TRAILER
 from replique.proto.worker_commands import CommandsWriter
-from replique.proto.worker_conversions import events_from_message
+from replique.proto.worker_conversions import READS_TABLES, events_from_message
 from replique.proto.worker_pb2_grpc import WorkerStub
 from replique.runtime.discovery import Endpoint
 from replique.runtime.rpc import Security, open_channel
@@ -169,7 +169,7 @@ class WorkerLink:
     async def _run_stream(self, channel: grpc.aio.Channel) -> str:
         """Use one stream until it ends, and say why it did."""
         self._stub = WorkerStub(channel)
-        call = self._stub.Multiplex(metadata=self._security.metadata)
+        call = self._stub.Multiplex(metadata=(*self._security.metadata, READS_TABLES))
         self._silent_ticks = 0
         pacer = Pacer(self._deliver)
         jobs = self._read(call, pacer), pacer.run(), self._write(call), self._watch_heartbeats()

@@ -5,7 +5,7 @@ from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
-from replique.api.encoding import Json
+from replique.api.encoding import Json, event
 from replique.api.exchange import (
     ChoicesExchange,
     ChoicesRequest,
@@ -14,6 +14,7 @@ from replique.api.exchange import (
 )
 from replique.api.limits import check_repeated
 from replique.api.logprobs import LogprobsWriter
+from replique.api.prompt_logprobs import PromptLogprobsWriter
 from replique.core.request import TokenLogprobs
 from replique.errors import RequestError
 from replique.frontend import Chat, Completion, Delta, LogprobOptions
@@ -88,11 +89,14 @@ class ChatExchange(ChoicesExchange):
         self._writer = LogprobsWriter(
             context.frontend.tokenizer, as_token_ids=request.return_tokens_as_token_ids
         )
+        self._prompt_writer = PromptLogprobsWriter(
+            context.frontend, request.return_tokens_as_token_ids
+        )
 
     def whole(self) -> Json:
         reply = super().whole() | self._prompt()
         if (top := self.request.prompt_logprobs) is not None:
-            reply["prompt_logprobs"] = self._writer.prompt_logprobs(
+            reply["prompt_logprobs"] = self._prompt_writer.ranked(
                 self.completions[0].prompt_logprobs, top
             )
         return reply
@@ -118,7 +122,7 @@ class ChatExchange(ChoicesExchange):
         }
         first = self._prompt() | self.warnings()
         return b"".join(
-            self.chunk({"index": index, **role}, None if index else first)
+            event(self.chunk({"index": index, **role}, None if index else first))
             for index in range(len(self.completions))
         )
 

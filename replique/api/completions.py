@@ -14,6 +14,7 @@ from replique.api.exchange import (
 )
 from replique.api.limits import check_repeated, token_counter
 from replique.api.logprobs import LogprobColumns, LogprobsWriter
+from replique.api.prompt_logprobs import PromptLogprobsWriter
 from replique.core.request import TokenLogprobs
 from replique.frontend import Completion, Delta, LogprobOptions
 from replique.frontend.fields import Flag, token_id_lists
@@ -73,6 +74,9 @@ class CompletionsExchange(ChoicesExchange):
         self._writer = LogprobsWriter(
             context.frontend.tokenizer, as_token_ids=request.return_tokens_as_token_ids
         )
+        self._prompt_writer = PromptLogprobsWriter(
+            context.frontend, request.return_tokens_as_token_ids
+        )
         self._echoes: list[str] = []
         check_repeated("echo" if request.echo else "return_token_ids", self._repeated())
         self._begun: dict[int, LogprobColumns | None] = {}
@@ -80,9 +84,7 @@ class CompletionsExchange(ChoicesExchange):
     def whole_choice(self, index: int, completion: Completion) -> Json:
         choice = self._choice(index, completion.text, completion.logprobs)
         if (top := self.request.prompt_logprobs) is not None:
-            choice["prompt_logprobs"] = self._writer.prompt_logprobs(
-                completion.prompt_logprobs, top
-            )
+            choice["prompt_logprobs"] = self._prompt_writer.ranked(completion.prompt_logprobs, top)
         return choice
 
     def delta_choice(self, delta: Delta) -> Json:
@@ -114,7 +116,9 @@ class CompletionsExchange(ChoicesExchange):
             self._writer, self.context.frontend.tokenizer, self.request.logprobs
         )
         if self.request.echo:
-            columns.add_prompt(completion.prompt_ids[0], completion.prompt_logprobs, echo)
+            first_id, scored = completion.prompt_ids[0], completion.prompt_logprobs
+            top = self.request.logprobs
+            columns.start_with(self._prompt_writer.columns(first_id, scored, top, echo), echo)
         return columns
 
     def _repeated(self) -> Iterator[tuple[Any, int]]:

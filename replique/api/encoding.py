@@ -3,11 +3,13 @@
 import json
 import sys
 from codecs import BOM_UTF8
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from operator import call
 from typing import Any
 
+import numpy as np
 import orjson
+from numpy.typing import NDArray
 from pydantic_core import from_json, to_json
 
 from replique.errors import RequestError
@@ -17,7 +19,16 @@ END_OF_STREAM = b"data: [DONE]\n\n"
 
 Json = dict[str, Any]
 Deferred = Callable[[], Any]
-"""A part of a reply that is built only as it is encoded, so that few are in memory at once."""
+"""A part of a reply that is built only as it is encoded, so that few are in memory at once.
+
+If it gives bytes, they are its JSON. In an array they may be several items, with commas between.
+"""
+Body = bytes | Iterator[bytes]
+"""Some of a reply. Pieces are written only as they are taken."""
+
+_PIECE_BYTES = 2**20
+_GAP = b"\0"
+"""JSON never has this byte."""
 
 
 def decode(body: bytes) -> Json:
@@ -52,22 +63,73 @@ def _finite(number: str) -> float:
 
 def encode(value: Any) -> bytes:
     try:
-        return orjson.dumps(value, default=call)
-    except TypeError:  # An integer past 64 bits, in something echoed from the request.
+        return orjson.dumps(value, default=_build)
+    except TypeError:  # An integer past 64 bits, echoed in a reply whose parts give no bytes.
         return to_json(value, inf_nan_mode="null", fallback=call)
 
 
+def encode_numbers(values: NDArray[np.floating[Any]]) -> bytes:
+    """The same as for `values.tolist()`, at a third of the cost."""
+    doubles = np.ascontiguousarray(values, np.float64)
+    return orjson.dumps(doubles, option=orjson.OPT_SERIALIZE_NUMPY)
+
+
+def encode_in_pieces(value: Any) -> Iterator[bytes]:
+    """The bytes of `encode`, so that a large reply is never whole in memory."""
+    return gathered(_texts(value))
+
+
+def gathered(texts: Iterable[bytes]) -> Iterator[bytes]:
+    """In pieces that are worth a write, and are not empty."""
+    pending: list[bytes] = []
+    size = 0
+    for text in texts:
+        pending.append(text)
+        if (size := size + len(text)) >= _PIECE_BYTES:
+            yield b"".join(pending)
+            pending, size = [], 0
+    if size:
+        yield b"".join(pending)
+
+
+def _texts(value: Any) -> Iterator[bytes]:
+    if type(value) is bytes:
+        yield value
+        return
+    parts: list[Deferred] = []
+
+    def leave_gap(part: Deferred) -> orjson.Fragment:
+        parts.append(part)
+        return orjson.Fragment(_GAP)
+
+    try:
+        first, *rest = orjson.dumps(value, default=leave_gap).split(_GAP)
+    except TypeError:
+        yield encode(value)
+        return
+    yield first
+    for part, text in zip(parts, rest, strict=True):
+        yield from _texts(part())
+        yield text
+
+
+def _build(part: Deferred) -> Any:
+    return orjson.Fragment(value) if type(value := part()) is bytes else value
+
+
 def built(value: Any) -> Any:
-    """A reply with each `Deferred` part in place, for a caller that does not encode it."""
-    if isinstance(value, dict):
-        return {key: built(item) for key, item in value.items()}
-    if isinstance(value, list) and value and not isinstance(value[-1], int | float | str):
-        return list(map(built, value))
-    return value() if callable(value) else value
+    """A reply as a client would read it, for a caller that has no wire."""
+    return json.loads(encode(value))
 
 
 def event(value: Json) -> bytes:
     return b"data: %b\n\n" % encode(value)
+
+
+def event_in_pieces(value: Json) -> Iterator[bytes]:
+    yield b"data: "
+    yield from _texts(value)
+    yield b"\n\n"
 
 
 def named_event(value: Json) -> bytes:

@@ -2,20 +2,32 @@
 
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 from typing import ClassVar, NamedTuple
 
 from pydantic import Field
 
-from replique.api.encoding import END_OF_STREAM, Deferred, Json, event
+from replique.api.encoding import (
+    END_OF_STREAM,
+    Body,
+    Deferred,
+    Json,
+    event,
+    event_in_pieces,
+    gathered,
+)
 from replique.api.errors import describe
 from replique.errors import RequestError
 from replique.frontend import Completion, Delta, Frontend, Options
 from replique.frontend.fields import Fields, Flag, Integer
 from replique.frontend.options import MAX_CHOICES, TopCount
 from replique.frontend.spans import shared_fingerprint, spans_field
+
+MANY_SCORES = 4096
+"""A reply with more logprobs is written in pieces, and off the event loop."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,7 +44,7 @@ class Context:
 class Events(NamedTuple):
     """Some events of a stream, yet to be written."""
 
-    write: Callable[[], bytes]
+    write: Callable[[], Body]
     logprob_count: int = 0
     """With many logprobs, `write` runs on another thread while the output grows."""
 
@@ -138,10 +150,10 @@ class ChoicesExchange(Exchange):
         return b""
 
     def events(self, deltas: Sequence[Delta]) -> Events:
-        return Events(partial(self._chunks, deltas), self.count_logprobs(deltas))
+        count = self.count_logprobs(deltas)
+        return Events(partial(stream_events, self._chunks(deltas), count), count)
 
-    def _chunks(self, deltas: Sequence[Delta]) -> bytes:
-        events = []
+    def _chunks(self, deltas: Sequence[Delta]) -> Iterator[Json]:
         for delta in deltas:
             choice = self.delta_choice(delta)
             choice["index"] = delta.choice
@@ -156,8 +168,7 @@ class ChoicesExchange(Exchange):
                 choice["token_ids"] = delta.token_ids
             self._streamed_tokens += len(delta.token_ids)
             self._chunk["system_fingerprint"] = delta.fingerprint
-            events.append(self.chunk(choice))
-        return b"".join(events)
+            yield self.chunk(choice)
 
     def count_logprobs(self, deltas: Sequence[Delta]) -> int:
         return sum(len(entry.top) + 1 for delta in deltas for entry in delta.logprobs)
@@ -168,11 +179,11 @@ class ChoicesExchange(Exchange):
         self._chunk["system_fingerprint"] = shared_fingerprint(self.completions)
         return event({**self._chunk, "choices": [], "usage": self._usage()}) + END_OF_STREAM
 
-    def chunk(self, choice: Json, extra: Json | None = None) -> bytes:
+    def chunk(self, choice: Json, extra: Json | None = None) -> Json:
         chunk = {**self._chunk, "choices": [choice], **(extra or {})}
         if self._request.stream_options.continuous_usage_stats:
             chunk["usage"] = self._usage(self._streamed_tokens)
-        return event(chunk)
+        return chunk
 
     def _envelope(self, kind: str) -> Json:
         return {
@@ -212,6 +223,12 @@ class ChoicesExchange(Exchange):
             cached = sum(completion.cached_tokens for completion in prompts)
             usage["prompt_tokens_details"] = {"cached_tokens": cached}
         return usage
+
+
+def stream_events(values: Iterable[Json], logprob_count: int) -> Body:
+    if logprob_count > MANY_SCORES:
+        return gathered(chain.from_iterable(map(event_in_pieces, values)))
+    return b"".join(map(event, values))
 
 
 def check_choice_count(field: str, choices: int) -> None:

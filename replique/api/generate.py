@@ -2,16 +2,24 @@
 
 from collections.abc import Mapping, Sequence
 from functools import partial
+from itertools import starmap
 
-from replique.api.encoding import Deferred, Json, event
-from replique.api.exchange import Context, Events, Exchange, check_choice_count
+from replique.api.encoding import Body, Deferred, Json
+from replique.api.exchange import Context, Events, Exchange, check_choice_count, stream_events
 from replique.api.limits import check_repeated, check_stop_characters, token_counter
+from replique.api.prompt_logprobs import PromptLogprobsWriter
 from replique.errors import RequestError
 from replique.frontend import Completion, Delta
 from replique.frontend.options import MAX_CHOICES
 from replique.frontend.sglang import GenerateRequest
 
-_FOR_EACH_PROMPT = ("return_logprob", "logprob_start_len", "top_logprobs_num", "lora_path")
+_FOR_EACH_PROMPT = (
+    "return_logprob",
+    "logprob_start_len",
+    "top_logprobs_num",
+    "lora_path",
+    "lora_path",
+)
 
 
 class GenerateExchange(Exchange):
@@ -30,12 +38,13 @@ class GenerateExchange(Exchange):
         if request.return_prompt_token_ids:
             prompts = (each.prompt_ids for each in self.completions)
             check_repeated("return_prompt_token_ids", ((prompt, 1) for prompt in prompts))
+        self._result = partial(request.result, writer=PromptLogprobsWriter(context.frontend))
         self._finished: set[int] = set()
 
     def whole(self) -> Json | list[Deferred]:
         if not self._request.is_batch:
-            return self._request.result(self.completions[0])
-        return [partial(self._request.result, completion) for completion in self.completions]
+            return self._result(self.completions[0])
+        return [partial(self._result, completion) for completion in self.completions]
 
     def events(self, deltas: Sequence[Delta]) -> Events:
         # Each event repeats all that came before, so one for each choice says everything.
@@ -45,11 +54,11 @@ class GenerateExchange(Exchange):
         scores = sum(
             each.prompt_logprob_count + each.output_logprob_count for each in outputs.values()
         )
-        return Events(partial(self._results, outputs), scores)
+        return Events(partial(self._results, outputs, scores), scores)
 
-    def _results(self, outputs: Mapping[int, Completion]) -> bytes:
-        events = []
-        for index, output in outputs.items():
-            result = self._request.result(output)
-            events.append(event(result | {"index": index} if self._request.is_batch else result))
-        return b"".join(events)
+    def _results(self, outputs: Mapping[int, Completion], scores: int) -> Body:
+        return stream_events(starmap(self._chunk, outputs.items()), scores)
+
+    def _chunk(self, index: int, output: Completion) -> Json:
+        result = self._result(output)
+        return result | {"index": index} if self._request.is_batch else result

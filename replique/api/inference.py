@@ -9,7 +9,8 @@ from pydantic import Field
 
 from replique.api.encoding import END_OF_STREAM, Json, event
 from replique.api.exchange import Context, Events, Exchange, StreamOptions, check_output_wanted
-from replique.api.logprobs import LogprobsWriter, floored
+from replique.api.logprobs import floored
+from replique.api.prompt_logprobs import PromptLogprobsWriter
 from replique.core.request import TokenLogprobs
 from replique.core.sampling_mask import mask_token_ids
 from replique.errors import RequestError
@@ -80,6 +81,7 @@ class InferenceExchange(Exchange):
         )
         self.streams = request.stream
         self._context, self._created = context, int(time.time())
+        self._prompt_writer = PromptLogprobsWriter(context.frontend)
         self._streamed_tokens = 0
 
     def whole(self) -> Json:
@@ -91,8 +93,7 @@ class InferenceExchange(Exchange):
         reply = self._envelope(fingerprint, choices) | self._prompt() | {"usage": self._usage()}
         reply["prompt_logprobs"] = None
         if (top := self._options.prompt_logprobs) is not None:
-            writer = LogprobsWriter(self._context.frontend.tokenizer)
-            reply["prompt_logprobs"] = writer.prompt_logprobs(first.prompt_logprobs, top)
+            reply["prompt_logprobs"] = self._prompt_writer.ranked(first.prompt_logprobs, top)
         return reply
 
     def events(self, deltas: Sequence[Delta]) -> Events:

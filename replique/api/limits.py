@@ -7,14 +7,45 @@ from replique.api.encoding import encode
 from replique.errors import RequestError
 from replique.frontend import Completion, Delta
 from replique.frontend.frontend import Prompt
+from replique.text.words import Budget
 
 MAX_LOGPROB_COUNT = 2**23
 """Of the prompts, and again of the outputs. Alternatives count, as do the tokens of masks."""
+MAX_TOKENIZING_STEPS = 2**22
+"""Or as many for each token of a longer context as a context of 131,072 has. See `Budget`."""
+MAX_PROMPT_LOGPROB_WEIGHT = 3 * 2**20
+"""A scored token weighs `_POSITION_WEIGHT`, and each of its alternatives 1.
+
+So a context of 131,072 may have 20 alternatives, and a longer one raises the limit.
+"""
 MAX_REPEATED_BYTES = 64 * 2**20
 MAX_TOKENS_OF_TEXT = 2**22
 """Of all prompts together. Past 16 Mi characters, it is one for every four."""
 MAX_STOP_CHARACTERS = 2**18
 """Of a batch whose prompts each have their own stop strings."""
+
+_POSITION_WEIGHT = 4
+_LONG_CONTEXT = 2**17
+
+
+def tokenizing_budget(context: int, scale: float) -> Budget:
+    return Budget(MAX_TOKENIZING_STEPS * max(scale, context / _LONG_CONTEXT))
+
+
+def check_prompt_logprobs(completions: Sequence[Completion], context: int, scale: float) -> None:
+    limit = MAX_PROMPT_LOGPROB_WEIGHT * max(scale, context / _LONG_CONTEXT)
+    tokens = weight = 0
+    for each in completions:
+        if (top := each.sampling.prompt_logprobs) is not None:
+            tokens += (scored := each.prompt_logprob_count // (top + 1))
+            weight += scored * (_POSITION_WEIGHT + top)
+    if weight > limit:
+        raise RequestError(
+            "",
+            f"The request asks for the logprobs of {tokens} prompt tokens over all choices, and "
+            f"with these alternatives the limit is {int(tokens * limit / weight)}; ask for fewer "
+            "alternatives, split the request, or raise --max-body-bytes.",
+        )
 
 
 def check_stop_characters(field: str, stops: Iterable[Sequence[str]]) -> None:

@@ -30,9 +30,7 @@ def count_tokens(context: Context, body: Json) -> Json:
     request, frontend = MessagesRequest.parse(body), context.frontend
     chat, budget = request.as_chat(), request.thinking_token_budget
     prompt = frontend.render_chat(chat, request.answer(), budget).prompt
-    frontend.check_overlong([prompt], "messages")
-    special = bool(request.add_special_tokens)
-    token_ids = frontend.tokenizer.encode_escaped(prompt, add_special_tokens=special)
+    [token_ids] = frontend.encoder("messages", bool(request.add_special_tokens)).overlong([prompt])
     return {"input_tokens": len(token_ids)}
 
 

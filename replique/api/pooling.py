@@ -4,18 +4,18 @@ import base64
 import time
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, ClassVar, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
-from replique.api.encoding import Deferred, Json, encode
+from replique.api.encoding import Deferred, Json, encode, encode_numbers
 from replique.api.exchange import Context, Events, Exchange, check_choice_count
 from replique.api.limits import token_counter
 from replique.core.pooling import MAX_POOLED_VALUES, PoolingParams, Task
 from replique.errors import RequestError
 from replique.frontend import Delta
-from replique.frontend.messages import MAX_MESSAGES
 from replique.frontend.pooling import (
     Input,
     PoolingOptions,
@@ -29,10 +29,12 @@ from replique.frontend.pooling import (
 from replique.frontend.sglang_encode import EncodeRequest, encode_result
 from replique.frontend.spans import shared_fingerprint
 
+MAX_BATCH_MESSAGES = 2**13
+"""In a batch of conversations."""
 MAX_REPEATED_SETTINGS_BYTES = 2**20
 """Of `tools` and `chat_template_kwargs`, times the conversations after the first."""
 
-_WIDE_ROW = 16
+_BLOCK_VALUES = 2**14
 
 
 class InputRequest(PoolingOptions):
@@ -58,8 +60,7 @@ class VectorRequest(InputRequest):
     def encoded(self, values: NDArray[np.float32]) -> Any:
         if self.encoding_format == "float":
             return _deferred(values)
-        ordered = values.astype(">f4" if self.endianness == "big" else "<f4")
-        return base64.b64encode(ordered.tobytes()).decode()
+        return partial(_base64, values, ">f4" if self.endianness == "big" else "<f4")
 
 
 class PoolingRequest(VectorRequest):
@@ -197,10 +198,9 @@ def _check_inputs(request: PoolingOptions, inputs: Mapping[str, Input]) -> Calla
     field = _field_of(inputs)
     check_choice_count(field, len(inputs))
     conversations = list(filter(is_conversation, inputs.values()))
-    if sum(map(len, conversations)) > MAX_MESSAGES:
-        raise RequestError(
-            field, f"has more than {MAX_MESSAGES} messages in all; split the request"
-        )
+    if conversations[1:] and sum(map(len, conversations)) > MAX_BATCH_MESSAGES:
+        reason = f"has more than {MAX_BATCH_MESSAGES} messages in all; split the request"
+        raise RequestError(field, reason)
     if repeats := len(conversations[1:]):
         size = repeats * len(encode([request.tools, request.chat_template_kwargs]))
         if size > MAX_REPEATED_SETTINGS_BYTES:
@@ -213,10 +213,18 @@ def _check_inputs(request: PoolingOptions, inputs: Mapping[str, Input]) -> Calla
 
 
 def _deferred(values: NDArray[np.float32]) -> Deferred | list[Deferred]:
-    """A Python float takes eight times the memory, so few vectors are lists at once."""
-    if values.ndim > 1 and values.shape[1] >= _WIDE_ROW:
-        return [row.tolist for row in values]
-    return values.tolist
+    if values.ndim == 1:
+        return partial(encode_numbers, values)
+    rows = max(_BLOCK_VALUES // values.shape[1], 1)
+    return [partial(_rows, values[start : start + rows]) for start in range(0, len(values), rows)]
+
+
+def _rows(values: NDArray[np.float32]) -> bytes:
+    return encode_numbers(values)[1:-1]
+
+
+def _base64(values: NDArray[np.float32], dtype: str) -> bytes:
+    return b'"%b"' % base64.b64encode(values.astype(dtype, copy=False).data)
 
 
 def _field_of(inputs: Mapping[str, Input]) -> str:

@@ -1,6 +1,7 @@
 """The routes as plain calls, for the HTTP app and for commands that have no server."""
 
 import asyncio
+import math
 import secrets
 from collections.abc import Callable
 from typing import Any
@@ -12,7 +13,12 @@ from replique.api.errors import StatusError
 from replique.api.exchange import Context, Exchange
 from replique.api.generate import GenerateExchange
 from replique.api.inference import InferenceExchange
-from replique.api.limits import check_logprob_count, logprob_counter
+from replique.api.limits import (
+    check_logprob_count,
+    check_prompt_logprobs,
+    logprob_counter,
+    tokenizing_budget,
+)
 from replique.api.messages import MessagesExchange, count_tokens
 from replique.api.models import Models
 from replique.api.pooling import (
@@ -55,8 +61,13 @@ class Api:
         model_names: tuple[str, ...] = (),
         report_cached_tokens: bool = False,
         return_sampling_mask: bool = False,
+        work_scale: float = math.inf,
     ) -> None:
-        """With no `model_names`, a request may call the model anything."""
+        """With no `model_names`, a request may call the model anything.
+
+        `work_scale` multiplies the limits that keep one request from holding up a shared server.
+        """
+        self._work_scale = work_scale
         self.frontend = frontend
         self.models = Models(frontend, model_names)
         self._reports = report_cached_tokens, return_sampling_mask
@@ -96,8 +107,14 @@ class Api:
         if not (route == "/generate" and isinstance(body.get("lora_path"), list)):
             adapter = body.pop("lora_path", None) or None
         model, frontend = self.models.choose(body.get("model"), adapter)
-        context = Context(frontend, model, secrets.token_hex(12), *self._reports)
+        length = frontend.stream.info().max_model_len
+        budget = tokenizing_budget(length, self._work_scale)
+        context = Context(
+            frontend.with_budget(budget), model, secrets.token_hex(12), *self._reports
+        )
         prepared = ROUTES[route](context, body)
+        budget.words.clear()  # The context lives until the reply ends.
         if isinstance(prepared, Exchange):
             check_logprob_count(prepared.completions)
+            check_prompt_logprobs(prepared.completions, length, self._work_scale)
         return prepared

@@ -1,6 +1,7 @@
 """/tokenize and /detokenize, with vLLM's fields and SGLang's, which may be batches."""
 
 from collections import Counter
+from functools import cache
 from itertools import chain
 from typing import Annotated, Any
 
@@ -22,6 +23,7 @@ from replique.frontend.fields import (
     wrap_string,
 )
 from replique.frontend.structured import ConstraintFields
+from replique.text.escaping import keep_marks
 
 MAX_BATCH = 32_768
 MAX_DETOKENIZED_BYTES = 16 * 2**20
@@ -53,20 +55,18 @@ def tokenize(context: Context, body: Json) -> Json:
     if (request.prompt is None) == (body.get("messages") is None):
         raise RequestError("prompt", "give either prompt or messages")
     if request.prompt is not None:
-        frontend.check_overlong(request.prompt, "prompt")
-        special = request.add_special_tokens is not False
-        tokens = [tokenizer.encode(each, add_special_tokens=special) for each in request.prompt]
+        encoder = frontend.encoder("prompt", request.add_special_tokens is not False)
+        tokens = encoder.overlong(list(map(keep_marks, request.prompt)))
     else:
         answer, budget = request.answer(), request.thinking_token_budget
         prompt = frontend.render_chat(Chat.parse(body), answer, budget).prompt
-        frontend.check_overlong([prompt], "messages")
-        special = bool(request.add_special_tokens)
-        tokens = [tokenizer.encode_escaped(prompt, add_special_tokens=special)]
+        tokens = frontend.encoder("messages", bool(request.add_special_tokens)).overlong([prompt])
 
     is_batch = isinstance(body.get("prompt"), list)
     labels = None
     if request.return_token_strs:
-        labels = _shaped([list(map(tokenizer.label, each)) for each in tokens], is_batch)
+        label = cache(tokenizer.label)
+        labels = _shaped([list(map(label, each)) for each in tokens], is_batch)
     return {
         "count": _shaped(list(map(len, tokens)), is_batch),
         "max_model_len": max_model_len,
@@ -80,10 +80,9 @@ def detokenize(context: Context, body: Json) -> Json:
     vocab_size, skip = frontend.stream.info().vocab_size, request.skip_special_tokens
     if len(request.tokens) > MAX_BATCH:
         raise RequestError("tokens", f"must have at most {MAX_BATCH} lists; split it")
-    for tokens in request.tokens:
-        check_token_ids("tokens", tokens, vocab_size)
-    decode_token = frontend.tokenizer.decode_token_with_controls
     counts = Counter(chain.from_iterable(request.tokens))
+    check_token_ids("tokens", counts, vocab_size)
+    decode_token = frontend.tokenizer.decode_token_with_controls
     size = sum(len(decode_token(token)) * count for token, count in counts.items())
     if size > MAX_DETOKENIZED_BYTES:
         limit = MAX_DETOKENIZED_BYTES

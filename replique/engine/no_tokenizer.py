@@ -1,6 +1,7 @@
 """The tokenizer of a model that has none, which can still turn token ids into token ids."""
 
 from pathlib import Path
+from typing import Any
 
 import tokenizers
 
@@ -19,5 +20,5 @@ class NoTokenizer(Tokenizer):
         empty = tokenizers.Tokenizer(tokenizers.models.BPE()).to_str()
         self._use(LoadedTokenizer(empty, {}, None, False), tokens=[], ends=())
 
-    def encode_escaped(self, text: str, *, add_special_tokens: bool = False) -> list[int]:
+    def encode_escaped(self, text: str, **_: Any) -> list[int]:
         raise RequestError("", f"Text {NO_TOKENIZER}; give token ids.")

@@ -27,17 +27,15 @@ from replique.frontend.sampling import (
     sampling_params,
     with_processed_logprobs,
 )
-from replique.frontend.text_limits import (
-    check_overlong_text,
-    check_prompt_text,
-    check_text_to_truncate,
-)
+from replique.frontend.text_limits import LimitedEncoder
 from replique.frontend.truncation import drop_oldest_turns, room_for_turns, truncate_tokens
 from replique.runtime.hub import read_json
+from replique.text.escaping import keep_marks
 from replique.text.replies.grammar import Answer, ReplyGrammar
 from replique.text.replies.registry import choose_format
 from replique.text.template import ChatTemplate
 from replique.text.tokenizer import Tokenizer
+from replique.text.words import Budget
 
 TEXT_VERSION = 2
 """Raised whenever this package or `replique.text` gives some request another prompt or grammar."""
@@ -81,6 +79,7 @@ class Frontend:
         self.logprobs_mode = config.logprobs_mode
         self._processed = config.logprobs_mode == "processed_logprobs"
         self._draw_seed = draw_seed
+        self._budget: Budget | None = None
         self._defaults = model_defaults(folder) if config.sampling_defaults else {}
         self._defaults |= overridden_defaults(config.override_generation_config or {})
         template = ChatTemplate.from_folder(
@@ -159,9 +158,8 @@ class Frontend:
         for index, prompt in enumerate(prompts):
             name = f"{field}[{index}]" if len(prompts) > 1 else field
             if isinstance(prompt, str):
-                self._check_text(prompt, options, name)
                 add_special_tokens = options.add_special_tokens is not False
-                token_ids = self.tokenizer.encode(prompt, add_special_tokens=add_special_tokens)
+                token_ids = self._encode(keep_marks(prompt), options, name, add_special_tokens)
                 count_tokens(len(token_ids))
                 encoded[name] = self._truncate(token_ids, options, add_special_tokens)
             else:
@@ -224,9 +222,15 @@ class Frontend:
         request_id = request_id or secrets.token_hex(12)
         return Generation(self.stream, completions, request_id, self.fingerprint, observe)
 
-    def check_overlong(self, texts: Sequence[str], field: str) -> None:
-        """Refuse to tokenise these for counting or truncating, if they are too long."""
-        check_overlong_text(self.tokenizer, texts, self.stream.info().max_model_len, field)
+    def encoder(self, field: str, add_special_tokens: bool) -> LimitedEncoder:
+        context = self.stream.info().max_model_len
+        return LimitedEncoder(self.tokenizer, context, self._budget, field, add_special_tokens)
+
+    def with_budget(self, budget: Budget) -> Self:
+        """The same frontend, for one request whose tokenising is limited."""
+        limited = copy(self)
+        limited._budget = budget
+        return limited
 
     def _encode_chat(
         self, chat: Chat, options: Options, field: str
@@ -236,13 +240,12 @@ class Frontend:
         if options.pooling:  # No reply follows, so none is begun or constrained.
             prompt = rendered.prompt.removesuffix(rendered.grammar.prefill)
             rendered = rendered._replace(prompt=prompt, grammar=ReplyGrammar.plain(None))
-        self._check_text(rendered.prompt, options, field)
         special = bool(options.add_special_tokens)
-        return self.tokenizer.encode_escaped(rendered.prompt, add_special_tokens=special), rendered
+        return self._encode(rendered.prompt, options, field, special), rendered
 
-    def _check_text(self, text: str, options: Options, field: str) -> None:
-        check = check_text_to_truncate if options.truncate_prompt_tokens else check_prompt_text
-        check(self.tokenizer, text, self.stream.info().max_model_len, field)
+    def _encode(self, text: str, options: Options, field: str, special: bool) -> list[int]:
+        encoder = self.encoder(field, special)
+        return encoder.to_truncate(text) if options.truncate_prompt_tokens else encoder.prompt(text)
 
     def _truncate(
         self, token_ids: Sequence[int], options: Options, has_added: bool

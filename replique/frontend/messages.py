@@ -14,14 +14,8 @@ MAX_CALLS_IN_A_MESSAGE = 1024
 
 _TEXT_KEYS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
 _REASONING_PARTS = ("reasoning", "thinking", "redacted_thinking")
-_MEDIA_KEYS = (
-    "image",
-    "images",
-    "image_url",
-    "image_pil",
-    "image_embeds",
-    "audio_url",
-    "video_url",
+_MEDIA_KEYS = frozenset(
+    ("image", "images", "image_url", "image_pil", "image_embeds", "audio_url", "video_url")
 )
 """vLLM takes these in a part with no type, and Ollama's clients put `images` in a message."""
 _ONLY_TEXT = "is not supported: no images, audio or files, only text"
@@ -41,8 +35,8 @@ def _content_text(content: Any) -> str:
 
 
 def _refuse_media(value: dict[str, Any], path: str) -> None:
-    for key in _MEDIA_KEYS:
-        if value.get(key):
+    for key in value:
+        if key in _MEDIA_KEYS and value[key]:
             raise RequestError(join_path(path, key), _ONLY_TEXT)
 
 
@@ -123,15 +117,11 @@ class ChatMessage(Fields):
 
     @model_validator(mode="before")
     @classmethod
-    def _only_text(cls, value: Any) -> Any:
-        if isinstance(value, dict):
-            _refuse_media(value, "")
-        return value
-
-    @model_validator(mode="before")
-    @classmethod
-    def _take_reasoning_parts(cls, value: Any) -> Any:
-        if not isinstance(value, dict) or not isinstance(value.get("content"), list):
+    def _take_text_and_reasoning(cls, value: Any) -> Any:
+        if not isinstance(value, dict):
+            return value
+        _refuse_media(value, "")
+        if not isinstance(value.get("content"), list):
             return value
         given = value.get("reasoning_content") or value.get("reasoning")
         return {**value, "reasoning_content": given or _reasoning_text(value["content"]) or None}

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import cache
-from typing import Annotated, Any, Self, TypeVar
+from typing import Annotated, Any, Protocol, Self, TypeVar
 
 from pydantic import BeforeValidator, Field, PlainValidator, PrivateAttr
 
@@ -30,6 +30,14 @@ DEFAULT_MAX_NEW_TOKENS = 128
 MAX_RID_LENGTH = 1024
 
 _UNSUPPORTED = {**REFUSED, "tools": "are for /v1/chat/completions"}
+
+
+class TripleWriter(Protocol):
+    """Gives a prompt's (logprob, id, text) entries in a form that is only fit to be encoded."""
+
+    def triples(self, entries: Sequence[TokenLogprobs], has_text: bool) -> list[Any]: ...
+
+    def top_triples(self, entries: Sequence[TokenLogprobs], has_text: bool) -> list[Any]: ...
 
 
 class SamplingOptions(Options):
@@ -144,9 +152,9 @@ class GenerateRequest(Fields):
         self._label = cache(frontend.tokenizer.label) if self.return_text_in_logprobs else None
         return completions
 
-    def result(self, completion: Completion) -> dict[str, Any]:
+    def result(self, completion: Completion, writer: TripleWriter | None = None) -> dict[str, Any]:
         """What a completion has so far, in SGLang's shape."""
-        shaped = result(completion, self._label)
+        shaped = result(completion, self._label, writer)
         if self.return_prompt_token_ids:
             shaped["prompt_token_ids"] = once(list, completion.prompt_ids)
         return shaped
@@ -164,7 +172,9 @@ class GenerateRequest(Fields):
         return values * len(self.prompts) if len(values) == 1 else values
 
 
-def result(completion: Completion, label: Any = None) -> dict[str, Any]:
+def result(
+    completion: Completion, label: Any = None, writer: TripleWriter | None = None
+) -> dict[str, Any]:
     """A completion in SGLang's shape. `label` gives a token's text for its logprob entry."""
     meta_info: dict[str, Any] = {
         "id": completion.rid or completion.request_id,
@@ -180,7 +190,7 @@ def result(completion: Completion, label: Any = None) -> dict[str, Any]:
     if completion.warnings:
         meta_info["warnings"] = completion.warnings[:]
     if completion.sampling.logprobs is not None:
-        meta_info |= _logprobs(completion, label or (lambda _: None))
+        meta_info |= _logprobs(completion, label, writer)
     shaped: dict[str, Any] = {
         "text": completion.text,
         "output_ids": completion.token_ids[:],
@@ -202,7 +212,9 @@ def _finish_reason(completion: Completion) -> dict[str, Any] | None:
     return {"type": "stop", "matched": completion.stop} if completion.finish_reason else None
 
 
-def _logprobs(completion: Completion, label: Any) -> dict[str, Any]:
+def _logprobs(completion: Completion, label: Any, writer: TripleWriter | None) -> dict[str, Any]:
+    has_text, label = label is not None, label or (lambda _: None)
+
     def chosen(entries: Sequence[TokenLogprobs]) -> list[Any]:
         return [(entry.logprob, entry.token_id, label(entry.token_id)) for entry in entries]
 
@@ -212,11 +224,14 @@ def _logprobs(completion: Completion, label: Any) -> dict[str, Any]:
     # SGLang lists the token at logprob_start_len (by default the last) without a value.
     scored = completion.prompt_logprobs
     first = completion.prompt_ids[-len(scored) - 1]
+    writer = writer if scored else None
+    rest = writer.triples(scored, has_text) if writer else chosen(scored)
     shaped = {
-        "input_token_logprobs": [(None, first, label(first)), *chosen(scored)],
+        "input_token_logprobs": [(None, first, label(first)), *rest],
         "output_token_logprobs": chosen(completion.logprobs),
     }
     if completion.sampling.logprobs:
-        shaped["input_top_logprobs"] = [None, *tops(scored)]
+        rest = writer.top_triples(scored, has_text) if writer else tops(scored)
+        shaped["input_top_logprobs"] = [None, *rest]
         shaped["output_top_logprobs"] = tops(completion.logprobs)
     return shaped

@@ -1,9 +1,12 @@
-"""Refusing text before it is tokenised. A token takes 2 µs, and up to 300 bytes."""
+"""Tokenising within limits. A token takes 2 µs, and up to 400 bytes."""
 
+import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from replique.errors import ContextLengthError, RequestError
-from replique.text.tokenizer import Tokenizer
+from replique.text.tokenizer import Tokenizer, TooManyTokens
+from replique.text.words import Budget
 
 MAX_BYTES_PER_TOKEN = 16
 """Of the context. Real text has 3 to 12 bytes in a token."""
@@ -13,58 +16,71 @@ MAX_OVERLONG_TOKENS = 2**20
 """For text that is tokenised only to be counted or truncated. A long context raises all three."""
 
 _CHEAP_BYTES = 2**19
-_CHUNK_CHARACTERS = 2**14
-_TOKENS_PER_CUT = 32
-"""More than cutting a text in two can add."""
 
 
-def check_prompt_text(tokenizer: Tokenizer, text: str, context: int, field: str) -> None:
-    """Refuse a prompt that is far too long. One that passes may still not fit."""
-    size, usual = _size(text, field), MAX_BYTES_PER_TOKEN * context
-    if size > max(MAX_PROMPT_BYTES, usual) or (
-        size > min(_CHEAP_BYTES, usual) and _has_more_tokens(tokenizer, text, context)
-    ):
-        raise ContextLengthError.of(field, f"has {len(text)} characters", context, "shorten it")
+class LimitedEncoder(NamedTuple):
+    """Takes escaped texts. Its errors name `field`."""
 
+    tokenizer: Tokenizer
+    context: int
+    budget: Budget | None
+    field: str
+    add_special_tokens: bool
 
-def check_overlong_text(
-    tokenizer: Tokenizer, texts: Sequence[str], context: int, field: str
-) -> None:
-    """Refuse texts that are too long even to be counted or truncated."""
-    sizes = [_size(text, field) for text in texts]
-    if sum(sizes) > (limit := max(MAX_OVERLONG_BYTES, MAX_BYTES_PER_TOKEN * context)):
-        raise RequestError(field, f"has {sum(sizes)} bytes of text; send at most {limit}")
-    limit = max(MAX_OVERLONG_TOKENS, 2 * context)
-    for text, size in zip(texts, sizes, strict=True):
-        if size > limit and _has_more_tokens(tokenizer, text, limit):
-            raise RequestError(field, f"has a text of more than {limit} tokens; split it")
+    def prompt(self, text: str) -> list[int]:
+        """Refuses one that is far too long. One that passes may still not fit."""
+        size, usual = self._size(text), MAX_BYTES_PER_TOKEN * self.context
+        if size > max(MAX_PROMPT_BYTES, usual):
+            raise self._overflow(text, "shorten it")
+        try:
+            return self._encode(text, self.context if size > min(_CHEAP_BYTES, usual) else math.inf)
+        except TooManyTokens:
+            raise self._overflow(text, "shorten it") from None
 
+    def overlong(self, texts: Sequence[str]) -> list[list[int]]:
+        """Texts to be counted, which need not fit the context."""
+        sizes = list(map(self._size, texts))
+        if sum(sizes) > (limit := max(MAX_OVERLONG_BYTES, MAX_BYTES_PER_TOKEN * self.context)):
+            raise RequestError(self.field, f"has {sum(sizes)} bytes of text; send at most {limit}")
+        limit = max(MAX_OVERLONG_TOKENS, 2 * self.context)
+        try:
+            return [
+                self._encode(text, limit if size > limit else math.inf)
+                for text, size in zip(texts, sizes, strict=True)
+            ]
+        except TooManyTokens:
+            reason = f"has a text of more than {limit} tokens; split it"
+            raise RequestError(self.field, reason) from None
 
-def check_text_to_truncate(tokenizer: Tokenizer, text: str, context: int, field: str) -> None:
-    """A prompt that is too long to truncate is an overflow like any other."""
-    _size(text, field)
-    try:
-        check_overlong_text(tokenizer, [text], context, field)
-    except RequestError as error:
-        way_out = f"it is too long to truncate: it {error.reason}"
-        raise ContextLengthError.of(
-            field, f"has {len(text)} characters", context, way_out
-        ) from None
+    def to_truncate(self, text: str) -> list[int]:
+        """A prompt that is too long to truncate is an overflow like any other."""
+        size = self._size(text)
+        try:
+            return self.overlong([text])[0]
+        except RequestError as error:
+            if size <= self.context:  # It fits, so its length is not the cause.
+                raise
+            raise self._overflow(text, f"it is too long to truncate: it {error.reason}") from None
 
+    def _encode(self, text: str, max_tokens: float) -> list[int]:
+        try:
+            return self.tokenizer.encode_escaped(
+                text,
+                add_special_tokens=self.add_special_tokens,
+                budget=self.budget,
+                max_tokens=max_tokens,
+            )
+        except RequestError as error:
+            raise error.at(self.field) from None
 
-def _size(text: str, field: str) -> int:
-    try:
-        return len(text.encode())
-    except UnicodeEncodeError:
-        raise RequestError(field, "is not valid Unicode: it has a lone surrogate") from None
+    def _size(self, text: str) -> int:
+        try:
+            return len(text.encode())
+        except UnicodeEncodeError:
+            reason = "is not valid Unicode: it has a lone surrogate"
+            raise RequestError(self.field, reason) from None
 
-
-def _has_more_tokens(tokenizer: Tokenizer, text: str, limit: int) -> bool:
-    """Counts in chunks, which takes little memory and stops early."""
-    count = 0
-    for start in range(0, len(text), _CHUNK_CHARACTERS):
-        chunk = text[start : start + _CHUNK_CHARACTERS]
-        count += len(tokenizer.encode_escaped(chunk)) - _TOKENS_PER_CUT
-        if count > limit:
-            return True
-    return False
+    def _overflow(self, text: str, way_out: str) -> ContextLengthError:
+        return ContextLengthError.of(
+            self.field, f"has {len(text)} characters", self.context, way_out
+        )

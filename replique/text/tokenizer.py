@@ -1,22 +1,29 @@
 """A model's tokenizer, and the escaping that keeps a user's text from becoming its markers."""
 
 import hashlib
+import math
 import re
 from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import Any
 
 import tokenizers
-from tokenizers import AddedToken, normalizers
+from tokenizers import AddedToken, decoders, normalizers
 
 from replique.core.tokenizer_loader import LoadedTokenizer, load_tokenizer
 from replique.core.vocabulary import decode_tokens, end_token_ids
 from replique.text.escaping import MARK, Escaper, keep_marks
-from replique.text.words import WordEncoder, can_cut
+from replique.text.words import Budget, WordEncoder, can_cut
 
-_LONG_TEXT = 2**12
+_CHUNK_CHARACTERS = 2**14
+_TOKENS_PER_CUT = 32
+"""More than cutting a text in two can add."""
 _MARKER = re.compile(r"\s*[^\w\s▁].*[^\w\s▁]\s*")
 """What begins and ends with punctuation."""
+
+
+class TooManyTokens(Exception):
+    pass
 
 
 class Tokenizer:
@@ -42,7 +49,15 @@ class Tokenizer:
             each.content: index for index, each in controls.items()
         }
         self._tokens = [b"" if index in controls else data for index, data in enumerate(tokens)]
-        self._control_names = {index: self.decode([index]).encode() for index in controls}
+        names = {index: backend.decode([index], skip_special_tokens=False) for index in added}
+        self._control_names = {index: names[index].encode() for index in controls}
+        self._bytes = None
+        """Each token's, with special ones and without, if a prompt's text is just those joined."""
+        if isinstance(backend.decoder, decoders.ByteLevel) and all(
+            names[index] == each.content for index, each in added.items()
+        ):
+            named = [data or self._control_names.get(at, b"") for at, data in enumerate(tokens)]
+            self._bytes = named, tokens
         self._other_added = [each for index, each in added.items() if index not in controls]
 
         sample = backend.encode("a")
@@ -78,16 +93,30 @@ class Tokenizer:
         """Tokenise a raw prompt, in which the text of a control token becomes that token."""
         return self.encode_escaped(keep_marks(text), add_special_tokens=add_special_tokens)
 
-    def encode_escaped(self, text: str, *, add_special_tokens: bool = False) -> list[int]:
-        """Tokenise a prompt whose untrusted parts went through `escape`."""
-        if self._words and len(text) >= _LONG_TEXT:
-            before, after = self._added_ids if add_special_tokens else ([], [])
-            token_ids = self._words.encode(text)
-            token_ids[:0] = before
-            token_ids += after
-            return token_ids
-        # Unlike `encode`, the batch call releases the interpreter lock.
-        return self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+    def encode_escaped(
+        self,
+        text: str,
+        *,
+        add_special_tokens: bool = False,
+        budget: Budget | None = None,
+        max_tokens: float = math.inf,
+    ) -> list[int]:
+        """Tokenise a prompt whose untrusted parts went through `escape`.
+
+        It may raise `TooManyTokens` past `max_tokens`, and does so early if it is far past.
+        Only a tokenizer that reads text word by word charges the `budget`.
+        """
+        if self._words is None:
+            if max_tokens < math.inf:
+                self._count_in_chunks(text, max_tokens)
+            return self._encode_whole(text, add_special_tokens)
+        token_ids = self._words.encode(text, budget or Budget(), max_tokens)
+        if len(token_ids) > max_tokens:
+            raise TooManyTokens
+        if add_special_tokens:
+            token_ids[:0] = self._added_ids[0]
+            token_ids += self._added_ids[1]
+        return token_ids
 
     def controls_in(self, text: str) -> list[tuple[str, int]]:
         """The name and id of each control token that a raw prompt of this text would have."""
@@ -102,7 +131,15 @@ class Tokenizer:
 
     def decode(self, token_ids: Sequence[int], *, skip_special_tokens: bool = False) -> str:
         """The text of a whole prompt."""
-        return self._backend.decode_batch([token_ids], skip_special_tokens=skip_special_tokens)[0]
+        if self._bytes is None:
+            return self._backend.decode_batch([token_ids], skip_special_tokens)[0]
+        # The library takes six times as long, and 90 bytes for each token.
+        table, data = self._bytes[skip_special_tokens], bytearray()
+        size = len(table)
+        for token_id in token_ids:
+            if token_id < size:
+                data += table[token_id]
+        return data.decode(errors="replace")
 
     def decode_token(self, token_id: int) -> bytes:
         """A token's bytes. Control tokens and a padded vocabulary's spare ids have none."""
@@ -118,6 +155,18 @@ class Tokenizer:
             return data.decode() or f"token_id:{token_id}"
         except UnicodeDecodeError:
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
+
+    def _encode_whole(self, text: str, add_special_tokens: bool = False) -> list[int]:
+        # Unlike `encode`, the batch call releases the interpreter lock.
+        return self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+
+    def _count_in_chunks(self, text: str, max_tokens: float) -> None:
+        """That takes little memory, and stops early."""
+        count = 0
+        for start in range(0, len(text), _CHUNK_CHARACTERS):
+            count += len(self._encode_whole(text[start : start + _CHUNK_CHARACTERS]))
+            if (count := count - _TOKENS_PER_CUT) > max_tokens:
+                raise TooManyTokens
 
     @staticmethod
     def _match_before_marks_go(tokens: Collection[AddedToken], add: Callable[[Any], int]) -> None:

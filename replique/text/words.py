@@ -1,10 +1,12 @@
-"""Tokenises a long text in pieces, with a cache of words. The ids are those of the whole text.
+"""Tokenises text word by word, each distinct word once. The ids are those of the whole text.
 
 The library takes about 2 µs for a token, and holds hundreds of bytes for each until it is done.
-A byte-level tokenizer never joins a visible character to a space after it, so text is cut there.
+A byte-level tokenizer never joins a visible character to a space after it, nor a letter or digit to
+punctuation after it, so text is cut there.
 """
 
 import json
+import math
 import re
 from collections.abc import Iterator
 from functools import reduce
@@ -13,14 +15,28 @@ from typing import Any
 
 import tokenizers
 
+from replique.errors import RequestError
+
 _PIECE_CHARACTERS = 2**14
 _MAX_CACHED_CHARACTERS = 2**19
-# Not after "~", which ends an escaping mark. The normaliser deletes that, and spaces could meet.
-_CUT = re.compile(r" (?<=[\w!-}] )")
-# Nor does it join a letter or digit to punctuation after it, which cuts text that has no spaces.
-_PIECE_CUT = re.compile(
-    _CUT.pattern + r'|(?<=[0-9A-Za-z\u3041-\u3096\u4e00-\u9fa5])[\n",.:;\u3002]'
-)
+_WORDS_ALWAYS_LEARNED = 2**13
+
+# Time is counted in steps. One is about what the library takes for a byte.
+_FEW_STEPS = 2**12
+_STEPS_PER_TOKEN = 6
+_STEPS_PER_WORD = 2
+_STEPS_PER_NEW_WORD = 24
+_STEPS_PER_UNCUT_CHARACTER = 8
+"""Higher than its time, to bound its memory."""
+
+# Not "~", which ends an escaping mark. The normaliser deletes that, and spaces could meet.
+_VISIBLE = r"\w!-}"
+_LETTER = r"0-9A-Za-z\u3041-\u3096\u4e00-\u9fa5"
+_STOPS = r'\n",.:;\u3001\u3002\uff01\uff0c\uff1f'
+_OPERATORS = r"_()\]{}=/\-`*>+&?!#"
+_OPENERS = r"<\["
+"""What follows one may be an added token, such as `<|im_end|>`, and is not cut at `_OPERATORS`."""
+_PIECE_CUT = re.compile(rf"(?<=[{_VISIBLE}]) |(?<=[{_LETTER}])[{_STOPS}]")
 
 _SUFFIX = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 _LEAD = r"[^\r\n\p{L}\p{N}]?"
@@ -52,39 +68,94 @@ def can_cut(backend: tokenizers.Tokenizer) -> bool:
     )
 
 
+class Budget:
+    """Limits one request's tokenising. The shared cache is no part of it, so that a warm process
+    refuses what a cold one does.
+    """
+
+    def __init__(self, limit: float = math.inf) -> None:
+        self._limit = limit
+        self.steps = 0
+        self.words: dict[str, list[int]] = {}
+        """Those that it has paid for, with their ids."""
+
+    def charge(self, steps: int) -> None:
+        self.steps += steps
+        if self.steps > self._limit:
+            raise RequestError(
+                "",
+                "takes the request past its limit on text to tokenise; split the request, send "
+                "token ids, or raise --max-body-bytes",
+            )
+
+
 class WordEncoder:
     """For a tokenizer that passed `can_cut`. Any thread may call it."""
 
     def __init__(self, backend: tokenizers.Tokenizer) -> None:
         self._backend = backend
+        self._words_of = _word_pattern(backend).findall
         self._cache: dict[str, list[int]] = {}
-        """The ids of a space and then the word."""
         self._cached_characters = 0
 
-    def encode(self, text: str) -> list[int]:
+    def encode(self, text: str, budget: Budget, enough: float = math.inf) -> list[int]:
+        """It stops early once it has more than `enough` tokens."""
         token_ids: list[int] = []
         for piece in _pieces(text):
-            token_ids += self._encode_piece(piece)
+            token_ids += self._encode_piece(piece, budget)
+            if len(token_ids) > enough:
+                break
         return token_ids
 
-    def _encode_piece(self, piece: str) -> list[int]:
+    def _encode_piece(self, piece: str, budget: Budget) -> list[int]:
+        if len(piece) > 2 * _PIECE_CHARACTERS:
+            budget.charge(max(_STEPS_PER_UNCUT_CHARACTER * len(piece), 4 * len(piece.encode())))
+            return self._encode_each([piece])[0]
+        # A word alone takes twice as long, so a short request goes as it is. So does text that
+        # seldom repeats a word.
+        if budget.steps + len(piece) < _FEW_STEPS:
+            return self._encode_as_it_is(piece, budget)
+        words, known = self._words_of(piece), budget.words
+        budget.charge(_STEPS_PER_WORD * len(words))
+        new = set(words).difference(known)
+        if 4 * len(new) > len(words) and len(known) > _WORDS_ALWAYS_LEARNED:
+            return self._encode_as_it_is(piece, budget)
+        budget.charge(len("".join(new).encode()) + _STEPS_PER_NEW_WORD * len(new))
+        found = self._look_up(new)
+        budget.charge(_STEPS_PER_TOKEN * sum(map(len, found.values())))
+        known.update(found)
+        return reduce(iadd, map(known.__getitem__, words), [])
+
+    def _encode_as_it_is(self, piece: str, budget: Budget) -> list[int]:
+        budget.charge(len(piece.encode()))
+        [token_ids] = self._encode_each([piece])
+        budget.charge(_STEPS_PER_TOKEN * len(token_ids))
+        return token_ids
+
+    def _look_up(self, words: set[str]) -> dict[str, list[int]]:
         if self._cached_characters > _MAX_CACHED_CHARACTERS:
             self._cache, self._cached_characters = {}, 0  # Another thread may be reading the old.
         cache = self._cache
-        first, *words = _CUT.split(piece)
-        new = set(words).difference(cache)
-        characters = sum(map(len, new))
-        # A word alone takes twice as long, so text that seldom repeats one goes as it is.
-        if 2 * len(new) > len(words) or characters > _PIECE_CHARACTERS:
-            return self._encode_each([piece])[0]
-        first_ids, *new_ids = self._encode_each([first, *(" " + word for word in new)])
-        cache.update(zip(new, new_ids, strict=True))
-        self._cached_characters += characters
-        return reduce(iadd, map(cache.__getitem__, words), first_ids)
+        if missing := list(words.difference(cache)):
+            cache.update(zip(missing, self._encode_each(missing), strict=True))
+            self._cached_characters += sum(map(len, missing))
+        return {word: cache[word] for word in words}
 
     def _encode_each(self, texts: list[str]) -> list[list[int]]:
         encodings = self._backend.encode_batch_fast(texts, add_special_tokens=False)
         return [each.ids for each in encodings]
+
+
+def _word_pattern(backend: tokenizers.Tokenizer) -> re.Pattern[str]:
+    """Matches from one cut to the next."""
+    whole = rf"[{_OPENERS}][^ {_STOPS}]*+"
+    marks = _STOPS + _OPERATORS + _OPENERS
+    for token in backend.get_added_tokens_decoder().values():
+        is_cut = re.search(rf"[{_LETTER}][{marks}]", token.content)
+        if is_cut and not re.fullmatch(whole, token.content):
+            marks = _STOPS
+    joined = rf"(?<![{_VISIBLE}]) ++|(?<![{_LETTER}])(?:{whole}|[{marks}])"
+    return re.compile(rf"(?s)(?:{whole}|.)[^ {marks}]*+(?:(?:{joined})[^ {marks}]*+)*+")
 
 
 def _pieces(text: str) -> Iterator[str]:

@@ -2,6 +2,8 @@
 
 import asyncio
 import json
+import random
+from dataclasses import replace
 
 import pytest
 
@@ -10,7 +12,8 @@ from replique.api.routes import Api
 from replique.core import validation
 from replique.frontend import text_limits
 from replique.text import escaping
-from tests.support.scripted import read_events, scripted_frontend, smol_tokenizer
+from replique.text.words import WordEncoder
+from tests.support.scripted import read_events, scripted_frontend, serve_gateway, smol_tokenizer
 from tests.support.templates import say, tool
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
@@ -158,18 +161,17 @@ def test_control_tokens_to_escape_are_limited_over_all_messages(http, monkeypatc
 
 @pytest.fixture
 def tokenized(monkeypatch):
-    """The length of each text that is tokenised."""
-    tokenizer, lengths = scripted_frontend().tokenizer, []
-    encode = tokenizer.encode_escaped
+    """The length of each piece of text that is tokenised."""
+    lengths, encode = [], WordEncoder._encode_piece
     monkeypatch.setattr(
-        tokenizer,
-        "encode_escaped",
-        lambda text, **kw: lengths.append(len(text)) or encode(text, **kw),
+        WordEncoder,
+        "_encode_piece",
+        lambda self, piece, budget: lengths.append(len(piece)) or encode(self, piece, budget),
     )
     return lengths
 
 
-@pytest.mark.parametrize(("text", "most"), [(("\n", 7_000_000), 0), (("a.", 2**19), 2**14)])
+@pytest.mark.parametrize(("text", "most"), [(("\n", 7_000_000), 0), (("a.", 2**19), 2**14 + 1)])
 def test_text_far_past_the_context_is_refused_with_little_of_it_tokenised(
     http, tokenized, text, most
 ):
@@ -183,6 +185,60 @@ def test_tokenising_stops_at_the_limit_on_all_prompts(http, tokenized, monkeypat
     monkeypatch.setattr(limits, "MAX_TOKENS_OF_TEXT", 5000)
     assert refusal(http, route, **{field: ["a." * 500] * 16})["param"] == field
     assert len(tokenized) == 6
+
+
+def varied_words(count):
+    rng = random.Random(count)
+    return " ".join("".join(rng.choices("etaoinshr", k=6)) for _ in range(count))
+
+
+@pytest.mark.parametrize(
+    ("route", "body", "field"),
+    [
+        (COMPLETIONS, {"prompt": [varied_words(900), varied_words(901)]}, "prompt[1]"),
+        (CHAT, {"messages": [say("user", varied_words(1800))]}, "messages"),
+        ("/tokenize", {"prompt": "\n" * 2**16}, "prompt"),
+    ],
+)
+def test_tokenising_has_one_limit_whatever_is_cached(http, monkeypatch, route, body, field):
+    assert http.post(route, json=body).is_success
+    monkeypatch.setattr(limits, "MAX_TOKENIZING_STEPS", 2**16)
+    error = refusal(http, route, **body)
+    assert (error["param"], error["code"]) == (field, "invalid_request")
+    assert http.post(COMPLETIONS, json={"prompt": [varied_words(900)] * 8}).is_success
+    assert asyncio.run(Api(scripted_frontend()).call(route, body))  # As a batch does.
+
+
+def test_a_larger_body_limit_raises_the_limits_on_work(http, monkeypatch):
+    monkeypatch.setattr(limits, "MAX_TOKENIZING_STEPS", 2**16)
+    monkeypatch.setattr(limits, "MAX_PROMPT_LOGPROB_WEIGHT", 500)
+    scored = {"prompt": [5] * 51, "echo": True, "logprobs": 1, "n": 2}
+    assert http.post(COMPLETIONS, json=scored).is_success
+    message = refusal(http, COMPLETIONS, **scored | {"n": 3})["message"]
+    assert "150 prompt tokens" in message
+    assert "the limit is 100;" in message
+    with serve_gateway(scripted_frontend(), max_body_bytes=32 * 2**20) as larger:
+        for body in (scored | {"n": 4}, {"prompt": varied_words(1800)}):
+            assert larger.post(COMPLETIONS, json=body).is_success
+
+
+@pytest.mark.parametrize(
+    "units",
+    [
+        pytest.param(lambda: map(smol_tokenizer().label, range(300, 49152)), id="random tokens"),
+        pytest.param(lambda: [*map(chr, range(0x4E00, 0x9000)), *"。" * 999], id="Chinese"),
+        pytest.param(lambda: "ACGT", id="DNA"),
+    ],
+)
+def test_any_text_that_fills_a_long_context_may_be_scored(units):
+    tokenizer = smol_tokenizer()
+    text = "".join(random.Random(0).choices(list(units()), k=2**12))
+    text = "".join(random.Random(1).choices(list(units()), k=2**29 // len(tokenizer.encode(text))))
+    body = {"prompt": text[: len(text) * 49 // 50], "max_tokens": 1, "prompt_logprobs": 20}
+    frontend = scripted_frontend()
+    frontend.stream.model = replace(frontend.stream.model, max_model_len=2**17)
+    [completion] = Api(frontend, work_scale=1).prepare(COMPLETIONS, body).completions
+    assert len(completion.prompt_ids) > 125_000
 
 
 def test_text_of_many_bytes_a_token_may_still_fill_the_context(http):
@@ -211,6 +267,10 @@ REAL_SIZES = {
     "an evaluation's batch": lambda: (
         COMPLETIONS,
         {"prompt": [[30000 + n] * 8000 for n in range(256)], "max_tokens": 1},
+    ),
+    "an evaluation's batch to score": lambda: (
+        COMPLETIONS,
+        {"prompt": [LONG[:2048]] * 256, "max_tokens": 1, "echo": True, "logprobs": 1},
     ),
     "rollouts with their ids": lambda: (
         COMPLETIONS,

@@ -134,7 +134,8 @@ def test_a_client_that_leaves_aborts_every_choice(frontend, streamed):
 
 
 def test_a_large_request_being_prepared_holds_up_no_other(frontend, monkeypatch):
-    encode, started, release = frontend.tokenizer.encode, threading.Event(), threading.Event()
+    encode = frontend.tokenizer.encode_escaped
+    started, release = threading.Event(), threading.Event()
 
     def slow_when_large(text, **options):
         if len(text) > 100:
@@ -142,7 +143,7 @@ def test_a_large_request_being_prepared_holds_up_no_other(frontend, monkeypatch)
             assert release.wait(60)
         return encode(text, **options)
 
-    monkeypatch.setattr(frontend.tokenizer, "encode", slow_when_large)
+    monkeypatch.setattr(frontend.tokenizer, "encode_escaped", slow_when_large)
     large = {"prompt": "word " * 30_000, "truncate_prompt_tokens": 5}
     with serve_gateway(frontend) as http, ThreadPoolExecutor(3) as threads:
         waiting = [threads.submit(http.post, ROUTE, json=large) for _ in range(3)]

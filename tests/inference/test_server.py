@@ -95,10 +95,13 @@ async def test_one_message_carries_a_step_of_all_requests(worker):
     assert carriers <= 25
 
 
-async def test_no_message_carries_two_scored_prompts(worker):
+async def test_no_message_carries_two_long_scored_prompts(worker):
     worker.hold_at = 0
     call = worker.stub.Multiplex()
-    await call.write(Commands(submit=[message(name, prompt_logprobs=1) for name in "abc"]))
+    requests = [message(name, prompt_logprobs=128) for name in "abc"]
+    for request in requests:
+        request.prompt_ids.extend([5] * 256)
+    await call.write(Commands(submit=requests))
     await until(lambda: len(worker.live) == 3)
     worker.hold_at = None
     counts = []
@@ -111,11 +114,11 @@ async def test_no_message_carries_two_scored_prompts(worker):
 async def test_heartbeats_go_on_while_a_long_scored_prompt_is_converted(worker, monkeypatch):
     began, may_finish, convert = threading.Event(), threading.Event(), server.events_to_message
 
-    def slow(events):
+    def slow(events, *options):
         if any(event.prompt_logprobs for event in events):
             began.set()
             may_finish.wait(30)
-        return convert(events)
+        return convert(events, *options)
 
     monkeypatch.setattr(server, "events_to_message", slow)
     monkeypatch.setattr(server, "HEARTBEAT_SECONDS", 0.01)

@@ -1,10 +1,14 @@
 """Fields that cost most together, and constraints that a pod accepts."""
 
+import random
+import string
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 from replique.frontend.options import MAX_CHOICES
 from tests.limits.target import LONG_CONTEXT
+from tests.support.scripted import smol_tokenizer
 
 _TOKENS = LONG_CONTEXT - 64
 
@@ -15,6 +19,8 @@ class Combination(NamedTuple):
     """A guess at the largest that is accepted, which only saves time."""
     request: Callable[[int], tuple[str, dict]]
     """From a size to a route and a body."""
+    is_sum: bool = False
+    """Whether its limit is on a sum of costs, and so is at no round size."""
 
 
 def _completion(**fields):
@@ -93,6 +99,43 @@ def _pooling(inputs, **fields):
     return "/pooling", {"input": inputs, **fields}
 
 
+def _tokenize(prompt):
+    return "/tokenize", {"prompt": prompt, "return_token_strs": True}
+
+
+def _varied(alphabet, size):
+    """Another text for each size, so that no cache has seen it."""
+    return "".join(random.Random(size).choices(alphabet, k=size))
+
+
+def _random_ids(size):
+    return random.Random(size).choices(range(100, len(smol_tokenizer())), k=size)
+
+
+def _decoded(size):
+    """Such text is a few tokens longer when it is tokenised again."""
+    return smol_tokenizer().decode(_random_ids(size * 15 // 16 or 1))
+
+
+def _varied_count(alphabet, size):
+    return _count(_varied(alphabet, size))
+
+
+def _varied_prompts(alphabet, size):
+    text = _varied(alphabet, size * MAX_CHOICES)
+    return _completion(prompt=[text[at : at + size] for at in range(0, len(text), size)], n=1)
+
+
+def _scored(prompts, size, **fields):
+    return _completion(prompt=[_random_ids(size)] * prompts, **{"n": 1} | fields)
+
+
+def _scored_generation(prompts, top, size):
+    fields = {"return_logprob": True, "logprob_start_len": 0, "return_text_in_logprobs": True}
+    ids, options = [_random_ids(size)] * prompts, {"max_new_tokens": 1}
+    return _generation(input_ids=ids, sampling_params=options, top_logprobs_num=top, **fields)
+
+
 _PROSE = "It was a dark night. "
 _TURN = {"role": "user", "content": "Hello there. " * 8}
 _ROWS = {
@@ -103,20 +146,14 @@ _ROWS = {
         lambda size: _completion(logit_bias=dict.fromkeys(range(size), 1)),
     ),
     "prompt × n": (_TOKENS, None, lambda size: _completion(prompt=[300] * size)),
-    "prompt × prompts": (2**11, None, lambda size: _completion(prompt=[[300] * size] * 1024, n=1)),
+    "prompt × prompts": (3070, None, lambda size: _completion(prompt=[[300] * size] * 1024, n=1)),
     "prompt of newlines": (7_000_000, 507_904, lambda size: _completion(prompt="\n" * size, n=1)),
     "messages of punctuation × n": (2**20, 63_488, lambda size: _chat("a." * size)),
-    "tokenising: prose for /tokenize": (
-        199_000,
-        None,
-        lambda size: ("/tokenize", {"prompt": _PROSE * size}),
-    ),
+    "prompt of random tokens × n": (_TOKENS, None, lambda size: _completion(prompt=_decoded(size))),
+    "tokenising: prose for /tokenize": (199_000, 2**17, lambda size: _tokenize(_PROSE * size)),
+    "tokenising: prompts for /tokenize": (2**15, None, lambda size: _tokenize([_PROSE * 6] * size)),
+    "detokenising": (3_000_000, None, lambda size: ("/detokenize", {"tokens": [300] * size})),
     "tokenising: punctuation to count": (2**21 - 99, 507_904, lambda size: _count("a." * size)),
-    "tokenising: prose × prompts": (
-        680,
-        None,
-        lambda size: _completion(prompt=[_PROSE * size] * MAX_CHOICES, n=1),
-    ),
     "tokenising: input × truncation": (
         2**15,
         None,
@@ -143,11 +180,6 @@ _ROWS = {
         32,
         lambda size: _completion(max_tokens=size, logprobs=128, ignore_eos=True),
     ),
-    "logprobs: prompt × prompt_logprobs": (
-        8000,  # An eighth of the limit, since the cost is in proportion to the reply.
-        None,
-        lambda size: _completion(prompt=[300] * size, prompt_logprobs=128, n=1),
-    ),
     "short stops × prompts": (MAX_CHOICES, 256, lambda size: _own_stops(size, "")),
     "long stops × prompts": (64, 2, lambda size: _own_stops(size, "<|im_end|>a." * 80)),
     "tools × tool_choice": (512, None, _allowed_namespaces),
@@ -168,7 +200,12 @@ _ROWS = {
         2**10,
         lambda size: _pooling([5] * size, task="token_embed"),
     ),
-    "pooling: messages × conversations": (64, 32, lambda size: _pooling([[_TURN] * size] * 1024)),
+    "pooling: values × tokens in base64": (
+        2**11,
+        2**10,
+        lambda size: _pooling([5] * size, task="token_embed", encoding_format="base64"),
+    ),
+    "pooling: messages × conversations": (64, 8, lambda size: _pooling([[_TURN] * size] * 1024)),
     "pooling: variables × conversations": (
         2**16,
         None,
@@ -177,4 +214,48 @@ _ROWS = {
     "regex × n": (2**16, 2**11, lambda size: _completion(regex="(a|bc)" * size)),
     "grammar × n": (2**16, 2**10, lambda size: _completion(guided_grammar=_rules(size))),
 }
-COMBINATIONS = {name: Combination(*row) for name, row in _ROWS.items()}
+_ALPHABETS = {
+    "newlines": "\n",
+    "one long word": "etaoinshrdlu",
+    "digits": string.digits,
+    "short words": "etaoinshrdlu    ",
+    "few words": "ab  ",
+    "ASCII": string.printable,
+    "Chinese": "".join(map(chr, range(0x4E00, 0x5A00))) + "。" * 300,
+}
+_SUMS = {
+    "tokenising: prose × prompts": (
+        680,
+        2**8,
+        lambda size: _completion(prompt=[_PROSE * size] * MAX_CHOICES, n=1),
+    ),
+    **{
+        f"tokenising: {name} to count": (2**22 - 999, 2**19, partial(_varied_count, alphabet))
+        for name, alphabet in _ALPHABETS.items()
+    },
+    **{
+        f"tokenising: {name} × prompts": (2**13, 2**9, partial(_varied_prompts, alphabet))
+        for name, alphabet in _ALPHABETS.items()
+    },
+    "logprobs: prompt × prompt_logprobs": (
+        _TOKENS,
+        2**14,
+        partial(_scored, 1, prompt_logprobs=128),
+    ),
+    "logprobs: prompt × echo": (_TOKENS, 2**14, partial(_scored, 1, echo=True, logprobs=128)),
+    "logprobs: prompt × echo, in a stream": (
+        _TOKENS,
+        2**14,
+        partial(_scored, 1, echo=True, logprobs=128, stream=True),
+    ),
+    "logprobs: prompt × prompt_logprobs × n": (
+        2**13,
+        2**9,
+        partial(_scored, 1, prompt_logprobs=0, n=MAX_CHOICES),
+    ),
+    "logprobs: echo × prompts": (3070, 2**9, partial(_scored, MAX_CHOICES, echo=True, logprobs=1)),
+    "logprobs: echo × long prompts": (_TOKENS, 2**15, partial(_scored, 16, echo=True, logprobs=0)),
+    "logprobs: input_ids × top_logprobs_num": (_TOKENS, 2**14, partial(_scored_generation, 1, 128)),
+    "logprobs: input_ids × prompts": (3070, 2**9, partial(_scored_generation, MAX_CHOICES, 1)),
+}
+COMBINATIONS = {name: Combination(*row, name in _SUMS) for name, row in (_ROWS | _SUMS).items()}

@@ -13,6 +13,7 @@ import queue
 import re
 import resource
 import shutil
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
@@ -213,7 +214,9 @@ def _start_measuring(process):
 def _usage(process, seconds_before=0, megabytes_before=0):
     status = Path(f"/proc/{process.pid}/status").read_text()
     peak = int(re.search(r"VmHWM:\s*(\d+)", status)[1]) * 1024 / 1e6
-    return sum(process.cpu_times()[:2]) - seconds_before, peak - megabytes_before
+    # The clock that clock_getcpuclockid(3) names. /proc counts only hundredths of a second.
+    seconds = time.clock_gettime(~process.pid << 3 | 2)
+    return seconds - seconds_before, peak - megabytes_before
 
 
 def _set_limit(process, kind, limit):

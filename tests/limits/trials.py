@@ -20,7 +20,7 @@ from tests.limits.http_requests import (
     with_most_choices,
     with_most_prompts,
 )
-from tests.limits.search import largest_accepted
+from tests.limits.search import closer_to_limit, largest_accepted
 from tests.limits.target import Target
 
 _FIELDS_IN_A_TRIAL = 12
@@ -80,13 +80,17 @@ def _whole_body(name, size, payload, send):
     send(_http(name, size(), "/detokenize", payload, streamed=False))
 
 
-def _combined(name, largest, guess, build, send):
+def _combined(name, largest, guess, build, is_sum, send):
     def payload(size, **defaults):
         return json.dumps(defaults | build(size)[1]).encode()
 
     route = build(1)[0]
-    size = _find_limit(send, _http(name, largest, route, payload, streamed=False), guess)
-    if size and route in generating_routes():  # A pod may accept less than a gateway.
+    whole = _http(name, largest, route, payload, streamed=False)
+    size = _find_limit(send, whole, guess)
+    if size and is_sum:
+        size = closer_to_limit(lambda size: send(whole._replace(size=size)), size, largest)
+    # A pod may accept less than a gateway. Prompt logprobs are not for streams.
+    if size and route in generating_routes() and "prompt_logprobs" not in build(1)[1]:
         streamed = _http(name, size, route, partial(payload, stream=True), streamed=True)
         _find_limit(send, streamed, guess)
 

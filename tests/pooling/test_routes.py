@@ -137,7 +137,7 @@ def test_truncation_keeps_the_start_and_may_fill_the_context(embedder):
         ({"input": [CHAT, "a"]}, "input[1]: must be an array of messages"),
         ({"input": [CHAT, [{"role": "cat"}]]}, "input[1][0].role"),
         ({"input": ["a"] * 1025}, "input: asks for 1025"),
-        ({"input": [CHAT * 200] * 100}, "input: has more than 32768 messages"),
+        ({"input": [CHAT * 200] * 100}, "input: has more than 8192 messages"),
         ({"input": [CHAT] * 99, "chat_template_kwargs": {"a": "b" * 2**14}}, "input: would repeat"),
         ({"input": [[5] * 512] * 129, "task": "token_embed"}, "input: would give 8454144 values"),
         ({"dimensions": 0}, "dimensions: must be between 1 and 128"),

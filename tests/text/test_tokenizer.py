@@ -54,6 +54,15 @@ def test_escaped_text_is_tokenised_as_if_there_were_no_control_tokens(pair):
         assert ours.encode_escaped(ours.escape(text)) == expected, text
 
 
+@pytest.mark.parametrize("skips", [False, True])
+def test_any_token_ids_are_decoded_as_the_library_does(pair, skips):
+    (ours, library), generator = pair, random.Random(0)
+    for _ in range(300):
+        token_ids = generator.choices(range(len(ours) + 9), k=generator.randrange(30))
+        expected = library.decode(token_ids, skip_special_tokens=skips)
+        assert ours.decode(token_ids, skip_special_tokens=skips) == expected, token_ids
+
+
 def test_characters_split_over_tokens_are_released_whole(pair):
     ours, _ = pair
     text = "🦉鷹é 日本語\ufffd 𝔘"

@@ -11,6 +11,8 @@ from replique.text.tokenizer import Tokenizer
 PARTS = [
     *[" "] * 12,
     *"aB7.,:\"。の'/_~\n\r\t\x1c\x85\xa0\u2003\u3000\u0301é字😀",
+    *"aB7()[]{}<>=-`*+&?!#\u3001\uff0c\uff1f\uff01\u0338",
+    *("<a_b>", "[a]", "x_y", "word", "Z"),
     *("the", "'s", "123", "  ", "<s>", "<left>", "   x", MARK),
 ]
 
@@ -47,26 +49,33 @@ def source():
     rng = random.Random(0)
     backend.train_from_iterator([random_text(rng, 20) for _ in range(1000)], trainer)
     backend.add_special_tokens(["<s>", "</s>"])
-    backend.add_tokens([AddedToken("<left>", lstrip=True), "   x"])
+    backend.add_tokens([AddedToken("<left>", lstrip=True), "   x", "<a_b>", "[a]"])
     ends = [(name, backend.token_to_id(name)) for name in ("<s>", "</s>")]
     backend.post_processor = processors.TemplateProcessing("<s> $A </s>", special_tokens=ends)
     backend.normalizer, backend.pre_tokenizer = normalizers.NFC(), byte_level()
     return backend.to_str()
 
 
-@pytest.mark.parametrize("piece", [1, 200])
+@pytest.mark.parametrize(("piece", "added"), [(1, []), (20, []), (200, []), (200, ["x_y"])])
 @pytest.mark.parametrize("name", SPLITTERS)
-def test_pieces_and_cached_words_give_the_ids_of_the_whole_text(source, name, piece, monkeypatch):
+def test_pieces_and_cached_words_give_the_ids_of_the_whole_text(
+    source, name, piece, added, monkeypatch
+):
     monkeypatch.setattr(words, "_PIECE_CHARACTERS", piece)
     monkeypatch.setattr(words, "_MAX_CACHED_CHARACTERS", 500)
+    monkeypatch.setattr(words, "_FEW_STEPS", 0)
+    monkeypatch.setattr(words, "_WORDS_ALWAYS_LEARNED", 300)
     backend, rng = tokenizers.Tokenizer.from_str(source), random.Random(name)
     backend.pre_tokenizer = SPLITTERS[name]
+    backend.add_tokens(added)
     assert words.can_cut(backend)
     backend.normalizer = normalizers.Sequence([normalizers.Replace(MARK, ""), backend.normalizer])
-    encoder = words.WordEncoder(backend)
+    encoder, budget = words.WordEncoder(backend), words.Budget()
     for _ in range(100):
         text = random_text(rng, rng.randrange(60)) * rng.choice([1, 6])
-        assert encoder.encode(text) == backend.encode(text, add_special_tokens=False).ids, text
+        assert encoder.encode(text, budget) == backend.encode(text, add_special_tokens=False).ids, (
+            text
+        )
 
 
 @pytest.mark.parametrize("special", [False, True])
