@@ -6,7 +6,8 @@ It sends the requests of tests/limits, with their checks and caps: each field of
 the worker's gRPC messages at its limit, alone and multiplied by `n` and by the count of prompts.
 The model is tiny, with SmolLM2's tokenizer. A request's cost is the CPU time and the peak memory
 of the process that pays most for it. The worst are sent again at a tenth of their size, to show
-how the cost grows. It needs Linux.
+how the cost grows. It exits 1 if one takes over 1 s or 200 MB, or grows over ten times. It needs
+Linux.
 """
 
 import argparse
@@ -23,7 +24,16 @@ from tqdm import tqdm
 sys.path.insert(0, str(Path(__file__).parents[1]))  # So that it runs from a bare checkout.
 
 from tests.limits.target import LONG_CONTEXT, SHORT_CONTEXT, Outcome, Target, start_target
-from tests.limits.trials import Request, Trial, body_trials, combination_trials, field_trials
+from tests.limits.trials import (
+    Request,
+    Trial,
+    body_trials,
+    combination_trials,
+    control_trials,
+    field_trials,
+)
+
+MAX_SECONDS, MAX_MEGABYTES, MAX_GROWTH = 1, 200, 10
 
 Row = tuple[Request, Outcome]
 
@@ -46,30 +56,47 @@ def run(target: Target, trials: Sequence[Trial], log: Path | None) -> list[Row]:
     return rows
 
 
-def print_worst(target: Target, rows: Sequence[Row], column: str, count: int) -> None:
-    """Each field once, at its costliest size."""
-    print(f"  The most {column} [and at a tenth of the size]:")
+def is_over(outcome: Outcome) -> bool:
+    return outcome.seconds > MAX_SECONDS or outcome.megabytes > MAX_MEGABYTES
+
+
+def growth(target: Target, request: Request) -> float:
+    """CPU time at this size over that at a tenth, each the least of three runs."""
+    tenth = request._replace(size=max(request.size // 10, 1))
+    runs = [[target.send(each).seconds for each in (request, tenth)] for _ in range(3)]
+    large, small = map(min, zip(*runs, strict=True))
+    return large / small
+
+
+def print_worst(target: Target, rows: Sequence[Row], column: str, count: int) -> float:
+    """Each field once, at its costliest size. Returns the most growth."""
+    print(f"  The most {column} [and how many times the CPU time at a tenth of the size]:")
     ascending = sorted(rows, key=lambda row: getattr(row[1], column))
     worst = {request.name: (request, outcome) for request, outcome in ascending}.values()
+    ratios = [0.0]
     for request, outcome in sorted(worst, key=lambda row: -getattr(row[1], column))[:count]:
-        tenth = target.send(request._replace(size=max(request.size // 10, 1)))
+        ratios.append(growth(target, request))
         print(
-            f"  {outcome.seconds:5.2f} s {outcome.megabytes:4.0f} MB "
-            f"[{tenth.seconds:.2f} s {tenth.megabytes:3.0f} MB]  {outcome.process:9} "
-            f"{outcome.bytes_sent / 1e6:5.2f} MB sent  {request.name} ({request.size:,})"
+            f"  {outcome.seconds:5.2f} s {outcome.megabytes:4.0f} MB [{ratios[-1]:4.1f}]  "
+            f"{outcome.process:9} {outcome.bytes_sent / 1e6:5.2f} MB sent  "
+            f"{request.name} ({request.size:,})",
+            flush=True,
         )
+    return max(ratios)
 
 
-def report(target: Target, rows: Sequence[Row], count: int) -> None:
+def report(target: Target, rows: Sequence[Row], count: int) -> bool:
+    """Whether every request was within the bounds."""
+    ratios = []
     for title, is_accepted in (("Refused", False), ("Accepted", True)):
         chosen = [row for row in rows if row[1].is_accepted == is_accepted]
-        over = sum(outcome.seconds > 1 or outcome.megabytes > 200 for _, outcome in chosen)
+        over = sum(is_over(outcome) for _, outcome in chosen)
         print(f"{title}: {len(chosen)}, of which {over} took over 1 s or 200 MB")
-        for column in ("seconds", "megabytes"):
-            print_worst(target, chosen, column, count)
+        ratios += [print_worst(target, chosen, each, count) for each in ("seconds", "megabytes")]
+    return max(ratios) <= MAX_GROWTH and not any(is_over(outcome) for _, outcome in rows)
 
 
-def main() -> None:
+def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--seed", type=int, default=0, help="chooses each field's shape")
     parser.add_argument("--match", default="", help="a regex for the names of the trials to run")
@@ -79,15 +106,19 @@ def main() -> None:
 
     matches = re.compile(arguments.match).search
     combined = [each for each in (*combination_trials(), *body_trials()) if matches(each.name)]
+    fields = field_trials(random.Random(arguments.seed), matches)
+    fields += [each for each in control_trials() if matches(each.name)]
+    passed = True
     for title, context, trials in (
         ("Combinations and whole bodies", LONG_CONTEXT, combined),
-        ("Single fields", SHORT_CONTEXT, field_trials(random.Random(arguments.seed), matches)),
+        ("Single fields", SHORT_CONTEXT, fields),
     ):
         if trials:
             print(f"\n{title}, with a context of {context:,}")
             with tempfile.TemporaryDirectory() as path, start_target(Path(path), context) as target:
-                report(target, run(target, trials, arguments.json), arguments.rows)
+                passed &= report(target, run(target, trials, arguments.json), arguments.rows)
+    return int(not passed)
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

@@ -45,9 +45,9 @@ if TYPE_CHECKING:
 
 SERVICE = messages.DESCRIPTOR.services_by_name["Worker"].full_name
 HEARTBEAT_SECONDS = 0.5
+MAX_CONTROL_BYTES = 3 * 2**20  # Room for the most adapters, with the longest names and paths.
 
 _POLL_SECONDS = 0.1
-_MAX_CONTROL_BYTES = 3 * 2**20  # Room for the most adapters, with the longest names and paths.
 _SUBMISSIONS_PER_TURN = 64
 _SUBMISSIONS_TOGETHER = 1024
 _LONG_SCORED_PROMPT = 1024
@@ -132,8 +132,8 @@ class WorkerServer:
         try:
             if self._controller is None:
                 raise RequestError("", "The worker was started without --enable-control-routes.")
-            if len(request or b"") > _MAX_CONTROL_BYTES:
-                raise RequestError("", f"the message is over {_MAX_CONTROL_BYTES} bytes")
+            if len(request or b"") > MAX_CONTROL_BYTES:
+                raise RequestError("", f"the message is over {MAX_CONTROL_BYTES} bytes")
             message = messages.ControlRequest.FromString(request or b"")
             remaining = context.time_remaining()
             deadline = math.inf if remaining is None else time.monotonic() + remaining

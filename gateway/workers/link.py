@@ -53,6 +53,7 @@ class WorkerLink:
         self.status = messages.WorkerStatus()
         self.listed = True
         """Whether DNS still lists it. If not, the link closes once its requests have finished."""
+        self._adapter_digests: dict[str, str] = {}
         self._endpoint = endpoint
         self._security = security
         self._config = config
@@ -91,10 +92,8 @@ class WorkerLink:
         """Of a new request with the adapter of that name, or with none. None if it lacks it."""
         if not adapter:
             return self.status.fingerprint
-        for each in self.status.control.adapters:
-            if each.name == adapter:
-                return adapter_fingerprint(self.status.fingerprint, each.digest)
-        return None
+        digest = self._adapter_digests.get(adapter)
+        return None if digest is None else adapter_fingerprint(self.status.fingerprint, digest)
 
     def submit(self, request: GenerationRequest) -> Attempt:
         # The number keeps an aborted attempt's late events from reaching the next.
@@ -246,6 +245,7 @@ class WorkerLink:
             return  # A heartbeat that the reply to a call overtook.
         self.status = messages.WorkerStatus()
         self.status.CopyFrom(status)  # A reference would keep the whole message in memory.
+        self._adapter_digests = {each.name: each.digest for each in status.control.adapters}
         self._other_gateways_load = max(status.running + status.waiting - len(self._attempts), 0)
         mismatch = _mismatch(status, self._config)
         state = "mismatched" if mismatch else _STATE_NAMES.get(status.state, "stalled")

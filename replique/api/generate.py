@@ -13,13 +13,7 @@ from replique.frontend import Completion, Delta
 from replique.frontend.options import MAX_CHOICES
 from replique.frontend.sglang import GenerateRequest
 
-_FOR_EACH_PROMPT = (
-    "return_logprob",
-    "logprob_start_len",
-    "top_logprobs_num",
-    "lora_path",
-    "lora_path",
-)
+_FOR_EACH_PROMPT = ("return_logprob", "logprob_start_len", "top_logprobs_num", "lora_path")
 
 
 class GenerateExchange(Exchange):

@@ -26,6 +26,8 @@ POOLING_ROUTES = {
     route for route, handler in ROUTES.items() if handler.__module__ == pooling.__name__
 }
 
+_UNDECLARED = [((name,), KINDS) for name in ("model", "lora_path", "unknown")]
+"""`Api` reads the first two before any route does."""
 _SCHEMA = {"type": "object", "properties": {"a": {"type": "integer"}}}
 _FUNCTION = {"name": "f", "description": "d", "parameters": _SCHEMA}
 _CALL = {"name": "f", "arguments": "{}"}
@@ -122,14 +124,14 @@ class Field(NamedTuple):
 
 @cache
 def all_fields():
-    """Those that the types declare, the other values in the samples, and one that is unknown."""
+    """Those that the types declare, the other values in the samples, and `_UNDECLARED`."""
     found = {}
     for route in {handler: route for route, handler in reversed(ROUTES.items())}.values():
         accepted = [(body, types) for body in _SAMPLES if (types := _types_that_read(route, body))]
         assert accepted, f"{route} accepts none of the samples; add one"
         for body, types in accepted:
             declared = [each for path, kind in types for each in _declared(kind, path)]
-            for path, kinds in (*declared, *_values(body, ()), (("unknown",), KINDS)):
+            for path, kinds in (*declared, *_values(body, ()), *_UNDECLARED):
                 known = found.get((route, path))
                 # The first sample that has the field is the best one to vary it in.
                 if known is None or (get(known.sample, path) is None and get(body, path)):

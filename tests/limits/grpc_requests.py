@@ -11,8 +11,9 @@ import numpy as np
 from google.protobuf.descriptor import FieldDescriptor
 
 from replique.frontend.options import MAX_CHOICES
+from replique.inference.server import MAX_CONTROL_BYTES
 from replique.proto.worker_commands import MAX_COMMANDS_BYTES, MAX_REQUEST_BYTES
-from replique.proto.worker_pb2 import Commands, GenerateRequest
+from replique.proto.worker_pb2 import Commands, ControlRequest, GenerateRequest
 
 _MAX_DEPTH = 3
 _BYTES_FOR_EACH = MAX_COMMANDS_BYTES // MAX_CHOICES
@@ -54,6 +55,13 @@ def grpc_cases():
     for name, fill in _fillers(Commands.DESCRIPTOR, _MAX_DEPTH):
         for room in (MAX_COMMANDS_BYTES, MAX_COMMANDS_BYTES + 2**12):
             yield [GrpcCase(f"Multiplex {name}", 0, fill, _largest(fill, room))]
+
+
+def control_messages():
+    """A name, a size and a payload for each field of `Control`. Most are read and unused."""
+    for name, fill in _fillers(ControlRequest.DESCRIPTOR, 0):
+        for room in (MAX_CONTROL_BYTES, MAX_COMMANDS_BYTES):
+            yield f"Control {name}", _largest(fill, room), fill
 
 
 def _largest(fill, room):

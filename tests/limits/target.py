@@ -38,6 +38,7 @@ CAP_SECONDS = 20
 
 _VOCAB_SIZE = 49152
 _SERVICE = "/replique.worker.v1.Worker"
+_CONTROL = "--enable-control-routes"
 _TIMEOUT = 500
 _USUAL = {"prompt": "Hello", "seed": 1, "max_tokens": 2, "logprobs": 1, "regex": "[a-z ]{99}"}
 _ACCEPTED = {200, "OK"}
@@ -75,12 +76,13 @@ def start_target(folder, context):
     (folder / "config.json").write_text(json.dumps(config | {"hidden_size": 64}))
     flags = ["--device=cpu", "--threads=1", "--load-format=dummy"]
     flags += ["--max-num-seqs=2", "--max-num-batched-tokens=64", f"--kv-cache-tokens={2 * context}"]
+    flags += [_CONTROL, "--enable-lora"]
     script = ("--vocab-size", _VOCAB_SIZE, "--max-model-len", context, "--longest-output", 1)
     with contextlib.ExitStack() as stack:
         start = stack.enter_context
         pod = start(mesh.start_grammar(wait=False))
         worker = start(mesh.start_worker(folder, pod, *flags, wait=False))
-        gateway = start(mesh.start_gateway(folder, worker, wait=False))
+        gateway = start(mesh.start_gateway(folder, worker, _CONTROL, wait=False))
         scripted = start(mesh.start_scripted_worker(*script, "--step-seconds", 0.005))
         modelless = start(mesh.start_gateway(folder, scripted, wait=False))
         for service in (pod, worker):
@@ -150,6 +152,13 @@ class Target:
             return error.code().name
         finally:
             call.cancel()
+
+    def control(self, payload):
+        try:
+            self._channel.unary_unary(f"{_SERVICE}/Control")(payload, timeout=_TIMEOUT)
+        except grpc.RpcError as error:
+            return error.code().name
+        return "OK"
 
     def multiplex(self, payload, requests):
         """The same for a `Commands` with this many requests. One refusal is enough."""

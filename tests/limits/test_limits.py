@@ -12,7 +12,7 @@ from tests.limits.fields import all_fields
 from tests.limits.grpc_requests import grpc_cases
 from tests.limits.search import largest_accepted
 from tests.limits.target import LONG_CONTEXT, SHORT_CONTEXT, start_target
-from tests.limits.trials import body_trials, combination_trials, field_trials
+from tests.limits.trials import body_trials, combination_trials, control_trials, field_trials
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="caps a running process")
 
@@ -45,6 +45,7 @@ def test_fields_are_found_in_nested_and_hand_parsed_types():
         "/v1/chat/completions messages[0].tool_calls[0].function.arguments",
         "/v1/chat/completions structured_outputs.choice",
         "/v1/chat/completions tools[0].function.description",
+        "/v1/completions lora_path",
         "/v1/completions max_new_tokens",
         "/v1/messages messages[0].content[2].source.data",
         "/v1/responses tools[0].tools[0].format.definition",
@@ -64,6 +65,15 @@ def test_a_sample_of_fields_at_their_limits(short):
     names = {*map(str, rng.sample(all_fields(), 5)), rng.choice(list(grpc_cases()))[0].name}
     trials = field_trials(rng, names.__contains__)
     run(short, [*trials, COMBINED["rid × n"], COMBINED["logit_bias × n"]])
+
+
+def test_adapters_with_the_longest_names(short):
+    run(short, control_trials(adapters=2)[-1:])
+
+
+@pytest.mark.slow
+def test_control_routes_and_the_most_adapters(short):
+    run(short, control_trials())
 
 
 @pytest.mark.slow

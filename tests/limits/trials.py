@@ -1,16 +1,27 @@
 """Takes each case to its limit on a target. The test and benchmarks/limits.py both run these."""
 
 import json
+import tempfile
 from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from typing import NamedTuple
 
+from replique.core.adapters import MAX_ADAPTERS, MAX_NAME_LENGTH, MAX_PATH_LENGTH
 from replique.frontend.fields import join_path
 from replique.frontend.messages import MAX_MESSAGES
 from tests.limits.combinations import COMBINATIONS
+from tests.limits.control_requests import (
+    LOAD,
+    UNLOAD,
+    control_cases,
+    loading,
+    longest_name,
+    uses_of_adapters,
+)
 from tests.limits.fields import POOLING_ROUTES, all_fields, generating_routes, is_valid, with_value
-from tests.limits.grpc_requests import grpc_cases
+from tests.limits.grpc_requests import control_messages, grpc_cases
 from tests.limits.http_requests import (
     encode_with,
     encoded,
@@ -22,6 +33,7 @@ from tests.limits.http_requests import (
 )
 from tests.limits.search import closer_to_limit, largest_accepted
 from tests.limits.target import Target
+from tests.support.adapters import write_modules
 
 _FIELDS_IN_A_TRIAL = 12
 _SHORT_BYTES = 2**12
@@ -74,6 +86,53 @@ def body_trials():
 
 def combination_trials():
     return [Trial(name, partial(_combined, name, *each)) for name, each in COMBINATIONS.items()]
+
+
+def control_trials(adapters=MAX_ADAPTERS):
+    """Each field of the control routes and of `Control`. Then this many adapters."""
+    return [
+        Trial("control: routes", _control_fields),
+        Trial("control: gRPC", _control_messages),
+        Trial("control: adapters", partial(_adapters, adapters)),
+    ]
+
+
+def _control_fields(send):
+    """At the limits on names, on paths and on the body."""
+    with tempfile.TemporaryDirectory() as folder:
+        for name, route, payload in control_cases(Path(folder, "missing")):
+            fits = largest_accepted(lambda size, each=payload: len(each(size)) <= 2**16, 2**16)
+            for size in {min(fits, MAX_NAME_LENGTH), min(fits, MAX_PATH_LENGTH - 256), fits}:
+                send(_control(name, size, route, payload))
+        send(_control(name, 2**20, route, payload))
+
+
+def _control_messages(send):
+    for name, size, payload in control_messages():
+        send(Request(name, size, payload, Target.control, needs_model=True))
+
+
+def _adapters(count, send):
+    """With the longest names and paths, all of which each change sends to the worker."""
+
+    def post(name, route, body, build=_control):
+        payload = json.dumps(body, ensure_ascii=False).encode()
+        return send(build(f"adapters: {name}", 1, route, lambda _: payload))
+
+    with tempfile.TemporaryDirectory() as folder:
+        write_modules(Path(folder), {"model.layers.0.mlp.up_proj": (256, 64)})
+        for number in range(count):
+            assert post("loading", LOAD, loading(folder, number))
+        if count == MAX_ADAPTERS:
+            assert not post("one too many", LOAD, loading(folder, count))
+        for name, route, body in uses_of_adapters(count):
+            assert post(name, route, body | {"stream": True}, partial(_http, streamed=True))
+        for number in range(count):
+            assert post("unloading", UNLOAD, {"lora_name": longest_name(number)})
+
+
+def _control(name, size, route, payload):
+    return _http(name, size, route, payload, streamed=True)._replace(name=name)
 
 
 def _whole_body(name, size, payload, send):
