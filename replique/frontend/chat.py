@@ -14,6 +14,7 @@ from replique.frontend.json_limits import check_json_texts
 from replique.frontend.messages import MAX_MESSAGES, ChatMessage
 from replique.frontend.tools import MAX_TOOLS, Toolbox
 from replique.text.conversation import ConversationAdapter
+from replique.text.omissions import Omissions
 from replique.text.replies.base import ReplyFormat
 from replique.text.replies.grammar import Answer, PromptState, ReasoningMode, ReplyGrammar
 from replique.text.template import ChatTemplate, Message, TemplateRefusal
@@ -139,8 +140,7 @@ class ChatRenderer:
             self._escape(toolbox.definitions),
             opens_reply,
         )
-        for role in dict.fromkeys(message["role"] for message in omitted):
-            toolbox.warnings.append(f"{field}: the chat template leaves out some {role} text")
+        toolbox.warnings.extend(_omission_warnings(messages, omitted, field))
         if chat.documents and "documents" not in "".join(self._template.sources.values()):
             toolbox.warnings.append(
                 "documents: the chat template prints none; put them in a message"
@@ -164,6 +164,17 @@ class ChatRenderer:
         except TemplateRefusal as error:
             raise RequestError(field, f"the model's chat template refuses them: {error}") from None
         return _up_to_end_of_prefill(prompt) if chat.continue_final_message else prompt
+
+
+def _omission_warnings(messages: list[Message], omitted: Omissions, field: str) -> list[str]:
+    """Some templates print the tools in a user's message, or take the first message for one."""
+    lost = ["the tools"] * omitted.tools + ["a tool call"] * omitted.calls
+    if lost and all(message["role"] != "user" for message in messages):
+        reason = f"the chat template leaves out {lost[0]} unless there is a user message; add one"
+        raise RequestError(field, reason)
+    roles = dict.fromkeys(messages[index]["role"] for index in sorted(omitted.texts))
+    lost += [f"some {role} text" for role in roles]
+    return [f"{field}: the chat template leaves out {each}" for each in lost]
 
 
 def _up_to_end_of_prefill(prompt: str) -> str:

@@ -12,7 +12,7 @@ from itertools import groupby
 from typing import Any
 
 from replique.text.history import with_results_in_order
-from replique.text.omissions import OmissionFinder, result_as_user_text
+from replique.text.omissions import OmissionFinder, Omissions, result_as_user_text
 from replique.text.probes import PROBE_TOOL, probe_call, probe_message, try_render
 from replique.text.replies.base import ReplyFormat
 from replique.text.template import ChatTemplate, Message
@@ -57,8 +57,8 @@ class ConversationAdapter:
 
     def adapt(
         self, messages: Sequence[Message], tools: _Tools, opens_reply: bool
-    ) -> tuple[list[Message], _Tools, list[Message]]:
-        """The messages and tools to render, and the messages whose text cannot be made to show."""
+    ) -> tuple[list[Message], _Tools, Omissions]:
+        """The messages and tools to render, and what of them cannot be made to show."""
         adapted = self._with_reasoning_printed(with_results_in_order(messages))
         if self._prints_calls and not self._prints_text_arguments:
             adapted = list(map(_with_object_arguments, adapted))

@@ -9,12 +9,21 @@ import re
 from collections.abc import Collection, Sequence
 from functools import lru_cache
 from itertools import count
+from typing import NamedTuple
 
 from replique.text.probes import PROBE_TOOL, call_id
 from replique.text.template import ChatTemplate, Message, TemplateRefusal
 
 _ROLES = {"s": "system", "u": "user", "a": "assistant", "t": "tool"}
 _MARK = re.compile(r"probe_text_(\d+)_")
+_CALL_MARK = re.compile(r"probe_call_(\d+)_")
+
+
+class Omissions(NamedTuple):
+    texts: frozenset[int] = frozenset()
+    """The indices of the messages."""
+    calls: bool = False
+    tools: bool = False
 
 
 class OmissionFinder:
@@ -24,26 +33,26 @@ class OmissionFinder:
 
     def mend(
         self, messages: list[Message], has_tools: bool, opens_reply: bool
-    ) -> tuple[list[Message], list[Message]]:
-        """The messages to render, and those of them whose text is still left out."""
-        omitted = self._omitted_in(_shape(messages), has_tools, opens_reply)
+    ) -> tuple[list[Message], Omissions]:
+        """The messages to render, and what is still left out of them."""
+        omitted = self._omitted_in(_shape(messages), has_tools, opens_reply) or Omissions()
         for move in (_system_text_to_user, _text_before_calls, _results_to_user):
-            if not omitted:
+            if not omitted.texts:
                 break
-            moved = move(messages, omitted)
+            moved = move(messages, omitted.texts)
             still = self._omitted_in(_shape(moved), has_tools, opens_reply)
-            if still is not None and len(still) < len(omitted):
+            if still is not None and len(still.texts) < len(omitted.texts):
                 messages, omitted = moved, still
-        return messages, [messages[index] for index in sorted(omitted or ())]
+        return messages, omitted
 
-    def _render_shape(self, shape: str, has_tools: bool, opens_reply: bool) -> set[int] | None:
-        """The indices of the messages whose text is left out. None if the template refuses."""
+    def _render_shape(self, shape: str, has_tools: bool, opens_reply: bool) -> Omissions | None:
+        """None if the template refuses."""
         messages, calls, results = [], count(1), count(1)
         for index, entry in enumerate(shape.split()):
             text = f"probe_text_{index}_" if entry[0].isupper() else ""
             message: Message = {"role": _ROLES[entry[0].lower()], "content": text}
             if entry[1:]:
-                function = {"name": "probe_tool", "arguments": {}}
+                function = {"name": f"probe_call_{index}_", "arguments": {}}
                 ids = [next(calls) for _ in range(int(entry[1:]))]
                 listed = [{"id": call_id(n), "type": "function", "function": function} for n in ids]
                 message["tool_calls"], results = listed, count(ids[0])
@@ -57,7 +66,12 @@ class OmissionFinder:
             return None
         printed = set(map(int, _MARK.findall(prompt)))
         expected = {index for index, message in enumerate(messages) if message["content"]}
-        return expected - printed
+        calling = {index for index, message in enumerate(messages) if "tool_calls" in message}
+        return Omissions(
+            frozenset(expected - printed),
+            calls=not calling <= set(map(int, _CALL_MARK.findall(prompt))),
+            tools=has_tools and "probe_tool" not in prompt,
+        )
 
 
 def _shape(messages: Sequence[Message]) -> str:

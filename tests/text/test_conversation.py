@@ -5,6 +5,7 @@ from functools import cache
 
 import pytest
 
+from replique.errors import RequestError
 from replique.frontend import Chat, Frontend, FrontendConfig
 from replique.text.history import with_results_in_order
 from replique.text.tokenizer import Tokenizer
@@ -154,6 +155,28 @@ def test_results_that_no_id_tells_apart_are_paired_by_name(render, call_id, key)
 @pytest.mark.parametrize("template", ["gemma3", "mistral"])
 def test_a_system_message_alone_is_printed(render, template):
     assert "Be brief." in render(template, [say("system", "Be brief.")]).prompt
+
+
+@pytest.mark.parametrize("template", TEMPLATES)
+@pytest.mark.parametrize("start", [[], [say("system", "Be brief.")]])
+@pytest.mark.parametrize("end", [[], [say("user", "Go")]])
+def test_no_call_or_tool_is_left_out_silently(render, template, start, end):
+    try:
+        prompt, _, warnings = render(template, [*start, calls("a"), result("a"), *end], tools=TOOLS)
+    except RequestError as error:
+        assert error.field == "messages"
+        assert not end or "refuses" in error.reason
+    else:
+        assert ("pier_a" in prompt and "Does depth." in prompt) != bool(warnings)
+        assert end or not warnings
+
+
+@pytest.mark.parametrize(
+    ("template", "lost"), [("llama3_1", "a tool call"), ("mistral_medium_3_5", "the tools")]
+)
+def test_what_needs_a_user_message_is_refused_without_one(render, template, lost):
+    with pytest.raises(RequestError, match=f"^messages: .* leaves out {lost} unless"):
+        render(template, [say("system", "Be brief."), calls("a"), result("a")], tools=TOOLS)
 
 
 def test_documents_that_the_template_ignores_give_a_warning(render):

@@ -1,9 +1,10 @@
 """The keywords about the contents of arrays and objects. See scalars.py for the form."""
 
 import math
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
-from replique.grammar_service.compiler.schema.document import Node
+from replique.grammar_service.compiler.schema.document import Node, SchemaError
 from replique.grammar_service.compiler.schema.scalars import Keyword, count_at, narrow
 from replique.grammar_service.compiler.schema.shapes import (
     IMPOSSIBLE,
@@ -167,13 +168,32 @@ def _properties(
         return [normalizer.mark_evaluated(listing, *node.value)]
 
     found = narrow(shapes, Objects, positive, change)
-    # Draft 3, and many tools since, put `required: true` on the property.
-    schemas = {name: each for name, each in node.value.items() if isinstance(each, dict)}
-    if not (required := [name for name, each in schemas.items() if each.get("required") is True]):
+    if not (required := [name for name, child in node.items() if _is_required(normalizer, child)]):
         return found
     if positive:
         return _require(normalizer, required, found, True)
     return found + _require(normalizer, required, shapes, False)
+
+
+def _is_required(normalizer: "Normalizer", schema: Node) -> bool:
+    """Draft 3, and many tools since, put `required: true` on the property, or on what it refers to.
+
+    The nearest boolean counts.
+    """
+    reached, seen = [schema], {schema}
+    for node in reached:
+        if not isinstance(node.value, dict):
+            continue
+        if isinstance(required := node.value.get("required"), bool):
+            return required
+        parts = node["allOf"].elements() if isinstance(node.value.get("allOf"), list) else []
+        if node.has("$ref"):
+            with suppress(SchemaError):  # It is reported where the property's value is read.
+                parts.append(normalizer.document.resolve(node["$ref"]))
+        normalizer.meter.spend((len(parts) + min(len(seen), 8)) // 8)
+        reached += [part for part in parts if part not in seen]
+        seen.update(parts)
+    return False
 
 
 def _required(

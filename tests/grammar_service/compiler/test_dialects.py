@@ -23,6 +23,8 @@ from tests.support.grammars import (
     verdicts,
 )
 
+TO_FLAG = {"$ref": "#/$defs/b"}
+FLAG = {"$defs": {"b": {"$ref": "#/$defs/c", "type": "integer"}, "c": {"required": True}}}
 STRING = {"type": "string"}
 SERVED = {"listed_keys_only": True, "plain_integers": True}
 OTHER_NAMES = {
@@ -50,6 +52,11 @@ UNSET += " format minimum maxLength anyOf then else minContains maxContains uniq
         ({"const": None, "type": None}, ["null"], ["1"]),
         ({"properties": {"a": None}, "required": None}, ['{"a":1}', "{}"], []),
         ({"properties": {"a": {"required": True}, "b": {"required": False}}}, ['{"a":1}'], ["{}"]),
+        ({"properties": {"a": TO_FLAG}, **FLAG}, ['{"a":1}'], ["{}"]),
+        ({"properties": {"a": {"allOf": [TO_FLAG]}}, **FLAG}, ['{"a":1}'], ["{}"]),
+        ({"properties": {"a": TO_FLAG | {"required": False}}, **FLAG}, ["{}"], []),
+        ({"not": {"properties": {"a": TO_FLAG}}, **FLAG}, ["{}"], ['{"a":1}']),
+        ({"properties": {"a": {"$ref": "#"}}}, ["{}", '{"a":{}}'], []),
         ({"type": ["str", None]}, ['""', "null"], ["1"]),
         ({"type": "Optional[List[int]]"}, ["null", "[1]"], ['["a"]', "1"]),
         ({"type": "dict[str, float | None]"}, ['{"a":1.5,"b":null}'], ['{"a":""}']),

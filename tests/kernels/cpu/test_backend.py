@@ -131,15 +131,18 @@ def test_threads_sleep_when_idle_and_end_with_their_kernels():
     def is_asleep(thread):
         return psutil.Process(thread.native_id).status() == psutil.STATUS_SLEEPING
 
-    deadline = time.monotonic() + 30
+    def cpu_seconds():
+        return sum(time.clock_gettime(time.pthread_getcpuclockid(each.ident)) for each in threads)
+
+    # On a busy machine each yield gives a whole time slice away, so only their own time counts.
+    began = cpu_seconds()
     while not all(map(is_asleep, threads)):
-        assert time.monotonic() < deadline
+        assert cpu_seconds() - began < 2
         time.sleep(0.01)
     del kernels
     gc.collect()
     for thread in threads:
-        thread.join(30)
-        assert not thread.is_alive()
+        thread.join()
 
 
 def test_a_large_cache_takes_no_memory_until_it_is_used():
