@@ -60,24 +60,25 @@ def is_over(outcome: Outcome) -> bool:
     return outcome.seconds > MAX_SECONDS or outcome.megabytes > MAX_MEGABYTES
 
 
-def growth(target: Target, request: Request) -> float:
-    """CPU time at this size over that at a tenth, each the least of three runs."""
+def growth(target: Target, request: Request) -> tuple[float, float]:
+    """The least CPU time of three more runs, and its ratio to the same at a tenth of the size."""
     tenth = request._replace(size=max(request.size // 10, 1))
     runs = [[target.send(each).seconds for each in (request, tenth)] for _ in range(3)]
     large, small = map(min, zip(*runs, strict=True))
-    return large / small
+    return large, large / small
 
 
 def print_worst(target: Target, rows: Sequence[Row], column: str, count: int) -> float:
     """Each field once, at its costliest size. Returns the most growth."""
-    print(f"  The most {column} [and how many times the CPU time at a tenth of the size]:")
+    print(f"  The most {column} [sent again, and how many times a tenth of the size that is]:")
     ascending = sorted(rows, key=lambda row: getattr(row[1], column))
     worst = {request.name: (request, outcome) for request, outcome in ascending}.values()
     ratios = [0.0]
     for request, outcome in sorted(worst, key=lambda row: -getattr(row[1], column))[:count]:
-        ratios.append(growth(target, request))
+        least, ratio = growth(target, request)
+        ratios.append(ratio)
         print(
-            f"  {outcome.seconds:5.2f} s {outcome.megabytes:4.0f} MB [{ratios[-1]:4.1f}]  "
+            f"  {outcome.seconds:5.2f} s {outcome.megabytes:4.0f} MB [{least:.2f} s {ratio:4.1f}]  "
             f"{outcome.process:9} {outcome.bytes_sent / 1e6:5.2f} MB sent  "
             f"{request.name} ({request.size:,})",
             flush=True,

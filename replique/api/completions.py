@@ -17,7 +17,7 @@ from replique.api.logprobs import LogprobColumns, LogprobsWriter
 from replique.api.prompt_logprobs import PromptLogprobsWriter
 from replique.core.request import TokenLogprobs
 from replique.frontend import Completion, Delta, LogprobOptions
-from replique.frontend.fields import Flag, token_id_lists
+from replique.frontend.fields import Flag, prompt_id_lists
 from replique.frontend.frontend import Prompt
 from replique.frontend.options import TopCount
 
@@ -28,7 +28,7 @@ def _prompts(value: Any) -> Sequence[Prompt]:
     if isinstance(value, list) and value and all(isinstance(item, str) for item in value):
         return value
     try:
-        return token_id_lists(value)
+        return prompt_id_lists(value)
     except ValueError:
         raise ValueError("must be a string, an array of token ids, or an array of either") from None
 

@@ -11,13 +11,15 @@ from replique.text.words import Budget
 
 MAX_LOGPROB_COUNT = 2**23
 """Of the prompts, and again of the outputs. Alternatives count, as do the tokens of masks."""
-MAX_TOKENIZING_STEPS = 2**22
-"""Or as many for each token of a longer context as a context of 131,072 has. See `Budget`."""
+MAX_TOKENIZING_STEPS = 3 * 2**20
+"""As `Budget` counts them. This and the next two are the limits on work, which can be scaled."""
 MAX_PROMPT_LOGPROB_WEIGHT = 3 * 2**20
 """A scored token weighs `_POSITION_WEIGHT`, and each of its alternatives 1.
 
-So a context of 131,072 may have 20 alternatives, and a longer one raises the limit.
+So a context of 131,072 may have 20 alternatives.
 """
+MAX_REPLY_VALUES = 2**22
+"""Of a pooling model: 1,024 embeddings of 4,096."""
 MAX_REPEATED_BYTES = 64 * 2**20
 MAX_TOKENS_OF_TEXT = 2**22
 """Of all prompts together. Past 16 Mi characters, it is one for every four."""
@@ -28,12 +30,17 @@ _POSITION_WEIGHT = 4
 _LONG_CONTEXT = 2**17
 
 
-def tokenizing_budget(context: int, scale: float) -> Budget:
-    return Budget(MAX_TOKENIZING_STEPS * max(scale, context / _LONG_CONTEXT))
+def with_context(scale: float, context: int) -> float:
+    """A long context raises the limits on work, so that one prompt can always fill it."""
+    return max(scale, context / _LONG_CONTEXT)
 
 
-def check_prompt_logprobs(completions: Sequence[Completion], context: int, scale: float) -> None:
-    limit = MAX_PROMPT_LOGPROB_WEIGHT * max(scale, context / _LONG_CONTEXT)
+def tokenizing_budget(scale: float) -> Budget:
+    return Budget(MAX_TOKENIZING_STEPS * scale)
+
+
+def check_prompt_logprobs(completions: Sequence[Completion], scale: float) -> None:
+    limit = MAX_PROMPT_LOGPROB_WEIGHT * scale
     tokens = weight = 0
     for each in completions:
         if (top := each.sampling.prompt_logprobs) is not None:

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from replique.api.encoding import Deferred, Json, encode, encode_numbers
 from replique.api.exchange import Context, Events, Exchange, check_choice_count
-from replique.api.limits import token_counter
+from replique.api.limits import MAX_REPLY_VALUES, token_counter
 from replique.core.pooling import MAX_POOLED_VALUES, PoolingParams, Task
 from replique.errors import RequestError
 from replique.frontend import Delta
@@ -82,9 +82,10 @@ class _PooledExchange(Exchange):
 
     def _check_reply_size(self, field: str) -> None:
         count = sum(value_count(self._pooler, each) for each in self.completions)
-        if count > MAX_POOLED_VALUES:
-            limit = f"the limit is {MAX_POOLED_VALUES}"
-            raise RequestError(field, f"would give {count} values, and {limit}; split the request")
+        limit = int(min(MAX_REPLY_VALUES * self._context.work_scale, MAX_POOLED_VALUES))
+        if count > limit:
+            reason = f"would give {count} values, and the limit is {limit}; split the request"
+            raise RequestError(field, reason)
 
 
 class _ListExchange(_PooledExchange):

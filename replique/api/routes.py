@@ -18,6 +18,7 @@ from replique.api.limits import (
     check_prompt_logprobs,
     logprob_counter,
     tokenizing_budget,
+    with_context,
 )
 from replique.api.messages import MessagesExchange, count_tokens
 from replique.api.models import Models
@@ -107,14 +108,12 @@ class Api:
         if not (route == "/generate" and isinstance(body.get("lora_path"), list)):
             adapter = body.pop("lora_path", None) or None
         model, frontend = self.models.choose(body.get("model"), adapter)
-        length = frontend.stream.info().max_model_len
-        budget = tokenizing_budget(length, self._work_scale)
-        context = Context(
-            frontend.with_budget(budget), model, secrets.token_hex(12), *self._reports
-        )
+        scale = with_context(self._work_scale, frontend.stream.info().max_model_len)
+        frontend = frontend.with_budget(budget := tokenizing_budget(scale))
+        context = Context(frontend, model, secrets.token_hex(12), *self._reports, scale)
         prepared = ROUTES[route](context, body)
         budget.words.clear()  # The context lives until the reply ends.
         if isinstance(prepared, Exchange):
             check_logprob_count(prepared.completions)
-            check_prompt_logprobs(prepared.completions, length, self._work_scale)
+            check_prompt_logprobs(prepared.completions, scale)
         return prepared

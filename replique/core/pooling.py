@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal, get_args
 
 MAX_POOLED_VALUES = 2**23
-"""In one prompt's result, and again in one reply."""
+"""In one prompt's result, and in one reply however far the gateway's own limit is raised."""
 
 Task = Literal["embed", "classify", "token_embed", "token_classify"]
 """vLLM's names. The first two give a vector for a prompt, and the others one for each token."""

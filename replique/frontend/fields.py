@@ -17,6 +17,7 @@ from pydantic import (
 )
 from pydantic import model_validator as validator
 
+from replique.core.shared import SharedList
 from replique.errors import RequestError
 from replique.frontend.foreign import HARMLESS, REFUSED_EVEN_IF_EMPTY
 
@@ -165,6 +166,11 @@ def token_id_lists(value: Any) -> list[list[int]]:
     value = to_list(value)
     nested = isinstance(value, list) and value and isinstance(to_list(value[0]), list)
     return [token_ids(item) for item in value] if nested else [token_ids(value)]
+
+
+def prompt_id_lists(value: Any) -> list[list[int]]:
+    """Copied now as they will be held, so that the request's own lists can go."""
+    return list(map(SharedList, token_id_lists(value)))
 
 
 def _whole_number(value: Any) -> Any:

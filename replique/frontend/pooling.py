@@ -17,8 +17,8 @@ from replique.frontend.fields import (
     CheckedFields,
     Flag,
     Integer,
+    prompt_id_lists,
     to_list,
-    token_id_lists,
 )
 from replique.frontend.foreign import REFUSED, REFUSED_IN_POOLING
 from replique.frontend.frontend import Frontend, Prompt
@@ -62,7 +62,7 @@ def read_inputs(value: Any, field: str) -> dict[str, Input]:
         listed = [_conversation(each, f"{field}[{index}]") for index, each in enumerate(value)]
     else:
         try:
-            listed = token_id_lists(value)
+            listed = prompt_id_lists(value)
         except ValueError:
             kinds = "a string, an array of token ids or of messages, or an array of one of these"
             raise RequestError(field, f"must be {kinds}") from None

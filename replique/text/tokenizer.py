@@ -66,7 +66,8 @@ class Tokenizer:
         self.added_counts = before, sum(is_added) - before
         """How many tokens `add_special_tokens` puts before a text, such as BOS, and after it."""
         self._added_ids = sample.ids[:before], sample.ids[before + is_added.count(0) :]
-        self._words = WordEncoder(backend) if 0 in is_added and can_cut(backend) else None
+        reads_words = 0 in is_added and can_cut(backend)
+        self._words = WordEncoder(backend, list(map(len, tokens))) if reads_words else None
 
         self.escape = Escaper(self.control_tokens).escape
         self._match_before_marks_go(controls.values(), backend.add_special_tokens)

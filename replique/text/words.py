@@ -8,8 +8,9 @@ punctuation after it, so text is cut there.
 import json
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import reduce
+from itertools import accumulate, count, pairwise
 from operator import iadd
 from typing import Any
 
@@ -24,9 +25,10 @@ _WORDS_ALWAYS_LEARNED = 2**13
 # Time is counted in steps. One is about what the library takes for a byte.
 _FEW_STEPS = 2**12
 _STEPS_PER_TOKEN = 6
-_STEPS_PER_WORD = 2
+_CHARACTERS_PER_STEP = 8
+"""Of cutting. Each word, and each token that it gives, takes a step too."""
 _STEPS_PER_NEW_WORD = 24
-_STEPS_PER_UNCUT_CHARACTER = 8
+_STEPS_PER_UNCUT_CHARACTER = 6
 """Higher than its time, to bound its memory."""
 
 # Not "~", which ends an escaping mark. The normaliser deletes that, and spaces could meet.
@@ -35,7 +37,8 @@ _LETTER = r"0-9A-Za-z\u3041-\u3096\u4e00-\u9fa5"
 _STOPS = r'\n",.:;\u3001\u3002\uff01\uff0c\uff1f'
 _OPERATORS = r"_()\]{}=/\-`*>+&?!#"
 _OPENERS = r"<\["
-"""What follows one may be an added token, such as `<|im_end|>`, and is not cut at `_OPERATORS`."""
+_OPENED = rf"[{_OPENERS}][^ {_STOPS}]*+"
+"""It may hold an added token, such as `<|im_end|>`, and is not cut at `_OPERATORS`."""
 _PIECE_CUT = re.compile(rf"(?<=[{_VISIBLE}]) |(?<=[{_LETTER}])[{_STOPS}]")
 
 _SUFFIX = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
@@ -92,9 +95,13 @@ class Budget:
 class WordEncoder:
     """For a tokenizer that passed `can_cut`. Any thread may call it."""
 
-    def __init__(self, backend: tokenizers.Tokenizer) -> None:
-        self._backend = backend
-        self._words_of = _word_pattern(backend).findall
+    def __init__(self, backend: tokenizers.Tokenizer, token_lengths: Sequence[int]) -> None:
+        """`token_lengths` are in bytes."""
+        self._backend, self._token_lengths = backend, token_lengths
+        marks = _marks(backend)
+        self._words_of = _word_pattern(marks).findall
+        # Between two of these there is a cut. They have no escaping mark, and are all ASCII.
+        self._is_joinable = re.compile(rf"(?=[ {marks}])[\n -;=-Z\]_-~]*[0-9A-Za-z]").fullmatch
         self._cache: dict[str, list[int]] = {}
         self._cached_characters = 0
 
@@ -109,14 +116,14 @@ class WordEncoder:
 
     def _encode_piece(self, piece: str, budget: Budget) -> list[int]:
         if len(piece) > 2 * _PIECE_CHARACTERS:
-            budget.charge(max(_STEPS_PER_UNCUT_CHARACTER * len(piece), 4 * len(piece.encode())))
+            budget.charge(max(_STEPS_PER_UNCUT_CHARACTER * len(piece), 3 * len(piece.encode())))
             return self._encode_each([piece])[0]
         # A word alone takes twice as long, so a short request goes as it is. So does text that
         # seldom repeats a word.
         if budget.steps + len(piece) < _FEW_STEPS:
             return self._encode_as_it_is(piece, budget)
         words, known = self._words_of(piece), budget.words
-        budget.charge(_STEPS_PER_WORD * len(words))
+        budget.charge(len(words) + len(piece) // _CHARACTERS_PER_STEP)
         new = set(words).difference(known)
         if 4 * len(new) > len(words) and len(known) > _WORDS_ALWAYS_LEARNED:
             return self._encode_as_it_is(piece, budget)
@@ -124,7 +131,9 @@ class WordEncoder:
         found = self._look_up(new)
         budget.charge(_STEPS_PER_TOKEN * sum(map(len, found.values())))
         known.update(found)
-        return reduce(iadd, map(known.__getitem__, words), [])
+        token_ids: list[int] = reduce(iadd, map(known.__getitem__, words), [])
+        budget.charge(len(token_ids))
+        return token_ids
 
     def _encode_as_it_is(self, piece: str, budget: Budget) -> list[int]:
         budget.charge(len(piece.encode()))
@@ -136,26 +145,47 @@ class WordEncoder:
         if self._cached_characters > _MAX_CACHED_CHARACTERS:
             self._cache, self._cached_characters = {}, 0  # Another thread may be reading the old.
         cache = self._cache
-        if missing := list(words.difference(cache)):
-            cache.update(zip(missing, self._encode_each(missing), strict=True))
-            self._cached_characters += sum(map(len, missing))
+        missing = words.difference(cache)
+        self._cached_characters += sum(map(len, missing))
+        found = self._encode_joined(list(filter(self._is_joinable, missing)))
+        if rest := list(missing.difference(found)):
+            found.update(zip(rest, self._encode_each(rest), strict=True))
+        cache.update(found)
         return {word: cache[word] for word in words}
+
+    def _encode_joined(self, words: list[str]) -> dict[str, list[int]]:
+        """In half the time. Empty if the tokens lack some bytes, which hides the cuts."""
+        if not words:
+            return {}
+        [token_ids] = self._encode_each([text := "".join(words)])
+        ends = list(accumulate(map(self._token_lengths.__getitem__, token_ids), initial=0))
+        if ends[-1] != len(text):
+            return {}
+        tokens_before = dict(zip(ends, count()))
+        cuts = map(tokens_before.__getitem__, accumulate(map(len, words), initial=0))
+        return {word: token_ids[a:b] for word, (a, b) in zip(words, pairwise(cuts), strict=True)}
 
     def _encode_each(self, texts: list[str]) -> list[list[int]]:
         encodings = self._backend.encode_batch_fast(texts, add_special_tokens=False)
         return [each.ids for each in encodings]
 
 
-def _word_pattern(backend: tokenizers.Tokenizer) -> re.Pattern[str]:
-    """Matches from one cut to the next."""
-    whole = rf"[{_OPENERS}][^ {_STOPS}]*+"
+def _marks(backend: tokenizers.Tokenizer) -> str:
+    """The punctuation that is cut from a letter before it, as a regex's class."""
     marks = _STOPS + _OPERATORS + _OPENERS
     for token in backend.get_added_tokens_decoder().values():
         is_cut = re.search(rf"[{_LETTER}][{marks}]", token.content)
-        if is_cut and not re.fullmatch(whole, token.content):
-            marks = _STOPS
-    joined = rf"(?<![{_VISIBLE}]) ++|(?<![{_LETTER}])(?:{whole}|[{marks}])"
-    return re.compile(rf"(?s)(?:{whole}|.)[^ {marks}]*+(?:(?:{joined})[^ {marks}]*+)*+")
+        if is_cut and not re.fullmatch(_OPENED, token.content):
+            return _STOPS
+    return marks
+
+
+def _word_pattern(marks: str) -> re.Pattern[str]:
+    """Matches from one cut to the next."""
+    plain = marks.removesuffix(_OPENERS)
+    joined = rf"(?<![{_VISIBLE}]) ++|(?<![{_LETTER}])(?:{_OPENED}|[{plain}]++)"
+    word = rf"(?:{_OPENED}|.)[^ {marks}]*+(?:(?:{joined})[^ {marks}]*+)*+"
+    return re.compile(rf"(?s) [A-Za-z]++(?=[ \n,.])|{word}")  # The first is only a short cut.
 
 
 def _pieces(text: str) -> Iterator[str]:

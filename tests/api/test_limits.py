@@ -205,7 +205,7 @@ def test_tokenising_has_one_limit_whatever_is_cached(http, monkeypatch, route, b
     monkeypatch.setattr(limits, "MAX_TOKENIZING_STEPS", 2**16)
     error = refusal(http, route, **body)
     assert (error["param"], error["code"]) == (field, "invalid_request")
-    assert http.post(COMPLETIONS, json={"prompt": [varied_words(900)] * 8}).is_success
+    assert http.post(COMPLETIONS, json={"prompt": [varied_words(900)] * 3}).is_success
     assert asyncio.run(Api(scripted_frontend()).call(route, body))  # As a batch does.
 
 

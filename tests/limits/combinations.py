@@ -105,7 +105,7 @@ def _tokenize(prompt):
 
 def _varied(alphabet, size):
     """Another text for each size, so that no cache has seen it."""
-    return "".join(random.Random(size).choices(alphabet, k=size))
+    return "".join(random.Random(size).choices(alphabet, k=size))[:size]
 
 
 def _random_ids(size):
@@ -220,6 +220,7 @@ _ALPHABETS = {
     "digits": string.digits,
     "short words": "etaoinshrdlu    ",
     "few words": "ab  ",
+    "rare words among common ones": [*string.ascii_lowercase, *[" the and of it "] * 3],
     "ASCII": string.printable,
     "Chinese": "".join(map(chr, range(0x4E00, 0x5A00))) + "。" * 300,
 }

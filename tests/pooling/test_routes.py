@@ -139,7 +139,7 @@ def test_truncation_keeps_the_start_and_may_fill_the_context(embedder):
         ({"input": ["a"] * 1025}, "input: asks for 1025"),
         ({"input": [CHAT * 200] * 100}, "input: has more than 8192 messages"),
         ({"input": [CHAT] * 99, "chat_template_kwargs": {"a": "b" * 2**14}}, "input: would repeat"),
-        ({"input": [[5] * 512] * 129, "task": "token_embed"}, "input: would give 8454144 values"),
+        ({"input": [[5] * 512] * 65, "task": "token_embed"}, "input: would give 4259840 values"),
         ({"dimensions": 0}, "dimensions: must be between 1 and 128"),
         ({"dimensions": 2**70}, "dimensions: must be between 1 and 128"),
         ({"dimension": 8}, "dimension: is not a known option; did you mean dimensions?"),

@@ -19,7 +19,7 @@ from replique.errors import OverloadedError, UnavailableError
 from replique.inference.server import WorkerServer
 from replique.runtime.rpc import RpcServer, Security
 
-POOLER = Pooler(("embed", "token_embed", "classify"), 8192, "none")
+POOLER = Pooler(("embed", "token_embed", "classify"), 4096, "none")
 """Every pooling route takes it, and 1,024 prompts fill a reply."""
 
 
