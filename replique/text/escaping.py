@@ -37,20 +37,26 @@ class Escaper:
 
     def escape(self, value: Any) -> Any:
         """A copy of a JSON value with every string escaped, keys included."""
-        left = MAX_ESCAPES
+        left, may_have_token = MAX_ESCAPES, self._first_characters.search
 
         def copy(value: Any) -> Any:
             nonlocal left
             if isinstance(value, str):
-                if not self._first_characters.search(value):  # Far quicker, for short strings.
+                if not may_have_token(value):  # Far quicker, for short strings.
                     return value
                 text, count = self._starts.subn(rf"\g<0>{MARK}", value, left + 1, concurrent=True)
                 if (left := left - count) < 0:
                     raise RequestError("", _TOO_MANY)
                 return text
             if isinstance(value, dict):
-                return {copy(key): copy(item) for key, item in value.items()}
-            if isinstance(value, list | tuple):
+                if may_have_token("".join(map(str, value))):
+                    return {copy(key): copy(item) for key, item in value.items()}
+                copied = dict(value)  # Far quicker than hashing a large one's keys again.
+                for key, item in value.items():
+                    if type(item) is not int and (escaped := copy(item)) is not item:
+                        copied[key] = escaped
+                return copied
+            if isinstance(value, (list, tuple)):
                 return [item if type(item) is int else copy(item) for item in value]
             return value
 
