@@ -6,8 +6,8 @@ It sends the requests of tests/limits, with their checks and caps: each field of
 the worker's gRPC messages at its limit, alone and multiplied by `n` and by the count of prompts.
 The model is tiny, with SmolLM2's tokenizer. A request's cost is the CPU time and the peak memory
 of the process that pays most for it. The worst are sent again at a tenth of their size, to show
-how the cost grows. It exits 1 if one takes over 1 s or 200 MB, or grows over ten times. It needs
-Linux.
+how the cost grows. It exits 1 if one takes over 1 s or 200 MB, or grows faster than its size.
+It needs Linux.
 """
 
 import argparse
@@ -33,7 +33,9 @@ from tests.limits.trials import (
     field_trials,
 )
 
-MAX_SECONDS, MAX_MEGABYTES, MAX_GROWTH = 1, 200, 10
+MAX_SECONDS, MAX_MEGABYTES = 1, 200
+MAX_GROWTH = 12.5
+"""A cost that is in proportion to the size measures 10, give or take a quarter."""
 
 Row = tuple[Request, Outcome]
 

@@ -74,7 +74,7 @@ class PromptLogprobsWriter:
         vocabulary = self._vocabulary()
         lengths = vocabulary.characters[token_ids]
         # A token of whole characters leaves nothing pending, so only the others need decoding.
-        (split,) = ((lengths == 0) | np.roll(lengths == 0, 1)).nonzero()
+        (split,) = (lengths * np.append(1, lengths[:-1]) == 0).nonzero()
         feed = Detokenizer(vocabulary.data.__getitem__).feed
         lengths[split] = [len(feed(token_id)) for token_id in token_ids[split].tolist()]
         decoded = b"".join(vocabulary.data[token_ids].tolist()).decode(errors="replace")
@@ -87,10 +87,13 @@ class PromptLogprobsWriter:
         token_ids = np.column_stack([table.top_token_ids[:, :top], table.token_ids])
         logprobs = np.column_stack([table.top_logprobs[:, :top], table.logprobs])
         labels = vocabulary.first_with_label[token_ids]
-        order = labels.argsort(axis=1, kind="stable")
-        labels = np.take_along_axis(labels, order, axis=1)
         kept = np.ones(labels.shape, bool)
-        np.put_along_axis(kept, order[:, 1:], labels[:, 1:] != labels[:, :-1], axis=1)
+        if np.array_equal(labels, token_ids):  # Then only the token itself can come twice.
+            kept[(labels[:, :-1] == labels[:, -1:]).nonzero()[0], -1] = False
+        else:
+            order = labels.argsort(axis=1, kind="stable")
+            labels = np.take_along_axis(labels, order, axis=1)
+            np.put_along_axis(kept, order[:, 1:], labels[:, 1:] != labels[:, :-1], axis=1)
         values = np.maximum(logprobs[kept], FLOOR)
         return _rows(b"{}", kept, b"%b:%f", values, vocabulary.labels[token_ids[kept]])
 

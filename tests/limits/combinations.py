@@ -6,11 +6,13 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
+from replique.frontend.json_limits import MAX_VALUES
 from replique.frontend.options import MAX_CHOICES
 from tests.limits.target import LONG_CONTEXT
 from tests.support.scripted import smol_tokenizer
 
 _TOKENS = LONG_CONTEXT - 64
+_IDS_FOR_EACH = MAX_VALUES // MAX_CHOICES - 1
 
 
 class Combination(NamedTuple):
@@ -146,13 +148,17 @@ _ROWS = {
         lambda size: _completion(logit_bias=dict.fromkeys(range(size), 1)),
     ),
     "prompt × n": (_TOKENS, None, lambda size: _completion(prompt=[300] * size)),
-    "prompt × prompts": (3070, None, lambda size: _completion(prompt=[[300] * size] * 1024, n=1)),
+    "prompt × prompts": (
+        _IDS_FOR_EACH,
+        None,
+        lambda size: _completion(prompt=[[300] * size] * 1024, n=1),
+    ),
     "prompt of newlines": (7_000_000, 507_904, lambda size: _completion(prompt="\n" * size, n=1)),
     "messages of punctuation × n": (2**20, 63_488, lambda size: _chat("a." * size)),
     "prompt of random tokens × n": (_TOKENS, None, lambda size: _completion(prompt=_decoded(size))),
     "tokenising: prose for /tokenize": (199_000, 2**17, lambda size: _tokenize(_PROSE * size)),
     "tokenising: prompts for /tokenize": (2**15, None, lambda size: _tokenize([_PROSE * 6] * size)),
-    "detokenising": (3_000_000, None, lambda size: ("/detokenize", {"tokens": [300] * size})),
+    "detokenising": (MAX_VALUES - 9, None, lambda size: ("/detokenize", {"tokens": [300] * size})),
     "tokenising: punctuation to count": (2**21 - 99, 507_904, lambda size: _count("a." * size)),
     "tokenising: input × truncation": (
         2**15,
@@ -191,7 +197,11 @@ _ROWS = {
         lambda size: _completion(guided_choice=[f"s{n}" for n in range(size)]),
     ),
     "choices × prompts": (250_000, 2**17, _shared_choices),
-    "logprob_start_len": (3_000_000, 1, lambda size: _generation(logprob_start_len=[1] * size)),
+    "logprob_start_len": (
+        MAX_VALUES - 9,
+        1,
+        lambda size: _generation(logprob_start_len=[1] * size),
+    ),
     "schema × n": (2**16, 2**11, lambda size: _completion(json_schema=_schema(size))),
     "schema × finish_within_limit × prompts": (2**20, 31_744, _own_limits),
     "pooling: values × prompts": (2**11, 2**10, lambda size: _pooling([[5]] * size)),
@@ -254,9 +264,17 @@ _SUMS = {
         2**9,
         partial(_scored, 1, prompt_logprobs=0, n=MAX_CHOICES),
     ),
-    "logprobs: echo × prompts": (3070, 2**9, partial(_scored, MAX_CHOICES, echo=True, logprobs=1)),
+    "logprobs: echo × prompts": (
+        _IDS_FOR_EACH,
+        2**9,
+        partial(_scored, MAX_CHOICES, echo=True, logprobs=1),
+    ),
     "logprobs: echo × long prompts": (_TOKENS, 2**15, partial(_scored, 16, echo=True, logprobs=0)),
     "logprobs: input_ids × top_logprobs_num": (_TOKENS, 2**14, partial(_scored_generation, 1, 128)),
-    "logprobs: input_ids × prompts": (3070, 2**9, partial(_scored_generation, MAX_CHOICES, 1)),
+    "logprobs: input_ids × prompts": (
+        _IDS_FOR_EACH,
+        2**9,
+        partial(_scored_generation, MAX_CHOICES, 1),
+    ),
 }
 COMBINATIONS = {name: Combination(*row, name in _SUMS) for name, row in (_ROWS | _SUMS).items()}
