@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from replique.inference.scheduling.plan import UNSEEN, Piece, Plan
+from replique.kernels.lora import NO_ADAPTER
 
 Ints = NDArray[np.int32]
 
@@ -102,8 +103,9 @@ class Step(NamedTuple):
             to = _ints([plan.folds[piece.slot].to for piece in plan.pieces])
             spans = np.array([first_rows, slots, since, starts, ends, to]).T[order].ravel()
         adapters = _ints([])
-        if plan.adapters and any(own := [plan.adapters.get(each.slot, 0) for each in plan.pieces]):
-            adapters = _ints(own)[order].repeat(sizes[order])
+        if plan.adapters and not plan.adapters.keys().isdisjoint(own := slots.tolist()):
+            adapters = _ints([plan.adapters.get(slot, NO_ADAPTER) for slot in own])
+            adapters = adapters[order].repeat(sizes[order])
         return cls(
             *_table_writes(plan, tables),
             slots=slots[order].repeat(sizes[order]),

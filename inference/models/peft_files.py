@@ -15,6 +15,7 @@ from torch import Tensor
 from replique.errors import Setting, StartupError
 from replique.inference.models.files import read_file
 from replique.inference.models.hashing import FLOATS, hash_tensor
+from replique.inference.models.layers.attention import Attention
 from replique.inference.models.lora import adaptable_linears, split_matrices
 from replique.inference.models.peft_config import PeftConfig
 from replique.inference.models.spec import ModelSpec
@@ -93,6 +94,11 @@ def _find_modules(
     }
     if len(modules) < len(by_stored):
         raise StartupError("The adapter has one layer under two names; save it again.")
+    # Some versions of transformers give unused projections to a layer that reads another's keys.
+    for layer in model.layers:
+        if isinstance(layer, Attention) and layer.source:
+            for part in "kv":
+                modules.pop(f"{layer.name}.self_attn.{part}_proj", None)
     return modules
 
 

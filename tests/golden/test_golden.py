@@ -13,8 +13,10 @@ from pathlib import Path
 
 import pytest
 
+from benchmarks.adapters import write_random_adapter
 from benchmarks.shapes import write_shape
 from replique import Engine
+from replique.inference.models.config import read_model_spec
 from tests.support import gpu, models
 from tests.support.checkpoints import ARCHITECTURES, write_checkpoint, write_tokenizer
 from tests.support.mesh import REPO
@@ -107,11 +109,15 @@ def measure(folder, **settings):
     with Engine(folder, max_num_batched_tokens=512, **sizes, **settings) as engine:
         if engine._model.info().pooler:
             return {"fingerprint": engine.fingerprint, "pooled": pooled_digest(engine)}
-        digests = {mode: digest(engine, options) for mode, options in MODES.items()}
+        adapter = next(iter(settings.get("lora_modules", ())), None)
+        digests = {mode: digest(engine, options, adapter) for mode, options in MODES.items()}
+        if adapter:
+            meta = engine.generate("a", {"max_new_tokens": 1}, lora_path=adapter)["meta_info"]
+            return {"fingerprint": meta["system_fingerprint"], **digests}
         return {"fingerprint": engine.fingerprint, **digests}
 
 
-def digest(engine, options):
+def digest(engine, options, adapter):
     results = engine.generate(
         PROMPTS,
         {"max_new_tokens": 24, **options},
@@ -119,6 +125,7 @@ def digest(engine, options):
         logprob_start_len=0,
         top_logprobs_num=2,
         use_tqdm=False,
+        lora_path=adapter,
     )
     # JSON writes a float so that it reads back to the same bits.
     bits = [[each["output_ids"], *map(each["meta_info"].get, LOGPROBS)] for each in results]
@@ -175,6 +182,14 @@ def record(path, libraries, case, measured):
 @pytest.mark.parametrize("name", MODELS)
 def test_bits_are_the_recorded_ones(tmp_path, check, name, device):
     check(name, MODELS[name](tmp_path), device)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_bits_with_an_adapter_are_the_recorded_ones(tmp_path, check, device):
+    folder = write_checkpoint(tmp_path, intermediate_size=2304)  # Three segments on a GPU.
+    adapter = write_random_adapter(folder / "adapter", read_model_spec(folder), rank=20, seed=0)
+    settings = {"lora_modules": {"a": str(adapter)}, "max_lora_rank": 32}
+    check("llama with an adapter", folder, device, **settings)
 
 
 @pytest.mark.parametrize("name", RANDOM_WEIGHTS)

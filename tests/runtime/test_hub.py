@@ -15,8 +15,9 @@ from huggingface_hub import constants, snapshot_download
 
 from replique import Engine
 from replique.errors import StartupError
-from replique.runtime.hub import resolve_model, weight_files
+from replique.runtime.hub import resolve_adapter, resolve_model, weight_files
 from replique.runtime.model_source import ModelSource
+from tests.support.adapters import write_modules as write_adapter
 from tests.support.checkpoints import write_checkpoint
 from tests.support.pooling import write_modules
 
@@ -116,6 +117,17 @@ def test_an_embedding_models_pooling_comes_with_its_config(hub):
     folder = resolve_model(MODEL, weights=False)
     assert names(folder) == TEXT | {"modules.json", "1_Pooling"}
     assert names(folder / "1_Pooling") == {"config.json"}
+
+
+def test_an_adapter_is_its_two_files_and_is_fetched_once(hub):
+    write_adapter(hub.folder, {"model.layers.0.mlp.up_proj": (4, 4)})
+    folder = resolve_adapter(MODEL)
+    assert names(folder) == {"adapter_config.json", "adapter_model.safetensors"}
+    hub.requests.clear()
+    assert resolve_adapter(MODEL) == folder
+    assert not hub.requests
+    with pytest.raises(StartupError, match="neither a folder nor a model on the hub"):
+        resolve_adapter("team/other")
 
 
 def test_download_dir_takes_the_place_of_the_cache(hub, tmp_path):

@@ -9,7 +9,8 @@ from safetensors.torch import load, save_file
 from replique.errors import StartupError
 from replique.inference.models.config import read_model_spec
 from replique.inference.models.peft_files import read_adapter
-from tests.support.adapters import write_adapter
+from tests.support.adapters import write_adapter, write_modules
+from tests.support.models import MODELS
 
 Q = "base_model.model.model.layers.0.self_attn.q_proj"
 A, B = f"{Q}.lora_A.weight", f"{Q}.lora_B.weight"
@@ -50,6 +51,12 @@ def test_the_digest_follows_the_matrices_and_scales_alone(read):
 def test_layers_that_the_config_leaves_out_are_not_adapted(read):
     chosen = read(targets=["q_proj", "up_proj"], layers_to_transform=1, exclude_modules=".*mlp.*")
     assert chosen.ranks == {"model.layers.1.self_attn.q_proj": 8}
+
+
+def test_keys_and_values_of_a_layer_that_reads_anothers_are_left_out(tmp_path):
+    model = read_model_spec(MODELS["gemma-4-small"].write_tiny(tmp_path), "auto")
+    write_modules(tmp_path, {f"model.layers.{n}.self_attn.k_proj": (64, 128) for n in (0, 3)})
+    assert read_adapter(tmp_path, model, 16).ranks == {"model.layers.0.self_attn.k_proj": 8}
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ from functools import partial
 import pytest
 import torch
 
+from replique import Engine
 from replique.errors import StartupError
 from replique.inference.models.config import read_model_spec
 from replique.inference.models.peft_files import read_adapter
@@ -20,7 +21,9 @@ from tests.support.decoding import (
     random_tokens,
 )
 from tests.support.fp8 import quantize_checkpoint
+from tests.support.pooling import SMALL, write_embedder
 from tests.support.saved import (
+    GEMMA3,
     GEMMA4_EXPERTS,
     GPT_OSS,
     SMALL_GEMMA4,
@@ -31,6 +34,11 @@ from tests.support.saved import (
 TOKENS = random_tokens(50)
 ALL = {"target_modules": "all-linear"}
 ATTENTION = ["q_proj", "k_proj", "v_proj", "o_proj"]
+VISION = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "image_size": 28}
+TOWERS = {
+    "vision_config": VISION | {"num_attention_heads": 2, "patch_size": 14},
+    "mm_tokens_per_image": 4,
+}
 CASES = {
     "llama": (partial(write_checkpoint, attention_bias=True, mlp_bias=True), ALL),
     "patterns": (
@@ -52,20 +60,24 @@ CASES = {
         partial(save_qwen3_5, experts=True),
         {"target_modules": r".*(shared_expert\.\w+_proj|shared_expert_gate|in_proj_\w+)"},
     ),
+    "gemma-3-with-vision": (
+        partial(save_checkpoint, model_type="gemma3", towers=TOWERS, **GEMMA3),
+        {"target_modules": ATTENTION},
+    ),
     "gemma-4-small": (partial(save_checkpoint, model_type="gemma4_text", **SMALL_GEMMA4), ALL),
     "gemma-4-experts": (partial(save_checkpoint, model_type="gemma4_text", **GEMMA4_EXPERTS), ALL),
 }
 ON_GPU = ("llama", "qwen3.5-with-vision")
 
 
-def train(base, folder, **config):
-    """Saves an adapter of random weights, and returns PEFT's logits in fp32."""
+def train(base, folder, head="ForCausalLM", **config):
+    """Saves an adapter of random weights, and returns PEFT's first output in fp32."""
     with warnings.catch_warnings(action="ignore"):
         import peft
         import transformers
 
         wrapped = hasattr(transformers.AutoConfig.from_pretrained(base), "vision_config")
-        auto = getattr(transformers, f"AutoModelFor{'ImageTextToText' if wrapped else 'CausalLM'}")
+        auto = getattr(transformers, f"AutoModel{'ForImageTextToText' if wrapped else head}")
         model = auto.from_pretrained(base, dtype=torch.float32, attn_implementation="eager")
         torch.manual_seed(0)
         model = peft.get_peft_model(model, peft.LoraConfig(r=8, lora_alpha=12, **config)).eval()
@@ -74,7 +86,7 @@ def train(base, folder, **config):
                 values.data.normal_(std=0.06)
         model.save_pretrained(folder)
         with torch.inference_mode():
-            return model(input_ids=torch.tensor([TOKENS])).logits[0]
+            return model(input_ids=torch.tensor([TOKENS]))[0][0]
 
 
 @pytest.mark.parametrize(
@@ -101,6 +113,19 @@ def test_logits_on_a_quantised_base_agree_with_peft_on_its_dequantised_twin(tmp_
     expected = train(twin, tmp_path / "adapter", **ALL)
     decoder = WithAdapter(load(base, "bfloat16", device), tmp_path / "adapter")
     assert_close(logits_of(decoder, TOKENS), expected, "bfloat16")
+
+
+def test_an_embedding_model_agrees_with_peft(tmp_path):
+    base, folder = write_embedder(tmp_path / "base", normalize=False), tmp_path / "adapter"
+    expected = train(base, folder, head="", task_type="FEATURE_EXTRACTION", **ALL)[-1:]
+    settings = {"dtype": "float32", "device": "cpu", "lora_modules": {"a": str(folder)}}
+    with Engine(base, **SMALL | settings) as engine:
+        adapted, plain = (
+            torch.tensor([engine.encode(input_ids=TOKENS, lora_path=name)["embedding"]])
+            for name in ("a", None)
+        )
+    assert_close(adapted, expected, "float32")
+    assert errors(plain, expected) > 0.1
 
 
 @pytest.mark.parametrize(
