@@ -35,7 +35,7 @@ def test_bits_do_not_depend_on_conditions_or_slots(tmp_path, kind):
 def test_bits_of_recurrent_fp8_experts_do_not_depend_on_tensor_parallel_size(tmp_path, size):
     folder = TINY_MODELS["qwen3.5-fp8"](tmp_path)
     variation = {"tp_size": size, "max_num_batched_tokens": 40, "max_loras": 2}
-    check_invariance(with_adapters(on_cpu(folder), folder), [variation], 5, 5, 60, 8)
+    check_invariance(with_adapters(on_cpu(folder), folder), [variation], 5, 4, 60, 8)
 
 
 @pytest.mark.gpu(gib=10)

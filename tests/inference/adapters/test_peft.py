@@ -67,6 +67,7 @@ CASES = {
     "gemma-4-small": (partial(save_checkpoint, model_type="gemma4_text", **SMALL_GEMMA4), ALL),
     "gemma-4-experts": (partial(save_checkpoint, model_type="gemma4_text", **GEMMA4_EXPERTS), ALL),
 }
+SLOW = ("gemma-3-with-vision", "gemma-4-experts", "one-layer-beside-experts")
 ON_GPU = ("llama", "qwen3.5-with-vision")
 
 
@@ -92,7 +93,7 @@ def train(base, folder, head="ForCausalLM", **config):
 @pytest.mark.parametrize(
     ("case", "device"),
     [
-        *((case, "cpu") for case in CASES),
+        *(pytest.param(case, "cpu", marks=[pytest.mark.slow] * (case in SLOW)) for case in CASES),
         *(pytest.param(case, "cuda", marks=pytest.mark.gpu) for case in ON_GPU),
     ],
 )
