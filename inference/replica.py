@@ -23,6 +23,7 @@ from replique.inference.fingerprint import worker_fingerprint
 from replique.inference.models.config import served_spec
 from replique.inference.models.digest import model_digest
 from replique.inference.models.draft import check_drafting
+from replique.inference.models.formats.kv_cache import warn_of_unused_scales
 from replique.inference.models.manifest import Manifest
 from replique.inference.models.overrides import warn_of_unknown_overrides
 from replique.inference.models.sentence_transformers import warn_of_default_prompt
@@ -70,6 +71,7 @@ class Replica:
             self.runner = runner(shard, self.followers, model.vocab_size)
             ends = self._eos_token_ids(model)
             self.manifest = manifest.result()
+            warn_of_unused_scales(config.kv_cache_dtype, self.manifest.tensors)
             self.digest = model_digest(model, self.manifest)
             self._fingerprint = partial(
                 worker_fingerprint,

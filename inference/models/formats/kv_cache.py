@@ -2,6 +2,7 @@
 
 import logging
 import math
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -30,15 +31,9 @@ def with_cache_dtype(
     layers: tuple[Layer, ...], dtype: str, declared: dict[str, Any] | None
 ) -> tuple[Layer, ...]:
     """`declared` is config.json's `quantization_config`."""
-    scheme = (declared or {}).get("kv_cache_scheme")
     if dtype == "auto":
-        if scheme:
-            logger.warning(
-                "The checkpoint's KV cache scales are unused, as the cache has the model's dtype. "
-                "--kv-cache-dtype fp8 uses them."
-            )
         return layers
-    if isinstance(scheme, dict):
+    if isinstance(scheme := (declared or {}).get("kv_cache_scheme"), dict):
         _check_scheme(scheme)
     return tuple(
         replace(layer, fp8_cache=True) if isinstance(layer, Attention) else layer
@@ -46,11 +41,25 @@ def with_cache_dtype(
     )
 
 
+def warn_of_unused_scales(dtype: str, tensor_names: Iterable[str]) -> None:
+    if dtype == "auto" and any(name.endswith(_ENDINGS) for name in tensor_names):
+        logger.warning(
+            "The checkpoint's KV cache scales are unused, as the cache has the model's dtype. "
+            "--kv-cache-dtype fp8 uses them."
+        )
+
+
 def read_scales(files: TensorFiles, module: str) -> Tensor:
-    """Of one attention module's keys and values. They are 1 in a checkpoint that has none."""
+    """Of one attention module's keys and values. They are 1 in a model that has none.
+
+    An MTP layer counts as a model of its own, since calibration does not run it.
+    """
     spellings = [[f"{module}.{name}" for name in pair] for pair in _NAMES]
     names = next((pair for pair in spellings if any(name in files for name in pair)), None)
-    if names is None and not any(name.endswith(_ENDINGS) for name in files.names()):
+    model = module.partition(".")[0]
+    if names is None and not any(
+        name.startswith(model) and name.endswith(_ENDINGS) for name in files.names()
+    ):
         return torch.ones(2)
     return torch.cat([_read_scale(files, name) for name in names or spellings[0]])
 

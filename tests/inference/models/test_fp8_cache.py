@@ -14,6 +14,7 @@ from replique.inference.execution.cache import BlockLayout
 from replique.inference.models.config import read_model_spec
 from tests.support.checkpoints import write_checkpoint
 from tests.support.decoding import DEVICES, errors, load, logits_of, make_kernels, random_tokens
+from tests.support.drafts import save_with_mtp
 from tests.support.saved import GPT_OSS, SMALL_GEMMA4, save_checkpoint, save_qwen3_5
 from tests.support.updates import SIZES, bits
 
@@ -103,12 +104,23 @@ def test_a_checkpoint_without_scales_gets_ones(tmp_path):
     assert scales_of(write(tmp_path, [])) == [[1, 1]] * 2
 
 
+def test_an_mtp_layer_drafts_without_the_scales_that_its_model_has(tmp_path):
+    path = save_with_mtp(tmp_path) / "model.safetensors"
+    tensors = {name: each.clone() for name, each in load_file(path).items()}
+    scales = {f"model.layers.3.self_attn.{each}_scale": torch.tensor(0.5) for each in "kv"}
+    save_file(tensors | scales, path)
+    with Engine(tmp_path, device="cpu", spec_method="mtp", **SIZES, **FP8) as engine:
+        bits(engine, temperature=1000)
+        assert engine._model.worker.stats().accepted_tokens
+
+
 def test_a_declared_scheme_is_used_only_when_asked_for(tmp_path, caplog):
     folder = write(tmp_path, [[[each] for each in pair] for pair in SCALES], scheme=SCHEME)
     assert scales_of(folder) == SCALES
-    assert not caplog.messages
     assert load(folder).cache_scales == {}
-    assert "--kv-cache-dtype fp8 uses them" in caplog.text
+    for settings, warnings in [({"spec_model": folder, **FP8}, 0), ({}, 1)]:
+        with Engine(folder, device="cpu", **SIZES, **settings):
+            assert caplog.text.count("--kv-cache-dtype fp8 uses them") == warnings
 
 
 @pytest.mark.parametrize(
