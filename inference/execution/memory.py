@@ -45,15 +45,26 @@ class MemoryBudget:
             default_step = 512
         self.step_tokens = config.max_num_batched_tokens or default_step
         self._allowed = allowed
+        self._adapter_bytes = 0
         if config.enable_lora:
             slot = adapter_bytes(model, config.max_lora_rank, config.tp_size)
-            self._estimated_weights += config.max_loras * slot
+            self._adapter_bytes = config.max_loras * slot
+        self._estimated_weights += self._adapter_bytes
 
     def check_weights(self) -> None:
-        weights = self._estimated_weights
-        if weights + self._working_bytes() > self._allowed:
+        needed = self._estimated_weights + self._working_bytes()
+        if needed - self._adapter_bytes <= self._allowed < needed:
             raise StartupError(
-                f"The model needs {_gib(weights + self._working_bytes())} on each rank's "
+                f"The adapters' slots need {_gib(self._adapter_bytes)} on each rank, and the model "
+                f"leaves {_gib(self._allowed - needed + self._adapter_bytes)}; lower ",
+                Setting("--max-loras"),
+                " or ",
+                Setting("--max-lora-rank"),
+                ".",
+            )
+        if needed > self._allowed:
+            raise StartupError(
+                f"The model needs {_gib(needed)} on each rank's "
                 f"{self._device.type} device and {_gib(self._allowed)} may be used; free memory, "
                 "raise ",
                 Setting("--gpu-memory-utilization"),

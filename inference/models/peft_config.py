@@ -7,7 +7,7 @@ from typing import Any
 
 from replique.errors import StartupError
 
-_MERGE = "merge the adapter into the model with merge_and_unload"
+MERGE = "merge the adapter into the model with merge_and_unload"
 _HONOURED = (
     "peft_type r lora_alpha rank_pattern alpha_pattern use_rslora init_lora_weights "
     "target_modules exclude_modules layers_to_transform layers_pattern"
@@ -44,17 +44,18 @@ class PeftConfig:
     def __init__(self, values: Mapping[str, Any]) -> None:
         self._values = values
         if (kind := values.get("peft_type", "LORA")) != "LORA":
-            raise _refusal("peft_type", f"is {kind!r:.50}, and only LORA is supported; {_MERGE}")
+            raise _refusal("peft_type", f"is {kind!r:.50}, and only LORA is supported; {MERGE}")
         known = f"{_HONOURED} {_WITHOUT_EFFECT}".split()
         for name in (name for name, value in values.items() if value and name not in known):
             if name in _REFUSED:
-                raise _refusal(name, f"is set, and {_REFUSED[name]} is not supported; {_MERGE}")
-            raise _refusal(name, f"is unknown; remove it if it changes no output, or {_MERGE}")
-        if (init := values.get("init_lora_weights")) not in _KEEP_THE_BASE:
+                raise _refusal(name, f"is set, and {_REFUSED[name]} is not supported; {MERGE}")
+            raise _refusal(name, f"is unknown; remove it if it changes no output, or {MERGE}")
+        init = values.get("init_lora_weights")
+        if (init.lower() if isinstance(init, str) else init) not in _KEEP_THE_BASE:
             raise _refusal(
                 "init_lora_weights",
                 f"is {init!r:.50}, which changes the model's own weights too; save the adapter "
-                f"with path_initial_model_for_weight_conversion, or {_MERGE}",
+                f"with path_initial_model_for_weight_conversion, or {MERGE}",
             )
 
     def targets(self, module: str) -> bool:
@@ -79,12 +80,12 @@ class PeftConfig:
     def cause_of(self, tensor: str) -> str:
         """Why PEFT saved a tensor that is neither a lora_A nor a lora_B, and the way out."""
         if any(f"{each}." in tensor for each in self._list("modules_to_save", str)):
-            return f"modules_to_save is not supported; {_MERGE}"
+            return f"modules_to_save is not supported; {MERGE}"
         if tensor.endswith(".bias") and self._values.get("bias", "none") != "none":
-            return f"a bias other than 'none' is not supported; {_MERGE}"
+            return f"a bias other than 'none' is not supported; {MERGE}"
         if re.search(r"\b(embed_tokens\w*|lm_head)\.", tensor):
-            return f"an adapter cannot change the embedding or lm_head; {_MERGE}"
-        return f"only the lora_A and lora_B of linear layers are supported; {_MERGE}"
+            return f"an adapter cannot change the embedding or lm_head; {MERGE}"
+        return f"only the lora_A and lora_B of linear layers are supported; {MERGE}"
 
     def _matches(self, option: str, module: str) -> bool:
         if isinstance(pattern := self._values.get(option), str):

@@ -17,7 +17,7 @@ from replique.inference.models.files import read_file
 from replique.inference.models.hashing import FLOATS, hash_tensor
 from replique.inference.models.layers.attention import Attention
 from replique.inference.models.lora import adaptable_linears, split_matrices
-from replique.inference.models.peft_config import PeftConfig
+from replique.inference.models.peft_config import MERGE, PeftConfig
 from replique.inference.models.spec import ModelSpec
 from replique.runtime.hub import ADAPTER_CONFIG, ADAPTER_WEIGHTS, read_json
 
@@ -63,6 +63,11 @@ def read_adapter(folder: Path, model: ModelSpec, max_rank: int) -> AdapterWeight
 
 
 def _check_files(folder: Path) -> None:
+    if not folder.is_dir():
+        raise StartupError(
+            f"{folder} is not a folder on this machine; give the one that holds {ADAPTER_CONFIG}. "
+            "A hub id is downloaded only at the start."
+        )
     if not (folder / ADAPTER_CONFIG).is_file():
         raise StartupError(
             f"{folder} has no {ADAPTER_CONFIG}; give the folder that PEFT's save_pretrained wrote."
@@ -103,10 +108,9 @@ def _find_modules(
 
 
 def _why_not(name: str) -> str:
-    merge = "merge the adapter into the model with merge_and_unload"
     if name == "lm_head" or ".experts" in name:
         kind = "lm_head" if name == "lm_head" else "experts"
-        return f"and LoRA on {kind} is not supported; leave it out of target_modules, or {merge}"
+        return f"and LoRA on {kind} is not supported; leave it out of target_modules, or {MERGE}"
     return "which is no linear layer of this model; serve the model that it was trained on"
 
 
@@ -116,7 +120,12 @@ def _check_matrices(
     if missing := {"A", "B"} - matrices.keys():
         raise StartupError(f"The adapter lacks the lora_{min(missing)} of {stored}; save it again.")
     a, b, (outputs, inputs) = matrices["A"], matrices["B"], shape
-    if not rank or (a.shape, b.shape) != ((rank, inputs), (outputs, rank)):
+    if not (a.numel() and b.numel()):
+        raise StartupError(
+            f"The matrices of {stored} are empty, as when a trainer saves one shard of ZeRO-3 or "
+            "FSDP; gather the weights, and save the adapter again."
+        )
+    if (a.shape, b.shape) != ((rank, inputs), (outputs, rank)):
         raise StartupError(
             f"The lora_A and lora_B of {stored} have shapes {list(a.shape)} and {list(b.shape)}, "
             f"where this model and a rank of {rank:g} imply [{rank:g}, {inputs}] and "

@@ -6,6 +6,7 @@ import logging
 import sqlite3
 import sys
 from argparse import Namespace
+from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -58,7 +59,8 @@ def run_batch(
                 if from_slurm:
                     check_own_output(results.path, shard, ledger)
                 with closing(LocalModel(settings)) as model:
-                    return asyncio.run(Batch(ledger, results, model).run())
+                    batch = Batch(ledger, results, model, settings.served_model_name or ())
+                    return asyncio.run(batch.run())
     except sqlite3.OperationalError as error:
         raise StartupError(
             f"The input cannot be indexed ({error}); set TMPDIR to a folder with room for it."
@@ -91,10 +93,13 @@ def _check_same_model(ledger: Ledger, output: Path, models: Models, context: int
 
 
 class Batch:
-    def __init__(self, ledger: Ledger, results: ResultsFile, model: LocalModel) -> None:
+    def __init__(
+        self, ledger: Ledger, results: ResultsFile, model: LocalModel, names: Sequence[str]
+    ) -> None:
         self._context = model.info().max_model_len
         # Beside adapters, a mistyped name must not mean the model itself.
-        self._api = Api(model.frontend, (model.config.model,) if model.config.lora_modules else ())
+        known = (*names, model.config.model) if model.config.lora_modules else ()
+        self._api = Api(model.frontend, known)
         _check_same_model(ledger, results.path, self._api.models, self._context)
         self._ledger = ledger
         self._results = results

@@ -33,6 +33,11 @@ FLAGS = (
         _shard,
     ),
     Flag("--seed --random-seed", "With its custom_id, seeds a request that has none.", int, 0),
+    Flag(
+        "--served-model-name",
+        "Other names for MODEL. With --lora-modules, an unknown name fails its line.",
+        many=True,
+    ),
     Flag("--strict", "Exit with 1 if any line fails.", parse=None, default=False),
 )
 

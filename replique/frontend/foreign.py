@@ -32,7 +32,7 @@ REFUSED = {
     ),
     # Input.
     **_each(
-        "lora_path lora_id lora_request",
+        "lora_path lora_paths lora_name lora_id lora_request lora adapter_id",
         "name one loaded adapter in model or lora_path, at the top level of the request",
     ),
     **_each(

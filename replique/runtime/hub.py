@@ -42,7 +42,6 @@ _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json")
 _TEXT_IN_FOLDERS = re.compile(r"additional_chat_templates/.*|\d+_Pooling/config\.json")
 _OTHER_FORMATS = {
     r".*\.gguf": "GGUF",
-    r"adapter_model\..*": "a LoRA adapter",
     r"consolidated.*\.safetensors": "Mistral's own format",
     r"pytorch_model.*\.bin|.*\.pth?": "PyTorch's pickle format",
     r".*\.onnx": "ONNX",
@@ -126,8 +125,10 @@ def weight_files(folder: Path) -> list[Path]:
 
 
 def other_format(files: Iterable[str]) -> str:
-    """For an error: what these files are, if it is a format that we do not read."""
+    """For an error: what these files are, if they are no model that we read."""
     names = list(files)
+    if any(name.startswith("adapter_model.") for name in names):
+        return ", and is a LoRA adapter, which is loaded beside its base model (docs/lora.md)"
     for pattern, kind in _OTHER_FORMATS.items():
         if any(re.fullmatch(pattern, name) for name in names):
             return f", and {kind} is not supported"
@@ -140,7 +141,7 @@ def read_json(path: Path) -> dict[str, Any]:
         content = json.loads(path.read_bytes())
     except FileNotFoundError:
         return {}
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, RecursionError) as error:
         raise StartupError(f"{path} cannot be read ({error}); download it again.") from error
     if not isinstance(content, dict):
         raise StartupError(f"{path} is not a JSON object; download it again.")

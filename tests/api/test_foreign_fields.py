@@ -155,6 +155,11 @@ def test_what_is_refused_is_accepted_when_it_asks_for_nothing(route, within):
         assert outcome(route, within, **fields) == outcome(route)
 
 
+@pytest.mark.parametrize("name", ["lora_name", "lora_paths", "lora", "adapter_id"])
+def test_an_adapter_under_another_name_is_not_taken_for_none(name):
+    assert "in model or lora_path" in outcome("/v1/completions", **{name: "sql"}).reason
+
+
 def test_sglangs_cache_keys_keep_prefixes_apart():
     assert outcome("/v1/completions", extra_key="a")[0].cache_salt == "a"
     requests = outcome("/generate", text=["Hi", "Hi"], cache_salt=["a", "b"])

@@ -4,7 +4,7 @@ import pytest
 
 from replique import LLM, Engine, SamplingParams
 from replique.cli import main
-from replique.errors import RequestError
+from replique.errors import RequestError, StartupError
 from replique.lora.request import LoRARequest
 from tests.support.adapters import write_adapter
 from tests.support.mesh import LIGHT
@@ -107,6 +107,11 @@ def test_llm_loads_what_a_lora_request_brings(tiny_model, folders, expected, tmp
             run(LoRARequest("policy", 9, str(tmp_path / "missing")))
 
 
+def test_slots_that_do_not_fit_are_named_as_the_cause(tiny_model):
+    with pytest.raises(StartupError, match=r"slots need .* lower max_loras or max_lora_rank"):
+        Engine(tiny_model, enable_lora=True, max_loras=10**9, **LIGHT_KEYWORDS)
+
+
 def test_an_embedding_model_takes_them_too(tiny_model, folders):
     settings = {"runner": "pooling", **LIGHT_KEYWORDS}
     with Engine(tiny_model, lora_paths=folders, **settings) as engine:
@@ -114,6 +119,15 @@ def test_an_embedding_model_takes_them_too(tiny_model, folders):
     with LLM(tiny_model, enable_lora=True, **settings) as llm:
         outputs = llm.embed(["Hi"] * 2, lora_request=[None, LoRARequest("x", 1, folders["a"])])
     assert [each.outputs.embedding for each in outputs] == vectors != vectors[::-1]
+
+
+def test_a_batch_knows_the_model_by_its_served_names(tiny_model, folders, expected, tmp_path):
+    lines = [batch_line(name, COMPLETIONS, prompt=PROMPT, **SAMPLED, model=name) for name in "ma"]
+    source, output = write_lines(tmp_path / "in.jsonl", lines), tmp_path / "out.jsonl"
+    flags = "--served-model-name", "m", "--lora-modules", f"a={folders['a']}", "--strict"
+    assert run_batch(tiny_model, source, output, *flags) == 0
+    made_by = [each["response"]["body"]["system_fingerprint"] for each in read_records(output)]
+    assert made_by == [expected[None][1], expected["a"][1]]
 
 
 def test_a_batch_resumes_and_is_verified_by_its_adapters_content(

@@ -283,16 +283,16 @@ def test_modelopt_is_refused_by_its_own_file_before_any_weight_is_fetched(hub):
 @pytest.mark.parametrize(
     ("weights", "has_config", "kind"),
     [
-        ("tiny-Q4_K_M.gguf", False, "GGUF"),
-        ("adapter_model.safetensors", False, "LoRA"),
-        ("consolidated.safetensors", True, "Mistral"),
-        ("pytorch_model.bin", True, "PyTorch"),
+        ("tiny-Q4_K_M.gguf", False, "GGUF is not supported"),
+        ("adapter_model.safetensors", False, "LoRA adapter, which is loaded beside its base"),
+        ("consolidated.safetensors", True, "Mistral.* is not supported"),
+        ("pytorch_model.bin", True, "PyTorch.* is not supported"),
     ],
 )
 def test_another_kind_of_file_is_named_and_not_fetched(hub, on_hub, weights, has_config, kind):
     for pattern in ("*.safetensors*", "*.bin", *([] if has_config else ["config.json"])):
         remove(hub, pattern)
     (hub.folder / weights).write_text("weights")
-    with pytest.raises(StartupError, match=f"{kind}.* is not supported"):
+    with pytest.raises(StartupError, match=kind):
         Engine(MODEL if on_hub else str(hub.folder), device="cpu")
     assert [request for request in hub.requests if request.endswith(weights)] == []

@@ -1,6 +1,7 @@
 """Adapter folders that are odd, damaged or another model's."""
 
 import json
+import shutil
 
 import pytest
 import torch
@@ -38,6 +39,7 @@ def test_the_digest_follows_the_matrices_and_scales_alone(read):
         read(renaming("model.layers", "_orig_mod.model.layers")),
         read(renaming(".weight", ".default.weight")),
         read(lora_dropout=0.1, base_model_name_or_path="elsewhere", later_option=None),
+        read(init_lora_weights="Gaussian"),
         read(bias="lora_only", modules_to_save=["classifier"], fan_in_fan_out=True),
     ):
         assert (same.digest, same.ranks) == (clean.digest, clean.ranks)
@@ -76,6 +78,7 @@ def test_keys_and_values_of_a_layer_that_reads_anothers_are_left_out(tmp_path):
         ({"rank": 17}, "above --max-lora-rank 16"),
         ({"tensors": lambda each: {A: each[A]}}, "lacks the lora_B"),
         ({"tensors": lambda each: each | {B: each[B][:-1]}}, "serve the model that it was"),
+        ({"tensors": lambda each: each | {A: torch.zeros(0)}}, "empty, .* ZeRO-3"),
         ({"tensors": lambda each: each | {A: each[A].int()}}, "must be stored as"),
         ({"tensors": lambda each: each | {A: each[A] / 0}}, "not finite"),
         ({"tensors": lambda each: each | {B: each[B] * 1e7}, "dtype": "float16"}, "not finite"),
@@ -94,8 +97,10 @@ def test_damaged_files_and_pickles_are_refused(tiny_model, tmp_path):
     for damage, message in [
         (lambda: weights.write_bytes(weights.read_bytes()[:-9]), "truncated"),
         (lambda: config.write_text(json.dumps([])), "not a JSON object"),
+        (lambda: config.write_text("[" * 100_000), "cannot be read"),
         (lambda: weights.rename(tmp_path / "adapter_model.bin"), "a pickle is never read"),
         (config.unlink, "has no adapter_config.json"),
+        (lambda: shutil.rmtree(tmp_path), "is not a folder"),
     ]:
         damage()
         with pytest.raises(StartupError, match=message):

@@ -89,8 +89,8 @@ def test_a_refused_state_changes_nothing(tiny_model, folders, tmp_path):
         before, good = worker.info, Adapter("b", str(folders[1]))
         for bad, problem in [
             (Adapter("c", str(tmp_path)), "has no adapter_config.json"),
-            (Adapter("c", "x" * 5000), "cannot be read|has no"),
-            (Adapter("c", "\0"), "has no"),
+            (Adapter("c", "x" * 5000), "cannot be read|is not a folder"),
+            (Adapter("c", "\0"), "is not a folder"),
             (Adapter("c", str(folders[1]), "0" * 32), "not the adapter that other workers have"),
         ]:
             with pytest.raises(RequestError, match=f"lora_path: .*({problem})"):
