@@ -25,7 +25,7 @@ sys.path.insert(0, str(Path(__file__).parents[1]))  # So that it runs from a bar
 
 from benchmarks.http_client import completion_request, milliseconds_at, send_all
 
-WORKLOADS = {"mid": (32, 1024, 256), "throughput": (256, 1024, 256)}
+WORKLOADS = {"mid": (32, 1024, 256), "throughput": (256, 1024, 256), "short": (256, 128, 128)}
 _PROMPT_TOKENS = range(32, 512)  # In every vocabulary. Which tokens they are costs nothing.
 _START_SECONDS = 300
 
