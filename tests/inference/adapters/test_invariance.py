@@ -10,6 +10,7 @@ from replique.inference.models.config import read_model_spec
 from tests.inference.test_invariance import DISTURBANCES, TINY_MODELS, on_cpu, on_gpu
 from tests.support.checkpoints import write_tokenizer
 from tests.support.invariance import check_invariance
+from tests.support.models import MODELS
 
 
 def with_adapters(config, folder):
@@ -36,6 +37,14 @@ def test_bits_of_recurrent_fp8_experts_do_not_depend_on_tensor_parallel_size(tmp
     folder = TINY_MODELS["qwen3.5-fp8"](tmp_path)
     variation = {"tp_size": size, "max_num_batched_tokens": 40, "max_loras": 2}
     check_invariance(with_adapters(on_cpu(folder), folder), [variation], 5, 4, 60, 8)
+
+
+@pytest.mark.slow
+def test_bits_do_not_depend_on_a_draft_model_or_on_rows_dropped_past_the_last_cache(tmp_path):
+    model = MODELS["gemma-4-small-fp8-cache"]
+    config = with_adapters(on_cpu(model.write_tiny(tmp_path), **model.settings), tmp_path)
+    variation = {"spec_model": str(tmp_path), "max_num_batched_tokens": 50, "overlap": True}
+    assert check_invariance(config, [variation], 2, 6, 100, 32)["accepted_tokens"]
 
 
 @pytest.mark.gpu(gib=10)
