@@ -16,7 +16,8 @@ MAX_TOKENIZING_STEPS = 3 * 2**20
 MAX_PROMPT_LOGPROB_WEIGHT = 3 * 2**20
 """A scored token weighs `_POSITION_WEIGHT`, and each of its alternatives 1.
 
-So a context of 131,072 may have 20 alternatives.
+Each choice after the first adds `_CHOICE_WEIGHT`. So a context of 131,072 may have 20
+alternatives.
 """
 MAX_REPLY_VALUES = 2**22
 """Of a pooling model: 1,024 embeddings of 4,096."""
@@ -27,6 +28,7 @@ MAX_STOP_CHARACTERS = 2**18
 """Of a batch whose prompts each have their own stop strings."""
 
 _POSITION_WEIGHT = 4
+_CHOICE_WEIGHT = 1024
 _LONG_CONTEXT = 2**17
 
 
@@ -41,11 +43,13 @@ def tokenizing_budget(scale: float) -> Budget:
 
 def check_prompt_logprobs(completions: Sequence[Completion], scale: float) -> None:
     limit = MAX_PROMPT_LOGPROB_WEIGHT * scale
+    scored = [each for each in completions if each.prompt_logprob_count]
     tokens = weight = 0
-    for each in completions:
-        if (top := each.sampling.prompt_logprobs) is not None:
-            tokens += (scored := each.prompt_logprob_count // (top + 1))
-            weight += scored * (_POSITION_WEIGHT + top)
+    for each in scored:
+        top = each.sampling.prompt_logprobs or 0
+        tokens += (count := each.prompt_logprob_count // (top + 1))
+        weight += count * (_POSITION_WEIGHT + top)
+    limit -= _CHOICE_WEIGHT * len(scored[1:])
     if weight > limit:
         raise RequestError(
             "",

@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import json
+import os
 import resource
 import sys
 from argparse import Namespace
@@ -127,6 +128,8 @@ def run(arguments: Namespace) -> int:
     with shared.service("gateway", arguments, listen) as service:
         service.warn_if_exposed(arguments.api_key, API_KEY, arguments.enable_control_routes)
         _allow_many_connections()
+        # Waking the library's threads for each prompt's few new words adds half to the CPU time.
+        os.environ["TOKENIZERS_PARALLELISM"] = "false"
         source = build(ModelSource, arguments)
         folder = source.model_folder(weights=False)
         service.run(_serve(service, folder, TokenizerSource.of(source, folder), arguments))

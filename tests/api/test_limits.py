@@ -211,14 +211,15 @@ def test_tokenising_has_one_limit_whatever_is_cached(http, monkeypatch, route, b
 
 def test_a_larger_body_limit_raises_the_limits_on_work(http, monkeypatch):
     monkeypatch.setattr(limits, "MAX_TOKENIZING_STEPS", 2**16)
-    monkeypatch.setattr(limits, "MAX_PROMPT_LOGPROB_WEIGHT", 500)
+    monkeypatch.setattr(limits, "MAX_PROMPT_LOGPROB_WEIGHT", 600)
+    monkeypatch.setattr(limits, "_CHOICE_WEIGHT", 100)
     scored = {"prompt": [5] * 51, "echo": True, "logprobs": 1, "n": 2}
     assert http.post(COMPLETIONS, json=scored).is_success
     message = refusal(http, COMPLETIONS, **scored | {"n": 3})["message"]
     assert "150 prompt tokens" in message
-    assert "the limit is 100;" in message
+    assert "the limit is 80;" in message
     with serve_gateway(scripted_frontend(), max_body_bytes=32 * 2**20) as larger:
-        for body in (scored | {"n": 4}, {"prompt": varied_words(1800)}):
+        for body in (scored | {"n": 3}, {"prompt": varied_words(1800)}):
             assert larger.post(COMPLETIONS, json=body).is_success
 
 

@@ -2,6 +2,7 @@
 
 import random
 import string
+from collections import Counter
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
@@ -13,6 +14,7 @@ from tests.support.scripted import smol_tokenizer
 
 _TOKENS = LONG_CONTEXT - 64
 _IDS_FOR_EACH = MAX_VALUES // MAX_CHOICES - 1
+_DRAWS = Counter()
 
 
 class Combination(NamedTuple):
@@ -105,13 +107,18 @@ def _tokenize(prompt):
     return "/tokenize", {"prompt": prompt, "return_token_strs": True}
 
 
+def _fresh_random(size):
+    """Another seed each time, so that no cache has seen the text."""
+    _DRAWS[size] += 1
+    return random.Random(f"{size} {_DRAWS[size]}")
+
+
 def _varied(alphabet, size):
-    """Another text for each size, so that no cache has seen it."""
-    return "".join(random.Random(size).choices(alphabet, k=size))[:size]
+    return "".join(_fresh_random(size).choices(alphabet, k=size))[:size]
 
 
 def _random_ids(size):
-    return random.Random(size).choices(range(100, len(smol_tokenizer())), k=size)
+    return _fresh_random(size).choices(range(100, len(smol_tokenizer())), k=size)
 
 
 def _decoded(size):
