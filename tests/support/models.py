@@ -70,23 +70,21 @@ class Model(NamedTuple):
 
 
 MODELS = {
-    "gemma-3": Model("gemma-3-27b", 9),
+    "gemma-3": Model("gemma-3-27b", 11),
     "gemma-4-small": Model("gemma-4-e2b", 4),
     "gemma-4-experts": Model("gemma-4-26b-a4b", 8),
-    "gpt-oss": Model("gpt-oss-20b", 6),
-    "compressed-int4": Model("llama-3.1-8b", 5, INT4),
-    "compressed-int8": Model("llama-3.1-8b", 5, INT8),
-    "llama-fp8-cache": Model("llama-3.1-8b", 5, kv_cache_dtype="fp8"),
+    "gpt-oss": Model("gpt-oss-20b", 7),
+    "compressed-int4": Model("llama-3.1-8b", 6, INT4),
+    "compressed-int8": Model("llama-3.1-8b", 6, INT8),
+    "llama-fp8-cache": Model("llama-3.1-8b", 6, kv_cache_dtype="fp8"),
     "gemma-4-small-fp8-cache": Model("gemma-4-e2b", 4, kv_cache_dtype="fp8"),
-    "gpt-oss-fp8-cache": Model("gpt-oss-20b", 6, kv_cache_dtype="fp8"),
-    "qwen3.5-fp8-cache": Model("qwen3.5-9b", 9, kv_cache_dtype="fp8"),
+    "gpt-oss-fp8-cache": Model("gpt-oss-20b", 7, kv_cache_dtype="fp8"),
+    "qwen3.5-fp8-cache": Model("qwen3.5-9b", 11, kv_cache_dtype="fp8"),
 }
 """gpt-oss has MXFP4 experts. It and the Gemmas have windows."""
 
 
 def on_a_gpu(ranks=1):
-    """Each name as a parameter, with the memory that `write_layers` takes."""
-    return [
-        pytest.param(name, marks=pytest.mark.gpu(gib=(model.gib + 1) * ranks - 1))
-        for name, model in MODELS.items()
-    ]
+    """Each name as a parameter, with the memory that loading `write_layers` takes."""
+    shares = {name: each.gib * (ranks + 1) // 2 + ranks - 1 for name, each in MODELS.items()}
+    return [pytest.param(name, marks=pytest.mark.gpu(gib=gib)) for name, gib in shares.items()]

@@ -9,7 +9,7 @@ from tests.support.invariance import check_invariance, cramped_cache
 from tests.support.models import MODELS, on_a_gpu
 
 DISTURBANCES = ("cached_tokens", "preemptions", "drafted_tokens", "accepted_tokens")
-WHOLE_GIB = {"gemma-3": 58, "gemma-4-experts": 53, "gpt-oss": 17, "gemma-4-small": 16}
+WHOLE_GIB = {"gemma-3": 58, "gemma-4-experts": 53, "gpt-oss": 17, "gemma-4-small": 18}
 
 
 def on_cpu(model, folder):
@@ -23,10 +23,10 @@ def on_gpu(model, folder):
     return WorkerConfig(str(folder), **model.settings, **sizes, **settings)
 
 
-def check_on_gpu(config, *variations):
+def check_on_gpu(config):
     """The longest prompt outgrows Gemma's window of 1,024."""
     cramped = {"max_num_batched_tokens": 333, "kv_cache_tokens": cramped_cache(config)}
-    exercised = check_invariance(config, [cramped, *variations], 6, 6, 1400, 136)
+    exercised = check_invariance(config, [cramped], 6, 6, 1400, 136)
     assert all(exercised[name] for name in DISTURBANCES), exercised
 
 
@@ -57,10 +57,18 @@ def test_bits_do_not_depend_on_tensor_parallel_size(tmp_path, name):
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("no_kernel_complaints")
+@pytest.mark.parametrize("name", on_a_gpu())
+def test_gpu_bits_of_real_layers_do_not_depend_on_conditions(tmp_path, name):
+    check_on_gpu(on_gpu(MODELS[name], MODELS[name].write_layers(tmp_path)))
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("no_kernel_complaints")
 @pytest.mark.parametrize("name", on_a_gpu(ranks=2))
-def test_gpu_bits_of_real_layers_do_not_depend_on_conditions_or_ranks(tmp_path, name):
+def test_gpu_bits_of_real_layers_do_not_depend_on_tensor_parallel_size(tmp_path, name):
+    """The replies are short, since ranks that share a GPU exchange activations through the host."""
     config = on_gpu(MODELS[name], MODELS[name].write_layers(tmp_path))
-    check_on_gpu(config, {"tp_size": 2, "share_gpu": True})
+    check_invariance(config, [{"tp_size": 2, "share_gpu": True}], 5, 4, 1150, 16)
 
 
 @pytest.mark.slow
