@@ -15,7 +15,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import torch
-from safetensors.torch import save_file
+from safetensors.numpy import save_file
 
 sys.path.insert(0, str(Path(__file__).parents[1]))  # So that it runs from a bare checkout.
 
@@ -32,8 +32,8 @@ def write_random_adapter(folder: Path, model: ModelSpec, rank: int, seed: int) -
     for linear in adaptable_linears(model):
         (outputs, inputs), name = linear.shape, f"base_model.model.{linear.name}"
         a, b = (torch.rand(each, generator=generator) for each in [(rank, inputs), (outputs, rank)])
-        tensors[f"{name}.lora_A.weight"] = (a - 0.5) / inputs**0.5
-        tensors[f"{name}.lora_B.weight"] = (b - 0.5) / rank**0.5
+        tensors[f"{name}.lora_A.weight"] = (a.numpy() - 0.5) / inputs**0.5
+        tensors[f"{name}.lora_B.weight"] = (b.numpy() - 0.5) / rank**0.5
     folder.mkdir(parents=True, exist_ok=True)
     save_file(tensors, folder / "adapter_model.safetensors")
     config = {"peft_type": "LORA", "r": rank, "lora_alpha": 2 * rank}

@@ -9,7 +9,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from replique.errors import Setting, StartupError
@@ -145,16 +147,28 @@ def _check_matrices(
 def _gather(
     modules: dict[str, _Module], shapes: dict[str, tuple[int, int]], dtype: torch.dtype
 ) -> AdapterWeights:
+    """NumPy does the copying, because torch's threads would spin between the many small calls."""
     ranks = {name: len(module.a) for name, module in modules.items()}
-    values = torch.empty(sum(rank * sum(shapes[name]) for name, rank in ranks.items()), dtype=dtype)
-    content = []
-    for name, (a, b) in split_matrices(values, ranks, shapes).items():
-        # Copies, so that what is hashed is what is served even if the file is being written.
-        own_a, own_b, scale = modules[name].a.clone(), modules[name].b.clone(), modules[name].scale
-        content.append((name, hash_tensor(own_a), hash_tensor(own_b), scale))
-        a.copy_(own_a)
-        b.copy_(own_b.T.float() * scale)
-        if not all(math.isfinite(each.abs().max()) for each in (a, b)):
-            raise StartupError(f"The adapter's {name} has values that are not finite in {dtype}.")
+    size = sum(rank * sum(shapes[name]) for name, rank in ranks.items())
+    floats, content = torch.empty(size, dtype=torch.float32), []
+    for name, (a, b) in split_matrices(floats, ranks, shapes).items():
+        (own_a, a_hash), (own_b, b_hash) = _read(modules[name].a), _read(modules[name].b)
+        content.append((name, a_hash, b_hash, modules[name].scale))
+        np.copyto(a.numpy(), own_a)
+        with np.errstate(all="ignore"):
+            np.multiply(own_b.T, np.float32(modules[name].scale), out=b.numpy())
+    values = floats.to(dtype)
+    if not all(map(math.isfinite, values.aminmax())):
+        raise StartupError(f"The adapter has values that are not finite in {dtype}.")
     digest = hashlib.sha256(json.dumps(content).encode()).hexdigest()[:32]
     return AdapterWeights(digest, ranks, values)
+
+
+def _read(stored: Tensor) -> tuple[NDArray[np.float32], str]:
+    """Its values and their hash. Both are of one copy, since the file may be being written."""
+    own = torch.from_numpy(stored.view(torch.uint8).numpy().copy()).view(stored.dtype)
+    if own.dtype == torch.bfloat16:
+        floats = (own.view(torch.int16).numpy().astype(np.int32) << 16).view(np.float32)
+    else:
+        floats = own.numpy().astype(np.float32, copy=False)
+    return floats, hash_tensor(own)

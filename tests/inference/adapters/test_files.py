@@ -50,6 +50,17 @@ def test_the_digest_follows_the_matrices_and_scales_alone(read):
     assert len({each.digest for each in (clean, *others)}) == 5
 
 
+@pytest.mark.parametrize("stored", [torch.bfloat16, torch.float16])
+def test_matrices_stored_in_16_bits_are_read_exactly(read, stored):
+    narrow = read(
+        lambda tensors: {name: each.to(stored) for name, each in tensors.items()}, "float32"
+    )
+    wide = read(
+        lambda tensors: {name: each.to(stored).float() for name, each in tensors.items()}, "float32"
+    )
+    assert narrow.values.equal(wide.values)
+
+
 def test_layers_that_the_config_leaves_out_are_not_adapted(read):
     chosen = read(targets=["q_proj", "up_proj"], layers_to_transform=1, exclude_modules=".*mlp.*")
     assert chosen.ranks == {"model.layers.1.self_attn.q_proj": 8}
@@ -81,6 +92,7 @@ def test_keys_and_values_of_a_layer_that_reads_anothers_are_left_out(tmp_path):
         ({"tensors": lambda each: each | {A: torch.zeros(0)}}, "empty, .* ZeRO-3"),
         ({"tensors": lambda each: each | {A: each[A].int()}}, "must be stored as"),
         ({"tensors": lambda each: each | {A: each[A] / 0}}, "not finite"),
+        ({"tensors": lambda each: each | {B: each[B] * torch.nan}}, "not finite"),
         ({"tensors": lambda each: each | {B: each[B] * 1e7}, "dtype": "float16"}, "not finite"),
         ({"tensors": renaming("layers.1.", "layers.9.")}, "layers.9.* no linear layer of this"),
         ({"tensors": renaming(".mlp.", ".mlp.experts.0.")}, "LoRA on experts"),
