@@ -17,7 +17,9 @@ _DEFAULT_TOKENS = {"draft_model": 4, "mtp": 3}
 logger = logging.getLogger(__name__)
 
 
-def make_drafter(config: WorkerConfig, replica: Replica, cache: CacheManager) -> Drafter:
+def make_drafter(
+    config: WorkerConfig, replica: Replica, cache: CacheManager, overlap: bool
+) -> Drafter:
     free_rows = FREE_ROWS[replica.device.type] if config.speculation else 0
     if not config.proposer:
         if config.spec_tokens and config.speculation:
@@ -27,7 +29,9 @@ def make_drafter(config: WorkerConfig, replica: Replica, cache: CacheManager) ->
     proposer = replica.shard.proposer
     planner: RoundPlanner
     if isinstance(proposer, DraftModelProposer):
-        planner = DraftModelPlanner(proposer.capacity, proposer.context, config.prefix_cache)
+        planner = DraftModelPlanner(
+            proposer.capacity, proposer.context, config.prefix_cache, overlap
+        )
     else:
         planner = MtpPlanner(cache)
     length = config.spec_tokens or _DEFAULT_TOKENS[config.proposer]

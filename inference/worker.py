@@ -171,7 +171,7 @@ class Worker:
             self._scheduler,
             replica.runner,
             GrammarSessions(self._masks, table, self.info.eos_token_ids),
-            make_drafter(config, replica, self._scheduler.cache),
+            make_drafter(config, replica, self._scheduler.cache, overlap),
             self.info.fingerprint,
         )
 

@@ -18,9 +18,11 @@ _MAX_READ_PER_OUTPUT = 256
 
 
 class DraftModelPlanner(RoundPlanner):
-    def __init__(self, capacity: Capacity, context: int, prefix_cache: bool) -> None:
+    def __init__(self, capacity: Capacity, context: int, prefix_cache: bool, overlap: bool) -> None:
         self.cache = CacheManager(capacity, prefix_cache)
         self._step_tokens, self._context = capacity.step_tokens, context
+        # A recurrent state is folded by the first pass, so that one must always run.
+        self._reads_ahead = overlap and not self.cache.states
         self._copies: dict[Sequence, Sequence] = {}
         """Each sequence as the draft model has it. The two share their slot and their tokens."""
 
@@ -38,6 +40,8 @@ class DraftModelPlanner(RoundPlanner):
             elif length > 0 and self._make_room(sequence, first):
                 round.add(sequence, self._schedule(self._copies[sequence], length, budget, first))
                 budget -= first.pieces[-1].size
+                if self._reads_ahead and round.lengths[sequence]:
+                    self._plan_ahead(self._copies[sequence], round.lengths[sequence], round)
             else:
                 self.remove(sequence)
         return round
@@ -83,3 +87,12 @@ class DraftModelPlanner(RoundPlanner):
         if not cache.grow(copy, reach, plan):
             return 1
         return cache.rewind(copy, cache.stretch(copy, reach, spare, plan)) - known + 1
+
+    def _plan_ahead(self, copy: Sequence, length: int, round: Round) -> None:
+        cache, first, known = self.cache, round.passes[0], len(copy.tokens)
+        end = known + length + 1
+        fits = end <= self._context and cache.grow(copy, end, first)
+        if fits and cache.stretch(copy, end, len(self._copies) - 1, first) == end:
+            round.ahead.pieces.append(
+                Piece(copy.number, copy.request, copy.slot, known, end, samples=length + 1)
+            )

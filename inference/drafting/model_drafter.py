@@ -72,7 +72,7 @@ class ModelDrafter(Drafter):
             return
         round = self.planner.plan(wanted)
         if round.passes[0].pieces:
-            self._runner.propose(round.passes)
+            self._runner.propose(round)
         for sequence in wanted:
             record = self._records[sequence]
             if sequence not in round.lengths:

@@ -15,6 +15,8 @@ class Round:
     passes: list[Plan] = field(default_factory=lambda: [Plan()])
     lengths: dict[Sequence, int] = field(default_factory=dict)
     """How many guesses each gets. It is 0 while a draft model is still reading its prompt."""
+    ahead: Plan = field(default_factory=Plan)
+    """The tokens that the check will sample, for a draft model to read ahead."""
 
     def add(self, sequence: Sequence, length: int) -> None:
         """Give it `length` guesses. Its piece is the first pass's last, and the others follow."""
@@ -43,8 +45,8 @@ class RoundPlanner(Protocol):
 
 
 class RoundRunner(Protocol):
-    def propose(self, passes: list[Plan]) -> None:
-        """Launch them. The guesses follow each sequence's tokens in the device's history."""
+    def propose(self, round: Round) -> None:
+        """Launch its passes. The guesses follow each sequence's tokens in the device's history."""
         ...
 
     def read_history(self, slot: int, start: int, end: int) -> tuple[int, ...]: ...

@@ -7,10 +7,9 @@ from torch import Tensor
 
 from replique.inference.config import WorkerConfig
 from replique.inference.execution.cache import BlockLayout, Cache
-from replique.inference.execution.device import upload
 from replique.inference.execution.graphs import Graphs
 from replique.inference.execution.memory import MemoryBudget
-from replique.inference.execution.proposer import Proposer, Served
+from replique.inference.execution.proposer import Computed, Proposer, Served, begin_step
 from replique.inference.execution.step import NO_CHUNKS, DraftStep, Ints, Tables
 from replique.inference.models.decoder import Decoder
 from replique.inference.models.draft import read_draft_model
@@ -32,6 +31,8 @@ class DraftModelProposer(Proposer):
         self.weight_bytes = self._spec.weight_bytes(1)
         self.pass_cost = self._spec.bytes_read(1) / target.bytes_read(config.tp_size)
         self._cache: Cache | None = None
+        self._expected: DraftStep | None = None
+        self._read_ahead: Computed | None = None
 
     def load(self, target: Decoder, memory: MemoryBudget, context: int) -> None:
         spec, kernels, slots = self._spec, target.kernels, self._config.max_num_seqs
@@ -58,39 +59,53 @@ class DraftModelProposer(Proposer):
         self._cache = Cache(self._layout, self.capacity.blocks, kernels, self._block_table)
 
     def detach(self) -> None:
-        self._cache = None
+        self._cache = self._expected = self._read_ahead = None
 
     def capture_graphs(self, served_model_has_some: bool) -> None:
         if self._buffer.is_cuda and self._config.cuda_graphs:
             rows = min(_GRAPH_ROWS, self.capacity.step_tokens)
             self._graphs = Graphs(self._hidden, self._buffer.device, rows, self.tables.slots)
 
+    def expect(self, ahead: DraftStep) -> None:
+        self._expected = ahead
+
+    def follow(self) -> None:
+        ahead, self._expected, self._read_ahead = self._expected, None, None
+        if ahead:
+            self._read_ahead = Computed(ahead.slots, ahead.positions, self._run(ahead))
+
     def forward(self, step: DraftStep) -> Tensor | None:
-        assert self._cache
-        padded = self._graphs.pad(step) if self._graphs else None
-        rows = padded or step
-        indices, values, copies, cleared, sampled, slots, positions, spans = upload(
-            self._buffer.device,
-            *(step.write_indices, step.write_values, step.copies, step.cleared, step.sampled_rows),
-            *(rows.slots, rows.positions, rows.spans),
-        )
-        if len(indices):
-            self._buffer[indices] = values
-        self._cache.prepare(copies, cleared)
-        spans = spans.view(-1, SPAN_FIELDS)
-        if self._graphs and padded:
-            hidden = self._graphs.replay(slots, positions, spans).index_select(0, sampled)
+        computed, self._read_ahead = self._read_ahead, None
+        if computed and (rows := computed.find(step)) is not None:
+            (wanted,) = self._begin(step, rows[step.sampled_rows])
+            hidden = computed.hidden.index_select(0, wanted)
         else:
-            wanted = sampled if len(sampled) else slots.new_zeros(1)  # Kernels need at least one.
-            chunks = step.chunks.reshape(-1, 4)
-            hidden = self._hidden(slots, positions, spans, step.single_rows, chunks, wanted)
-        if not len(sampled):
+            hidden = self._run(step)
+        if not len(step.sampled_rows):
             return None
         logits = self._decoder.logits(hidden)
         # Two models may pad one vocabulary to different sizes. A negative padding cuts.
         if missing := self._vocab_size - self._spec.vocab_size:
             return torch.nn.functional.pad(logits, (0, missing), value=-math.inf).contiguous()
         return logits
+
+    def _run(self, step: DraftStep) -> Tensor:
+        """The hidden states of its sampled rows."""
+        padded = self._graphs.pad(step) if self._graphs else None
+        rows = padded or step
+        sampled, slots, positions, spans = self._begin(
+            step, step.sampled_rows, rows.slots, rows.positions, rows.spans
+        )
+        spans = spans.view(-1, SPAN_FIELDS)
+        if self._graphs and padded:
+            return self._graphs.replay(slots, positions, spans).index_select(0, sampled)
+        wanted = sampled if len(sampled) else slots.new_zeros(1)  # Kernels need at least one.
+        chunks = step.chunks.reshape(-1, 4)
+        return self._hidden(slots, positions, spans, step.single_rows, chunks, wanted)
+
+    def _begin(self, step: DraftStep, *arrays: Ints) -> list[Tensor]:
+        assert self._cache
+        return begin_step(step, self._buffer, self._cache, *arrays)
 
     def _hidden(
         self,

@@ -2,25 +2,22 @@
 
 from pathlib import Path
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from replique.inference.config import WorkerConfig
 from replique.inference.drafting.drafter import FREE_ROWS
-from replique.inference.execution.device import upload
 from replique.inference.execution.graphs import Graphs
 from replique.inference.execution.group import Group
 from replique.inference.execution.memory import MemoryBudget
-from replique.inference.execution.proposer import Proposer, Served
+from replique.inference.execution.proposer import Computed, Proposer, Served, begin_step
 from replique.inference.execution.step import NO_CHUNKS, DraftStep, Ints, Step
 from replique.inference.models.decoder import Decoder
 from replique.inference.models.mtp import Mtp, check_mtp_weights, mtp_spec
 from replique.inference.models.spec import ModelSpec
 from replique.kernels.layout import TokenLayout
 
-_MOST_SEQUENCES = max(FREE_ROWS.values()) // 2
-"""More than this leave no rows for drafts."""
+_MOST_ROWS = max(FREE_ROWS.values())
 
 
 class MtpProposer(Proposer):
@@ -39,60 +36,73 @@ class MtpProposer(Proposer):
         self.pass_cost = spec.bytes_read(1) / target.bytes_read(1)
         self._first_layer = len(target.layers)
         self._served: Served | None = None
+        self._observed: tuple[Step, Tensor, Tensor, Tensor] | None = None
+        self._last: Computed | None = None
+        """The next pass's inputs, or after reading ahead its outputs."""
+        self._in_round = self._has_read_ahead = False
 
     def load(self, target: Decoder, memory: MemoryBudget, context: int) -> None:
         self._mtp = mtp = Mtp(self._spec, target, self._folder, context, self._dummy)
         self.weights = mtp.weights
         if (scales := mtp.cache_scales) is not None:
             self.cache_scales = {self._first_layer: scales}
-        shape = _MOST_SEQUENCES, self._spec.hidden_size
+        shape = _MOST_ROWS, self._spec.hidden_size
         self._inputs = torch.zeros(shape, dtype=self._spec.dtype, device=target.kernels.device)
 
     def attach(self, served: Served) -> None:
         self._served, self.tables = served, served.tables
 
     def detach(self) -> None:
-        self._served, self._states = None, self._inputs
+        self._served = self._last = None
 
     def capture_graphs(self, served_model_has_some: bool) -> None:
         if served_model_has_some:
             device, spare_slot = self._inputs.device, self.tables.slots
-            self._graphs = Graphs(self._hidden, device, _MOST_SEQUENCES, spare_slot)
+            self._graphs = Graphs(self._hidden, device, _MOST_ROWS, spare_slot)
 
     def observe(self, step: Step, slots: Tensor, positions: Tensor, hidden: Tensor) -> None:
-        self._states, self._slots, self._positions = hidden, step.slots, step.positions
-        self._observed = slots, positions, step.single_rows, step.chunks.reshape(-1, 4)
+        self._observed = step, slots, positions, hidden
 
     def follow(self) -> None:
         """Only now does each row have its next token, which its keys and values depend on."""
         assert self._served
-        self._states = self._mtp.target_states(self._states)
-        cache = self._served.cache.layers[self._first_layer]
-        self._mtp.store_keys(self._states, *self._rows(*self._observed), cache)
+        assert self._observed
+        (step, slots, positions, hidden), self._observed = self._observed, None
+        states, follows_round = self._mtp.target_states(hidden), self._in_round
+        self._in_round = False
+        self._has_read_ahead = follows_round and step.single_rows == len(slots) <= _MOST_ROWS
+        if self._has_read_ahead:
+            self._inputs[: len(slots)] = states
+            self._last = Computed(step.slots, step.positions, self._run(slots, positions))
+        else:
+            rows = self._rows(slots, positions, step.single_rows, step.chunks.reshape(-1, 4))
+            self._mtp.store_keys(states, *rows, self._served.cache.layers[self._first_layer])
+            self._last = Computed(step.slots, step.positions, states)
 
     def forward(self, step: DraftStep) -> Tensor:
         assert self._served
+        assert self._last
         # The layer takes a token at the position before it, with the hidden state from there.
         step, count = step._replace(positions=step.positions - 1), len(step.slots)
-        is_source = (self._slots == step.slots[:, None]) & (
-            self._positions == step.positions[:, None]
+        sources = self._last.find(step)
+        assert sources is not None
+        rows = (self._graphs.pad(step) if self._graphs else None) or step
+        found, slots, positions = begin_step(
+            step, self._served.buffer, self._served.cache, sources, rows.slots, rows.positions
         )
-        padded = self._graphs.pad(step) if self._graphs else None
-        rows = padded or step
-        indices, values, copies, cleared, sources, slots, positions = upload(
-            self._inputs.device,
-            *(step.write_indices, step.write_values, step.copies, step.cleared),
-            *(is_source.argmax(1).astype(np.int32), rows.slots, rows.positions),
-        )
-        if len(indices):
-            self._served.buffer[indices] = values
-        self._served.cache.prepare(copies, cleared)
-        torch.index_select(self._states, 0, sources, out=self._inputs[:count])
-        run = self._graphs.replay if self._graphs and padded else self._hidden
-        hidden = run(slots, positions, slots[:0])[:count]
-        self._states, logits = self._mtp.outputs(hidden)
-        self._slots, self._positions = step.slots, step.positions + 1
+        if self._has_read_ahead:
+            hidden = self._last.hidden.index_select(0, found)
+        else:
+            torch.index_select(self._last.hidden, 0, found, out=self._inputs[:count])
+            hidden = self._run(slots, positions)[:count]
+        states, logits = self._mtp.outputs(hidden)
+        self._last = Computed(step.slots, step.positions + 1, states)
+        self._in_round, self._has_read_ahead = True, False
         return logits
+
+    def _run(self, slots: Tensor, positions: Tensor) -> Tensor:
+        """The block's output for `_inputs`. With graphs, the rows have been padded."""
+        return (self._graphs.replay if self._graphs else self._hidden)(slots, positions, slots[:0])
 
     def _hidden(self, slots: Tensor, positions: Tensor, spans: Tensor) -> Tensor:
         assert self._served

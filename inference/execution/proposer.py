@@ -2,17 +2,23 @@
 
 A proposer's passes read the served model's token history, and its sampler appends their guesses
 there. So a round, and the step that checks it, need no token from the host.
+
+The host does have to learn how many guesses were right before it can plan the next round. So that
+the device need not wait, a proposer reads ahead: it runs on all the tokens that a check sampled.
+The next round's first pass then finds its rows among those, and is left with the LM head.
 """
 
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+import numpy as np
 from torch import Tensor
 
 from replique.inference.execution.cache import Cache
+from replique.inference.execution.device import upload
 from replique.inference.execution.graphs import Graphs
 from replique.inference.execution.memory import MemoryBudget
-from replique.inference.execution.step import DraftStep, Step, Tables
+from replique.inference.execution.step import DraftStep, Ints, Step, Tables
 from replique.inference.models.decoder import Decoder
 from replique.inference.models.layers.layer import CacheSpec, Weights
 
@@ -25,6 +31,30 @@ class Served(NamedTuple):
     block_table: Tensor
     history: Tensor
     cache: Cache
+
+
+class Computed(NamedTuple):
+    """Hidden states that a pass has left on the device, with each row's place."""
+
+    slots: Ints
+    positions: Ints
+    hidden: Tensor
+
+    def find(self, step: Step) -> Ints | None:
+        """Where each of the step's rows is, if all are here."""
+        same = (self.slots == step.slots[:, None]) & (self.positions == step.positions[:, None])
+        return same.argmax(1).astype(np.int32) if same.any(1).all() else None
+
+
+def begin_step(step: Step, buffer: Tensor, cache: Cache, *arrays: Ints) -> list[Tensor]:
+    """Make its changes to the tables and the cache, and upload `arrays` in the same transfer."""
+    indices, values, copies, cleared, *uploaded = upload(
+        buffer.device, step.write_indices, step.write_values, step.copies, step.cleared, *arrays
+    )
+    if len(indices):
+        buffer[indices] = values
+    cache.prepare(copies, cleared)
+    return uploaded
 
 
 class Proposer:
@@ -69,6 +99,9 @@ class Proposer:
 
     def follow(self) -> None:
         """So has its sampler."""
+
+    def expect(self, ahead: DraftStep) -> None:
+        """A round has been launched, and these rows are to be read once it has been checked."""
 
     def forward(self, step: DraftStep) -> Tensor | None:
         """The logits of the step's sampled rows, over the served model's vocabulary."""

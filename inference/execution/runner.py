@@ -13,6 +13,7 @@ from torch import Tensor
 from replique.core.request import TokenLogprobs
 from replique.core.sampling_mask import pack_mask
 from replique.inference import loop
+from replique.inference.drafting.rounds import Round
 from replique.inference.execution.commands import Control, PlaceAdapter
 from replique.inference.execution.device import Marker, download, upload
 from replique.inference.execution.ranks import Followers
@@ -99,15 +100,17 @@ class Runner:
         self._shard.proposer.follow()  # After the marker, so that the host's work hides it.
         return Sampling(plan, masks, tokens, logprobs, scores, done, kept, unseen)
 
-    def propose(self, passes: list[Plan]) -> None:
+    def propose(self, round: Round) -> None:
         """Launch a round. Its guesses go to the history, from where each next pass reads them."""
         proposer = self._shard.proposer
-        for plan in passes:
+        for plan in round.passes:
             step = DraftStep.from_plan(plan, proposer.tables)
             if self._followers and proposer.on_all_ranks:
                 self._followers.send(step)
             if (logits := proposer.forward(step)) is not None:
                 self._sampler.sample(logits, [each for each in plan.pieces if each.samples], None)
+        if round.ahead.pieces:
+            proposer.expect(DraftStep.from_plan(round.ahead, proposer.tables))
 
     def read_history(self, slot: int, start: int, end: int) -> tuple[int, ...]:
         """It waits for the device."""

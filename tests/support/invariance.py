@@ -15,6 +15,7 @@ from replique.inference.execution.cache import BlockLayout
 from replique.inference.masks.local import LocalMasks
 from replique.inference.masks.source import MaskUpdate
 from replique.inference.models.config import served_spec
+from replique.inference.models.mtp import mtp_spec
 from replique.inference.worker import Worker
 from tests.support.decoding import make_kernels
 from tests.support.worker import Caller, generate
@@ -171,7 +172,10 @@ def cramped_cache(config):
     It is one context, or for a recurrent model six states with two pages for each.
     """
     spec = served_spec(config, Path(config.model))
-    layout = BlockLayout.of(spec.cache_specs(1), make_kernels(config.device, spec.dtype))
+    specs = spec.cache_specs(1) + (
+        mtp_spec(spec).cache_specs(1) if config.proposer == "mtp" else []
+    )
+    layout = BlockLayout.of(specs, make_kernels(config.device, spec.dtype))
     pages = 5 * layout.state_blocks // layout.tables + 6 * 2
     return max(config.max_model_len, pages * layout.page_size)
 

@@ -8,7 +8,7 @@ MODEL = WorkerInfo("fake", vocab_size=2**20, max_model_len=4096, eos_token_ids=(
 
 def planner_of(blocks=100, context=1024):
     capacity = Capacity(blocks, 16, 4, step_tokens=64, step_drafts=0, pages_per_slot=context // 16)
-    return DraftModelPlanner(capacity, context, prefix_cache=True)
+    return DraftModelPlanner(capacity, context, prefix_cache=True, overlap=False)
 
 
 def running(number, length, max_tokens=100):

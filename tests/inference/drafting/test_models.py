@@ -2,6 +2,8 @@
 
 import json
 import random
+from dataclasses import replace
+from itertools import pairwise
 
 import pytest
 
@@ -16,7 +18,7 @@ from tests.inference.adapters.test_invariance import with_adapters
 from tests.support import gpu
 from tests.support.checkpoints import VOCAB_SIZE, write_checkpoint, write_tokenizer
 from tests.support.drafts import mtp_guesser, save_with_mtp
-from tests.support.invariance import check_invariance, local_masks
+from tests.support.invariance import check_invariance, cramped_cache, local_masks
 from tests.support.saved import save_qwen3_5
 from tests.support.worker import generate, request
 
@@ -113,6 +115,25 @@ def test_mtp_guesses_are_those_of_transformers_layers(
     assert [draft for _, draft in drafts] == [guess(before, len(each)) for before, each in drafts]
 
 
+@pytest.mark.parametrize("method", ["mtp", "draft_model"])
+def test_reading_ahead_takes_the_place_of_a_rounds_first_pass(
+    qwen, tiny_model, method, monkeypatch
+):
+    model, calls = str(qwen if method == "mtp" else tiny_model), []
+
+    def log(owner, name):
+        original = getattr(owner, name)
+        monkeypatch.setattr(owner, name, lambda *given: calls.append(name) or original(*given))
+
+    with start(model, spec_method=method, spec_model=model, spec_tokens=1, overlap=True) as worker:
+        for name in ("forward", "follow", "_run"):
+            log(worker.replica.shard.proposer, name)
+        assert tokens_a_pass(worker, [request(prompt(9), max_tokens=60, **NOISY)]) > 1.8
+    callers = [caller for caller, name in pairwise(calls) if name == "_run"]
+    assert callers.count("forward") <= 2
+    assert callers.count("follow") > 20
+
+
 def check_drafting_changes_no_bit(base, variations, checked, *sizes):
     exercised = check_invariance(base, variations, 11, *sizes)
     assert len(checked) > 30
@@ -127,14 +148,17 @@ def test_bits_do_not_depend_on_a_draft_model(tmp_path, tiny_model, device, check
         {"spec_model": str(sliding(tmp_path / "a")), "spec_tokens": 8, "max_num_seqs": 3},
         {"spec_model": str(short_and_sparse(tmp_path / "b")), "overlap": device == "cpu"},
     ]
-    check_drafting_changes_no_bit(config(tiny_model, device), variations, checked, 8, 100, 64)
+    outputs = 64 if device == "cpu" else 136  # Enough pages to outgrow the cache.
+    check_drafting_changes_no_bit(config(tiny_model, device), variations, checked, 8, 100, outputs)
 
 
 @pytest.mark.parametrize("device", DEVICES)
 def test_bits_of_recurrent_layers_do_not_depend_on_what_drafts(qwen, device, checked):
-    cramped = {"max_num_batched_tokens": 23, "kv_cache_tokens": 1024, "overlap": True}
+    tokens = cramped_cache(config(qwen, device, spec_method="mtp"))
+    cramped = {"max_num_batched_tokens": 23, "kv_cache_tokens": tokens, "overlap": True}
     variations = [{"spec_method": "mtp", **cramped}, {"spec_model": str(qwen), "overlap": False}]
-    check_drafting_changes_no_bit(config(qwen, device), variations, checked, 6, 140, 100)
+    outputs = 100 if device == "cpu" else 200
+    check_drafting_changes_no_bit(config(qwen, device), variations, checked, 6, 140, outputs)
 
 
 def test_bits_under_adapters_and_an_fp8_cache_do_not_depend_on_what_drafts(tmp_path, checked):
@@ -162,12 +186,13 @@ def test_tensor_parallelism_changes_neither_bits_nor_guesses(qwen, method, check
 def test_gpu_bits_do_not_depend_on_drafts_at_real_layer_shapes(tmp_path, shape, checked, caplog):
     sizes = {"layers": 2 if "llama" in shape else 4, "tie_word_embeddings": True}
     write_tokenizer(model := write_shape(shape, tmp_path / "served", **sizes))
-    drafting = {"spec_method": "mtp", "kv_cache_tokens": 6528}
+    drafting = {"spec_method": "mtp"}
     if "llama" in shape:
         draft = write_shape("llama-3.2-1b", tmp_path / "draft", layers=2)
-        drafting = {"spec_model": str(draft), "kv_cache_tokens": 1408}
+        drafting = {"spec_model": str(draft)}
     base = config(model, "cuda", load_format="dummy", max_model_len=1408, max_num_seqs=32)
-    variation = {"max_num_batched_tokens": 333, **drafting}
+    tokens = cramped_cache(replace(base, **drafting))
+    variation = {"max_num_batched_tokens": 333, "kv_cache_tokens": tokens, **drafting}
     check_drafting_changes_no_bit(base, [variation], checked, 8, 1200, 200)
     assert [each.message for each in caplog.records if "kernels" in each.name] == []
 
@@ -206,7 +231,6 @@ def stranger(tmp_path_factory):
 
 @pytest.fixture
 def rounds(stranger, monkeypatch):
-    """The passes of each of its rounds."""
     seen, propose = [], stranger.replica.runner.propose
     monkeypatch.setattr(stranger.replica.runner, "propose", lambda x: (seen.append(x), propose(x)))
     return seen
@@ -229,7 +253,7 @@ def test_a_model_that_keeps_missing_is_rarely_asked(stranger, rounds):
 def test_a_draft_model_catches_up_once_the_load_has_gone(stranger, rounds):
     crowd = [request(prompt(9, n), str(n), max_tokens=40, **NOISY) for n in range(8)]
     generate(stranger, [request(prompt(9, 99), max_tokens=60, **NOISY), *crowd])
-    assert rounds[0][0].pieces[0].size > 45
+    assert rounds[0].passes[0].pieces[0].size > 45
 
 
 def test_no_model_drafts_under_load(stranger, rounds):
