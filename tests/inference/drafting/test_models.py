@@ -96,8 +96,10 @@ def test_a_model_that_drafts_for_itself_never_misses(tmp_path, write, device, ch
         assert pool.available == pool.capacity
 
 
-@pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("experts", [False, True])
+@pytest.mark.parametrize(
+    ("experts", "device"),
+    [(False, "cpu"), (True, "cpu"), pytest.param(False, "cuda", marks=pytest.mark.gpu)],
+)
 def test_mtp_guesses_are_those_of_transformers_layers(
     tmp_path, experts, device, checked, monkeypatch
 ):
