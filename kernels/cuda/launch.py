@@ -88,6 +88,7 @@ class Launcher:
         self.compiled: dict[tuple[Any, ...], Any] = {}
         self.serving = False
         self._wanted: dict[tuple[Any, ...], Variant] | None = None
+        self._stream = torch._C._cuda_getCurrentRawStream if device.type == "cuda" else lambda _: 0
 
     def __call__(
         self,
@@ -104,9 +105,9 @@ class Launcher:
             if self._wanted is None:
                 kernel[grid](*arguments, **constants)
             return
-        traits = map(_traits, kernel.params, arguments)
+        traits = _traits(kernel, arguments)
         key = (kernel.fn, warps, stages, registers, *constants.values(), *traits)
-        if key not in self.compiled:
+        if (binary := self.compiled.get(key)) is None:
             options = {
                 "num_warps": warps,
                 "num_stages": stages,
@@ -121,9 +122,13 @@ class Launcher:
                 return
             if self.serving:
                 logger.warning("Compiling %s while serving.", variant.source.name)
-            self.compiled[key] = self._load(self._compile(variant))
+            binary = self.compiled[key] = self._load(self._compile(variant))
         if self._wanted is None:
-            self.compiled[key][(*grid, 1, 1)](*arguments, *constants.values())
+            x, y, z, *_ = *grid, 1, 1
+            stream = self._stream(self.device.index)
+            # Not `binary[grid]`, which looks up the device and calls profilers' hooks every time.
+            handles = (stream, binary.function, binary.packed_metadata, None, None, None)
+            binary.run(x, y, z, *handles, *arguments, *constants.values())
 
     @contextmanager
     def rehearsal(self) -> Iterator[None]:
@@ -193,28 +198,33 @@ def _code_digest() -> str:
     ).hexdigest()
 
 
-def _traits(parameter: Any, argument: Any) -> tuple[Any, bool]:
-    """What a binary depends on: the argument's type, and whether it counts as aligned."""
-    kind = type(argument)
-    if kind is int:
-        return kind, not parameter.do_not_specialize and argument % ALIGNMENT == 0
-    if kind is TensorDescriptor or kind is GluonDescriptor:
-        return (argument.base.dtype, *argument.block_shape), False
-    if isinstance(argument, Tensor):
-        is_aligned = not parameter.do_not_specialize and argument.data_ptr() % ALIGNMENT == 0
-        return argument.dtype, is_aligned
-    return kind, False
+def _traits(kernel: Any, arguments: tuple[Any, ...]) -> list[Any]:
+    """What a binary depends on: each argument's type, followed by whether it counts as aligned."""
+    traits: list[Any] = []
+    for parameter, argument in zip(kernel.params, arguments, strict=False):
+        kind = type(argument)
+        if kind is int:
+            traits += kind, not (parameter.do_not_specialize or argument % ALIGNMENT)
+        elif kind is Tensor or isinstance(argument, Tensor):
+            is_aligned = not (parameter.do_not_specialize or argument.data_ptr() % ALIGNMENT)
+            traits += argument.dtype, is_aligned
+        elif kind is TensorDescriptor or kind is GluonDescriptor:
+            traits += (argument.base.dtype, *argument.block_shape), False
+        else:
+            traits += kind, False
+    return traits
 
 
 def _source(kernel: Any, arguments: tuple[Any, ...], constants: dict[str, Any]) -> Source:
     signature = dict.fromkeys(kernel.arg_names, "constexpr")
     constants = dict(constants)
     attributes = {}
-    for parameter, argument in zip(kernel.params, arguments, strict=False):
+    are_aligned = _traits(kernel, arguments)[1::2]
+    for parameter, argument, is_aligned in zip(kernel.params, arguments, are_aligned, strict=False):
         if argument is None:
             constants[parameter.name] = None
         else:
             signature[parameter.name] = mangle_type(argument)
-        if _traits(parameter, argument)[1]:
+        if is_aligned:
             attributes[(parameter.num,)] = [["tt.divisibility", ALIGNMENT]]
     return (GluonSource if kernel.is_gluon() else Source)(kernel, signature, constants, attributes)

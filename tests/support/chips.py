@@ -1,6 +1,6 @@
 """The GPU kernels for a chip that this machine lacks. They are compiled and never run."""
 
-from collections import defaultdict
+from types import SimpleNamespace
 
 import torch
 
@@ -14,4 +14,5 @@ def without_a_gpu(capability, dtype=torch.bfloat16):
 
 def skip_compiling(monkeypatch):
     """Each binary is then a stand-in that does nothing, under the real one's key."""
-    monkeypatch.setattr(Launcher, "_compile", lambda *_: defaultdict(lambda: lambda *_: None))
+    binary = SimpleNamespace(function=0, packed_metadata=(), run=lambda *_: None)
+    monkeypatch.setattr(Launcher, "_compile", lambda *_: binary)
