@@ -33,6 +33,9 @@ class StockKernels(CudaKernels):
         super().__init__(device, dtype)
         self.linear, self.attention = StockLinear(), StockAttention(self.gpu)
 
+    def identity(self) -> dict[str, str]:
+        return {**super().identity(), "attention": "stock flashinfer"}
+
     def prepare(self, max_rows: int) -> None:
         """There is no invariance to test."""
 

@@ -29,6 +29,7 @@ from replique.inference.execution.graphs import Graphs
 from replique.inference.execution.group import Group
 from replique.inference.execution.memory import STEP_DRAFTS, MemoryBudget
 from replique.inference.execution.mtp import MtpProposer
+from replique.inference.execution.piecewise import PiecewiseGraphs, piecewise_sizes
 from replique.inference.execution.proposer import Proposer, Served
 from replique.inference.execution.step import (
     MAX_SINGLE_ROWS,
@@ -88,6 +89,8 @@ def _choose_proposer(
 
 class Shard:
     """Every rank makes the same calls in the same order, since they meet in collectives."""
+
+    uses_piecewise = False
 
     def __init__(
         self,
@@ -150,6 +153,7 @@ class Shard:
 
         self.kernels.prepare(self.step_tokens)
         self._uses_graphs = device.type == "cuda" and config.cuda_graphs and group.capturable
+        self._piecewise: PiecewiseGraphs | None = None
         self._graphs: Graphs | None = self._capture_graphs()
 
     @property
@@ -182,8 +186,11 @@ class Shard:
     def release_graphs(self) -> None:
         self.proposer.release_graphs()
         graphs, self._graphs = self._graphs, None
+        piecewise, self._piecewise = self._piecewise, None
         if graphs:
             graphs.release()
+        if piecewise:
+            piecewise.release()
 
     def has_graph_for(self, counts: list[int]) -> bool:
         """Whether a step with pieces of these lengths is sure to be one launch."""
@@ -325,9 +332,21 @@ class Shard:
         self.proposer.capture_graphs(self._uses_graphs)
         if not self._uses_graphs:
             return None
+        self._piecewise = self._capture_piecewise()
         slots = self.capacity.sequences
         rows = min(self.step_tokens, max(2 * slots, 64))
         return Graphs(self._hidden, self.device, rows, spare_slot=slots, adapters=bool(self._lora))
+
+    def _capture_piecewise(self) -> PiecewiseGraphs | None:
+        """Recurrent layers follow a step's chunks too, and so does all of FlashInfer's plan."""
+        assert self._cache
+        sizes = piecewise_sizes(self._model.hidden_size, self.step_tokens)
+        is_plain = (
+            not self._layout.state_blocks and self.kernels.identity()["attention"] == "triton"
+        )
+        if not (self.uses_piecewise and sizes and is_plain and self._group.size == 1):
+            return None
+        return PiecewiseGraphs(self._decoder, self._cache.layers, self._block_table, sizes)
 
     def _hidden(
         self,
@@ -344,6 +363,10 @@ class Shard:
         token_ids = self._group.broadcast(self.history[slots, positions])
         single_rows = len(slots) if single_rows is None else single_rows
         layout = TokenLayout(slots, positions, self._block_table, single_rows, chunks, spans)
+        piecewise = self._piecewise if len(chunks) and adapters is None else None
+        if piecewise and len(slots) <= piecewise.most_rows:
+            hidden = piecewise.replay(token_ids, layout)
+            return hidden if rows is None else hidden.index_select(0, rows)
         lora = None
         if self._lora and adapters is not None:
             lora = StepAdapters(self._lora.stacks, adapters)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from replique.inference.models.group import RankGroup
-from replique.inference.models.layers.layer import Adapted, ForwardPass, Weights
+from replique.inference.models.layers.layer import Adapted, Attend, ForwardPass, Weights
 from replique.inference.models.spec import ModelSpec
 from replique.kernels.backend import Kernels
 from replique.kernels.layout import TokenLayout
@@ -43,10 +43,12 @@ class Decoder:
         caches: list[Any],
         rows: Tensor | None = None,
         adapters: StepAdapters | None = None,
+        attend: Attend | None = None,
     ) -> Tensor:
         """Hidden states of `rows`, or of all. `caches` has one for each layer, or None."""
         step = ForwardPass(self.kernels, self.group, layout, token_ids)
         step.adapters = adapters.slots if adapters else None
+        step.in_place_of_attention = attend
         # Past the last cache, the other rows have nothing left to write.
         last_cached = max(index for index, cache in enumerate(caches) if cache is not None)
         hidden = self.spec.head.embed(token_ids, self.head_weights, self.kernels, self.group)

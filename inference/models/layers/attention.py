@@ -128,7 +128,7 @@ class Attention(Layer):
         else:
             norms = (weights["query_norm"], weights["key_norm"]) if self.head_norm else None
             queries = kernels.attention.rotate_and_store(qkv, rotary, pages, plan, norms)
-        heads = kernels.attention.attend(queries, pages, plan, weights.get("sinks"))
+        heads = step.attend(queries, cache, weights.get("sinks"))
         if self.gated:
             heads = kernels.attention.gate(heads, qkv, pages.spec)
         if self.output_norm:

@@ -1,6 +1,6 @@
 """What every layer is, and what it is given for one forward pass."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
@@ -36,6 +36,10 @@ class Adapted(NamedTuple):
     stack: LoraStack
 
 
+Attend: TypeAlias = Callable[[Tensor, PagedCache, Tensor | None], Tensor]
+"""From queries, their cache and any sinks to the heads."""
+
+
 @dataclass(slots=True)
 class ForwardPass:
     """What all layers share in one step, on one rank."""
@@ -53,6 +57,8 @@ class ForwardPass:
     """Those that later layers read too, by the name of the block that writes them."""
     per_layer_inputs: Tensor | None = None
     """[rows, blocks, width]"""
+    in_place_of_attention: Attend | None = None
+    """Set while piecewise graphs are captured."""
     _plans: dict[tuple[AttentionShape, int], AttentionPlan] = field(default_factory=dict)
     _recurrent_plan: RecurrentPlan | None = None
 
@@ -62,6 +68,12 @@ class ForwardPass:
             layout = replace(self.layout, page_table=cache.table)
             self._plans[key] = self.kernels.attention.plan(layout, cache.pages.spec)
         return self._plans[key]
+
+    def attend(self, queries: Tensor, cache: PagedCache, sinks: Tensor | None) -> Tensor:
+        if self.in_place_of_attention:
+            return self.in_place_of_attention(queries, cache, sinks)
+        plan = self.attention_plan(cache)
+        return self.kernels.attention.attend(queries, cache.pages, plan, sinks)
 
     def recurrent_plan(self) -> RecurrentPlan:
         if self._recurrent_plan is None:
