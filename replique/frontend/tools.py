@@ -50,8 +50,9 @@ class OfferedTool(NamedTuple):
             if parsed.strict:
                 raise RequestError(f"{field}.type", 'must be "object"')
             warnings.append(f"{field}.type: is not enforced (arguments are always an object)")
-        schema = {key: item for key, item in schema.items() if key != "nullable"}
-        arguments = json_schema({**schema, "type": "object"}, field)
+        schema = schema | {"type": "object"}
+        schema.pop("nullable", None)
+        arguments = json_schema(schema, field)
         arguments = replace(arguments, any_key_order=True, relax=not parsed.strict)
         return cls(definition, Tool(parsed.name, arguments), path, tuple(warnings))
 

@@ -46,6 +46,7 @@ _REFUSED = {400, 404, 413, "INVALID_ARGUMENT", "RESOURCE_EXHAUSTED"}
 _STATUS_NAMES = {
     "invalid_request": "INVALID_ARGUMENT",
     "context_length_exceeded": "INVALID_ARGUMENT",
+    "model_not_found": "INVALID_ARGUMENT",
     "overloaded": "RESOURCE_EXHAUSTED",
     "unavailable": "UNAVAILABLE",
 }
