@@ -13,7 +13,8 @@ INSTALL := $(PYTHON) -m pip install --quiet --disable-pip-version-check --constr
 # Named, so that a GPU host's Python does not need the clients that other tests import.
 GPU_TESTS := tests/mesh/test_same_bits_on_gpu.py tests/mesh/test_recurrent_failover.py \
 	tests/inference/test_invariance.py tests/inference/test_recurrent_cache.py \
-	tests/inference/test_window_cache.py tests/inference/drafting \
+	tests/inference/test_window_cache.py tests/inference/test_shared_prefixes.py \
+	tests/inference/drafting \
 	tests/inference/test_commands.py tests/inference/execution tests/inference/masks/test_step.py \
 	tests/engine/test_updates.py tests/engine/test_pausing.py \
 	tests/inference/test_processed_logprobs.py tests/inference/adapters \

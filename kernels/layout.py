@@ -23,7 +23,10 @@ class TokenLayout:
     positions: Tensor
     """[rows]. A row that pads a graph has position 0 in a spare slot."""
     page_table: Tensor
-    """[slots, pages per sequence]. Entries past a sequence's end are stale but valid pages."""
+    """[slots, pages per sequence]. Entries past a sequence's end are stale but valid pages.
+
+    Sequences that hold the same full page have the same keys and values in all before it too.
+    """
     single_rows: int
     chunks: NDArray[np.int32]
     """[chunks, 4]: first row, row count, slot and first position."""

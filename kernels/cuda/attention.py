@@ -36,16 +36,18 @@ class CudaAttention(Part):
                 Setting("--device", "cpu"),
                 ".",
             )
-        if spec.fp8:
-            raise StartupError("The GPU kernels do not read an FP8 KV cache.")
+        if spec.fp8 and spec.shape.head_dim % 16:
+            raise StartupError(
+                "On a GPU an FP8 cache needs a head size that is a multiple of 16, not "
+                f"{spec.shape.head_dim}; use ",
+                Setting("--kv-cache-dtype", "auto"),
+                ".",
+            )
         self._specs.add(spec)
-        return caches.attach(spec, pages.view(self._gpu.dtype))
+        return caches.attach(spec, pages if spec.fp8 else pages.view(self._gpu.dtype), scales)
 
     def plan(self, layout: TokenLayout, spec: AttentionSpec) -> Plan:
-        shape = spec.shape
-        return attention_plan.plan(
-            self._launch, layout, shape, self._gpu.tiles.attention(shape).chunks
-        )
+        return attention_plan.plan(self._launch, layout, spec, self._gpu.tiles.attention(spec))
 
     def rotate_and_store(
         self,
@@ -71,7 +73,7 @@ class CudaAttention(Part):
     def attend(
         self, queries: Tensor, cache: Pages, plan: Plan, sinks: Tensor | None = None
     ) -> Tensor:
-        return paged_attention.attend(self._launch, self._gpu.tiles, queries, cache, plan, sinks)
+        return paged_attention.attend(self._launch, queries, cache, plan, sinks)
 
     def gate(self, heads: Tensor, qkv: Tensor, spec: AttentionSpec) -> Tensor:
         return rowwise.gate(self._launch, heads, qkv, spec.shape.head_dim)
@@ -83,11 +85,11 @@ class CudaAttention(Part):
     def _compare_decode_with_prefill(
         self, spec: AttentionSpec, inputs: Inputs
     ) -> Iterator[Comparison]:
-        """Many single rows run whole, and two alone are split by segment."""
+        """Many single rows share their prefix, and one alone is split by segment."""
         launch, shape, length = self._launch, spec.shape, _TESTED_PAGES * PAGE.value - 5
-        cache = caches.attach(
-            spec, inputs.random(_TESTED_PAGES, PAGE.value * spec.values_per_token)
-        )
+        size = PAGE.value * spec.values_per_token * spec.value_bytes(self._gpu.dtype)
+        pages = launch.empty(_TESTED_PAGES, size, dtype=torch.uint8).zero_()
+        cache = self.attach(spec, pages, inputs.random(2).float().exp() if spec.fp8 else None)
         positions, table = inputs.arange(length), inputs.arange(_TESTED_PAGES)[None]
         slots, chunks = torch.zeros_like(positions), np.array([[0, length, 0, 0]], np.int32)
         prefill = TokenLayout(slots, positions, table, 0, chunks)
@@ -106,13 +108,13 @@ class CudaAttention(Part):
             yield Comparison("queries are rotated differently without keys", queries, rotated)
 
         def attend(tiles: Tiles, layout: TokenLayout, rows: Tensor) -> Tensor:
-            plan = attention_plan.plan(launch, layout, shape, tiles.attention(shape).chunks)
-            return paged_attention.attend(launch, tiles, rows, cache, plan, sinks)
+            plan = attention_plan.plan(launch, layout, spec, tiles.attention(spec))
+            return paged_attention.attend(launch, rows, cache, plan, sinks)
 
         fault, tiles = "attention differs between prefill and decode", self._gpu.tiles
         expected = attend(self._gpu.fixed_tiles, prefill, queries)
         yield Comparison(fault, expected, attend(tiles, prefill, queries))
-        for first in (0, length - 2):
+        for first in (0, length - 1):
             rows = length - first
             decode = TokenLayout(slots[first:], positions[first:], table, rows, chunks[:0])
             yield Comparison(fault, expected[first:], attend(tiles, decode, queries[first:]))

@@ -9,13 +9,14 @@ import triton.language as tl
 from torch import Tensor
 
 from replique.kernels.attention import AttentionSpec
-from replique.kernels.cuda.launch import Launcher, aligned, power_of_two
+from replique.kernels.cuda.launch import Chip, Launcher, aligned, power_of_two
 from replique.kernels.cuda.primitives import await_inputs, finite
 from replique.kernels.layout import TokenLayout
 from replique.kernels.norm import Gains
 
 PAGE = tl.constexpr(64)
 """Tokens in a page, which is also attention's tile of keys."""
+_COMPILED = tl.constexpr(not triton.knobs.runtime.interpret)
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,6 +41,14 @@ class Pages(NamedTuple):
     spec: AttentionSpec
     page_rows: int
     """From one page to the next."""
+    scales: Tensor | None
+    """Of FP8 keys and of FP8 values, which are held as bytes."""
+
+    def readable(self, chip: Chip) -> tuple[Tensor, Tensor]:
+        """Keys and values for `widen`: as FP8 where the chip has that type."""
+        if self.spec.fp8 and chip.capability >= 89:
+            return self.keys.view(torch.float8_e4m3fn), self.values.view(torch.float8_e4m3fn)
+        return self.keys, self.values
 
     def by_page(self) -> tuple[Tensor, Tensor]:
         """Keys and values as [pages, kv_heads, PAGE, head_dim]."""
@@ -49,12 +58,52 @@ class Pages(NamedTuple):
         return self.keys.as_strided(shape, strides), self.values.as_strided(shape, strides)
 
 
-def attach(spec: AttentionSpec, pages: Tensor) -> Pages:
+def attach(spec: AttentionSpec, pages: Tensor, scales: Tensor | None) -> Pages:
     size, rows = spec.shape.head_dim, spec.shape.kv_heads * PAGE.value
     page_rows = pages.stride(0) // size
     shape = ((len(pages) - 1) * page_rows + rows, size)
     keys, values = (half.as_strided(shape, (size, 1)) for half in pages.chunk(2, 1))
-    return Pages(keys, values, spec, page_rows)
+    return Pages(keys, values, spec, page_rows, scales)
+
+
+@triton.jit
+def widen(page: tl.tensor) -> tl.tensor:
+    """FP8 as float16, which is exact."""
+    if page.dtype == tl.uint8:
+        codes = page.to(tl.uint16)
+        # Moved to their places in a float16, the bits of an E4M3 give its value over 256.
+        bits = ((codes & 0x7F) << 7) | ((codes & 0x80) << 8)
+        page = bits.to(tl.float16, bitcast=True) * 256.0
+    page = page.to(tl.float16)
+    if _COMPILED:
+        # An opaque copy. If Triton sees that an operand came from bytes, it deals the inputs out
+        # to `mma` in another order than to `wgmma`, and the bits follow the tile.
+        page = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [page], tl.float16, False, 2)
+    return page
+
+
+@triton.jit
+def _e4m3(x: tl.tensor) -> tl.tensor:
+    """The byte of the nearest value, ties to even. Chips before Ada have no instruction for it."""
+    x = finite(x, 448.0)
+    size = tl.abs(x)
+    bits = size.to(tl.int32, bitcast=True)
+    normal = ((bits + 0x7FFFF + ((bits >> 20) & 1)) >> 20) - ((127 - 7) << 3)
+    # Beside 2**14, a float's last bit is worth the smallest E4M3, so the addition rounds.
+    subnormal = (size + 16384.0).to(tl.int32, bitcast=True) & 0xF
+    sign = (x.to(tl.int32, bitcast=True) >> 24) & 0x80
+    return (tl.where(size < 0.015625, subnormal, normal) | sign).to(tl.uint8)
+
+
+@triton.jit
+def _store(
+    target: tl.tensor, x: tl.tensor, mask: tl.tensor, scale: tl.tensor, DTYPE: tl.constexpr
+) -> None:
+    """`scale` points to that of an FP8 cache, or is None."""
+    if scale is None:
+        tl.store(target, x, mask)
+    else:
+        tl.store(target, _e4m3(tl.div_rn(x.to(DTYPE).to(tl.float32), tl.load(scale))), mask)
 
 
 @triton.jit
@@ -82,11 +131,13 @@ def _rotate(
     target_stride: tl.constexpr,
     angles: tl.tensor,
     gains: tl.tensor,
+    scale: tl.tensor,
     HEADS: tl.constexpr,
     DIM: tl.constexpr,
     ROTARY: tl.constexpr,
     NORM: tl.constexpr,
 ) -> None:
+    DTYPE: tl.constexpr = source.dtype.element_ty
     heads = tl.arange(0, triton.next_power_of_2(HEADS))[:, None]
     source += heads * source_stride
     target += heads * target_stride
@@ -104,9 +155,9 @@ def _rotate(
     if 2 * HALF < DIM:
         rest = 2 * HALF + tl.arange(0, triton.next_power_of_2(DIM - 2 * HALF))[None, :]
         unrotated = _load_dims(source, gains, factor, rest, rest < DIM, live, NORM)
-        tl.store(target + rest, unrotated, live & (rest < DIM))
-    tl.store(target + dims, low * cosines - high * sines, live & (dims < HALF))
-    tl.store(target + HALF + dims, high * cosines + low * sines, live & (dims < HALF))
+        _store(target + rest, unrotated, live & (rest < DIM), scale, DTYPE)
+    _store(target + dims, low * cosines - high * sines, live & (dims < HALF), scale, DTYPE)
+    _store(target + HALF + dims, high * cosines + low * sines, live & (dims < HALF), scale, DTYPE)
 
 
 @triton.jit
@@ -137,6 +188,7 @@ def _rotate_and_store(
     queries: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
+    scales: tl.tensor,
     slots: tl.tensor,
     positions: tl.tensor,
     page_table: tl.tensor,
@@ -166,10 +218,34 @@ def _rotate_and_store(
     # Three programs to a row, so that their loads do not wait for one another's stores.
     if tl.program_id(1) == 0:
         target = queries + row * QUERY_HEADS * DIM
-        _rotate(qkv, QUERY_STRIDE, target, DIM, angles, query_gains, QUERY_HEADS, DIM, ROTARY, NORM)
+        _rotate(
+            qkv,
+            QUERY_STRIDE,
+            target,
+            DIM,
+            angles,
+            query_gains,
+            None,
+            QUERY_HEADS,
+            DIM,
+            ROTARY,
+            NORM,
+        )
     elif tl.program_id(1) == 1:
         target = keys + place
-        _rotate(key_source, DIM, target, PAGE * DIM, angles, key_gains, KV_HEADS, DIM, ROTARY, NORM)
+        _rotate(
+            key_source,
+            DIM,
+            target,
+            PAGE * DIM,
+            angles,
+            key_gains,
+            scales,
+            KV_HEADS,
+            DIM,
+            ROTARY,
+            NORM,
+        )
     else:
         heads = tl.arange(0, triton.next_power_of_2(KV_HEADS))[:, None]
         dims = tl.arange(0, triton.next_power_of_2(DIM))[None, :]
@@ -179,7 +255,9 @@ def _rotate_and_store(
             value *= _inverse_rms(
                 key_source + (KV_HEADS + heads) * DIM, heads < KV_HEADS, DIM, NORM
             )
-        tl.store(values + place + heads * PAGE * DIM + dims, finite(value, LARGEST), inside)
+        targets = values + place + heads * PAGE * DIM + dims
+        scale = None if scales is None else scales + 1
+        _store(targets, finite(value, LARGEST), inside, scale, qkv.dtype.element_ty)
 
 
 @triton.jit(do_not_specialize=["positions"])
@@ -199,7 +277,7 @@ def _rotate_queries(
     HEADS: tl.constexpr = SHAPE.query_heads
     start = tl.program_id(0).to(tl.int64) * HEADS * DIM
     angles = rotary + tl.load(positions + tl.program_id(0)).to(tl.int64) * 2 * ROTARY.turning
-    _rotate(source + start, DIM, target + start, DIM, angles, gains, HEADS, DIM, ROTARY, NORM)
+    _rotate(source + start, DIM, target + start, DIM, angles, gains, None, HEADS, DIM, ROTARY, NORM)
 
 
 def rotate_queries(
@@ -247,6 +325,7 @@ def rotate_and_store(
         queries,
         cache.keys,
         cache.values,
+        cache.scales,
         layout.slots,
         layout.positions,
         layout.page_table,

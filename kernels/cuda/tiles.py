@@ -4,10 +4,10 @@ Hopper's were timed inside whole layers on an H100, except those for the widest 
 chosen by timing at run time.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeAlias
 
-from replique.kernels.attention import AttentionShape
+from replique.kernels.attention import AttentionSpec
 
 ANY = 1 << 31
 
@@ -40,6 +40,11 @@ class AttentionTile:
     warps: int = 4
     tma: bool = False
     dot_sum: bool = False
+    resident: int = 2
+    """Programs that a processor holds at once."""
+    registers: int | None = None
+    specialized: bool = False
+    """Runs attention_hopper.py, which takes heads of 128 alone."""
 
 
 class AttentionTiles(NamedTuple):
@@ -71,17 +76,22 @@ class Tiles:
     quantized_experts: Table
     fp8_experts: Table
     narrow_heads: AttentionTiles
+    narrow_fp8_heads: AttentionTiles
+    """These and the next two sum by `dot_sum`, so that warps may share a row."""
     wide_heads: AttentionTiles
-    """These sum by `dot_sum`, so that warps may share a row: one would run out of registers."""
     widest_heads: AttentionTiles
     """Past 256. A page of keys is then 64 KB, and the sums of 64 rows would fill the registers."""
     short_scan: ScanTile
     long_scan: ScanTile
 
-    def attention(self, shape: AttentionShape) -> AttentionTiles:
-        if shape.head_dim <= 128:
-            return self.narrow_heads
-        return self.wide_heads if shape.head_dim <= 256 else self.widest_heads
+    def attention(self, spec: AttentionSpec) -> AttentionTiles:
+        size = spec.shape.head_dim
+        if size > 128:
+            return self.wide_heads if size <= 256 else self.widest_heads
+        tiles = self.narrow_fp8_heads if spec.fp8 else self.narrow_heads
+        if tiles.chunks.specialized and size != 128:
+            return tiles._replace(chunks=tiles.single_rows)
+        return tiles
 
 
 def choose(table: Table, rows: int, outputs: int) -> Tile:
@@ -91,12 +101,13 @@ def choose(table: Table, rows: int, outputs: int) -> Tile:
     raise ValueError(f"no tile for {rows} rows and {outputs} outputs")
 
 
-_WIDEST = AttentionTiles(*[AttentionTile(16, 1, 8, dot_sum=True)] * 2)
+_WIDEST = AttentionTiles(*[AttentionTile(16, 1, 8, dot_sum=True, resident=1)] * 2)
 
 
 def only(dense: Tile, quantized: Tile, narrow: AttentionTile, wide: AttentionTile) -> Tiles:
     tables = ((ANY, ANY, dense),), ((ANY, ANY, quantized),), ((ANY, ANY, quantized),)
-    heads = AttentionTiles(narrow, narrow), AttentionTiles(wide, wide)
+    fp8 = replace(narrow, dot_sum=True)
+    heads = AttentionTiles(narrow, narrow), AttentionTiles(fp8, fp8), AttentionTiles(wide, wide)
     return Tiles(*tables, *tables, *heads, _WIDEST, ScanTile(16, 1), ScanTile(16, 1))
 
 
@@ -130,7 +141,10 @@ _PORTABLE_FP8 = (
 PORTABLE = Tiles(
     *(_PORTABLE_DENSE, _PORTABLE_QUANTIZED, _PORTABLE_FP8) * 2,
     AttentionTiles(AttentionTile(64, 2), AttentionTile(128, 2, 8)),
-    AttentionTiles(AttentionTile(16, 2, dot_sum=True), AttentionTile(64, 1, dot_sum=True)),
+    AttentionTiles(AttentionTile(16, 2, 2, dot_sum=True), AttentionTile(128, 2, 8, dot_sum=True)),
+    AttentionTiles(
+        AttentionTile(16, 2, dot_sum=True, resident=1), AttentionTile(64, 1, dot_sum=True)
+    ),
     _WIDEST,
     ScanTile(64, 4),
     ScanTile(32, 2, 3),
@@ -189,13 +203,20 @@ HOPPER = Tiles(
         (8, ANY, Tile(16, 64, 128, 6, tma=True, transposed=True)),
         (ANY, ANY, Tile(64, 128, 128, 4, tma=True)),
     ),
-    narrow_heads=AttentionTiles(AttentionTile(64, 3, tma=True), AttentionTile(64, 3, tma=True)),
+    narrow_heads=AttentionTiles(
+        AttentionTile(64, 3, tma=True), AttentionTile(128, 3, tma=True, specialized=True)
+    ),
+    narrow_fp8_heads=AttentionTiles(
+        AttentionTile(16, 3, 2, tma=True, dot_sum=True, resident=4),
+        AttentionTile(64, 3, tma=True, dot_sum=True),
+    ),
     wide_heads=AttentionTiles(
-        AttentionTile(16, 3, tma=True, dot_sum=True),
+        AttentionTile(16, 3, tma=True, dot_sum=True, resident=1),
         AttentionTile(128, 2, 8, tma=True, dot_sum=True),
     ),
     widest_heads=AttentionTiles(
-        AttentionTile(16, 2, 8, dot_sum=True), AttentionTile(32, 2, 8, dot_sum=True)
+        AttentionTile(16, 2, 8, dot_sum=True, resident=1),
+        AttentionTile(64, 1, 8, tma=True, dot_sum=True),
     ),
     short_scan=ScanTile(32, 2, registers=128),
     long_scan=ScanTile(64, 4, 3),

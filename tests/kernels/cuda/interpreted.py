@@ -4,13 +4,15 @@ Triton chooses the interpreter at import, so test_interpreter.py runs this file 
 own. NumPy does the sums here. Their order is for the contract tests to check, on a GPU.
 """
 
+import itertools
+
 import numpy as np
 import pytest
 import torch
 from triton.runtime import interpreter
 
 from replique.kernels.attention import AttentionShape, AttentionSpec
-from replique.kernels.cuda import attention_plan
+from replique.kernels.cuda import decode_plan
 from replique.kernels.cuda.backend import CudaKernels
 from replique.kernels.cuda.launch import Chip
 from replique.kernels.recurrent import DeltaNetSpec
@@ -21,6 +23,7 @@ from tests.kernels import test_contract_linear as linear_contract
 from tests.kernels import test_contract_lora as lora_contract
 from tests.kernels import test_contract_recurrent as recurrent_contract
 from tests.kernels import test_contract_sampling as sampling_contract
+from tests.kernels import test_contract_shared_prefixes as shared_contract
 from tests.support.kernels import (
     Inputs,
     assert_close,
@@ -130,7 +133,7 @@ def test_attention_over_segments(kernels, window):
     layout = token_layout(table, [(0, 700), (0, 3)], [(0, 490, 540)])
     queries = inputs.values(52, 3, 16)
     plan = kernels.attention.plan(layout, cache.spec)
-    assert plan.split_count > 0
+    assert plan.singles.cuts[0, 1] > 0
     result = kernels.attention.attend(queries.flatten(1), cache, plan, sinks if window else None)
 
     keys, values = (half[table[0]].flatten(0, 2).double() for half in cache.by_page())
@@ -141,23 +144,87 @@ def test_attention_over_segments(kernels, window):
     assert_close(result, (scores.softmax(2)[..., :-1] @ values).flatten(1))
 
 
+SEGMENT_STARTS = [*range(0, 64, 4), *(page << n for n in range(3, 9) for page in range(8, 16))]
+
+
+def planned_runs(kernels, table, places, window=0):
+    """The pages that all jobs read, after checking that each row gets its own, cut at segments."""
+    kernels.gpu.launch.chip = Chip("interpreter", 90, 132)
+    spec = AttentionSpec(AttentionShape(128, 8, 16), 1, window)  # A tile has four tokens.
+    singles = kernels.attention.plan(token_layout(table, places), spec).singles
+    long_jobs, other_jobs, _ = singles.counters.tolist()
+    runs, read = [{} for _ in places], 0
+    for job in singles.jobs[len(places) - long_jobs : len(places) + other_jobs].tolist():
+        _, count, slot, _, first, end = job[:6]
+        read += end - first
+        for row, split in zip(job[6 : 6 + count], job[10:], strict=False):
+            assert split not in runs[row]
+            assert torch.equal(table[slot, first:end], table[places[row][0], first:end])
+            runs[row][split] = range(first, end)
+    for (_, position), own, (first, count) in zip(places, runs, singles.cuts.tolist(), strict=True):
+        assert sorted(own) == (list(range(first, first + count)) or [-1])
+        ordered = [own[split] for split in sorted(own)]
+        assert [page for run in ordered for page in run] == list(range(position // 64 + 1))
+        starts = [SEGMENT_STARTS.index(run.start) for run in ordered[1:]]
+        assert all(after == before + 1 for before, after in itertools.pairwise(starts))
+    splits = [split for own in runs for split in own if split >= 0]
+    assert sorted(splits) == list(range(len(splits)))
+    assert len(splits) <= singles.max_splits
+    return read, list(map(len, runs))
+
+
 @pytest.mark.parametrize("max_splits", [30, 1024])
 def test_jobs_cover_each_row_once_and_end_on_segments(kernels, monkeypatch, max_splits):
-    monkeypatch.setattr(attention_plan, "MAX_SPLITS", max_splits)
-    positions = [9000, 0, 131071, 255, 256, 40000]
-    table = torch.zeros(1, 2048, dtype=torch.int32)
-    layout = token_layout(table, [(0, position) for position in positions])
-    kernels.gpu.launch.chip = Chip("interpreter", 90, 132)
-    plan = kernels.attention.plan(layout, AttentionSpec(AttentionShape(1, 1, 16), 1))
-    jobs = plan.single_jobs[: len(positions) + plan.split_count].tolist()
-    starts = [*range(0, 64, 4), *(page << n for n in range(3, 9) for page in range(8, 16))]
-    for row, position in enumerate(positions):
-        runs = [job[4:6] for job in jobs if job[:2] == [row, 1]]
-        pages = [page for run in runs for page in range(*run)]
-        assert pages == list(range(position // 64 + 1))
-        assert all(starts.index(end) == starts.index(first) + 1 for first, end in runs[1:-1])
-        assert jobs[row][7] == (len(runs) if len(runs) > 1 else 0)
-    assert jobs[0][7] > 1
+    monkeypatch.setattr(decode_plan, "MAX_SPLITS", max_splits)
+    places = list(enumerate([20000, 0, 131071, 255, 256, 40000]))
+    _, counts = planned_runs(kernels, Inputs(kernels).permutation(6 * 2048).view(6, -1), places)
+    assert counts[0] > 1
+    assert (counts[2] > 1) == (max_splits == 1024)
+
+
+def test_a_windowed_row_is_cut_within_its_window(kernels):
+    table = Inputs(kernels).permutation(64)[None]
+    assert planned_runs(kernels, table, [(0, 4000)], 512)[1] == [3]
+
+
+@pytest.mark.parametrize("max_splits", [20, 1024])
+def test_shared_pages_are_read_once_for_each_tile_of_rows(kernels, monkeypatch, max_splits):
+    monkeypatch.setattr(decode_plan, "MAX_SPLITS", max_splits)
+    table = Inputs(kernels).permutation(8 * 32).view(8, -1)
+    table[1:6, :16] = table[0, :16]  # Six rows, which take two tiles.
+    table[4, :26] = table[2, :26]  # Two of them share more, up to the middle of a segment.
+    table[7, :4] = table[0, :4]  # Too little to pay.
+    places = list(enumerate([1030, 1100, 1700, 1024, 1800, 1200, 500, 2000]))
+    read, _ = planned_runs(kernels, table, places)
+    alone = sum(position // 64 + 1 for _, position in places)
+    assert read == alone - 4 * 16 - 8 if max_splits == 1024 else alone - 4 * 16 < read < alone
+
+
+def test_rows_that_share_pages_get_their_own_results(kernels):
+    tree = [(None, 0, 262), (0, 256, 258), (0, 256, 257)]
+    family = shared_contract.Family(kernels, AttentionSpec(AttentionShape(2, 1, 16), 0.25), tree)
+    decoded, prefilled = family.decode([(2, 256), (0, 260), (0, 261), (1, 257)])
+    assert_close(decoded, prefilled.double())
+
+
+@pytest.mark.parametrize("capability", [80, 90])
+def test_an_fp8_cache_rounds_as_torch_does(kernels, capability):
+    kernels.gpu.launch.chip = Chip("interpreter", capability, 4)
+    spec, scales = AttentionSpec(AttentionShape(1, 1, 128), 0.1, fp8=True), (0.5, 3.0)
+    codes = torch.arange(127, dtype=torch.uint8).view(torch.float8_e4m3fn).float()
+    ties, extremes = (codes[1:] + codes[:-1]) / 2, torch.tensor([1e4, 460.0, 1e-4])
+    values = torch.cat([codes, ties, extremes])
+    values = torch.cat([values, -values]).view(4, 1, 128) * torch.tensor([0, *scales])[:, None]
+    qkv, cache = values.flatten(1).half(), kv_cache(kernels, spec, 1, scales)
+    unrotated = torch.tensor([1.0, 0.0]).repeat_interleave(64).repeat(4, 1)
+    layout = token_layout(torch.zeros(1, 1, dtype=torch.int32), (), [(0, 0, 4)])
+    plan = kernels.attention.plan(layout, spec)
+    queries = kernels.attention.rotate_and_store(qkv, unrotated, cache, plan)
+    for half, given, scale in zip(cache.by_page(), qkv.chunk(3, 1)[1:], scales, strict=True):
+        expected = (given.float() / scale).clamp(-448, 448).to(torch.float8_e4m3fn).float()
+        assert torch.equal(half[0, 0, :4].view(torch.float8_e4m3fn).float(), expected)
+    means = (expected.double() * scale).cumsum(0) / torch.arange(1, 5)[:, None]
+    assert_close(kernels.attention.attend(queries, cache, plan), means)
 
 
 def test_a_shared_expert(kernels, monkeypatch):

@@ -90,7 +90,13 @@ def adapters(kernels, inputs):
     return weights
 
 
-PARTS = (plain_layers, integer_formats, fp8_weights, qwen3_5, gemma, gpt_oss, adapters)
+def fp8_caches(kernels, inputs):
+    sizes = (128, 256, 512) if kernels.dtype.itemsize == 2 else (128, 256)
+    for size in sizes:
+        kv_cache(kernels, AttentionSpec(AttentionShape(8, 2, size), 0.1, fp8=True), 1)
+
+
+PARTS = (plain_layers, integer_formats, fp8_weights, fp8_caches, qwen3_5, gemma, gpt_oss, adapters)
 
 
 def compile_for(capability, parts, dtype=torch.bfloat16):
