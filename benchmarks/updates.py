@@ -89,6 +89,8 @@ def sleep_figures(engine: Engine, others_gib: float | None) -> dict[str, float]:
     if others_gib is not None:
         figures["asleep_gib"] = used_gib() - others_gib
         tensors = torch.cuda.memory_reserved() / GIB
+        if figures["asleep_gib"] < tensors:
+            sys.exit("Another process has freed memory meanwhile; run this with the GPU alone.")
         print(f"Asleep: {figures['asleep_gib']:.2f} GiB, {tensors:.2f} in tensors", flush=True)
     figures["wake_seconds"] = seconds("Waking up", engine.wake_up)
     if bits(engine) != awake:

@@ -38,11 +38,11 @@ def hash_blocks(dtype: str, shape: tuple[int, ...], blocks: Iterable[Tensor]) ->
 
 def hash_tensor(tensor: Tensor) -> str:
     dtype = next((name for name, each in FLOATS.items() if each == tensor.dtype), str(tensor.dtype))
-    return hash_blocks(dtype, tuple(tensor.shape), _host_blocks(tensor))
+    return hash_blocks(dtype, tuple(tensor.shape), host_blocks(tensor))
 
 
-def _host_blocks(tensor: Tensor) -> Iterator[Tensor]:
-    """Each is valid until the next."""
+def host_blocks(tensor: Tensor) -> Iterator[Tensor]:
+    """Its bytes, on the host. Each block is valid until the next."""
     data = tensor.contiguous().view(-1).view(torch.uint8)
     if not data.is_cuda:
         yield data.cpu()
