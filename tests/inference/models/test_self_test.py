@@ -20,7 +20,7 @@ pytest.importorskip("triton")
 from tests.support.chips import skip_compiling, without_a_gpu
 
 WRITERS = {
-    **{name: model.write_tiny for name, model in MODELS.items() if "fp8" not in name},
+    **{name: model.write_tiny for name, model in MODELS.items()},
     "gemma-4-small-gptq": lambda folder: MODELS["gemma-4-small"].write_tiny(folder, int4=True),
     "gemma-4-experts-fp8": lambda folder: MODELS["gemma-4-experts"].write_tiny(folder, fp8=True),
     "qwen3.5-experts-fp8": lambda folder: write_shape(

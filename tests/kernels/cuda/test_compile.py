@@ -1,5 +1,6 @@
 """Every kernel compiles for every chip, within its shared memory. None of this needs a GPU."""
 
+from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
 
@@ -22,6 +23,13 @@ from tests.support.chips import skip_compiling, without_a_gpu  # noqa: E402
 SHARED_KIB = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
 TENSOR_MEMORY_COLUMNS = 512
 LLAMA_HEADS = AttentionSpec(AttentionShape(8, 2, 128), 0.1)
+QWEN3_5_HEADS = AttentionSpec(
+    AttentionShape(16, 4, 256), 0.1, 0, NormSpec(256, 1e-6, True), 192, True
+)
+GEMMA_HEADS = AttentionSpec(
+    AttentionShape(16, 2, 512), 1, 0, NormSpec(512, 1e-6), value_norm=True, shared=True
+)
+GPT_OSS_HEADS = AttentionSpec(AttentionShape(64, 8, 64), 0.125, 128, sinks=True)
 GELU = Activation("gelu")
 
 
@@ -56,14 +64,12 @@ def fp8_weights(kernels, inputs):
 
 
 def qwen3_5(kernels, inputs):
-    wide = AttentionSpec(AttentionShape(16, 4, 256), 0.1, 0, NormSpec(256, 1e-6, True), 192, True)
-    kv_cache(kernels, wide, 1)
+    kv_cache(kernels, QWEN3_5_HEADS, 1)
     kernels.recurrent.attach(DeltaNetSpec(16, 32, 128, 128, 4, 1e-6), None)
 
 
 def gemma(kernels, inputs):
-    shape, norm = AttentionShape(16, 2, 512), NormSpec(512, 1e-6)
-    kv_cache(kernels, AttentionSpec(shape, 1, 0, norm, value_norm=True, shared=True), 1)
+    kv_cache(kernels, GEMMA_HEADS, 1)
     kernels.norm.pack(NormSpec(5376, 1e-6, residual=True, scaled=True), inputs.values(5376))
     dense = inputs.weight(512, 2880)  # These inputs end inside a step of most tiles.
     return [
@@ -74,10 +80,16 @@ def gemma(kernels, inputs):
 
 
 def gpt_oss(kernels, inputs):
-    kv_cache(kernels, AttentionSpec(AttentionShape(64, 8, 64), 0.125, 128, sinks=True), 1)
+    kv_cache(kernels, GPT_OSS_HEADS, 1)
     mxfp4 = inputs.mxfp4_weight(64, 2880, bias=True)
     up = pack(kernels, mxfp4, mxfp4, activation=Activation("clamped", 7.0))
     return [experts(kernels, each, True) for each in (up, pack(kernels, mxfp4, float32=True))]
+
+
+def fp8_caches(kernels, inputs):
+    for heads in (LLAMA_HEADS, QWEN3_5_HEADS, GEMMA_HEADS, GPT_OSS_HEADS):
+        if heads is not GEMMA_HEADS or kernels.dtype != torch.float32:
+            kv_cache(kernels, replace(heads, fp8=True), 1)
 
 
 def adapters(kernels, inputs):
@@ -90,13 +102,7 @@ def adapters(kernels, inputs):
     return weights
 
 
-def fp8_caches(kernels, inputs):
-    sizes = (128, 256, 512) if kernels.dtype.itemsize == 2 else (128, 256)
-    for size in sizes:
-        kv_cache(kernels, AttentionSpec(AttentionShape(8, 2, size), 0.1, fp8=True), 1)
-
-
-PARTS = (plain_layers, integer_formats, fp8_weights, fp8_caches, qwen3_5, gemma, gpt_oss, adapters)
+PARTS = (plain_layers, integer_formats, fp8_weights, qwen3_5, gemma, gpt_oss, fp8_caches, adapters)
 
 
 def compile_for(capability, parts, dtype=torch.bfloat16):
@@ -157,5 +163,5 @@ def test_every_kernel_compiles_within_shared_memory(capability):
 @pytest.mark.parametrize("dtype", ["float16", "float32"])
 @pytest.mark.parametrize("capability", [86, 90])
 def test_other_dtypes_compile_within_shared_memory(capability, dtype):
-    parts = [plain_layers, integer_formats]
+    parts = [plain_layers, integer_formats, fp8_caches]
     assert_fits(compile_for(capability, parts, getattr(torch, dtype)), capability)
