@@ -48,6 +48,11 @@ def test_a_worker_killed_in_mid_stream_changes_no_bit(tmp_path):
 
 
 @SLOW
+def test_a_killed_worker_of_a_dense_model_changes_no_bit(tmp_path):
+    check_failover(save_qwen3_5(tmp_path), 800, *mesh.LIGHT)
+
+
+@SLOW
 @pytest.mark.parametrize("cache", ["auto", "fp8"])
 def test_windows_are_rebuilt_in_a_cache_shorter_than_the_reply(tmp_path, cache):
     folder = write_checkpoint(tmp_path, "mistral", sliding_window=41)
