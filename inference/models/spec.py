@@ -88,7 +88,7 @@ class ModelSpec:
         """About how much memory one rank's weights take."""
         total = 0.0
         for weight in self.weights:
-            total += sum(self._linear_bytes(each, tp_size) for each in linears(weight))
+            total += sum(self.linear_bytes(each, tp_size) for each in linears(weight))
             if isinstance(weight, Norm):
                 total += weight.spec.width * self.dtype.itemsize
             elif isinstance(weight, Parameter):
@@ -99,7 +99,7 @@ class ModelSpec:
                 )
             elif isinstance(weight, Table):
                 copies = 1 if weight.tied and tp_size == 1 else 2
-                total += copies * self._linear_bytes(weight.head.parts[0], tp_size)
+                total += copies * self.linear_bytes(weight.head.parts[0], tp_size)
         return int(total)
 
     def bytes_read(self, tp_size: int) -> float:
@@ -107,13 +107,13 @@ class ModelSpec:
         total = 0.0
         for weight in self.weights:
             parts = linears(weight.head if isinstance(weight, Table) else weight)
-            size = sum(self._linear_bytes(each, tp_size) for each in parts)
+            size = sum(self.linear_bytes(each, tp_size) for each in parts)
             if isinstance(weight, ExpertProducts):
                 size *= weight.routing.top_k / weight.routing.experts
             total += size
         return total
 
-    def _linear_bytes(self, linear: Linear, tp_size: int) -> float:
+    def linear_bytes(self, linear: Linear, tp_size: int) -> float:
         row_bytes: float = linear.inputs * self.dtype.itemsize
         if self.quantization and linear.quantizable and self.quantization.covers(linear):
             row_bytes = self.quantization.row_bytes(linear, self.dtype)
