@@ -46,6 +46,13 @@ class ExpertKernels(Protocol):
         """Each row times each of its experts: [rows * top_k, outputs]."""
         ...
 
+    def route_up(
+        self, x: Operand, logits: Tensor, routing: Routing, weight: Packed, scales: Tensor | None
+    ) -> tuple[Routes, Tensor]:
+        """`route` and then `up`, which a backend may do in one launch."""
+        routes = self.route(logits, routing, scales)
+        return routes, self.up(x, routes, weight)
+
     def down(
         self,
         x: Tensor,

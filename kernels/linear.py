@@ -14,7 +14,7 @@ Operand: TypeAlias = Any
 FP8_BLOCK = 128
 MXFP4_BLOCK = 32
 MXFP4_LARGEST_SCALE = 240
-"""The kernels add 14 to a scale's exponent, which must stay that of a finite fp32."""
+"""The backends add 14 to a scale's exponent, which must stay that of a finite fp32."""
 
 
 @dataclass(frozen=True, slots=True)

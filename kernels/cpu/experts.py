@@ -14,10 +14,10 @@ from replique.kernels.cpu.panels import PANEL
 from replique.kernels.cpu.part import Part
 from replique.kernels.cpu.vectors import KINDS
 from replique.kernels.cpu.weights import PackedWeight
-from replique.kernels.experts import Routes, Routing
+from replique.kernels.experts import ExpertKernels, Routes, Routing
 
 
-class CpuExperts(Part):
+class CpuExperts(Part, ExpertKernels):
     def pack(self, experts: Sequence[PackedWeight], routing: Routing) -> PackedWeight:
         return weights.pack_experts(experts)
 

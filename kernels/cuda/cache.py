@@ -10,7 +10,7 @@ from torch import Tensor
 
 from replique.kernels.attention import AttentionSpec
 from replique.kernels.cuda.launch import Chip, Launcher, aligned, power_of_two
-from replique.kernels.cuda.primitives import await_inputs, finite
+from replique.kernels.cuda.primitives import await_inputs, finite, prefetch, release, wait
 from replique.kernels.layout import TokenLayout
 from replique.kernels.norm import Gains
 
@@ -202,18 +202,26 @@ def _rotate_and_store(
     LARGEST: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ) -> None:
-    await_inputs(DEPENDENT)
+    release(DEPENDENT)
     DIM: tl.constexpr = SHAPE.head_dim
     QUERY_HEADS: tl.constexpr = SHAPE.query_heads
     KV_HEADS: tl.constexpr = SHAPE.kv_heads
     row = tl.program_id(0).to(tl.int64)
-    position = tl.load(positions + row)
-    slot = tl.load(slots + row).to(tl.int64)
-    page = tl.load(page_table + slot * table_stride + position // PAGE).to(tl.int64)
-    place = (page * page_rows + position % PAGE) * DIM
+    position = tl.load(positions + row, cache_modifier=".cg")
+    slot = tl.load(slots + row, cache_modifier=".cg").to(tl.int64)
+    page = tl.load(page_table + slot * table_stride + position // PAGE, cache_modifier=".cg")
+    place = (page.to(tl.int64) * page_rows + position % PAGE) * DIM
     angles = rotary + position.to(tl.int64) * 2 * ROTARY.turning
     qkv += row * (QUERY_HEADS * QUERY_STRIDE + 2 * KV_HEADS * DIM)
     key_source = qkv + QUERY_HEADS * QUERY_STRIDE
+    # The layout was whole before the product that makes `qkv` let this kernel start.
+    if tl.num_programs(0) <= 32:
+        one = tl.zeros((1,), tl.int32)
+        prefetch(angles + one, 8 * ROTARY.turning, 1024, DEPENDENT)
+        if query_gains is not None:
+            prefetch(query_gains + one, 2 * DIM, 1024, DEPENDENT)
+            prefetch(key_gains + one, 2 * DIM, 1024, DEPENDENT)
+    wait(DEPENDENT)
 
     # Three programs to a row, so that their loads do not wait for one another's stores.
     if tl.program_id(1) == 0:

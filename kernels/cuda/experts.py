@@ -6,15 +6,15 @@ from weakref import WeakKeyDictionary
 from torch import Tensor
 
 from replique.kernels.cuda import weights
-from replique.kernels.cuda.products import compare_tiles, multiply
-from replique.kernels.cuda.routing import combine, route
+from replique.kernels.cuda.products import can_route, compare_tiles, multiply
+from replique.kernels.cuda.routing import MANY_PAIRS, Choice, combine, empty_routes, group, route
 from replique.kernels.cuda.selftest import ROWS, SKIPPED, Comparison, Gpu, Inputs, Part
 from replique.kernels.cuda.weights import Matrix, one_of_each_form
-from replique.kernels.experts import Routes, Routing
+from replique.kernels.experts import ExpertKernels, Routes, Routing
 from replique.kernels.linear import Operand
 
 
-class CudaExperts(Part):
+class CudaExperts(Part, ExpertKernels):
     def __init__(self, gpu: Gpu) -> None:
         super().__init__(gpu)
         self._routings: WeakKeyDictionary[Matrix, Routing] = WeakKeyDictionary()
@@ -30,6 +30,14 @@ class CudaExperts(Part):
     def up(self, x: Operand, routes: Routes, weight: Matrix) -> Tensor:
         return multiply(self._gpu, x, weight, routes=routes)
 
+    def route_up(
+        self, x: Operand, logits: Tensor, routing: Routing, weight: Matrix, scales: Tensor | None
+    ) -> tuple[Routes, Tensor]:
+        if not can_route(self._gpu, weight, len(logits), routing):
+            return super().route_up(x, logits, routing, weight, scales)
+        routes, choice = empty_routes(self._launch, 1, routing), Choice(logits, scales, routing)
+        return routes, multiply(self._gpu, x, weight, routes=routes, choice=choice)
+
     def down(
         self,
         x: Tensor,
@@ -44,9 +52,39 @@ class CudaExperts(Part):
 
     def self_test(self, inputs: Inputs) -> Iterator[Comparison]:
         for matrix in one_of_each_form(self._routings):
-            yield from compare_tiles(self._gpu, matrix, inputs)
-            if not matrix.gated:
-                yield from self._compare_mixing(self._routings[matrix], matrix.outputs, inputs)
+            routing = self._routings[matrix]
+            yield from compare_tiles(self._gpu, matrix, inputs, fanout=routing.top_k)
+            if matrix.gated:
+                yield from self._compare_routing(routing, matrix, inputs)
+            else:
+                yield from self._compare_mixing(routing, matrix.outputs, inputs)
+                yield self._check_grouping(routing.experts, inputs)
+
+    def _compare_routing(
+        self, routing: Routing, matrix: Matrix, inputs: Inputs
+    ) -> Iterator[Comparison]:
+        x, logits = (
+            inputs.random(2, matrix.inputs),
+            inputs.random(2, routing.experts + routing.shared),
+        )
+        scales = inputs.random(routing.experts).float() if routing.scaled else None
+        (lone, product), (both, products) = (
+            self.route_up(x[:rows], logits[:rows].float(), routing, matrix, scales)
+            for rows in (1, 2)
+        )
+        fault = "a lone row is routed differently"
+        yield Comparison(fault, both.experts[:1], lone.experts)
+        yield Comparison(fault, both.weights[:1], lone.weights)
+        yield Comparison(fault, products[: routing.top_k], product)
+
+    def _check_grouping(self, total: int, inputs: Inputs) -> Comparison:
+        """So many pairs take kernels of their own."""
+        experts = (inputs.arange(MANY_PAIRS.value + ROWS) ** 2 // 7 % total)[:, None]
+        pairs, tile_experts = group(self._launch, Routes(experts, experts), total, 16)
+        found = experts.new_full((len(experts) + 1,), -1)  # Padding goes to the last place.
+        owners = tile_experts.repeat_interleave(16)
+        found[pairs.where(owners >= 0, -1).clamp(-1, len(experts))] = owners
+        return Comparison("rows are grouped with other experts", experts.flatten(), found[:-1])
 
     def _compare_mixing(self, routing: Routing, width: int, inputs: Inputs) -> Iterator[Comparison]:
         logits, residual = (

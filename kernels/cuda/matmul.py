@@ -41,13 +41,13 @@ def zeros_tile(TILE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _strips(sums: tl.tensor, COUNT: tl.constexpr) -> tl.tuple:
+def split_columns(sums: tl.tensor, COUNT: tl.constexpr) -> tl.tuple:
     """The columns in COUNT equal runs. COUNT is a power of two."""
     if COUNT == 1:
         strips = (sums,)
     else:
         left, right = sums.reshape(sums.shape[0], 2, sums.shape[1] // 2).permute(0, 2, 1).split()
-        strips = _strips(left, COUNT // 2) + _strips(right, COUNT // 2)
+        strips = split_columns(left, COUNT // 2) + split_columns(right, COUNT // 2)
     return strips
 
 
@@ -258,7 +258,7 @@ def tma_matmul(
         stored += tl.num_programs(0)
         row_tile, output_tile = locate_tile(stored, row_tiles, output_tiles)
         rows = row_tile * TILE.rows + tl.arange(0, TILE.rows)
-        strips = _strips(sums.T if TILE.transposed else sums, TILE.strips)
+        strips = split_columns(sums.T if TILE.transposed else sums, TILE.strips)
         for strip in tl.static_range(len(strips)):
             finish_tile(
                 strips[strip],

@@ -9,16 +9,27 @@ from torch import Tensor
 
 from replique.kernels.cuda.fp8 import BLOCK, Fp8Rows, store_quantized
 from replique.kernels.cuda.launch import aligned, power_of_two
-from replique.kernels.cuda.primitives import await_inputs
+from replique.kernels.cuda.primitives import release, wait
 from replique.kernels.cuda.selftest import ROWS, SKIPPED, Comparison, Gpu, Inputs, Part
 from replique.kernels.cuda.weights import Matrix
 from replique.kernels.norm import Gains, NormSpec
 
 
 @triton.jit
+def _load_gains_and_wait(
+    weight: tl.tensor, columns: tl.tensor, width: tl.tensor, DEPENDENT: tl.constexpr
+) -> tl.tensor:
+    """The gains come from memory, which takes longer than the rows do from the L2 cache."""
+    release(DEPENDENT)
+    gains = tl.load(weight + columns, columns < width, 0.0)
+    wait(DEPENDENT)
+    return gains
+
+
+@triton.jit
 def _normalized(
     row: tl.tensor,
-    weight: tl.tensor,
+    gains: tl.tensor,
     columns: tl.tensor,
     width: tl.tensor,
     eps: tl.tensor,
@@ -26,7 +37,7 @@ def _normalized(
 ) -> tl.tensor:
     """The squares are summed in a tree whose shape follows the width alone."""
     values = tl.load(row, columns < width, 0.0).to(tl.float32)
-    gains = tl.load(weight + columns, columns < width, 0.0).to(tl.float32)
+    gains = gains.to(tl.float32)
     factor = tl.rsqrt(tl.sum(values * values) / width + eps)
     return values * factor * (gains + 1.0 if ZERO_CENTERED else gains)
 
@@ -45,10 +56,10 @@ def _rms_norm(
     ZERO_CENTERED: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ) -> None:
-    await_inputs(DEPENDENT)
     columns = tl.arange(0, WIDTH)
+    gains = _load_gains_and_wait(weight, columns, width, DEPENDENT)
     offsets = tl.program_id(0).to(tl.int64) * width + columns
-    result = _normalized(x + offsets, weight, columns, width, eps, ZERO_CENTERED)
+    result = _normalized(x + offsets, gains, columns, width, eps, ZERO_CENTERED)
     result = result.to(x.dtype.element_ty)
     if out is not None:
         tl.store(out + offsets, result, columns < width)
@@ -72,11 +83,11 @@ def _add_rms_norm(
     ZERO_CENTERED: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ) -> None:
-    await_inputs(DEPENDENT)
     columns = tl.arange(0, WIDTH)
+    gains = _load_gains_and_wait(weight, columns, width, DEPENDENT)
     offsets = tl.program_id(0).to(tl.int64) * width + columns
     total = tl.load(residual + offsets, columns < width, 0.0).to(tl.float32)
-    total += _normalized(x + offsets, weight, columns, width, eps, ZERO_CENTERED)
+    total += _normalized(x + offsets, gains, columns, width, eps, ZERO_CENTERED)
     if scale is not None:
         total *= tl.load(scale)
     tl.store(out + offsets, total.to(out.dtype.element_ty), columns < width)

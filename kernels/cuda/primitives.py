@@ -45,6 +45,24 @@ def prefetch(
 
 
 @triton.jit
+def release_if(now: tl.tensor, DEPENDENT: tl.constexpr) -> None:
+    """With no branch, which would keep the compiler from overlapping what lies on either side."""
+    if DEPENDENT:
+        assembly: tl.constexpr = """{
+            .reg .pred now;
+            setp.ne.b32 now, $1, 0;
+            @now griddepcontrol.launch_dependents;
+        }"""
+        tl.inline_asm_elementwise(assembly, "=r,r", [now.to(tl.int32)], tl.int32, False, 1)
+
+
+@triton.jit
+def publish() -> None:
+    """Wait until this thread's stores can be read, past the L1 cache, by any other."""
+    tl.inline_asm_elementwise("fence.acq_rel.gpu;", "=r", [], tl.int32, is_pure=False, pack=1)
+
+
+@triton.jit
 def silu(x: tl.tensor) -> tl.tensor:
     # The sigmoid as a square, since a division costs four times the instructions.
     root = tl.rsqrt(1.0 + tl.exp2(x * -1.4426950408889634))

@@ -9,14 +9,21 @@ import torch
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from replique.kernels.cuda import fp8_hopper, routing, rowwise
+from replique.kernels.cuda import (
+    experts_hopper,
+    few_rows,
+    few_rows_tiles,
+    fp8_hopper,
+    routing,
+    rowwise,
+)
 from replique.kernels.cuda.fp8 import Fp8Rows, fp8_matmul, quantize
 from replique.kernels.cuda.launch import ALIGNMENT, aligned, ceil_div
 from replique.kernels.cuda.matmul import dequantize, pointer_matmul, tma_matmul
 from replique.kernels.cuda.selftest import ROWS, SKIPPED, Comparison, Gpu, Inputs
 from replique.kernels.cuda.tiles import HOPPER, PORTABLE, Table, Tile, Tiles, choose
 from replique.kernels.cuda.weights import Matrix
-from replique.kernels.experts import Routes
+from replique.kernels.experts import Routes, Routing
 from replique.kernels.linear import FP8_BLOCK
 
 DEQUANTIZE_TILE = Tile(rows=0, outputs=16, depth=512, stages=1)
@@ -47,9 +54,26 @@ def _table(tiles: Tiles, matrix: Matrix, adapted: bool = False) -> Table:
         return tuple(line for line in table if fits_gluon or not line[2].persistent)
     if tiles is HOPPER and matrix.inputs % (ALIGNMENT // 2):
         tiles = PORTABLE  # The copy engine needs aligned rows.
-    if matrix.routed:
-        return tiles.quantized_experts if matrix.bits else tiles.dense_experts
-    return tiles.quantized if matrix.bits else tiles.dense
+    if tiles is HOPPER and matrix.routed and matrix.bits > 4:
+        tiles = PORTABLE  # Hopper's largest tile would not fit in shared memory.
+    if not matrix.routed:
+        return tiles.quantized if matrix.bits else tiles.dense
+    table = tiles.quantized_experts if matrix.bits else tiles.dense_experts
+    return tuple(line for line in table if experts_hopper.fits(matrix) or not line[2].persistent)
+
+
+def _tile(gpu: Gpu, matrix: Matrix, rows: int, fanout: int, adapted: bool) -> Tile:
+    """For `rows` of a step, each of which takes `fanout` experts."""
+    tile = None
+    if gpu.tiles is HOPPER and not gpu.launch.interpreted:
+        tile = few_rows_tiles.choose(matrix, rows, fanout, gpu.launch.chip.processors)
+    table = _table(gpu.tiles, matrix, adapted)
+    return tile or choose(table, ceil_div(rows * fanout, matrix.experts), matrix.outputs)
+
+
+def can_route(gpu: Gpu, matrix: Matrix, rows: int, spec: Routing) -> bool:
+    plain = rows == 1 and matrix.order is None and not spec.shared
+    return plain and _tile(gpu, matrix, 1, spec.top_k, adapted=False).streamed
 
 
 def multiply(
@@ -60,8 +84,12 @@ def multiply(
     routes: Routes | None = None,
     tile: Tile | None = None,
     delta: Tensor | None = None,
+    choice: routing.Choice | None = None,
 ) -> Tensor:
-    """A row for each row of x, or with `routes` for each of its experts."""
+    """A row for each row of x, or with `routes` for each of its experts.
+
+    With a `choice`, which needs `can_route`, the routes are filled in by the same launch.
+    """
     rows = (
         len(x.codes if isinstance(x, Fp8Rows) else x) if routes is None else routes.experts.numel()
     )
@@ -73,8 +101,8 @@ def multiply(
     if not rows:
         return out
     if tile is None:
-        table = _table(gpu.tiles, weight, adapted=delta is not None)
-        tile = choose(table, ceil_div(rows, weight.experts), weight.outputs)
+        fanout = 1 if routes is None else routes.experts.shape[1]
+        tile = _tile(gpu, weight, rows // fanout, fanout, adapted=delta is not None)
     if residual is not None and not _fits_kernel(residual):
         residual = residual.clone(memory_format=torch.contiguous_format)
     if weight.fp8_inputs:
@@ -91,15 +119,22 @@ def multiply(
         experts = None if routes is None else routes.experts.contiguous()
         plain = rowwise.permute(gpu.launch, plain, weight.order, experts)
     early = delta is not None and plain is given and _may_start_early(weight, tile)
-    if tile.tma and routes is None:
+    if tile.streamed:
+        form = _format(gpu, weight, tile)
+        few_rows.multiply(
+            gpu.launch, plain, weight, out, residual, routes, tile, form, delta, early, choice
+        )
+    elif tile.tma and routes is None:
         _tma(gpu, plain, _dense(gpu, weight), out, residual, tile, delta, early)
+    elif routes is not None and tile.persistent and not gpu.launch.interpreted:
+        experts_hopper.multiply(gpu.launch, plain, weight, out, routes, tile)
     else:
         _pointer(gpu, plain, weight, out, residual, routes, tile, delta, early)
     return out
 
 
 def compare_tiles(
-    gpu: Gpu, matrix: Matrix, inputs: Inputs, adapted: bool = False
+    gpu: Gpu, matrix: Matrix, inputs: Inputs, adapted: bool = False, fanout: int = 1
 ) -> Iterator[Comparison]:
     """Every tile that serving can reach, against the fixed one."""
     x = inputs.random(ROWS, matrix.inputs)
@@ -118,7 +153,8 @@ def compare_tiles(
     if delta is not None:
         fault = "a row without an adapter changes beside rows that have one"
         yield Comparison(fault, run(0, fixed, None), run(0, fixed, torch.full_like(delta, -0.0)))
-    for tile in {choose(table, min(rows, inputs.max_rows), matrix.outputs) for rows, _, _ in table}:
+    tiles = {choose(table, min(rows, inputs.max_rows), matrix.outputs) for rows, _, _ in table}
+    for tile in tiles | {_tile(gpu, matrix, rows, fanout, adapted) for rows in (1, 2)}:
         fault = f"a product with a {matrix.outputs}x{matrix.inputs} weight changes under {tile}"
         yield Comparison(fault, expected, run(SKIPPED, tile))
 

@@ -5,6 +5,7 @@ layer can be captured in a graph.
 """
 
 from functools import cache
+from typing import NamedTuple
 
 import torch
 import triton
@@ -12,13 +13,59 @@ import triton.language as tl
 from torch import Tensor
 
 from replique.kernels.cuda.launch import Launcher, ceil_div, power_of_two
-from replique.kernels.cuda.primitives import await_inputs, ranked, ranked_id
+from replique.kernels.cuda.primitives import await_inputs, ordered
 from replique.kernels.experts import Routes, Routing
 
 BLOCK = tl.constexpr(1024)
+MANY_PAIRS = tl.constexpr(4096)
+"""From here on, pairs are counted in a launch of their own, this many in a step."""
 
 
-@triton.jit(do_not_specialize=["logits", "count", "top_k", "renormalize"])
+class Choice(NamedTuple):
+    """Routing that a product does for itself, which saves a lone row a launch."""
+
+    logits: Tensor
+    scales: Tensor | None
+    routing: Routing
+
+
+@triton.jit
+def rank_experts(
+    logits: tl.tensor, ids: tl.tensor, count: tl.tensor, top_k: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """Each expert's score, and its place among the chosen or -1."""
+    scores = tl.load(logits + ids, ids < count, -float("inf"))
+    keys = tl.where(ids < count, ordered(scores), 0)
+    places = ids * 0 - 1
+    for place in range(top_k):
+        # Two reductions of 32 bits are two instructions. One of 64 bits is ten shuffles.
+        best = ids == tl.min(tl.where(keys == tl.max(keys, 0), ids, ids.shape[0]), 0)
+        places = tl.where(best, place, places)
+        keys = tl.where(best, 0, keys)
+    return scores, places
+
+
+@triton.jit
+def store_routes(
+    scores: tl.tensor,
+    places: tl.tensor,
+    ids: tl.tensor,
+    scales: tl.tensor,
+    experts: tl.tensor,
+    weights: tl.tensor,
+    renormalize: tl.tensor,
+) -> None:
+    """Each thread of one warp sums every 32nd expert, and then they meet in a tree."""
+    chosen = places >= 0
+    exps = tl.exp(scores - tl.max(scores, 0))
+    shares = exps / tl.sum(tl.where(chosen | (renormalize == 0), exps, 0.0), 0)
+    if scales is not None:
+        shares *= tl.load(scales + ids, chosen, 0.0)
+    tl.store(experts + places, ids, chosen)
+    tl.store(weights + places, shares, chosen)
+
+
+@triton.jit(do_not_specialize=["logits", "scales", "count", "top_k", "renormalize"])
 def _route(
     logits: tl.tensor,
     scales: tl.tensor,
@@ -32,51 +79,57 @@ def _route(
     DEPENDENT: tl.constexpr,
 ) -> None:
     await_inputs(DEPENDENT)
-    row = tl.program_id(0).to(tl.int64)
+    row, ids = tl.program_id(0).to(tl.int64), tl.arange(0, EXPERTS)
     logits += row * (count + SHARED)
     weights += row * (top_k + SHARED)
     if SHARED:
         shared_logit = tl.load(logits + count)
-    ids = tl.arange(0, EXPERTS)
-    scores = tl.load(logits + ids, ids < count, -float("inf"))
-    keys = tl.where(ids < count, ranked(scores, ids), 0)
-    places = tl.full((EXPERTS,), -1, tl.int32)
-    for place in range(top_k):
-        best = ids == ranked_id(tl.max(keys))
-        places = tl.where(best, place, places)
-        keys = tl.where(best, 0, keys)
-    chosen = places >= 0
-    exps = tl.exp(scores - tl.max(scores))
-    total = tl.sum(tl.where(chosen | (renormalize == 0), exps, 0.0))
-    tl.store(experts + row * top_k + places, ids, chosen)
-    if scales is None:
-        tl.store(weights + places, exps / total, chosen)
-    else:
-        tl.store(weights + places, exps / total * tl.load(scales + ids, ids < count, 0.0), chosen)
+    scores, places = rank_experts(logits, ids, count, top_k)
+    store_routes(scores, places, ids, scales, experts + row * top_k, weights, renormalize)
     if SHARED:
         tl.store(weights + top_k, tl.sigmoid(shared_logit))
 
 
+def empty_routes(launch: Launcher, rows: int, routing: Routing) -> Routes:
+    experts = launch.empty(rows, routing.top_k, dtype=torch.int32)
+    return Routes(experts, launch.empty(rows, routing.top_k + routing.shared, dtype=torch.float32))
+
+
 def route(launch: Launcher, logits: Tensor, routing: Routing, scales: Tensor | None) -> Routes:
-    rows, count, top_k = len(logits), routing.experts, routing.top_k
-    experts = launch.empty(rows, top_k, dtype=torch.int32)
-    weights = launch.empty(rows, top_k + routing.shared, dtype=torch.float32)
-    arguments = (
-        logits.contiguous(),
-        scales,
-        experts,
-        weights,
-        count,
-        top_k,
-        int(routing.renormalize),
+    routes = empty_routes(launch, len(logits), routing)
+    launch(
+        _route,
+        (len(logits),),
+        *(logits.contiguous(), scales, routes.experts, routes.weights),
+        *(routing.experts, routing.top_k, int(routing.renormalize)),
+        warps=1,
+        EXPERTS=_padded(routing.experts),
+        SHARED=int(routing.shared),
     )
-    launch(_route, (rows,), *arguments, warps=1, EXPERTS=_padded(count), SHARED=int(routing.shared))
-    return Routes(experts, weights)
+    return routes
+
+
+@triton.jit
+def _matches(experts: tl.tensor, count: tl.tensor, LANES: tl.constexpr) -> tl.tensor:
+    """How many pairs of this program's expert each lane meets, as it takes every LANES-th."""
+    lanes = tl.arange(0, LANES)
+    matches = tl.zeros((LANES,), tl.int32)
+    for start in tl.range(0, count, LANES, loop_unroll_factor=2):
+        chosen = tl.load(experts + start + lanes, start + lanes < count, -1)
+        matches += (chosen == tl.program_id(0)).to(tl.int32)
+    return matches
+
+
+@triton.jit(do_not_specialize=["experts", "count"])
+def _count(experts: tl.tensor, sizes: tl.tensor, count: tl.tensor, DEPENDENT: tl.constexpr) -> None:
+    await_inputs(DEPENDENT)
+    tl.store(sizes + tl.program_id(0), tl.sum(_matches(experts, count, MANY_PAIRS)))
 
 
 @triton.jit(do_not_specialize=["experts", "count", "tiles", "tile_rows"])
 def _group(
     experts: tl.tensor,
+    counted: tl.tensor,
     pairs: tl.tensor,
     tile_experts: tl.tensor,
     count: tl.tensor,
@@ -89,24 +142,30 @@ def _group(
     await_inputs(DEPENDENT)
     expert = tl.program_id(0)
     ids = tl.arange(0, EXPERTS)
-    lanes = tl.arange(0, BLOCK)
-    sizes = tl.zeros((EXPERTS,), tl.int32)
-    for start in range(0, count, BLOCK):
-        inside = start + lanes < count
-        sizes += tl.histogram(tl.load(experts + start + lanes, inside, 0), EXPERTS, inside)
+    LANES: tl.constexpr = BLOCK if counted is None else MANY_PAIRS
+    lanes = tl.arange(0, LANES)
+    if counted is None:
+        sizes = tl.zeros((EXPERTS,), tl.int32)
+        for start in range(0, count, LANES):
+            inside = start + lanes < count
+            sizes += tl.histogram(tl.load(experts + start + lanes, inside, 0), EXPERTS, inside)
+    else:
+        sizes = tl.load(counted + ids, ids < tl.num_programs(0), 0)
     spans = tl.cdiv(sizes, tile_rows)
     first = tl.sum(tl.where(ids < expert, spans, 0))
     end = tl.sum(tl.where(ids <= expert, spans, 0))
 
-    filled = first * tile_rows
-    for start in range(0, count, BLOCK):
+    matches = _matches(experts, count, LANES)
+    places = first * tile_rows + tl.cumsum(matches) - matches
+    for start in range(0, count, LANES):
         mine = tl.load(experts + start + lanes, start + lanes < count, -1) == expert
-        tl.store(pairs + filled + tl.cumsum(mine.to(tl.int32)) - 1, start + lanes, mine)
-        filled += tl.sum(mine.to(tl.int32))
+        tl.store(pairs + places, start + lanes, mine)
+        places += mine.to(tl.int32)
+    filled = first * tile_rows + tl.sum(matches)
     tl.store(pairs + filled + lanes, -1, filled + lanes < end * tile_rows)
 
     last = tl.where(expert == tl.num_programs(0) - 1, tiles, end)
-    for start in range(first, last, BLOCK):
+    for start in range(first, last, LANES):
         indices = start + lanes
         tl.store(tile_experts + indices, tl.where(indices < end, expert, -1), indices < last)
 
@@ -132,8 +191,12 @@ def _sort(launch: Launcher, experts: Tensor, total: int, tile_rows: int) -> tupl
     tiles = (count + min(count, total) * (tile_rows - 1)) // tile_rows
     pairs = launch.empty(tiles * tile_rows, dtype=torch.int32)
     tile_experts = launch.empty(tiles, dtype=torch.int32)
-    arguments = (experts, pairs, tile_experts, count, tiles, tile_rows)
-    launch(_group, (total,), *arguments, warps=8, EXPERTS=_padded(total))
+    counted, warps = None, 8
+    if count > 2 * BLOCK.value:
+        counted, warps = launch.empty(total, dtype=torch.int32), 16
+        launch(_count, (total,), experts, counted, count, warps=warps)
+    arguments = (experts, counted, pairs, tile_experts, count, tiles, tile_rows)
+    launch(_group, (total,), *arguments, warps=warps, EXPERTS=_padded(total))
     return pairs, tile_experts
 
 

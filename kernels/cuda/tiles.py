@@ -30,6 +30,8 @@ class Tile:
     registers: int | None = None
     prefetch: int = 0
     """Bytes of each row of an FP8 weight to ask for before the inputs are ready."""
+    streamed: bool = False
+    """It is few_rows.py's."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -195,10 +197,17 @@ HOPPER = Tiles(
     ),
     dense_experts=(
         (8, ANY, Tile(16, 64, 128, 5, tma=True, transposed=True)),
+        (64, ANY, Tile(64, 128, 64, 4, tma=True)),
+        (ANY, ANY, Tile(128, 256, 64, 4, persistent=True, strips=8)),  # Where it fits.
         (96, ANY, Tile(128, 128, 64, 4, 8, tma=True)),
         (ANY, ANY, Tile(128, 256, 64, 4, 8, tma=True)),
     ),
-    quantized_experts=_PORTABLE_QUANTIZED,
+    quantized_experts=(
+        (16, ANY, Tile(16, 128, 128, 4, 8, transposed=True)),
+        (64, ANY, Tile(64, 64, 128, 3, transposed=True)),
+        (512, ANY, Tile(128, 256, 128, 3, 8, transposed=True)),
+        (ANY, ANY, Tile(256, 128, 128, 3, 8, transposed=True)),
+    ),
     fp8_experts=(
         (8, ANY, Tile(16, 64, 128, 6, tma=True, transposed=True)),
         (ANY, ANY, Tile(64, 128, 128, 4, tma=True)),

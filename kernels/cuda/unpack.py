@@ -11,23 +11,36 @@ import triton
 import triton.language as tl
 
 
-def _pair_assembly(kind: str, magic: int, one: int) -> tl.constexpr:
-    """Setting the bits of `magic` turns a code into the float magic + code, with no conversion."""
+def _pair_assembly(kind: str) -> tl.constexpr:
+    """`(((word & mask) | magic) * factor + offset) * scale` on both halves, with no conversion."""
     return tl.constexpr(f"""{{
-        .reg .b32 pair, offset, scale, one, zero;
-        mov.b32 offset, {{$3, $3}};
-        mov.b32 scale, {{$4, $4}};
-        mov.b32 one, {one * 0x10001};
+        .reg .b32 pair, factor, offset, scale, zero;
+        mov.b32 factor, {{$5, $5}};
+        mov.b32 offset, {{$6, $6}};
+        mov.b32 scale, {{$7, $7}};
         mov.b32 zero, 0x80008000;
-        lop3.b32 pair, $2, 0x000F000F, {magic * 0x10001}, 0xEA;
-        fma.rn.{kind}x2 pair, pair, one, offset;
+        lop3.b32 pair, $2, $3, $4, 0xEA;
+        fma.rn.{kind}x2 pair, pair, factor, offset;
         fma.rn.{kind}x2 pair, pair, scale, zero;
         mov.b32 {{$0, $1}}, pair;
     }}""")
 
 
-BFLOAT16_PAIR = _pair_assembly("bf16", magic=0x4300, one=0x3F80)
-FLOAT16_PAIR = _pair_assembly("f16", magic=0x6400, one=0x3C00)
+BFLOAT16_PAIR = _pair_assembly("bf16")
+FLOAT16_PAIR = _pair_assembly("f16")
+E2M1_PAIR = tl.constexpr("""{
+    .reg .b32 pair, scale, shift, zero;
+    mov.b32 scale, {$3, $3};
+    mov.b32 shift, 0x77807780;
+    mov.b32 zero, 0x80008000;
+    fma.rn.bf16x2 pair, $2, shift, zero;
+    fma.rn.bf16x2 pair, pair, scale, zero;
+    mov.b32 {$0, $1}, pair;
+}""")
+"""From values over 2**126. `shift` makes them values over 2**14, which any scale can multiply."""
+E2M1_PLACES = ((6, 7, 8, 15), (3, 4, 5, 12), (0, 1, 2, 9), (10, 11, 13, 14))
+"""Where a half of a word has each bit of its four MXFP4 codes. The first are a bf16's sign and the
+end of its exponent, and one shift brings the next two codes there."""
 
 
 @triton.jit
@@ -59,7 +72,6 @@ def load_unpacked(
     FORMAT: tl.constexpr,
 ) -> tl.tensor:
     """[outputs, DEPTH] weights from input `start` on, given a pointer of each kind an output."""
-    OUTPUTS: tl.constexpr = words.shape[0]
     PAIRS: tl.constexpr = 16 // FORMAT.bits
     WORDS: tl.constexpr = DEPTH // (2 * PAIRS)
     BLOCK_WORDS: tl.constexpr = FORMAT.block_words
@@ -77,22 +89,52 @@ def load_unpacked(
     else:
         packed = tl.load(words)
         group = tl.load(groups)
+    return unpack(packed, group, DTYPE, FORMAT, _arange)
 
+
+@triton.jit
+def _arange(COUNT: tl.constexpr) -> tl.tensor:
+    return tl.arange(0, COUNT)
+
+
+@triton.jit
+def unpack(
+    packed: tl.tensor,
+    group: tl.tensor,
+    DTYPE: tl.constexpr,
+    FORMAT: tl.constexpr,
+    arange: tl.constexpr,
+) -> tl.tensor:
+    """Weights from each output's words and groups. Triton and Gluon each have an `arange`."""
+    OUTPUTS: tl.constexpr = packed.shape[0]
+    WORDS: tl.constexpr = packed.shape[1]
+    PAIRS: tl.constexpr = 16 // FORMAT.bits
+    DEPTH: tl.constexpr = 2 * PAIRS * WORDS
+    BLOCK_WORDS: tl.constexpr = FORMAT.block_words
     packed = packed.reshape(OUTPUTS, WORDS // BLOCK_WORDS, 4, BLOCK_WORDS // 4).permute(0, 1, 3, 2)
-    shifts = tl.arange(0, PAIRS) * FORMAT.bits
-    pairs = (packed[:, :, :, None, :] >> shifts[:, None]).reshape(OUTPUTS, DEPTH // 2)
+    packed, places = packed[:, :, :, None, :], arange(PAIRS)[None, None, None, :, None]
 
     if FORMAT.e4m3:
+        pairs = (packed >> places * 8).reshape(OUTPUTS, DEPTH // 2)
         scale = _spread(group.to(tl.float32, bitcast=True) * 256.0, DEPTH // 2)
         low, high = (_widen(pairs) * scale).to(DTYPE), (_widen(pairs >> 16) * scale).to(DTYPE)
     elif FORMAT.e2m1:
+        last = (packed << 1 & -0x7FFF8000) | (packed >> 5 & 0x01000100) | (packed >> 4 & 0x00C000C0)
+        pairs = tl.where(places == 3, last, packed << places * 3 & -0x7E3F7E40)  # 0x81C081C0
         # A step starts on a whole group, whose bytes are the exponents of its blocks of 32.
-        exponents = _spread(group, DEPTH // 32) >> (tl.arange(0, DEPTH // 32) % 4 * 8)[None, :]
-        scale = _spread((((exponents & 0xFF) + 14) << 23).to(tl.float32, bitcast=True), DEPTH // 2)
-        bits = ((pairs & 0x00070007) << 9) | ((pairs & 0x00080008) << 12)  # The value over 2**14.
-        low, high = (_float16(bits) * scale).to(DTYPE), (_float16(bits >> 16) * scale).to(DTYPE)
+        exponents = _spread(group, DEPTH // 32) >> (arange(DEPTH // 32) % 4 * 8)[None, :]
+        pairs = pairs.reshape(OUTPUTS, DEPTH // 2)
+        low, high = _scale_e2m1(pairs, exponents & 0xFF, DTYPE, DEPTH, FORMAT)
+    elif FORMAT.assembly:
+        pairs = (packed >> places // 2 * 8).reshape(OUTPUTS, DEPTH // 2)
+        upper = (arange(DEPTH // 2) // 4 % 2 == 1)[None, :]
+        low, high = _scale_nibbles(pairs, upper, group, DTYPE, DEPTH)
     else:
-        low, high = _scale_integers(pairs, group, DTYPE, DEPTH, FORMAT)
+        pairs = (packed >> places * FORMAT.bits).reshape(OUTPUTS, DEPTH // 2)
+        scale, zero = _scale_and_zero(group, DTYPE)
+        scale, offset = _spread(scale, DEPTH // 2), _spread(zero + 8388608.0, DEPTH // 2)
+        low = _weight(pairs, offset, scale, FORMAT.bits)
+        high = _weight(pairs >> 16, offset, scale, FORMAT.bits)
     return tl.join(low, high).reshape(OUTPUTS, DEPTH)
 
 
@@ -109,31 +151,65 @@ def _float16(bits: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _scale_integers(
+def _scale_e2m1(
     pairs: tl.tensor,
-    group: tl.tensor,
+    exponents: tl.tensor,
     DTYPE: tl.constexpr,
     DEPTH: tl.constexpr,
     FORMAT: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    HALF: tl.constexpr = tl.int32 if tl.float32 == DTYPE else tl.int16
-    scale = _spread(group.to(HALF).to(DTYPE, bitcast=True), DEPTH // 2)
-    zero = (group >> DTYPE.primitive_bitwidth).to(HALF).to(DTYPE, bitcast=True).to(tl.float32)
-    if FORMAT.assembly:
-        MAGIC: tl.constexpr = 128.0 if tl.bfloat16 == DTYPE else 1024.0
+    """`exponents` are those of the scales times 2**14."""
+    if FORMAT.assembly and tl.bfloat16 == DTYPE:
+        scale = _spread((exponents << 7).to(tl.int16).to(DTYPE, bitcast=True), DEPTH // 2)
         low, high = tl.inline_asm_elementwise(
-            BFLOAT16_PAIR if tl.bfloat16 == DTYPE else FLOAT16_PAIR,
-            "=h,=h,r,h,h",
-            [pairs, _spread((-MAGIC - zero).to(DTYPE), DEPTH // 2), scale],
-            (scale.dtype, scale.dtype),
-            is_pure=True,
-            pack=1,
+            E2M1_PAIR, "=h,=h,r,h", [pairs, scale], (scale.dtype, scale.dtype), is_pure=True, pack=1
         )
     else:
-        offset = _spread(zero + 8388608.0, DEPTH // 2)
-        low = _weight(pairs, offset, scale, FORMAT.bits)
-        high = _weight(pairs >> 16, offset, scale, FORMAT.bits)
+        scale = _spread((exponents << 23).to(tl.float32, bitcast=True), DEPTH // 2)
+        bits = ((pairs & 0x01C001C0) << 3) | (pairs & -0x7FFF8000)  # The value over 2**14.
+        low, high = (_float16(bits) * scale).to(DTYPE), (_float16(bits >> 16) * scale).to(DTYPE)
     return low, high
+
+
+@triton.jit
+def _scale_and_zero(group: tl.tensor, DTYPE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    HALF: tl.constexpr = tl.int32 if tl.float32 == DTYPE else tl.int16
+    zero = (group >> DTYPE.primitive_bitwidth).to(HALF).to(DTYPE, bitcast=True)
+    return group.to(HALF).to(DTYPE, bitcast=True), zero.to(tl.float32)
+
+
+@triton.jit
+def _scale_nibbles(
+    pairs: tl.tensor, upper: tl.tensor, group: tl.tensor, DTYPE: tl.constexpr, DEPTH: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """A code is the lower or the `upper` four bits of a byte. Neither is shifted.
+
+    In fp16, the bits of 1024 make it 1024 + code, or 1024 + 16 * code. In bf16, those of 128 serve
+    a lower one. An upper one is code * 2**-129 as it lies, and is multiplied up to code / 4.
+    """
+    scale, zero = _scale_and_zero(group, DTYPE)
+    masks = tl.where(upper, 0x00F000F0, 0x000F000F)
+    if tl.bfloat16 == DTYPE:
+        magic, factor = tl.where(upper, 0, 0x43004300), tl.where(upper, 0x7F00, 0x3F80)
+        offset = _either(upper, (zero * -0.25).to(DTYPE), (-128.0 - zero).to(DTYPE))
+        scale = _either(upper, (scale.to(tl.float32) * 4.0).to(DTYPE), scale)
+    else:
+        magic, factor = 0x64006400, tl.where(upper, 0x2C00, 0x3C00)
+        offset = _either(upper, (-64.0 - zero).to(DTYPE), (-1024.0 - zero).to(DTYPE))
+        scale = _spread(scale, DEPTH // 2)
+    return tl.inline_asm_elementwise(
+        BFLOAT16_PAIR if tl.bfloat16 == DTYPE else FLOAT16_PAIR,
+        "=h,=h,r,r,r,h,h,h",
+        [pairs, masks, magic, factor.to(tl.int16), offset, scale],
+        (scale.dtype, scale.dtype),
+        is_pure=True,
+        pack=1,
+    )
+
+
+@triton.jit
+def _either(upper: tl.tensor, first: tl.tensor, second: tl.tensor) -> tl.tensor:
+    return tl.where(upper, _spread(first, upper.shape[1]), _spread(second, upper.shape[1]))
 
 
 @triton.jit

@@ -1,13 +1,16 @@
 """Weights as the matmul kernels read them."""
 
+import itertools
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 
 import torch
 from torch import Tensor
 
 from replique.kernels.cuda.launch import ALIGNMENT, ceil_div
+from replique.kernels.cuda.unpack import E2M1_PLACES
 from replique.kernels.linear import (
     FP8_BLOCK,
     MXFP4_BLOCK,
@@ -165,9 +168,9 @@ def _matrix(weight: Weight, epilogue: Epilogue, device: torch.device, fp8_cores:
     scales = weight.scales.to(device)
     if isinstance(weight, Mxfp4Weight):
         padded = scales.new_zeros(len(scales), scales.shape[1] + -scales.shape[1] % 4)
-        padded[:, : scales.shape[1]] = scales
+        padded[:, : scales.shape[1]] = scales + 14  # unpack.py has the values over 2**14.
         return Matrix(
-            _words(weight.codes.to(device), 4),
+            _scatter_e2m1(_words(weight.codes.to(device), 4)),
             weight.codes.shape[1],
             epilogue,
             bias,
@@ -199,3 +202,17 @@ def _words(codes: Tensor, bits: int) -> Tensor:
     if bits == 4:
         codes = codes[..., 0::2] | (codes[..., 1::2] << 4)
     return codes.reshape(len(codes), outputs, -1).contiguous().view(torch.int32)
+
+
+def _scatter_e2m1(words: Tensor) -> Tensor:
+    halves = words.view(torch.uint16).int()
+    return _e2m1_halves(words.device)[halves].view(torch.int32)
+
+
+@cache
+def _e2m1_halves(device: torch.device) -> Tensor:
+    """Each 16 bits of four codes, with those bits moved to `E2M1_PLACES`."""
+    halves = torch.arange(1 << 16)
+    places = itertools.chain.from_iterable(E2M1_PLACES)
+    moved = torch.stack([(halves >> bit & 1) << place for bit, place in enumerate(places)]).sum(0)
+    return moved.to(torch.int16).to(device)

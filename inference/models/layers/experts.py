@@ -84,8 +84,8 @@ class Experts(Layer):
         x = step.normalize(hidden, weights["norm"], *readers)
 
         def routed_up() -> tuple[Routes, Tensor]:
-            routes = kernels.experts.route(multiply(x, weights["router"]), self.routing)
-            return routes, kernels.experts.up(x, routes, weights["up"])
+            logits = multiply(x, weights["router"])
+            return kernels.experts.route_up(x, logits, self.routing, weights["up"], None)
 
         if self.shared_width:
             shared_up = partial(multiply, x, weights["shared_up"])
@@ -139,10 +139,10 @@ class ExpertsBesideMLP(Layer):
             return step.multiply(x, weights[weight])
 
         def routed_up() -> tuple[Routes, Tensor]:
+            up, scales = weights["experts_up"], weights["expert_scales"]
+            x = normalize(hidden, weights["experts_norm"], up)
             logits = product("router_norm", "router")
-            routes = kernels.experts.route(logits, self.routing, weights["expert_scales"])
-            x = normalize(hidden, weights["experts_norm"], weights["experts_up"])
-            return routes, kernels.experts.up(x, routes, weights["experts_up"])
+            return kernels.experts.route_up(x, logits, self.routing, up, scales)
 
         mlp_inner, routed = kernels.concurrently(partial(product, "norm", "up"), routed_up)
         routes, inner = routed

@@ -12,7 +12,7 @@ import torch
 from triton.runtime import interpreter
 
 from replique.kernels.attention import AttentionShape, AttentionSpec
-from replique.kernels.cuda import decode_plan
+from replique.kernels.cuda import decode_plan, selftest
 from replique.kernels.cuda.backend import CudaKernels
 from replique.kernels.cuda.launch import Chip
 from replique.kernels.recurrent import DeltaNetSpec
@@ -94,6 +94,11 @@ def test_tiles_cover_the_result(kernels, rows, bits):
 def test_experts(kernels, monkeypatch, quantized):
     monkeypatch.setattr(experts_contract, "ROWS", 5 if quantized else 18)
     experts_contract.test_experts_agree_with_float64(experts_contract.Layer(kernels, quantized))
+
+
+def test_many_pairs_are_grouped_by_expert(kernels):
+    _, expected, actual = kernels.experts._check_grouping(3, selftest.Inputs(kernels.gpu, 1))
+    assert actual.equal(expected)
 
 
 def test_embedding_and_norm(kernels):

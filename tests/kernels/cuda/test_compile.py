@@ -92,6 +92,12 @@ def fp8_caches(kernels, inputs):
             kv_cache(kernels, replace(heads, fp8=True), 1)
 
 
+def narrow_experts(kernels, inputs):
+    up, down = inputs.weight(128, 512), inputs.weight(512, 128)
+    weights = pack_gated(kernels, up, up), pack(kernels, down, float32=True)
+    return [experts(kernels, each) for each in weights]
+
+
 def adapters(kernels, inputs):
     dense, fp8 = inputs.weight(4352, 256), inputs.fp8_weight(256, 256, 128)
     weights = [pack_gated(kernels, each, each) for each in (dense, fp8)]
@@ -102,7 +108,17 @@ def adapters(kernels, inputs):
     return weights
 
 
-PARTS = (plain_layers, integer_formats, fp8_weights, qwen3_5, gemma, gpt_oss, fp8_caches, adapters)
+PARTS = (
+    plain_layers,
+    integer_formats,
+    fp8_weights,
+    qwen3_5,
+    gemma,
+    gpt_oss,
+    narrow_experts,
+    fp8_caches,
+    adapters,
+)
 
 
 def compile_for(capability, parts, dtype=torch.bfloat16):
