@@ -109,12 +109,11 @@ def gains(kernels, values, epsilon, zero_centered=False):
     return kernels.norm.pack(NormSpec(len(values), epsilon, zero_centered), values)
 
 
-def kv_cache(kernels, spec, pages, scales=None):
+def kv_cache(kernels, spec, pages, fp8_scales=(1.0, 1.0)):
     """As the middle layer of three, so that a wrong stride shows."""
     size = kernels.attention.page_size * spec.values_per_token * spec.value_bytes(kernels.dtype)
     memory = kernels.allocate(pages * 3 * size).view(pages, 3, size)
-    if spec.fp8:
-        scales = torch.as_tensor((1.0, 1.0) if scales is None else scales, device=memory.device)
+    scales = torch.as_tensor(fp8_scales, device=memory.device) if spec.fp8 else None
     return kernels.attention.attach(spec, memory[:, 1], scales)
 
 
