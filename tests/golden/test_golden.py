@@ -149,6 +149,8 @@ def check(request):
         recorded = json.loads(path.read_text()) if path.exists() else {}
         if recorded.get("libraries") != libraries:
             pytest.skip(f"{path.name} holds no digests for {libraries}")
+        if device == "cuda" and case not in recorded:  # Only that GPU can record it.
+            pytest.skip(f"{path.name} holds no digests of {case}; use --record-golden")
         assert run() == recorded[case]
 
     return check
@@ -216,7 +218,7 @@ def test_pooled_bits_are_the_recorded_ones(tmp_path, check, name):
     check(name, POOLING_MODELS[name](tmp_path), "cpu", pooler_config=steps)
 
 
-@pytest.mark.gpu(gib=9)
+@pytest.mark.gpu(gib=13)
 @pytest.mark.parametrize("name", REAL_SHAPES)
 def test_bits_at_real_shapes_are_the_recorded_ones(tmp_path, check, name):
     write_tokenizer(REAL_SHAPES[name](tmp_path))

@@ -127,7 +127,7 @@ def test_gpu_bits_do_not_depend_on_conditions_at_llama_8b_shape(tmp_path, backen
     assert all(exercised[name] for name in DISTURBANCES), exercised
 
 
-@pytest.mark.gpu(gib=10)
+@pytest.mark.gpu(gib=13)
 @pytest.mark.usefixtures("no_kernel_complaints")
 @pytest.mark.parametrize(
     ("shape", "fp8"), [("qwen3.5-9b", False), ("qwen3.5-35b-a3b", True), ("llama-3.1-8b", True)]
@@ -147,7 +147,7 @@ def test_gpu_bits_do_not_depend_on_conditions_at_qwen3_5_and_fp8_layer_shapes(tm
     ("shape", "fp8"),
     [
         pytest.param("qwen3.5-35b-a3b", True, marks=pytest.mark.gpu(gib=38)),
-        pytest.param("qwen3.5-9b", False, marks=pytest.mark.gpu(gib=21)),
+        pytest.param("qwen3.5-9b", False, marks=pytest.mark.gpu(gib=24)),
     ],
 )
 def test_gpu_bits_of_a_whole_qwen3_5_do_not_depend_on_conditions(tmp_path, shape, fp8):

@@ -63,10 +63,10 @@ def test_windows_are_rebuilt_in_a_cache_shorter_than_the_reply(tmp_path, cache):
 @pytest.mark.parametrize(
     ("shape", "fp8", "layers"),
     [
-        pytest.param("qwen3.5-9b", False, 4, marks=pytest.mark.gpu(gib=10)),
-        pytest.param("qwen3.5-35b-a3b", True, 4, marks=pytest.mark.gpu(gib=10)),
+        pytest.param("qwen3.5-9b", False, 4, marks=pytest.mark.gpu(gib=13)),
+        pytest.param("qwen3.5-35b-a3b", True, 4, marks=pytest.mark.gpu(gib=13)),
         pytest.param("qwen3.5-35b-a3b", True, None, marks=[pytest.mark.gpu(gib=38), SLOW]),
-        pytest.param("qwen3.5-9b", False, None, marks=[pytest.mark.gpu(gib=21), SLOW]),
+        pytest.param("qwen3.5-9b", False, None, marks=[pytest.mark.gpu(gib=24), SLOW]),
     ],
 )
 def test_a_gpu_worker_killed_in_mid_stream_changes_no_bit(tmp_path, shape, fp8, layers):

@@ -79,7 +79,7 @@ MODELS = {
     "llama-fp8-cache": Model("llama-3.1-8b", 6, kv_cache_dtype="fp8"),
     "gemma-4-small-fp8-cache": Model("gemma-4-e2b", 4, kv_cache_dtype="fp8"),
     "gpt-oss-fp8-cache": Model("gpt-oss-20b", 7, kv_cache_dtype="fp8"),
-    "qwen3.5-fp8-cache": Model("qwen3.5-9b", 11, kv_cache_dtype="fp8"),
+    "qwen3.5-fp8-cache": Model("qwen3.5-9b", 12, kv_cache_dtype="fp8"),
 }
 """gpt-oss has MXFP4 experts. It and the Gemmas have windows."""
 

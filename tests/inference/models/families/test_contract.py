@@ -9,7 +9,7 @@ from tests.support.invariance import check_invariance, cramped_cache
 from tests.support.models import MODELS, on_a_gpu
 
 DISTURBANCES = ("cached_tokens", "preemptions", "drafted_tokens", "accepted_tokens")
-WHOLE_GIB = {"gemma-3": 58, "gemma-4-experts": 53, "gpt-oss": 17, "gemma-4-small": 18}
+WHOLE_GIB = {"gemma-3": 58, "gemma-4-experts": 53, "gpt-oss": 17, "gemma-4-small": 22}
 
 
 def on_cpu(model, folder):
