@@ -28,7 +28,7 @@ class LoraTile(NamedTuple):
 _FEW_ROWS = 512
 """Up to here, neighbouring rows mostly belong to different sequences."""
 _FEW = LoraTile(Tile(32, 0, 256, 4), Tile(32, 256, 0, 1), ways=4)
-_MANY = LoraTile(Tile(64, 0, 128, 4), Tile(64, 128, 0, 1), ways=1)
+_MANY = LoraTile(Tile(64, 0, 128, 4), _FEW.expand, ways=1)
 _FIXED = LoraTile(Tile(32, 0, 64, 2), Tile(32, 64, 0, 1), ways=2)
 
 

@@ -110,7 +110,8 @@ def test_logits_agree_with_peft(tmp_path, case, device):
 @pytest.mark.parametrize("device", DEVICES)
 def test_logits_on_a_quantised_base_agree_with_peft_on_its_dequantised_twin(tmp_path, device):
     floats, twin = write_checkpoint(tmp_path / "floats"), tmp_path / "twin"
-    base = quantize_checkpoint(floats, tmp_path / "fp8", twin, inputs=None)
+    # Of the weights alone: quantised activations cannot meet the limits, with or without LoRA.
+    base = quantize_checkpoint(floats, tmp_path / "fp8", twin, inputs=None, compressed=True)
     expected = train(twin, tmp_path / "adapter", **ALL)
     decoder = WithAdapter(load(base, "bfloat16", device), tmp_path / "adapter")
     assert_close(logits_of(decoder, TOKENS), expected, "bfloat16")
