@@ -1,6 +1,6 @@
-"""The most tokens a second that an H100 allows a shape on serving.py's workloads. It needs no GPU.
+"""The most tokens a second that a GPU allows a shape on serving.py's workloads. It needs no GPU.
 
-python benchmarks/roofline.py --shape SHAPE [--int4] [--only latency mid prefill]
+python benchmarks/roofline.py --shape SHAPE [--int4] [--only latency mid prefill] [--terabytes 4.8]
 
 Prompts are charged for their products and attention, at the tensor cores' peak in bf16. Each later
 step is charged for reading its weights, keys and values once, with rows spread evenly over experts.
@@ -19,10 +19,10 @@ from replique.inference.models.layers.attention import Attention
 from replique.inference.models.spec import ModelSpec
 from replique.inference.models.weights import Declared, ExpertProducts, Table, linears
 
-BYTES_A_SECOND = 3.0e12
-"""Of a large copy, as kernels.py measures it."""
+TERABYTES_A_SECOND = 3.0
+"""Of a large copy on an H100, as kernels.py measures it."""
 OPERATIONS_A_SECOND = 989e12
-"""From the data sheet."""
+"""From the data sheets of the H100 and the H200."""
 UNSHARED = [name for name, each in WORKLOADS.items() if each.copies == 1 and not each.shared_tokens]
 
 
@@ -36,7 +36,7 @@ def keys_seen(layer: Attention, lengths: range) -> int:
     return sum(min(length, layer.window or length) for length in lengths)
 
 
-def limit(model: ModelSpec, workload: Workload) -> float:
+def limit(model: ModelSpec, workload: Workload, bytes_a_second: float) -> float:
     rows, prompt = workload.sequences, workload.prompt_tokens
     operations = read = 0.0
     for weight in model.weights:
@@ -51,7 +51,7 @@ def limit(model: ModelSpec, workload: Workload) -> float:
             operations += 4 * layer.query_heads * layer.head_dim * keys
             keys = keys_seen(layer, range(prompt + 1, prompt + workload.output_tokens))
             read += 2 * layer.kv_heads * layer.head_dim * model.dtype.itemsize * keys * rows
-    seconds = rows * operations / OPERATIONS_A_SECOND + read / BYTES_A_SECOND
+    seconds = rows * operations / OPERATIONS_A_SECOND + read / bytes_a_second
     return workload.counted_tokens / seconds
 
 
@@ -59,11 +59,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add_model_arguments(parser)
     parser.add_argument("--only", nargs="+", choices=UNSHARED, default=UNSHARED)
+    parser.add_argument("--terabytes", type=float, default=TERABYTES_A_SECOND, help="read a second")
     arguments = parser.parse_args()
     with chosen_model(arguments) as settings:
         model = read_model_spec(Path(settings["model"]))
     for name in arguments.only:
-        print(f"{name:<11}{limit(model, WORKLOADS[name]):>9,.0f} tokens/s")
+        rate = limit(model, WORKLOADS[name], arguments.terabytes * 1e12)
+        print(f"{name:<11}{rate:>9,.0f} tokens/s")
 
 
 if __name__ == "__main__":

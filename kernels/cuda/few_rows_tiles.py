@@ -1,4 +1,7 @@
-"""Which products few_rows.py takes, and in which tile. The rule follows sizes alone."""
+"""Which products few_rows.py takes, and in which tile. The rules follow sizes alone.
+
+They were timed inside whole layers of six shapes on an H200.
+"""
 
 from dataclasses import dataclass
 
@@ -11,6 +14,8 @@ DENSE_BLOCK = 64
 """Inputs in the 128 bytes that the copy engine swizzles together."""
 X_STAGES = 3
 """Rows come from the L2 cache, so their ring is short."""
+AT_ONCE = 1 << 16
+"""A `lead` longer than any product."""
 _LARGE_BYTES = 64 << 20
 _MOST_PROGRAMS = 4
 """That share one processor."""
@@ -31,18 +36,18 @@ class Rule:
 
 
 RULES: dict[tuple[str, bool], Rule] = {
-    ("dense", True): Rule(1.8, 108, 99),
-    ("dense", False): Rule(0.9, 108, 99),
-    ("quantized", True): Rule(0.9, 56, 1),
-    ("quantized", False): Rule(0.9, 200, 99),
+    ("dense", True): Rule(1.8, 72, AT_ONCE),
+    ("dense", False): Rule(0.9, 108, AT_ONCE),
+    ("quantized", True): Rule(0.9, 76, 1, depth=1024),
+    ("quantized", False): Rule(0.9, 200, AT_ONCE, warp_outputs=8),
     ("wide quantized", True): Rule(1.8, 108, 3),
     ("wide quantized", False): Rule(0.9, 200, 3),
-    ("experts up", True): Rule(0.9, 108, 1),
-    ("experts down", True): Rule(0.45, 108, 99),
+    ("experts up", True): Rule(0.45, 108, 1),
+    ("experts down", True): Rule(1.8, 140, AT_ONCE),
     ("quantized experts", True): Rule(1.8, 108, 3),
-    ("quantized experts", False): Rule(0.9, 200, 99),
+    ("quantized experts", False): Rule(0.9, 200, AT_ONCE),
 }
-"""By the kind of weight, and whether the step has a single row."""
+"""By the kind of weight, and whether the step has a single row. Other kinds gain nothing here."""
 
 
 def kind(matrix: Matrix) -> str:

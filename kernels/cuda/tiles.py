@@ -199,13 +199,13 @@ HOPPER = Tiles(
         (8, ANY, Tile(16, 64, 128, 5, tma=True, transposed=True)),
         (64, ANY, Tile(64, 128, 64, 4, tma=True)),
         (ANY, ANY, Tile(128, 256, 64, 4, persistent=True, strips=8)),  # Where it fits.
-        (96, ANY, Tile(128, 128, 64, 4, 8, tma=True)),
         (ANY, ANY, Tile(128, 256, 64, 4, 8, tma=True)),
     ),
     quantized_experts=(
-        (16, ANY, Tile(16, 128, 128, 4, 8, transposed=True)),
-        (64, ANY, Tile(64, 64, 128, 3, transposed=True)),
-        (512, ANY, Tile(128, 256, 128, 3, 8, transposed=True)),
+        (8, ANY, Tile(16, 128, 128, 4, 8, transposed=True)),
+        (20, ANY, Tile(32, 128, 128, 3, 8, transposed=True)),
+        (160, ANY, Tile(64, 128, 128, 3, 8, transposed=True)),
+        (384, ANY, Tile(128, 256, 128, 3, 8, transposed=True)),
         (ANY, ANY, Tile(256, 128, 128, 3, 8, transposed=True)),
     ),
     fp8_experts=(
