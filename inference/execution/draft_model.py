@@ -72,17 +72,19 @@ class DraftModelProposer(Proposer):
     def follow(self) -> None:
         ahead, self._expected, self._read_ahead = self._expected, None, None
         if ahead:
-            self._read_ahead = Computed(ahead.slots, ahead.positions, self._run(ahead))
+            self._read_ahead = Computed(
+                ahead.slots, ahead.positions, self._logits(self._run(ahead))
+            )
 
     def forward(self, step: DraftStep) -> Tensor | None:
         computed, self._read_ahead = self._read_ahead, None
         if computed and (rows := computed.find(step)) is not None:
             (wanted,) = self._begin(step, rows[step.sampled_rows])
-            hidden = computed.hidden.index_select(0, wanted)
-        else:
-            hidden = self._run(step)
-        if not len(step.sampled_rows):
-            return None
+            return computed.rows.index_select(0, wanted) if len(wanted) else None
+        hidden = self._run(step)
+        return self._logits(hidden) if len(step.sampled_rows) else None
+
+    def _logits(self, hidden: Tensor) -> Tensor:
         logits = self._decoder.logits(hidden)
         # Two models may pad one vocabulary to different sizes. A negative padding cuts.
         if missing := self._vocab_size - self._spec.vocab_size:

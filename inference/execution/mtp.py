@@ -39,7 +39,8 @@ class MtpProposer(Proposer):
         self._observed: tuple[Step, Tensor, Tensor, Tensor] | None = None
         self._last: Computed | None = None
         """The next pass's inputs, or after reading ahead its outputs."""
-        self._in_round = self._has_read_ahead = False
+        self._logits_ahead: Tensor | None = None
+        self._in_round = False
 
     def load(self, target: Decoder, memory: MemoryBudget, context: int) -> None:
         self._mtp = mtp = Mtp(self._spec, target, self._folder, context, self._dummy)
@@ -53,7 +54,7 @@ class MtpProposer(Proposer):
         self._served, self.tables = served, served.tables
 
     def detach(self) -> None:
-        self._served = self._last = None
+        self._served = self._last = self._logits_ahead = None
 
     def capture_graphs(self, served_model_has_some: bool) -> None:
         if served_model_has_some:
@@ -69,15 +70,14 @@ class MtpProposer(Proposer):
         assert self._observed
         (step, slots, positions, hidden), self._observed = self._observed, None
         states, follows_round = self._mtp.target_states(hidden), self._in_round
-        self._in_round = False
-        self._has_read_ahead = follows_round and step.single_rows == len(slots) <= _MOST_ROWS
-        if self._has_read_ahead:
+        self._in_round, self._logits_ahead = False, None
+        if follows_round and step.single_rows == len(slots) <= _MOST_ROWS:
             self._inputs[: len(slots)] = states
-            self._last = Computed(step.slots, step.positions, self._run(slots, positions))
+            states, self._logits_ahead = self._mtp.outputs(self._run(slots, positions))
         else:
             rows = self._rows(slots, positions, step.single_rows, step.chunks.reshape(-1, 4))
             self._mtp.store_keys(states, *rows, self._served.cache.layers[self._first_layer])
-            self._last = Computed(step.slots, step.positions, states)
+        self._last = Computed(step.slots, step.positions, states)
 
     def forward(self, step: DraftStep) -> Tensor:
         assert self._served
@@ -90,14 +90,14 @@ class MtpProposer(Proposer):
         found, slots, positions = begin_step(
             step, self._served.buffer, self._served.cache, sources, rows.slots, rows.positions
         )
-        if self._has_read_ahead:
-            hidden = self._last.hidden.index_select(0, found)
+        if self._logits_ahead is not None:
+            states = self._last.rows.index_select(0, found)
+            logits = self._logits_ahead.index_select(0, found)
         else:
-            torch.index_select(self._last.hidden, 0, found, out=self._inputs[:count])
-            hidden = self._run(slots, positions)[:count]
-        states, logits = self._mtp.outputs(hidden)
+            torch.index_select(self._last.rows, 0, found, out=self._inputs[:count])
+            states, logits = self._mtp.outputs(self._run(slots, positions)[:count])
         self._last = Computed(step.slots, step.positions + 1, states)
-        self._in_round, self._has_read_ahead = True, False
+        self._in_round, self._logits_ahead = True, None
         return logits
 
     def _run(self, slots: Tensor, positions: Tensor) -> Tensor:

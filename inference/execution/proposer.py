@@ -5,7 +5,7 @@ there. So a round, and the step that checks it, need no token from the host.
 
 The host does have to learn how many guesses were right before it can plan the next round. So that
 the device need not wait, a proposer reads ahead: it runs on all the tokens that a check sampled.
-The next round's first pass then finds its rows among those, and is left with the LM head.
+The next round's first pass then finds its rows among those, and has only to sample.
 """
 
 from collections.abc import Mapping, Sequence
@@ -34,11 +34,11 @@ class Served(NamedTuple):
 
 
 class Computed(NamedTuple):
-    """Hidden states that a pass has left on the device, with each row's place."""
+    """Hidden states or logits that a pass has left on the device, with each row's place."""
 
     slots: Ints
     positions: Ints
-    hidden: Tensor
+    rows: Tensor
 
     def find(self, step: Step) -> Ints | None:
         """Where each of the step's rows is, if all are here."""
