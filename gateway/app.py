@@ -22,8 +22,10 @@ from replique.gateway.connection import error_response, json_response
 from replique.gateway.control import ControlRoutes
 from replique.gateway.endpoint import Endpoint
 from replique.gateway.information import InformationRoutes
+from replique.gateway.merged_metrics import fetch_pages, merge_pages
 from replique.gateway.metrics import GatewayMetrics
 from replique.gateway.middleware import ApiKey, RequestIds
+from replique.gateway.siblings import Siblings
 from replique.gateway.workers.control import FleetControl
 from replique.gateway.workers.fleet import Load
 from replique.runtime.observability import new_registry
@@ -40,6 +42,7 @@ def create_app(
     control: FleetControl | None = None,
     lifespan: Lifespan[Starlette] | None = None,
     registry: CollectorRegistry | None = None,
+    siblings: Siblings | None = None,
 ) -> Starlette:
     """/health answers 200 only while the frontend's stream has a worker and `ready` agrees."""
     api = Api(
@@ -49,8 +52,8 @@ def create_app(
         config.return_sampling_mask,
         work_scale=max(1, config.max_body_bytes / GatewayConfig().max_body_bytes),
     )
-    collected = registry or new_registry()
-    endpoint = Endpoint(api, config, GatewayMetrics(collected, api.models.own_name, load))
+    collected, gateways = registry or new_registry(), siblings or Siblings()
+    endpoint = Endpoint(api, config, GatewayMetrics(collected, api.models.own_name, load), gateways)
 
     async def health(_: Request) -> Response:
         frontend.stream.info()
@@ -64,8 +67,11 @@ def create_app(
     async def model(request: Request) -> Response:
         return json_response(api.models.card(request.path_params["name"]))
 
-    async def metrics(_: Request) -> Response:
-        return Response(generate_latest(collected), media_type=CONTENT_TYPE_LATEST)
+    async def metrics(request: Request) -> Response:
+        page, others = generate_latest(collected).decode(), gateways.other_ports()
+        if others and request.scope["server"] != ("127.0.0.1", gateways.own["port"]):
+            page = merge_pages([page, *await fetch_pages(others, config.api_key)])
+        return Response(page, media_type=CONTENT_TYPE_LATEST)
 
     async def stored_response(_: Request) -> Response:
         raise RequestError("response_id", NOT_STORED)

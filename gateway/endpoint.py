@@ -21,6 +21,7 @@ from replique.gateway.admission import Admission
 from replique.gateway.config import GatewayConfig
 from replique.gateway.connection import Connection, json_response
 from replique.gateway.metrics import GatewayMetrics
+from replique.gateway.siblings import Siblings
 
 logger = logging.getLogger(__name__)
 
@@ -42,12 +43,14 @@ class _Call:
 
 
 class Endpoint:
-    def __init__(self, api: Api, config: GatewayConfig, metrics: GatewayMetrics) -> None:
+    def __init__(
+        self, api: Api, config: GatewayConfig, metrics: GatewayMetrics, siblings: Siblings
+    ) -> None:
         self._api = api
         self._config = config
         self._metrics = metrics
-        self._admission = Admission(config)
-        metrics.open_requests.set_function(lambda: self._admission.requests)
+        self._admission = Admission(config, siblings)
+        metrics.open_requests.set_function(lambda: siblings.own["requests"])
         # Few threads, since each competes with the event loop for the GIL. Large requests have
         # their own queue, so they cannot delay small ones.
         self._small_jobs = ThreadPoolExecutor(2, "replique-small")

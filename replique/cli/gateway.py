@@ -10,6 +10,7 @@ from argparse import Namespace
 from collections.abc import Sequence
 from contextlib import nullcontext, suppress
 from pathlib import Path
+from socket import socket
 from typing import Any
 
 from replique.cli import service as shared
@@ -18,7 +19,7 @@ from replique.core.vocabulary import TokenizerSource
 from replique.errors import StartupError
 from replique.gateway.config import GatewayConfig
 from replique.gateway.workers.config import PoolConfig
-from replique.runtime.discovery import join_address
+from replique.runtime.discovery import join_address, listen_on
 from replique.runtime.model_source import ModelSource
 from replique.settings.flags import (
     Flag,
@@ -112,13 +113,15 @@ _WORKERS = Flag(
     addresses,
     "127.0.0.1:50051",
 )
+# With several gateways, `serve` passes each their table and its row. Neither is in --help.
+_SIBLING_FLAGS = (Flag("--siblings-fd", "", int), Flag("--sibling", "", int))
 
 
 def add_arguments(parser: Parser) -> None:
     parser.add_model()
     parser.add_flags("HTTP API", (*HTTP_FLAGS, *API_FLAGS, *SOURCE_FLAGS))
     parser.add_flags("workers", (_WORKERS, *POOL_FLAGS))
-    parser.add_flags("process", (*shared.PROCESS_FLAGS, *shared.RPC_CLIENT_FLAGS))
+    parser.add_flags("process", (*shared.PROCESS_FLAGS, *shared.RPC_CLIENT_FLAGS, *_SIBLING_FLAGS))
     parser.add_foreign_flags(FOREIGN_FLAGS)
 
 
@@ -151,6 +154,7 @@ async def _serve(
     from replique.frontend import Frontend
     from replique.gateway.app import create_app
     from replique.gateway.protocol import http_server
+    from replique.gateway.siblings import Siblings
     from replique.gateway.workers.pool import WorkerPool
     from replique.text.tokenizer import Tokenizer
 
@@ -164,6 +168,11 @@ async def _serve(
         model_names=served_names(arguments),
         allowed_origins=_origins(arguments.allowed_origins or ()),
     )
+    listeners, siblings = [service.listener], None
+    if arguments.siblings_fd is not None:
+        siblings = Siblings.from_file(arguments.siblings_fd, arguments.sibling)
+        listeners.append(listen_on("127.0.0.1:0"))  # Where the others ask for its metrics.
+        siblings.own["port"] = listeners[-1].getsockname()[1]
     # Under `serve`, wait for the grammar pods too. A lone gateway can serve without them.
     ready = pool.masks_available if service.supervised else lambda: True
     app = create_app(
@@ -173,6 +182,7 @@ async def _serve(
         load=pool.load,
         control=pool.control,
         registry=service.registry,
+        siblings=siblings,
     )
 
     async def announce() -> None:
@@ -185,11 +195,13 @@ async def _serve(
     gc.freeze()  # Full collections then skip everything that was imported.
     async with pool, asyncio.TaskGroup() as tasks:
         announcing = tasks.create_task(announce())
-        await _serve_http(http_server(app, config), service, arguments.drain_timeout)
+        await _serve_http(http_server(app, config), listeners, service, arguments.drain_timeout)
         announcing.cancel()
 
 
-async def _serve_http(server: Any, service: shared.Service, drain_timeout: float) -> None:
+async def _serve_http(
+    server: Any, listeners: list[socket], service: shared.Service, drain_timeout: float
+) -> None:
     server.capture_signals = nullcontext
 
     async def stop_when_told() -> None:
@@ -201,7 +213,7 @@ async def _serve_http(server: Any, service: shared.Service, drain_timeout: float
             connection.transport.abort()  # Its request then ends as if the client had left.
 
     stopper = asyncio.create_task(stop_when_told())
-    await server.serve([service.listener])
+    await server.serve(listeners)
     stopper.cancel()
 
 

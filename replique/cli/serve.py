@@ -5,6 +5,7 @@ import secrets
 import shlex
 import socket
 from argparse import Namespace
+from tempfile import TemporaryFile
 
 from replique.cli.gateway import API_FLAGS, HTTP_FLAGS, POOL_FLAGS, check_flags, served_names
 from replique.cli.grammar import POD_FLAGS
@@ -12,6 +13,8 @@ from replique.cli.parser import Parser
 from replique.cli.service import CONTROL_ROUTES, DRAIN_TIMEOUT, LOG_FLAGS, RPC_SECRET
 from replique.cli.supervisor import Supervisor
 from replique.cli.worker import STALL_TIMEOUT
+from replique.errors import StartupError
+from replique.gateway.siblings import ROW
 from replique.inference.config import PoolingFlags
 from replique.inference.models.pooling_kind import pooling_kind
 from replique.runtime.build_caches import use_build_caches
@@ -35,6 +38,7 @@ _METRICS_FLAGS = (
 _GRAMMAR_PODS = Flag(
     "--grammar-pods", "Grammar processes. Default: 2 with 8 CPUs or more, else 1.", count
 )
+_GATEWAYS = Flag("--gateways", "Gateway processes, which share the port.", count, 1)
 FLAGS_BY_SERVICE = {
     "grammar": POD_FLAGS,
     "worker": (*MODEL_FLAGS, *ENGINE_FLAGS, STALL_TIMEOUT, CONTROL_ROUTES),
@@ -48,12 +52,17 @@ def add_arguments(parser: Parser) -> None:
     parser.add_flags("model", MODEL_FLAGS)
     parser.add_flags("engine", (*ENGINE_FLAGS, STALL_TIMEOUT))
     parser.add_flags("grammar", (_GRAMMAR_PODS, *POD_FLAGS))
-    parser.add_flags("processes", (*_PROCESS_FLAGS, *_METRICS_FLAGS, *POOL_FLAGS))
+    parser.add_flags("processes", (_GATEWAYS, *_PROCESS_FLAGS, *_METRICS_FLAGS, *POOL_FLAGS))
     parser.add_foreign_flags(FOREIGN_FLAGS)
 
 
 def run(arguments: Namespace) -> int:
     check_flags(arguments)
+    if arguments.gateways > 1 and arguments.enable_control_routes:
+        raise StartupError(
+            f"{CONTROL_ROUTES.name} needs {_GATEWAYS.name} 1, since a request could reach a "
+            "gateway that has not yet heard of a change; drop one of the two flags."
+        )
     public = listen_on(join_address(arguments.host, arguments.port))
     arguments.port = public.getsockname()[1]
     # Any user of the machine can reach loopback, so the services always need a secret.
@@ -65,7 +74,8 @@ def run(arguments: Namespace) -> int:
     worker, *pods = (listen_on("127.0.0.1:0") for _ in range(1 + pod_count))
     worker_address, *pod_addresses = (join_address(*end.getsockname()) for end in (worker, *pods))
     model = f"--model={arguments.model}"
-    with Supervisor(arguments.drain_timeout) as supervisor:
+    with Supervisor(arguments.drain_timeout) as supervisor, TemporaryFile() as siblings:
+        siblings.truncate(arguments.gateways * ROW.itemsize)
 
         def start(name: str, listener: socket.socket, *words: str, number: int = 0) -> None:
             flags = (*FLAGS_BY_SERVICE[name], *_PROCESS_FLAGS)
@@ -73,13 +83,18 @@ def run(arguments: Namespace) -> int:
             if metrics := vars(arguments).get(f"{name}_metrics_listen"):
                 host, _, port = metrics.rpartition(":")
                 line.append(f"--metrics-listen={host}:{int(port) and int(port) + number}")
-            supervisor.start(name, line, listener, secret_variables(flags, arguments))
+            files = [siblings.fileno()] if name == "gateway" and arguments.gateways > 1 else []
+            if files:
+                line += f"--siblings-fd={files[0]}", f"--sibling={number}"
+            supervisor.start(name, line, listener, secret_variables(flags, arguments), files)
 
         for number, pod in enumerate(pods):
             start("grammar", pod, f"--listen={pod_addresses[number]}", number=number)
         grammar = f"--grammar={','.join(pod_addresses)}"
         start("worker", worker, model, f"--listen={worker_address}", grammar)
-        start("gateway", public, model, f"--workers={worker_address}")
+        with public:
+            for number in range(arguments.gateways):
+                start("gateway", public.dup(), model, f"--workers={worker_address}", number=number)
         supervisor.watch(on_ready=lambda: print(_banner(arguments), flush=True))
     return 0
 

@@ -9,6 +9,8 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import groupby
+from operator import attrgetter
 from typing import Self
 
 from replique.cli.service import READY
@@ -53,19 +55,18 @@ class Supervisor:
         """Stop the children in reverse order, so each drains while the ones it calls still run."""
         serving = all(child.ready and child.process.poll() is None for child in self._children)
         drain = serving and self._signals == [signal.SIGTERM]
-        for child in reversed(self._children):
-            if child.ready:
-                child.process.send_signal(signal.SIGTERM if drain else signal.SIGINT)
-                self._wait(child, _EXIT_SECONDS + (self._drain_timeout if drain else 0))
-            with suppress(ProcessLookupError, PermissionError):
-                os.killpg(child.process.pid, signal.SIGKILL)
-            child.process.wait()
-            child.control.close()
+        for _, alike in groupby(reversed(self._children), attrgetter("name")):
+            self._stop(list(alike), drain)
 
     def start(
-        self, name: str, words: Sequence[str], listener: socket.socket, variables: Mapping[str, str]
+        self,
+        name: str,
+        words: Sequence[str],
+        listener: socket.socket,
+        variables: Mapping[str, str],
+        files: Sequence[int] = (),
     ) -> None:
-        """Start `replique NAME`, and hand `listener` over to it."""
+        """Start `replique NAME`, and hand `listener` over to it. It inherits `files` too."""
         ours, theirs = socket.socketpair()
         descriptors = listener.fileno(), theirs.fileno()
         supervision = [f"--listen-fd={descriptors[0]}", f"--control-fd={descriptors[1]}"]
@@ -75,7 +76,7 @@ class Supervisor:
                 [sys.executable, "-P", "-m", "replique", name, *words, *supervision],
                 env={**os.environ, **variables, "PYTHONPATH": os.pathsep.join(sys.path)},
                 stdin=subprocess.DEVNULL,
-                pass_fds=descriptors,
+                pass_fds=(*descriptors, *files),
                 start_new_session=True,  # Ctrl-C then reaches only us, and we stop them in order.
             )
         child = _Child(name, process, ours)
@@ -91,6 +92,18 @@ class Supervisor:
             if not announced and all(child.ready for child in self._children):
                 announced = True
                 on_ready()
+
+    def _stop(self, children: list[_Child], drain: bool) -> None:
+        for child in children:
+            if child.ready:
+                child.process.send_signal(signal.SIGTERM if drain else signal.SIGINT)
+        for child in children:
+            if child.ready:
+                self._wait(child, _EXIT_SECONDS + (self._drain_timeout if drain else 0))
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(child.process.pid, signal.SIGKILL)
+            child.process.wait()
+            child.control.close()
 
     def _read_from(self, child: _Child) -> None:
         data = child.control.recv(65536)

@@ -73,6 +73,49 @@ def test_several_grammar_pods_share_the_sessions(tiny_model):
             assert mesh.metric("replique_grammar_masks_total") > 0
 
 
+def own_ports_of_gateways(mesh):
+    gateways = [each for each in psutil.Process(mesh.pid).children() if "gateway" in each.cmdline()]
+    ends = [end for each in gateways for end in each.net_connections() if end.status == "LISTEN"]
+    assert [end.laddr.port for end in ends].count(mesh.port) == len(gateways)
+    return [end.laddr.port for end in ends if end.laddr.port != mesh.port]
+
+
+def test_several_gateways_share_their_port_their_metrics_and_their_limit(tiny_model):
+    flags = ("--gateways", 2, "--max-concurrent-requests", 1, "--api-key", "key")
+    key, body = {"x-api-key": "key"}, {"prompt": "a", "max_tokens": 3, "ignore_eos": True}
+
+    def status_at(port):
+        url = f"http://127.0.0.1:{port}/v1/completions"
+        return httpx.post(url, json=body, headers=key, timeout=120).status_code
+
+    def wait_for_open_requests(count):
+        wait_until(lambda: mesh.metric("replique_gateway_open_requests", key) == count)
+
+    with serve(tiny_model, *LIGHT, *flags) as mesh:
+        first, second = own_ports_of_gateways(mesh)
+        for port in (first, second, mesh.port):
+            assert status_at(port) == 200
+            wait_for_open_requests(0)
+        assert mesh.metric("vllm:generation_tokens_total", key) == 9
+        assert mesh.metric("vllm:e2e_request_latency_seconds_bucket", key, le="+Inf") == 3
+        assert mesh.metric("replique_gateway_workers", key, state="serving") == 1
+
+        with socket.create_connection(("127.0.0.1", first)) as slow:
+            slow.sendall(b"POST /tokenize HTTP/1.1\r\nx-api-key: key\r\ncontent-length: 9\r\n\r\n")
+            wait_for_open_requests(1)
+            assert status_at(second) == 429
+        wait_for_open_requests(0)
+        assert mesh.metric("replique_gateway_requests_total", key, status="429") == 1
+        assert status_at(second) == 200
+        assert mesh.terminate() == 0
+
+
+def test_several_gateways_are_refused_with_control_routes(tmp_path):
+    assert "--gateways 1" in failure_of(
+        "serve", tmp_path, "--gateways", 2, "--enable-control-routes"
+    )
+
+
 @pytest.mark.parametrize("command", ["serve", "gateway", "worker", "grammar"])
 def test_busy_port_is_found_before_the_model_is_looked_at(command, tmp_path):
     with listen_on("127.0.0.1:0") as busy:
