@@ -15,8 +15,13 @@ from replique.inference.models.decoder import Decoder
 from replique.inference.models.layers.layer import ForwardPass, PagedCache
 from replique.kernels.layout import TokenLayout
 
-_SIZES = (*range(128, 1024, 128), *range(1024, 2048, 256), *range(2048, 4097, 512))
-_HOST_BOUND = 2**32
+_SIZES = (
+    *range(128, 1024, 128),
+    *range(1024, 2048, 256),
+    *range(2048, 4096, 512),
+    *range(4352, 8449, 1024),
+)
+_HOST_BOUND = 9e9
 """Until rows times hidden size squared reach this, Python takes longer to launch a layer than an
 H100 takes to run it."""
 

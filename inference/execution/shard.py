@@ -90,8 +90,6 @@ def _choose_proposer(
 class Shard:
     """Every rank makes the same calls in the same order, since they meet in collectives."""
 
-    uses_piecewise = False
-
     def __init__(
         self,
         config: WorkerConfig,
@@ -344,7 +342,7 @@ class Shard:
         is_plain = (
             not self._layout.state_blocks and self.kernels.identity()["attention"] == "triton"
         )
-        if not (self.uses_piecewise and sizes and is_plain and self._group.size == 1):
+        if not (sizes and is_plain and self._group.size == 1):
             return None
         return PiecewiseGraphs(self._decoder, self._cache.layers, self._block_table, sizes)
 

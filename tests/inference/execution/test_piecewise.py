@@ -21,10 +21,10 @@ WRITERS = {
 
 
 def test_only_steps_that_python_would_hold_up_get_graphs():
-    assert piecewise_sizes(1024, 8448)[-1] == 4096
+    assert piecewise_sizes(1024, 8448)[-1] == 8448
     assert piecewise_sizes(1024, 300) == [128, 256, 384]
-    assert piecewise_sizes(4096, 8448) == [128, 256]
-    assert piecewise_sizes(8192, 8448) == []
+    assert piecewise_sizes(4096, 8448) == [128, 256, 384, 512]
+    assert piecewise_sizes(16384, 8448) == []
 
 
 @pytest.mark.gpu(gib=7)
@@ -55,7 +55,6 @@ def test_piecewise_graphs_change_no_bit(tmp_path, monkeypatch, name):
         return replay(graphs, token_ids, layout)
 
     monkeypatch.setattr(PiecewiseGraphs, "replay", recorded)
-    monkeypatch.setattr("replique.inference.execution.shard.Shard.uses_piecewise", True)
     with Worker(config, progress=False) as worker:
         assert generate(worker, requests) == expected
         worker.control(Release(("weights", "cache", "graphs")))
