@@ -154,9 +154,8 @@ class OverlappedLoop(StepLoop):
             masks.supply_all()  # A constrained sequence's draft arrives with its mask.
         # A draft builds on confirmed tokens, so while there are any, steps do not overlap.
         drafts = self.masks.allowed_drafts(self.drafter.drafts)
-        if running.drafted or any(
-            piece.samples and piece.number in drafts for piece in running.pieces
-        ):
+        pieces = running.pieces if drafts else ()
+        if running.drafted or any(piece.samples and piece.number in drafts for piece in pieces):
             return None
         plan = self._plan(device_idle=False)
         if plan.pieces and self.runner.launches_at_once(plan):

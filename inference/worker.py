@@ -28,6 +28,9 @@ from replique.inference.speculation import make_drafter
 from replique.inference.updates import Update
 from replique.runtime.build_caches import use_build_caches
 
+_GC_THRESHOLD = 10_000
+"""At the usual 700 objects, each step of a full batch would start a collection."""
+
 
 @dataclass(frozen=True, slots=True)
 class WorkerStats:
@@ -68,6 +71,9 @@ class Worker:
         self._scheduler = Scheduler(replica.capacity, config.prefix_cache)
         loop = self._build_loop()
         gc.freeze()  # A full collection over torch and transformers would stall a step by 100 ms.
+        self._gc_threshold = gc.get_threshold()[0]
+        if 0 < self._gc_threshold < _GC_THRESHOLD:
+            gc.set_threshold(_GC_THRESHOLD)
         self._thread = LoopThread(loop, replica, self._channels)
 
     @property
@@ -151,6 +157,8 @@ class Worker:
             self._masks.shutdown()
         self.replica.close()
         gc.unfreeze()
+        if self._gc_threshold < _GC_THRESHOLD:
+            gc.set_threshold(self._gc_threshold)
         if self.replica.device.type == "cuda":
             gc.collect()
             torch.cuda.empty_cache()

@@ -91,8 +91,13 @@ class Scheduler:
     def commit(self, plan: Plan, sampled: Sampled) -> StepEvents:
         events, counters = [], self.counters
         for piece in plan.pieces:
-            sequence = self._sequences.get(piece.number)
-            if sequence is None or not self._take_results(sequence, piece, sampled):
+            if (sequence := self._sequences.get(piece.number)) is None:
+                continue
+            if event := sequence.extend_plainly(piece, sampled):
+                counters.output_tokens += 1
+                events.append((sequence, event))
+                continue
+            if not self._take_results(sequence, piece, sampled):
                 continue
             event = sequence.extend(sampled, piece.draft)
             if piece.draft:  # Take back the positions of the tokens that were rejected.

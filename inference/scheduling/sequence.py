@@ -116,6 +116,20 @@ class Sequence:
             steered=self.steered,
         )
 
+    def extend_plainly(self, piece: Piece, sampled: Sampled) -> TokenEvent | None:
+        """A shortcut for most pieces: one token amid the output, with nothing else to report."""
+        number, length = self.number, len(self.tokens)
+        tokens = sampled.tokens.get(number)
+        is_next = piece.end == length and not piece.draft
+        is_amid = self.prompt_length + len(self.request.resume_ids) < length < self.max_length - 1
+        if not (tokens and is_next and is_amid) or tokens[0] in self.stop_ids:
+            return None
+        if self.request.grammar or number in sampled.logprobs:
+            return None
+        self.tokens.append(tokens[0])
+        self.pending -= 1
+        return TokenEvent(self.request.request_id, tokens, cached_tokens=self.cached_tokens or 0)
+
     def extend(self, sampled: Sampled, draft: tuple[int, ...]) -> TokenEvent:
         """Take sampled tokens for as long as the draft they followed was right."""
         number = self.number

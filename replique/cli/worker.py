@@ -105,8 +105,7 @@ async def _serve(worker: "Worker", service: shared.Service, arguments: Namespace
     tokenizer = "" if service.supervised else shared.tokenizer_digest(worker.tokenizer_source)
     controller = Controller(worker) if arguments.enable_control_routes else None
     server = WorkerServer(worker, rpc, arguments.stall_timeout, tokenizer, controller)
-    gc.set_threshold(20_000)  # At the usual 700, a full batch would start a collection each step.
-    gc.freeze()
+    gc.freeze()  # Full collections then skip gRPC's modules too.
     await server.start()
     await server.wait_for(service.stopping)
     await server.drain(arguments.drain_timeout, service.forced)
