@@ -18,8 +18,10 @@ _REST_SECONDS = 0.004
 class LocalStream:
     """A `TokenStream` that any number of event loops may use at once."""
 
-    def __init__(self, worker: Worker) -> None:
+    def __init__(self, worker: Worker, whole: bool = False) -> None:
+        """With `whole`, tokens that bring nothing else wait for the next event that does."""
         self._worker = worker
+        self._mailbox_kind = _GatheringMailbox if whole else _Mailbox
         self._numbers = itertools.count()
         self._mailboxes: WeakKeyDictionary[asyncio.AbstractEventLoop, _Mailbox]
         self._mailboxes = WeakKeyDictionary()
@@ -31,7 +33,7 @@ class LocalStream:
     async def generate(self, request: GenerationRequest) -> AsyncGenerator[TokenEvent, None]:
         loop = asyncio.get_running_loop()
         if loop not in self._mailboxes:
-            self._mailboxes[loop] = _Mailbox(self._worker, loop)
+            self._mailboxes[loop] = self._mailbox_kind(self._worker, loop)
         mailbox = self._mailboxes[loop]
         key = f"{request.request_id}#{next(self._numbers)}"  # Callers' ids may repeat.
         queue = mailbox.queues[key] = EventQueue()
@@ -91,3 +93,23 @@ class _Mailbox:
         self._is_resting = len(longest_waiting) == _READERS_PER_TURN
         if self._is_resting:
             asyncio.get_running_loop().call_later(_REST_SECONDS, self._wake_readers)
+
+
+class _GatheringMailbox(_Mailbox):
+    """Joins tokens on the step loop's thread, so most steps do not wake the event loop at all."""
+
+    def _post(self, events: list[TokenEvent]) -> None:
+        due = []
+        for event in events:
+            if not (queue := self.queues.get(event.request_id)):
+                continue
+            is_plain = not (event.finish_reason or event.logprobs or event.queue_seconds)
+            if is_plain and event.token_ids:
+                queue.gathered += event.token_ids
+                continue
+            if queue.gathered:
+                due.append(TokenEvent(event.request_id, queue.gathered))
+                queue.gathered = []
+            due.append(event)
+        if due:
+            super()._post(due)

@@ -9,11 +9,13 @@ from replique.core.request import TokenEvent
 class EventQueue:
     """Unread token events are merged: several tokens cost a reader little more than one does."""
 
-    __slots__ = ("_waiter", "events")
+    __slots__ = ("_waiter", "events", "gathered")
 
     def __init__(self) -> None:
         self.events: deque[TokenEvent] = deque()
         """After adding to it, `wake` the reader, now or later."""
+        self.gathered: list[int] = []
+        """Tokens that the receiver holds back, for a reader who wants only the whole output."""
         self._waiter: asyncio.Future[None] | None = None
 
     def wake(self) -> None:

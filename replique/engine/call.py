@@ -35,7 +35,7 @@ class Call:
                     )
                     progress.advance(len(completion.token_ids) or scored)
 
-            await self._run(count)
+            await self._run(count, streams=False)
 
     def results(self) -> Result | list[Result]:
         results = [self.result(completion) for completion in self.completions]
@@ -50,7 +50,7 @@ class Call:
             changed[index] = None
             has_changed.set()
 
-        running = asyncio.create_task(self._run(on_change))
+        running = asyncio.create_task(self._run(on_change, streams=True))
         running.add_done_callback(lambda _: has_changed.set())
         try:
             while changed or not running.done():
@@ -65,11 +65,11 @@ class Call:
         finally:
             await _cancel([running])
 
-    async def _run(self, on_change: Callable[[int], None]) -> None:
+    async def _run(self, on_change: Callable[[int], None], streams: bool) -> None:
         await self.model.check_constraints(self._queued_constraints())
         indices = iter(range(len(self.completions)))
         tasks = [
-            asyncio.create_task(self._run_slot(indices, on_change))
+            asyncio.create_task(self._run_slot(indices, on_change, streams))
             for _ in range(min(self.model.concurrency, len(self.completions)))
         ]
         try:
@@ -77,13 +77,18 @@ class Call:
         finally:
             await _cancel(tasks)
 
-    async def _run_slot(self, indices: Iterator[int], on_change: Callable[[int], None]) -> None:
+    async def _run_slot(
+        self, indices: Iterator[int], on_change: Callable[[int], None], streams: bool
+    ) -> None:
         for index in indices:
-            await self._run_one(index, on_change)
+            await self._run_one(index, on_change, streams)
 
-    async def _run_one(self, index: int, on_change: Callable[[int], None]) -> None:
+    async def _run_one(self, index: int, on_change: Callable[[int], None], streams: bool) -> None:
         frontend, completion = self.frontend or self.model.frontend, self.completions[index]
-        async with frontend.generate([completion], observe=lambda _: on_change(index)) as running:
+        # A stop string is found here and not in the worker, so it needs tokens as they come.
+        stream = None if streams or completion.options.stop else self.model.whole_outputs
+        running = frontend.generate([completion], None, lambda _: on_change(index), stream)
+        async with running:
             await running.finish()
 
     def _queued_constraints(self) -> list[Constraint]:

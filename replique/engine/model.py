@@ -50,6 +50,8 @@ class LocalModel:
         pod = functools.partial(InProcessPod, limits=limits(settings))
         self.worker = Worker(config, functools.partial(LocalMasks, pod=pod))
         self._stream = LocalStream(self.worker)
+        self.whole_outputs = LocalStream(self.worker, whole=True)
+        """Cheaper, for a caller who reads nothing before an output ends."""
         self.controller = Controller(self.worker)
 
     @property

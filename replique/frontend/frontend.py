@@ -217,10 +217,11 @@ class Frontend:
         completions: Sequence[Completion],
         request_id: str | None = None,
         observe: Callable[[Delta], None] | None = None,
+        stream: TokenStream | None = None,
     ) -> Generation:
         """Run the completions within `async with`. `observe` sees each delta as it arrives."""
         request_id = request_id or secrets.token_hex(12)
-        return Generation(self.stream, completions, request_id, self.fingerprint, observe)
+        return Generation(stream or self.stream, completions, request_id, self.fingerprint, observe)
 
     def encoder(self, field: str, add_special_tokens: bool) -> LimitedEncoder:
         context = self.stream.info().max_model_len

@@ -27,3 +27,10 @@ async def test_many_readers_get_every_token_even_while_no_step_runs():
         worker.hold_at = None
         await reading
     assert outputs == list(map(scripted_output, requests))
+
+
+async def test_whole_outputs_come_in_one_event():
+    request = GenerationRequest("r", [1], SamplingParams(max_tokens=40))
+    with closing(ScriptedWorker()) as worker:
+        _, whole = [event async for event in LocalStream(worker, whole=True).generate(request)]
+    assert (whole.token_ids, whole.finish_reason) == (scripted_output(request), "length")
