@@ -27,7 +27,8 @@ H100 takes to run it."""
 
 
 def piecewise_sizes(hidden_size: int, step_tokens: int) -> list[int]:
-    sizes = _SIZES[: bisect_left(_SIZES, step_tokens) + 1]
+    """None is above `step_tokens`, where the self-test has not checked the tiles."""
+    sizes = sorted({min(size, step_tokens) for size in _SIZES})
     return [size for size in sizes if size * hidden_size**2 <= _HOST_BOUND]
 
 

@@ -22,7 +22,7 @@ WRITERS = {
 
 def test_only_steps_that_python_would_hold_up_get_graphs():
     assert piecewise_sizes(1024, 8448)[-1] == 8448
-    assert piecewise_sizes(1024, 300) == [128, 256, 384]
+    assert piecewise_sizes(1024, 300) == [128, 256, 300]
     assert piecewise_sizes(4096, 8448) == [128, 256, 384, 512]
     assert piecewise_sizes(16384, 8448) == []
 
