@@ -9,7 +9,7 @@ import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import closing, suppress
 from itertools import pairwise
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any
 
 import grpc
 from google.protobuf.message import DecodeError
@@ -83,7 +83,9 @@ class WorkerServer:
     async def start(self) -> None:
         # Requests arrive as bytes, so that a malformed one is the caller's error and not ours.
         def handler(kind: Callable[..., Any], method: Callable[..., Any]) -> Any:
-            return kind(method, response_serializer=lambda reply: reply.SerializeToString())
+            return kind(
+                _aborting(method), response_serializer=lambda reply: reply.SerializeToString()
+            )
 
         methods = {
             "GetStatus": handler(grpc.unary_unary_rpc_method_handler, self._get_status),
@@ -139,12 +141,10 @@ class WorkerServer:
             deadline = math.inf if remaining is None else time.monotonic() + remaining
             await asyncio.to_thread(self._run_control, self._controller, message, deadline)
         except DecodeError:
-            await _abort(context, RequestError("", "the message is not a valid ControlRequest"))
+            raise RequestError("", "the message is not a valid ControlRequest") from None
         except RequestError as error:
             context.set_trailing_metadata([(FIELD_TRAILER, error.field)])
-            await _abort(context, error.at(""))
-        except RepliqueError as error:
-            await _abort(context, error)
+            raise error.at("") from None
         for connection in self._connections:
             connection.wake()  # The caller's next request may go through another gateway.
         return self._status()
@@ -166,26 +166,24 @@ class WorkerServer:
             self._control_deadlines.remove(deadline)
 
     async def _generate(self, request: bytes, context: Any) -> None:
-        try:
-            message = parse_request(request or b"")
-            if not message.sampling.HasField("seed"):
-                message.sampling.seed = secrets.randbits(53)
-            generation = request_from_message(message, self._worker.info.max_model_len)
-        except RequestError as error:
-            await _abort(context, error)
+        message = parse_request(request or b"")
+        if not message.sampling.HasField("seed"):
+            message.sampling.seed = secrets.randbits(53)
+        generation = request_from_message(message, self._worker.info.max_model_len)
+        del message  # Parsed, it can take twenty times its size.
         with closing(self._connect()) as connection:
             self._submit(connection, [generation])
             while (events := await connection.take()) is not None:
                 for event in events:
                     if event.error:
-                        await _abort(context, event.error)
+                        raise event.error
                     reply = event_to_message(event)
                     if event.fingerprint:
-                        reply.seed = message.sampling.seed
+                        reply.seed = generation.sampling.seed
                     await context.write(reply)
                     if event.finish_reason:
                         return
-        await _abort(context, UnavailableError(connection.end_reason))
+        raise UnavailableError(connection.end_reason)
 
     async def _multiplex(self, requests: AsyncIterator[bytes], context: Any) -> None:
         with closing(self._connect()) as connection:
@@ -196,7 +194,7 @@ class WorkerServer:
                 reader.cancel()
             with suppress(asyncio.CancelledError):
                 if not await reader:
-                    await _abort(context, RequestError("", "the message is not a valid Commands"))
+                    raise RequestError("", "the message is not a valid Commands")
 
     async def _read_commands(self, requests: AsyncIterator[bytes], connection: Connection) -> bool:
         """Return whether every message was well formed."""
@@ -313,11 +311,27 @@ def _cuts(events: list[TokenEvent]) -> list[int]:
     return cuts
 
 
-async def _abort(context: Any, error: RepliqueError) -> NoReturn:  # type: ignore[misc]
+def _aborting(method: Callable[..., Any]) -> Callable[..., Any]:
+    """Ends the call with the status for the error that `method` raises.
+
+    gRPC keeps an abort's traceback in a reference cycle, so no frame in it may hold the request.
+    """
+
+    async def handle(request: Any, context: Any) -> Any:
+        try:
+            return await method(request, context)
+        except RepliqueError as error:
+            code, details = _status_code(error), encodable(str(error))[:_MAX_STATUS_CHARACTERS]
+            error.__traceback__ = error.__context__ = None
+        del request
+        return await context.abort(code, details)
+
+    return handle
+
+
+def _status_code(error: RepliqueError) -> grpc.StatusCode:
     if isinstance(error, RequestError):
-        code = grpc.StatusCode.INVALID_ARGUMENT
-    elif isinstance(error, OverloadedError):
-        code = grpc.StatusCode.RESOURCE_EXHAUSTED
-    else:
-        code = grpc.StatusCode.UNAVAILABLE
-    await context.abort(code, encodable(str(error))[:_MAX_STATUS_CHARACTERS])
+        return grpc.StatusCode.INVALID_ARGUMENT
+    if isinstance(error, OverloadedError):
+        return grpc.StatusCode.RESOURCE_EXHAUSTED
+    return grpc.StatusCode.UNAVAILABLE

@@ -1,14 +1,16 @@
 """The worker's gRPC service, as a caller's own client sees it."""
 
 import asyncio
+import gc
 import threading
+import weakref
 
 import grpc
 import pytest
 from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 from grpc_health.v1.health_pb2_grpc import HealthStub
 
-from replique.errors import UnavailableError
+from replique.errors import RequestError, UnavailableError
 from replique.inference import connection, server
 from replique.proto.worker_conversions import events_from_message, request_from_message
 from replique.proto.worker_pb2 import Commands, Error, GenerateRequest, GetStatusRequest, TokenEvent
@@ -93,6 +95,25 @@ async def test_one_message_carries_a_step_of_all_requests(worker):
         count = len((await call.read()).request_ids)
         events, carriers = events + count, carriers + bool(count)
     assert carriers <= 25
+
+
+async def test_a_refused_request_is_freed_without_a_collection(worker, monkeypatch):
+    class Parsed:
+        sampling = message(seed=1).sampling
+
+    def refuse(parsed, _):
+        held.append(weakref.ref(parsed))
+        raise RequestError("prompt", "is refused")
+
+    held = []
+    monkeypatch.setattr(server, "parse_request", lambda _: Parsed())
+    monkeypatch.setattr(server, "request_from_message", refuse)
+    gc.disable()
+    try:
+        await failure(worker.stub.Generate(message()))
+        assert [each() for each in held] == [None]
+    finally:
+        gc.enable()
 
 
 async def test_no_message_carries_two_long_scored_prompts(worker):
