@@ -266,6 +266,8 @@ def attend(
 
     def run(tile: AttentionTile, programs: int, *work: Tensor | int | None) -> None:
         block, halves = [PAGE.value, width], cache.readable(launch.chip)
+        # Triton cannot pipeline `widen` ahead of the tensor cores of Blackwell's server chips.
+        is_serial = spec.fp8 and 100 <= launch.chip.capability < 120 and tile.rows >= 64
         launch(
             _attend,
             (programs,),
@@ -277,7 +279,7 @@ def attend(
             *settings,
             *work,
             warps=tile.warps,
-            stages=tile.stages,
+            stages=1 if is_serial else tile.stages,
             registers=tile.registers,
             SHAPE=shape,
             ROWS=tile_rows(tile, shape),
