@@ -1,7 +1,6 @@
 """Which tile serves which product. A tile changes speed and no bit, which selftest.py checks.
 
-Hopper's were timed inside whole layers on an H100, except those for the widest heads. None is
-chosen by timing at run time.
+Hopper's were timed on an H100 or an H200. None is chosen by timing at run time.
 """
 
 from dataclasses import dataclass, replace
