@@ -28,7 +28,9 @@ def test_a_packed_weight_moves_to_one_allocation_and_frees_its_own(monkeypatch, 
     copies = [each.clone() for each in tensors]
     before = [StorageWeakRef(each.untyped_storage()) for each in tensors]
 
-    Compactor(cpu).compact([matrix])
+    compactor = Compactor(cpu)
+    compactor.add([matrix])
+    compactor.flush()
     assert all(map(torch.equal, tensors, copies))
     assert len({each.untyped_storage().data_ptr() for each in tensors}) == 1
     assert all(each.expired() for each in before)
