@@ -19,6 +19,14 @@ DEFAULT_DATE = date(2025, 1, 1)
 Message = dict[str, Any]
 
 
+class _Environment(ImmutableSandboxedEnvironment):
+    def handle_exception(self, source: str | None = None) -> NoReturn:
+        """Jinja rewrites a render's traceback into a cycle, which keeps callers' locals alive."""
+        if source is None:
+            raise
+        super().handle_exception(source)
+
+
 class TemplateRefusal(Exception):
     """The template raised an error on these messages."""
 
@@ -28,7 +36,7 @@ class ChatTemplate:
         """`sources` has a "default" template, and may have another named "tool_use"."""
         self.sources = dict(sources)
         self.special_tokens = dict(special_tokens)
-        environment = ImmutableSandboxedEnvironment(
+        environment = _Environment(
             trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
         )
         environment.filters["tojson"] = _to_json

@@ -1,6 +1,7 @@
 """An Engine among threads, event loops, interrupts and exits."""
 
 import asyncio
+import gc
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -120,12 +121,17 @@ def test_shutdown_fails_running_calls_and_later_ones(tiny_model):
     assert engine_threads() <= threads
 
 
+@pytest.mark.usefixtures("engine")  # A process's first start makes cycles as it imports.
 def test_dropped_engine_shuts_down_once_its_stream_is_done(tiny_model):
     threads = engine_threads()
-    stream = Engine(tiny_model, **LIGHT_KEYWORDS).generate("a", SHORT, stream=True)
-    assert engine_threads() - threads
-    assert len(list(stream)[-1]["output_ids"]) == 12
-    wait_until(lambda: engine_threads() <= threads)
+    gc.disable()
+    try:
+        stream = Engine(tiny_model, **LIGHT_KEYWORDS).generate("a", SHORT, stream=True)
+        assert engine_threads() - threads
+        assert len(list(stream)[-1]["output_ids"]) == 12
+        wait_until(lambda: engine_threads() <= threads)
+    finally:
+        gc.enable()
 
 
 def test_unguarded_script_exits_cleanly_without_shutdown(engine, tiny_model, tmp_path):
