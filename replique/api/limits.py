@@ -12,7 +12,7 @@ from replique.text.words import Budget
 MAX_LOGPROB_COUNT = 2**23
 """Of the prompts, and again of the outputs. Alternatives count, as do the tokens of masks."""
 MAX_TOKENIZING_STEPS = 3 * 2**20
-"""As `Budget` counts them. This and the next two are the limits on work, which can be scaled."""
+"""As `Budget` counts them. This and the next three are the limits on work, and are scaled."""
 MAX_PROMPT_LOGPROB_WEIGHT = 3 * 2**20
 """A scored token weighs `_POSITION_WEIGHT`, and each of its alternatives 1.
 
@@ -21,6 +21,7 @@ alternatives.
 """
 MAX_REPLY_VALUES = 2**22
 """Of a pooling model: 1,024 embeddings of 4,096."""
+MAX_POOLED_TOKENS = 2**20
 MAX_REPEATED_BYTES = 64 * 2**20
 MAX_TOKENS_OF_TEXT = 2**22
 """Of all prompts together. Past 16 Mi characters, it is one for every four."""

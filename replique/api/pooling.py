@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from replique.api.encoding import Deferred, Json, encode, encode_numbers
 from replique.api.exchange import Context, Events, Exchange, check_choice_count
-from replique.api.limits import MAX_REPLY_VALUES, token_counter
+from replique.api.limits import MAX_POOLED_TOKENS, MAX_REPLY_VALUES, token_counter
 from replique.core.pooling import MAX_POOLED_VALUES, PoolingParams, Task
 from replique.errors import RequestError
 from replique.frontend import Delta
@@ -80,11 +80,15 @@ class _PooledExchange(Exchange):
         warnings = [warning for each in self.completions for warning in each.warnings]
         return {"warnings": warnings} if warnings else {}
 
-    def _check_reply_size(self, field: str) -> None:
+    def _check_sizes(self, field: str) -> None:
         count = sum(value_count(self._pooler, each) for each in self.completions)
         limit = int(min(MAX_REPLY_VALUES * self._context.work_scale, MAX_POOLED_VALUES))
         if count > limit:
             reason = f"would give {count} values, and the limit is {limit}; split the request"
+            raise RequestError(field, reason)
+        tokens = sum(len(each.prompt_ids) for each in self.completions)
+        if tokens > (most := MAX_POOLED_TOKENS * self._context.work_scale):
+            reason = f"has {tokens} tokens, and the limit is {most:.0f}; split the request"
             raise RequestError(field, reason)
 
 
@@ -97,7 +101,7 @@ class _ListExchange(_PooledExchange):
         inputs = request.inputs()
         counter = _check_inputs(request, inputs)
         self.completions = request.prepare(self._context.frontend, inputs, params, counter)
-        self._check_reply_size(_field_of(inputs))
+        self._check_sizes(_field_of(inputs))
         self._created = int(time.time())
 
     @abstractmethod
@@ -178,7 +182,7 @@ class EncodeExchange(_PooledExchange):
         inputs, self._is_batch = request.inputs()
         counter = _check_inputs(request, inputs)
         self.completions = request.prepare_all(context.frontend, inputs, counter)
-        self._check_reply_size(_field_of(inputs))
+        self._check_sizes(_field_of(inputs))
 
     def whole(self) -> Any:
         """A result, or a list of them."""

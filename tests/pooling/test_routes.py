@@ -124,6 +124,12 @@ def test_truncation_keeps_the_start_and_may_fill_the_context(embedder):
     assert "maximum context length is 512" in refusal(embedder, "/v1/embeddings", input=ids)
 
 
+def test_the_tokens_of_all_prompts_are_limited_together(embedder, monkeypatch):
+    monkeypatch.setattr("replique.api.pooling.MAX_POOLED_TOKENS", 8)
+    assert len(column(embedder, "/v1/embeddings", "embedding", input=[[5] * 4] * 2)) == 2
+    assert "input: has 12 tokens" in refusal(embedder, "/v1/embeddings", input=[[5] * 4] * 3)
+
+
 @pytest.mark.parametrize(
     ("body", "message"),
     [
