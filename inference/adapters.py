@@ -42,11 +42,12 @@ class AdapterReader:
                 raise StartupError(Setting("--lora-modules"), f": {error}.") from None
             self._own_folders[path] = resolve_adapter(path, self._config.download_dir)
         adapters = {}
-        for name, path in ((each.name, each.path) for each in state.adapters):
+        for each in state.adapters:
             try:
-                adapters[name] = LoadedAdapter(path, self._read(path))
+                adapters[each.name] = LoadedAdapter(each.path, self._read(each.path))
             except StartupError as error:
-                raise StartupError(f"Adapter {name!r} cannot be used. ", error.message) from None
+                cause = f"Adapter {each.name!r} cannot be used. "
+                raise StartupError(cause, error.message) from None
         return adapters
 
     def read(self, wanted: Iterable[Adapter], held: Adapters) -> Adapters:

@@ -7,10 +7,10 @@ attention and the next is one graph, captured for a padded number of rows.
 from bisect import bisect_left
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
+from replique.inference.execution.step import NO_CHUNKS
 from replique.inference.models.decoder import Decoder
 from replique.inference.models.layers.layer import ForwardPass, PagedCache
 from replique.kernels.layout import TokenLayout
@@ -102,7 +102,7 @@ class PiecewiseGraphs:
             return gaps[-1].heads
 
         token_ids, slots, positions = self._inputs[:, :size]
-        layout = TokenLayout(slots, positions, self._block_table, 0, np.empty((0, 4), np.int32))
+        layout = TokenLayout(slots, positions, self._block_table, 0, NO_CHUNKS)
         # A first pass allocates the buffers, which must not come from the graphs' pool.
         inputs = token_ids, layout, self._caches
         self._decoder.forward(*inputs, attend=lambda queries, *_: self._room_for(queries)[1])

@@ -280,7 +280,6 @@ def attend(
             *work,
             warps=tile.warps,
             stages=1 if is_serial else tile.stages,
-            registers=tile.registers,
             SHAPE=shape,
             ROWS=tile_rows(tile, shape),
             WIDTH=width,

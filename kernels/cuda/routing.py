@@ -18,7 +18,7 @@ from replique.kernels.experts import Routes, Routing
 
 BLOCK = tl.constexpr(1024)
 MANY_PAIRS = tl.constexpr(4096)
-"""From here on, pairs are counted in a launch of their own, this many in a step."""
+"""What one step of a loop takes, where pairs are counted in a launch of their own."""
 
 
 class Choice(NamedTuple):

@@ -43,7 +43,6 @@ class AttentionTile:
     dot_sum: bool = False
     resident: int = 2
     """Programs that a processor holds at once."""
-    registers: int | None = None
     specialized: bool = False
     """Runs attention_hopper.py, which takes heads of 128 alone."""
 
@@ -81,7 +80,7 @@ class Tiles:
     """These and the next two sum by `dot_sum`, so that warps may share a row."""
     wide_heads: AttentionTiles
     widest_heads: AttentionTiles
-    """Past 256. A page of keys is then 64 KB, and the sums of 64 rows would fill the registers."""
+    """Past 256. A page of keys is then 64 KB, so few fit in shared memory."""
     short_scan: ScanTile
     long_scan: ScanTile
 
