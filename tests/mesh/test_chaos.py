@@ -162,7 +162,7 @@ def pause_redis(cluster, redis):
         counts = Counter()
         for pod in cluster.pods:
             with suppress(httpx.TransportError):  # The pods have faults of their own.
-                counts[pod.pid] = pod.metric("replique_grammar_redis_errors_total")
+                counts[pod.pid] = sum(pod.samples("replique_grammar_redis_errors_total"))
         return counts
 
     def timed_out():

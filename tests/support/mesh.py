@@ -104,15 +104,19 @@ class Service:
 
     def metric(self, name, headers=None, **labels):
         """The sum of a metric's samples that have these labels."""
+        values = self.samples(name, headers, **labels)
+        assert values, f"no metric {name} with {labels}"
+        return sum(values)
+
+    def samples(self, name, headers=None, **labels):
+        """Their values. A service that is still starting has only its process's metrics."""
         text = httpx.get(self.metrics_url, headers=headers, timeout=60).raise_for_status().text
-        values = [
+        return [
             sample.value
             for family in text_string_to_metric_families(text)
             for sample in family.samples
             if sample.name == name and labels.items() <= sample.labels.items()
         ]
-        assert values, f"no metric {name} with {labels}"
-        return sum(values)
 
     def descendants(self):
         return psutil.Process(self.pid).children(recursive=True)
