@@ -13,12 +13,13 @@ from replique.errors import RequestError, Setting, StartupError, UnavailableErro
 from replique.inference.adapters import AdapterReader, describe
 from replique.inference.config import WorkerConfig
 from replique.inference.execution.commands import ReadWeights
+from replique.inference.execution.context import context_length
 from replique.inference.execution.device import choose_device, make_current
 from replique.inference.execution.group import Group, join_group
 from replique.inference.execution.pooling import PoolingRunner
 from replique.inference.execution.ranks import Followers
 from replique.inference.execution.runner import Runner
-from replique.inference.execution.shard import Shard, context_length
+from replique.inference.execution.shard import Shard
 from replique.inference.fingerprint import worker_fingerprint
 from replique.inference.models.config import served_spec
 from replique.inference.models.digest import model_digest

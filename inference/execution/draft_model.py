@@ -9,8 +9,9 @@ from replique.inference.config import WorkerConfig
 from replique.inference.execution.cache import BlockLayout, Cache
 from replique.inference.execution.graphs import Graphs
 from replique.inference.execution.memory import MemoryBudget
-from replique.inference.execution.proposer import Computed, Proposer, Served, begin_step
+from replique.inference.execution.proposer import Computed, Proposer
 from replique.inference.execution.step import NO_CHUNKS, DraftStep, Ints, Tables
+from replique.inference.execution.tables import DeviceTables
 from replique.inference.models.decoder import Decoder
 from replique.inference.models.draft import read_draft_model
 from replique.inference.models.group import SingleRank
@@ -48,23 +49,22 @@ class DraftModelProposer(Proposer):
         )
         self.weights = [decoder.head_weights, *decoder.layer_weights]
         self._layout = layout = BlockLayout.of(spec.cache_specs(1), kernels)
-        self.tables = Tables(slots, layout.blocks_for(context), tokens_per_slot=0)
-        self._buffer = torch.zeros(self.tables.size, dtype=torch.int32, device=kernels.device)
-        self._block_table = self._buffer.view(slots + 1, -1)
+        tables = Tables(slots, layout.blocks_for(context), tokens_per_slot=0)
+        self.tables = DeviceTables(tables, kernels.device)
         blocks = 1 + memory.set_aside_for_drafts(layout, context)
         self.capacity = layout.capacity(blocks, slots, context, memory.step_tokens, step_drafts=0)
 
-    def attach(self, served: Served) -> None:
-        self._history, kernels = served.history, self._decoder.kernels
-        self._cache = Cache(self._layout, self.capacity.blocks, kernels, self._block_table)
+    def attach(self, tables: DeviceTables, cache: Cache) -> None:
+        self._history, kernels = tables.history, self._decoder.kernels
+        self._cache = Cache(self._layout, self.capacity.blocks, kernels, self.tables.block_table)
 
     def detach(self) -> None:
         self._cache = self._expected = self._read_ahead = None
 
     def capture_graphs(self, served_model_has_some: bool) -> None:
-        if self._buffer.is_cuda and self._config.cuda_graphs:
+        if self.tables.device.type == "cuda" and self._config.cuda_graphs:
             rows = min(_GRAPH_ROWS, self.capacity.step_tokens)
-            self._graphs = Graphs(self._hidden, self._buffer.device, rows, self.tables.slots)
+            self._graphs = Graphs(self._hidden, self.tables.device, rows, self.tables.layout.slots)
 
     def expect(self, ahead: DraftStep) -> None:
         self._expected = ahead
@@ -107,7 +107,7 @@ class DraftModelProposer(Proposer):
 
     def _begin(self, step: DraftStep, *arrays: Ints) -> list[Tensor]:
         assert self._cache
-        return begin_step(step, self._buffer, self._cache, *arrays)
+        return self.tables.begin_step(step, self._cache, *arrays)
 
     def _hidden(
         self,
@@ -123,5 +123,5 @@ class DraftModelProposer(Proposer):
         if self._spec.vocab_size < self._vocab_size:
             token_ids.clamp_(max=self._spec.vocab_size - 1)
         single_rows = len(slots) if single_rows is None else single_rows
-        layout = TokenLayout(slots, positions, self._block_table, single_rows, chunks, spans)
+        layout = TokenLayout(slots, positions, self.tables.block_table, single_rows, chunks, spans)
         return self._decoder.forward(token_ids, layout, self._cache.layers, rows)

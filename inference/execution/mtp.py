@@ -7,11 +7,13 @@ from torch import Tensor
 
 from replique.inference.config import WorkerConfig
 from replique.inference.drafting.drafter import FREE_ROWS
+from replique.inference.execution.cache import Cache
 from replique.inference.execution.graphs import Graphs
 from replique.inference.execution.group import Group
 from replique.inference.execution.memory import MemoryBudget
-from replique.inference.execution.proposer import Computed, Proposer, Served, begin_step
+from replique.inference.execution.proposer import Computed, Proposer
 from replique.inference.execution.step import NO_CHUNKS, DraftStep, Ints, Step
+from replique.inference.execution.tables import DeviceTables
 from replique.inference.models.decoder import Decoder
 from replique.inference.models.mtp import Mtp, check_mtp_weights, mtp_spec
 from replique.inference.models.spec import ModelSpec
@@ -35,7 +37,7 @@ class MtpProposer(Proposer):
         self.weight_bytes = Mtp.weight_bytes(spec, config.tp_size)
         self.pass_cost = spec.bytes_read(1) / target.bytes_read(1)
         self._first_layer = len(target.layers)
-        self._served: Served | None = None
+        self._cache: Cache | None = None
         self._observed: tuple[Step, Tensor, Tensor, Tensor] | None = None
         self._last: Computed | None = None
         """The next pass's inputs, or after reading ahead its outputs."""
@@ -50,15 +52,15 @@ class MtpProposer(Proposer):
         shape = _MOST_ROWS, self._spec.hidden_size
         self._inputs = torch.zeros(shape, dtype=self._spec.dtype, device=target.kernels.device)
 
-    def attach(self, served: Served) -> None:
-        self._served, self.tables = served, served.tables
+    def attach(self, tables: DeviceTables, cache: Cache) -> None:
+        self.tables, self._cache = tables, cache
 
     def detach(self) -> None:
-        self._served = self._last = self._logits_ahead = None
+        self._cache = self._last = self._logits_ahead = None
 
     def capture_graphs(self, served_model_has_some: bool) -> None:
         if served_model_has_some:
-            device, spare_slot = self._inputs.device, self.tables.slots
+            device, spare_slot = self._inputs.device, self.tables.layout.slots
             self._graphs = Graphs(self._hidden, device, _MOST_ROWS, spare_slot)
 
     def observe(self, step: Step, slots: Tensor, positions: Tensor, hidden: Tensor) -> None:
@@ -66,7 +68,7 @@ class MtpProposer(Proposer):
 
     def follow(self) -> None:
         """Only now does each row have its next token, which its keys and values depend on."""
-        assert self._served
+        assert self._cache
         assert self._observed
         (step, slots, positions, hidden), self._observed = self._observed, None
         states, follows_round = self._mtp.target_states(hidden), self._in_round
@@ -76,19 +78,19 @@ class MtpProposer(Proposer):
             states, self._logits_ahead = self._mtp.outputs(self._run(slots, positions))
         else:
             rows = self._rows(slots, positions, step.single_rows, step.chunks.reshape(-1, 4))
-            self._mtp.store_keys(states, *rows, self._served.cache.layers[self._first_layer])
+            self._mtp.store_keys(states, *rows, self._cache.layers[self._first_layer])
         self._last = Computed(step.slots, step.positions, states)
 
     def forward(self, step: DraftStep) -> Tensor:
-        assert self._served
+        assert self._cache
         assert self._last
         # The layer takes a token at the position before it, with the hidden state from there.
         step, count = step._replace(positions=step.positions - 1), len(step.slots)
         sources = self._last.find(step)
         assert sources is not None
         rows = (self._graphs.pad(step) if self._graphs else None) or step
-        found, slots, positions = begin_step(
-            step, self._served.buffer, self._served.cache, sources, rows.slots, rows.positions
+        found, slots, positions = self.tables.begin_step(
+            step, self._cache, sources, rows.slots, rows.positions
         )
         if self._logits_ahead is not None:
             states = self._last.rows.index_select(0, found)
@@ -105,17 +107,16 @@ class MtpProposer(Proposer):
         return (self._graphs.replay if self._graphs else self._hidden)(slots, positions, slots[:0])
 
     def _hidden(self, slots: Tensor, positions: Tensor, spans: Tensor) -> Tensor:
-        assert self._served
+        assert self._cache
         rows = self._rows(slots, positions, len(slots), NO_CHUNKS)
-        cache = self._served.cache.layers[self._first_layer]
+        cache = self._cache.layers[self._first_layer]
         return self._mtp.forward(self._inputs[: len(slots)], *rows, cache)
 
     def _rows(
         self, slots: Tensor, positions: Tensor, single_rows: int, chunks: Ints
     ) -> tuple[Tensor, TokenLayout]:
         """The token after each position, and their layout."""
-        assert self._served
-        history, block_table = self._served.history, self._served.block_table
+        history, block_table = self.tables.history, self.tables.block_table
         # A prompt that fills the context has no token after its last.
         following = (positions + 1).clamp_(max=history.shape[1] - 1)
         token_ids = self._group.broadcast(history[slots, following])

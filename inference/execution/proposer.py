@@ -15,22 +15,12 @@ import numpy as np
 from torch import Tensor
 
 from replique.inference.execution.cache import Cache
-from replique.inference.execution.device import upload
 from replique.inference.execution.graphs import Graphs
 from replique.inference.execution.memory import MemoryBudget
-from replique.inference.execution.step import DraftStep, Ints, Step, Tables
+from replique.inference.execution.step import DraftStep, Ints, Step
+from replique.inference.execution.tables import DeviceTables
 from replique.inference.models.decoder import Decoder
 from replique.inference.models.layers.layer import CacheSpec, Weights
-
-
-class Served(NamedTuple):
-    """What the served model keeps on the device."""
-
-    tables: Tables
-    buffer: Tensor
-    block_table: Tensor
-    history: Tensor
-    cache: Cache
 
 
 class Computed(NamedTuple):
@@ -44,17 +34,6 @@ class Computed(NamedTuple):
         """Where each of the step's rows is, if all are here."""
         same = (self.slots == step.slots[:, None]) & (self.positions == step.positions[:, None])
         return same.argmax(1).astype(np.int32) if same.any(1).all() else None
-
-
-def begin_step(step: Step, buffer: Tensor, cache: Cache, *arrays: Ints) -> list[Tensor]:
-    """Make its changes to the tables and the cache, and upload `arrays` in the same transfer."""
-    indices, values, copies, cleared, *uploaded = upload(
-        buffer.device, step.write_indices, step.write_values, step.copies, step.cleared, *arrays
-    )
-    if len(indices):
-        buffer[indices] = values
-    cache.prepare(copies, cleared)
-    return uploaded
 
 
 class Proposer:
@@ -73,15 +52,15 @@ class Proposer:
     """Of the layers that it adds to the served model's cache."""
     cache_scales: Mapping[int, Tensor] = {}
     """Theirs, by their index in that cache."""
-    tables: Tables
+    tables: DeviceTables
     """Those that its steps write to."""
     _graphs: Graphs | None = None
 
     def load(self, target: Decoder, memory: MemoryBudget, context: int) -> None:
         return
 
-    def attach(self, served: Served) -> None:
-        """The served model's cache has been allocated."""
+    def attach(self, tables: DeviceTables, cache: Cache) -> None:
+        """These are the served model's. The cache has just been allocated."""
 
     def detach(self) -> None:
         """Let go of all caches."""

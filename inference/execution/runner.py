@@ -66,7 +66,7 @@ class Runner:
     def __init__(self, shard: Shard, followers: Followers | None, vocab_size: int) -> None:
         self._shard = shard
         self._followers = followers
-        self._sampler = Sampler(shard.kernels.sampling, shard.history, vocab_size)
+        self._sampler = Sampler(shard.kernels.sampling, shard.tables.history, vocab_size)
 
     def launches_at_once(self, plan: Plan) -> bool:
         if plan.adapter_loads:
@@ -77,7 +77,7 @@ class Runner:
         for slot, adapter in plan.adapter_loads:
             assert isinstance(adapter, AdapterWeights)
             self.control(PlaceAdapter(slot, adapter.ranks), {"values": adapter.values})
-        step = Step.from_plan(plan, self._shard.tables)
+        step = Step.from_plan(plan, self._shard.tables.layout)
         if self._followers:
             self._followers.send(step)
         top_counts = (_prompt_top_count(piece) for piece in plan.pieces if piece.scored)
@@ -104,17 +104,17 @@ class Runner:
         """Launch a round. Its guesses go to the history, from where each next pass reads them."""
         proposer = self._shard.proposer
         for plan in round.passes:
-            step = DraftStep.from_plan(plan, proposer.tables)
+            step = DraftStep.from_plan(plan, proposer.tables.layout)
             if self._followers and proposer.on_all_ranks:
                 self._followers.send(step)
             if (logits := proposer.forward(step)) is not None:
                 self._sampler.sample(logits, [each for each in plan.pieces if each.samples], None)
         if round.ahead.pieces:
-            proposer.expect(DraftStep.from_plan(round.ahead, proposer.tables))
+            proposer.expect(DraftStep.from_plan(round.ahead, proposer.tables.layout))
 
     def read_history(self, slot: int, start: int, end: int) -> tuple[int, ...]:
         """It waits for the device."""
-        return tuple(self._shard.history[slot, start:end].tolist())
+        return tuple(self._shard.tables.history[slot, start:end].tolist())
 
     def control(self, command: Control, tensors: Mapping[str, Tensor] | None = None) -> str | None:
         """Run a command on every rank, or say why they refuse it. Most need the steps drained."""
@@ -125,7 +125,7 @@ class Runner:
     def _read_unseen(self, plan: Plan) -> Tensor | None:
         """What the forward pass took as these drafts, before the sampler writes over it."""
         drafts = [
-            self._shard.history[piece.slot, piece.end - len(piece.draft) : piece.end]
+            self._shard.tables.history[piece.slot, piece.end - len(piece.draft) : piece.end]
             for piece in plan.pieces
             if UNSEEN in piece.draft[:1]
         ]

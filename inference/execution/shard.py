@@ -1,7 +1,6 @@
 """One rank's part of the model: its weights, its cache and its CUDA graphs."""
 
 import gc
-import logging
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
@@ -11,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from replique.errors import Setting, StartupError
+from replique.errors import StartupError
 from replique.inference.config import WorkerConfig
 from replique.inference.execution.cache import BlockLayout, Cache
 from replique.inference.execution.commands import (
@@ -23,39 +22,26 @@ from replique.inference.execution.commands import (
     Resource,
     TakeTensors,
 )
-from replique.inference.execution.device import Marker, load_kernels, upload
+from replique.inference.execution.context import context_length, longest_that_fits, tables_for
+from replique.inference.execution.device import load_kernels
 from replique.inference.execution.draft_model import DraftModelProposer
 from replique.inference.execution.graphs import Graphs
 from replique.inference.execution.group import Group
 from replique.inference.execution.memory import STEP_DRAFTS, MemoryBudget
 from replique.inference.execution.mtp import MtpProposer
 from replique.inference.execution.piecewise import PiecewiseGraphs, piecewise_sizes
-from replique.inference.execution.proposer import Proposer, Served
-from replique.inference.execution.step import (
-    MAX_SINGLE_ROWS,
-    NO_CHUNKS,
-    DraftStep,
-    Ints,
-    Step,
-    Tables,
-)
+from replique.inference.execution.proposer import Proposer
+from replique.inference.execution.step import MAX_SINGLE_ROWS, NO_CHUNKS, DraftStep, Ints, Step
+from replique.inference.execution.tables import DeviceTables
+from replique.inference.execution.weights import RankWeights
 from replique.inference.models.decoder import StepAdapters
-from replique.inference.models.hashing import FLOATS
 from replique.inference.models.loading import load_decoder
-from replique.inference.models.lora import LoraSlots
-from replique.inference.models.offloading import Offloader
 from replique.inference.models.spec import ModelSpec
-from replique.inference.models.updating import Updater
 from replique.kernels.layout import SPAN_FIELDS, TokenLayout
 from replique.kernels.sampling import Logprobs
 
-logger = logging.getLogger(__name__)
-
 _SCORED_BLOCK = 256
 """Prompt positions whose logits exist at one time."""
-_MAX_TABLE_ENTRIES = 2**31 * 15 // 16
-"""Tables have int32 indices, and states take a part of them."""
-_DTYPES = {str(dtype): dtype for dtype in FLOATS.values()}
 
 
 class Outputs(NamedTuple):
@@ -65,18 +51,6 @@ class Outputs(NamedTuple):
     """Of its scored rows, block by block."""
     pooled: Tensor | None = None
     """In place of those, a pooling model's outputs in fp32."""
-
-
-def context_length(config: WorkerConfig, model: ModelSpec) -> int:
-    if config.max_model_len is None:
-        return model.max_positions
-    if config.max_model_len > model.max_positions:
-        raise StartupError(
-            Setting("--max-model-len"),
-            f" {config.max_model_len} is past the model's own context of {model.max_positions} "
-            "tokens; lower it.",
-        )
-    return config.max_model_len
 
 
 def _choose_proposer(
@@ -118,35 +92,18 @@ class Shard:
             progress=progress,
         )
         proposer.load(self._decoder, memory, longest)
-        self._has_weights = True
-        self._updater = Updater(self._decoder, in_place=device.type == "cuda")
-        self._lora: LoraSlots | None = None
-        if config.enable_lora:
-            self._lora = LoraSlots(self._decoder, config.max_loras, config.max_lora_rank)
-        others = [*proposer.weights, *(self._lora.stacks if self._lora else ())]
-        self._offloader = Offloader(self._decoder, others) if device.type == "cuda" else None
+        self._weights = RankWeights(config, self._decoder, group, proposer.weights)
+        self._has_weights, self._lora = True, self._weights.lora
 
         specs = [*model.cache_specs(group.size), *proposer.cache_specs]
         self._layout = layout = BlockLayout.of(specs, self.kernels)
-        self.max_model_len = config.max_model_len or self._longest_that_fits(
-            config, memory, longest
-        )
-        blocks = 1 + group.least(memory.cache_blocks(layout, self.max_model_len))
-        slots, context = config.max_num_seqs, self.max_model_len
+        slots = config.max_num_seqs
+        context = config.max_model_len or longest_that_fits(slots, longest, layout, memory, group)
+        self.max_model_len = context
+        blocks = 1 + group.least(memory.cache_blocks(layout, context))
         capacity = layout.capacity(blocks, slots, context, self.step_tokens, STEP_DRAFTS)
         self.capacity = replace(capacity, adapters=config.max_loras if self._lora else 0)
-        self.tables = Tables(slots, layout.blocks_for(self.max_model_len), self.max_model_len)
-        if self.tables.size >= 2**31:
-            raise StartupError(
-                f"{slots} sequences of {self.max_model_len} tokens are too many to index; lower ",
-                Setting("--max-num-seqs"),
-                " or ",
-                Setting("--max-model-len"),
-                ".",
-            )
-        self._buffer = torch.zeros(self.tables.size, dtype=torch.int32, device=device)
-        self._block_table = self._buffer[: self.tables.history_start].view(slots + 1, -1)
-        self.history = self._buffer[self.tables.history_start :].view(slots + 1, -1)
+        self.tables = DeviceTables(tables_for(slots, context, layout), device)
         self._cache: Cache | None = self._allocate_cache()
 
         self.kernels.prepare(self.step_tokens)
@@ -170,15 +127,13 @@ class Shard:
                 self._release(resources)
             case Rebuild(resources):
                 return self._rebuild(resources)
-            case ReadWeights(folder, trial):
-                return self._update(partial(self._updater.from_folder, Path(folder)), trial)
-            case TakeTensors(headers, tied, trial):
-                fetch = partial(self._broadcast, command, tensors or {})
-                return self._update(
-                    partial(self._updater.from_tensors, headers, fetch, tied), trial
-                )
-            case PlaceAdapter(slot, ranks):
-                self._place_adapter(slot, ranks, tensors or {})
+            case ReadWeights() | TakeTensors():
+                update = partial(self._weights.update, command, tensors or {})
+                if command.trial:
+                    return self._on_all_ranks(update)
+                update()
+            case PlaceAdapter():
+                self._weights.place_adapter(command, tensors or {})
         return None
 
     def release_graphs(self) -> None:
@@ -199,12 +154,12 @@ class Shard:
         """`top_count` is how many alternatives each scored row reports."""
         assert self._cache
         padded = self._graphs.pad(step) if self._graphs else None
-        *arrays, adapter_slots = upload(self.device, *(padded or step))
-        indices, values, slots, positions, _, sampled, scored, spans, copies, cleared = arrays
+        fed = padded or step
+        arrays = fed.slots, fed.positions, fed.sampled_rows, fed.scored_rows, fed.spans
+        slots, positions, sampled, scored, spans, adapter_slots = self.tables.begin_step(
+            step, self._cache, *arrays, fed.adapters
+        )
         adapters = adapter_slots if len(step.adapters) else None
-        if len(indices):
-            self._buffer[indices] = values
-        self._cache.prepare(copies, cleared)
         spans = spans.view(-1, SPAN_FIELDS)
         wanted = torch.cat([scored, sampled]) if len(scored) else sampled
         chunks = step.chunks.reshape(-1, 4)
@@ -213,7 +168,7 @@ class Shard:
                 hidden = self._graphs.replay(slots, positions, spans, adapters)
             else:
                 hidden = self._hidden(slots, positions, spans, adapters, step.single_rows, chunks)
-            self.proposer.observe(padded or step, slots, positions, hidden)
+            self.proposer.observe(fed, slots, positions, hidden)
             hidden = hidden.index_select(0, wanted)
         else:
             rows = wanted if len(wanted) else slots.new_zeros(1)  # Kernels need at least one.
@@ -226,7 +181,7 @@ class Shard:
             rows = scored[start : start + _SCORED_BLOCK]
             block = self._decoder.logits(hidden[start : start + len(rows)])
             if self._group.rank == 0:
-                targets = self.history[slots[rows], positions[rows] + 1]
+                targets = self.tables.history[slots[rows], positions[rows] + 1]
                 scores.append(self.kernels.sampling.logprobs(block, targets, top_count))
         logits = self._decoder.logits(hidden[len(scored) :]) if len(sampled) else None
         return Outputs(logits, scores)
@@ -238,16 +193,15 @@ class Shard:
             self.proposer.detach()
         if "weights" in resources:
             self._has_weights = False
-            if self._offloader:
-                self._offloader.offload()
+            self._weights.offload()
         if self.device.type == "cuda":
             gc.collect()
             torch.cuda.empty_cache()
 
     def _rebuild(self, resources: tuple[Resource, ...]) -> str | None:
         def allocate() -> None:
-            if "weights" in resources and self._offloader:
-                self._offloader.restore()
+            if "weights" in resources:
+                self._weights.restore()
             if "cache" in resources and self._cache is None:
                 self._cache = self._allocate_cache()
 
@@ -259,13 +213,6 @@ class Shard:
         self._has_weights |= "weights" in resources
         if "graphs" in resources and self._graphs is None and self.can_step:
             self._graphs = self._capture_graphs()
-        return None
-
-    def _update(self, update: Callable[[bool], None], trial: bool) -> str | None:
-        if trial:
-            return self._on_all_ranks(partial(update, True))
-        update(False)
-        Marker(self.device).wait()  # The caller may now change its tensors.
         return None
 
     def _on_all_ranks(self, attempt: Callable[[], None]) -> str | None:
@@ -281,48 +228,11 @@ class Shard:
             return None
         return refusal or "Another tensor-parallel rank cannot read its share, or has no room."
 
-    def _broadcast(self, command: TakeTensors, own: Mapping[str, Tensor], name: str) -> Tensor:
-        if self._group.size == 1:
-            return own[name]
-        dtype, shape = command.headers[name]
-        whole = torch.empty(shape, dtype=_DTYPES[dtype], device=self.device)
-        if self._group.rank == 0:
-            whole.copy_(own[name])
-        return self._group.broadcast(whole.view(torch.uint8)).view(whole.dtype)
-
-    def _place_adapter(self, slot: int, ranks: dict[str, int], own: Mapping[str, Tensor]) -> None:
-        assert self._lora
-        if self._group.rank == 0:
-            values = own["values"].to(self.device)
-        else:
-            size = self._lora.size_of(ranks)
-            values = torch.empty(size, dtype=self._model.dtype, device=self.device)
-        self._lora.put(
-            slot, ranks, self._group.broadcast(values.view(torch.uint8)).view(values.dtype)
-        )
-
-    def _longest_that_fits(self, config: WorkerConfig, memory: MemoryBudget, longest: int) -> int:
-        layout = self._layout
-        fitting = self._group.least(memory.longest_context(layout, longest))
-        indexed = (
-            _MAX_TABLE_ENTRIES // (config.max_num_seqs + 1) // (layout.page_size + layout.tables)
-        )
-        # With no room at all, sizing the cache gives the error.
-        context = max(min(fitting, indexed * layout.page_size), 1)
-        if 1 < context < longest and self._group.rank == 0:
-            logger.warning(
-                "The context is %d tokens, the longest that fits; the model allows %d.",
-                context,
-                longest,
-            )
-        return context
-
     def _allocate_cache(self) -> Cache:
         scales = {**self._decoder.cache_scales, **self.proposer.cache_scales}
-        cache = Cache(self._layout, self.capacity.blocks, self.kernels, self._block_table, scales)
-        self.proposer.attach(
-            Served(self.tables, self._buffer, self._block_table, self.history, cache)
-        )
+        blocks, block_table = self.capacity.blocks, self.tables.block_table
+        cache = Cache(self._layout, blocks, self.kernels, block_table, scales)
+        self.proposer.attach(self.tables, cache)
         return cache
 
     def _capture_graphs(self) -> Graphs | None:
@@ -344,7 +254,7 @@ class Shard:
         )
         if not (sizes and is_plain and self._group.size == 1):
             return None
-        return PiecewiseGraphs(self._decoder, self._cache.layers, self._block_table, sizes)
+        return PiecewiseGraphs(self._decoder, self._cache.layers, self.tables.block_table, sizes)
 
     def _hidden(
         self,
@@ -358,9 +268,9 @@ class Shard:
     ) -> Tensor:
         assert self._cache
         # Only rank 0 samples, so only its history is whole.
-        token_ids = self._group.broadcast(self.history[slots, positions])
+        token_ids = self._group.broadcast(self.tables.history[slots, positions])
         single_rows = len(slots) if single_rows is None else single_rows
-        layout = TokenLayout(slots, positions, self._block_table, single_rows, chunks, spans)
+        layout = TokenLayout(slots, positions, self.tables.block_table, single_rows, chunks, spans)
         piecewise = self._piecewise if len(chunks) and adapters is None else None
         if piecewise and len(slots) <= piecewise.most_rows:
             hidden = piecewise.replay(token_ids, layout)
