@@ -59,7 +59,7 @@ class UpdateReader:
             is_own = given == self._config.model  # It may be a hub id.
             path = self._folder if is_own else Path(os.path.expanduser(given))  # noqa: PTH111
             if given and path.is_dir():
-                return self._from_folder(path.resolve())
+                return self._from_folder(current, path.resolve())
             if path.suffix == ".safetensors" and path.is_file():
                 stamps = _stamp([path])
                 return self._edit(current, list(read_file(path).items()), PATH, stamps)
@@ -67,7 +67,18 @@ class UpdateReader:
             raise RequestError(PATH, str(error)) from None
         raise RequestError(PATH, f"{given!r:.200} is neither a folder nor a .safetensors file")
 
-    def _from_folder(self, folder: Path) -> Update:
+    def _from_folder(self, current: Manifest, folder: Path) -> Update:
+        # prime-rl saves the weights alone.
+        if has_config := (folder / "config.json").exists():
+            self._check_config(folder)
+        stamps = _stamp(weight_files(folder))
+        manifest = Manifest.read(self._model, folder)
+        if not has_config:
+            self._editor.check_successor(current, manifest, PATH)
+        digest = model_digest(self._model, manifest)
+        return Update(ReadWeights(str(folder)), manifest, digest, PATH, stamps=stamps)
+
+    def _check_config(self, folder: Path) -> None:
         model = served_spec(self._config, folder)
         for name in (each.name for each in fields(model)):
             if getattr(model, name) != getattr(self._model, name):
@@ -76,10 +87,6 @@ class UpdateReader:
                     way_out = f"save it in {self._model.dtype}, or start with that dtype set"
                 difference = _DIFFERENCES.get(name, "architecture")
                 raise RequestError(PATH, f"{folder} differs in its {difference}; {way_out}")
-        stamps = _stamp(weight_files(folder))
-        manifest = Manifest.read(model, folder)
-        digest = model_digest(model, manifest)
-        return Update(ReadWeights(str(folder)), manifest, digest, PATH, stamps=stamps)
 
     def _edit(
         self, current: Manifest, named: list[tuple[str, Any]], field_name: str, stamps: _Stamps

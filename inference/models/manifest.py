@@ -80,18 +80,28 @@ class ManifestEditor:
                 old = stored.get(place)
                 if place in pieces:
                     raise RequestError(field, f"{place} is given twice, once among stacked experts")
-                if tensor.dtype not in (self._spec.dtype, old and old.dtype):
-                    raise RequestError(
-                        field,
-                        f"{names[name]} is {tensor.dtype} and the model is {self._spec.dtype}; "
-                        f"convert it with .to({self._spec.dtype})",
-                    )
+                self._check_dtype(names[name], tensor.dtype, old, field)
                 pieces[place] = old.name if old else names[name], tensor[index]
 
         with ThreadPoolExecutor(hash_threads()) as pool:
             stored |= zip(pieces, pool.map(lambda each: _hash(*each), pieces.values()), strict=True)
         random = manifest.random and not self._required(tied_pair) <= stored.keys()
         return Edit(given, tied_pair is not None, Manifest(stored, random))
+
+    def check_successor(self, old: Manifest, new: Manifest, field: str) -> None:
+        """For a checkpoint that has no config to tell it from another model's."""
+        for name, tensor in new.tensors.items():
+            if name not in old.tensors and name not in self._shapes:
+                raise RequestError(field, f"the model has no weight {tensor.name:.200}")
+            self._check_dtype(tensor.name, tensor.dtype, old.tensors.get(name), field)
+
+    def _check_dtype(
+        self, name: str, dtype: torch.dtype | None, old: StoredTensor | None, field: str
+    ) -> None:
+        own = self._spec.dtype
+        if dtype not in (own, old.dtype if old else own):
+            reason = f"{name} is {dtype} and the model is {own}; convert it with .to({own})"
+            raise RequestError(field, reason)
 
     @cached_property
     def _shapes(self) -> dict[str, tuple[int, ...]]:

@@ -114,6 +114,14 @@ def test_some_weights_alone_leave_the_others(engine, first, second, tmp_path):
     engine.update_weights_from_disk(first)
 
 
+def test_a_folder_needs_no_config_as_prime_rl_writes_none(engine, first, second):
+    expected = fresh_bits(second)
+    (second / "config.json").unlink()
+    engine.update_weights_from_disk(second)
+    assert bits(engine) == expected
+    engine.update_weights_from_disk(first)
+
+
 def test_random_weights_become_a_checkpoints_once_all_are_replaced(serving, first):
     *most, last = load_file(first / "model.safetensors").items()
     with start(first, load_format="dummy") as engine:
@@ -177,6 +185,14 @@ def spoil_last_layer(change):
     return spoil
 
 
+def without_config(change):
+    def spoil(folder):
+        spoil_last_layer(change)(folder)
+        (folder / "config.json").unlink()
+
+    return spoil
+
+
 def configure(**values):
     def spoil(folder):
         path = folder / "config.json"
@@ -192,6 +208,9 @@ def configure(**values):
         (spoil_last_layer(lambda name, values: {}), "lack model.layers.1.mlp.down_proj"),
         (spoil_last_layer(lambda name, values: {name: values[1:].clone()}), r"shape \[127, 256\]"),
         (spoil_last_layer(lambda name, values: {name: values.int()}), "stored as I32"),
+        (without_config(lambda name, values: {}), "lack model.layers.1.mlp.down_proj"),
+        (without_config(lambda name, values: {name: values.float()}), "is torch.float32 and"),
+        (without_config(lambda name, values: {name.replace("1", "2"): values}), "no weight model"),
         (configure(rope_theta=5e5), "differs in its layers"),
         (configure(torch_dtype="float32"), "differs in its dtype"),
         (lambda folder: (folder / "model.safetensors").rename(folder / "a.bin"), "no safetensors"),
