@@ -13,7 +13,7 @@ from starlette.routing import Route
 from replique.api.encoding import Json, decode
 from replique.api.errors import StatusError
 from replique.core.adapters import AdapterReport
-from replique.core.control import KV_CACHE, ControlState
+from replique.core.control import KV_CACHE, ControlState, PauseMode
 from replique.errors import RequestError
 from replique.frontend import Frontend
 from replique.frontend.fields import CheckedFields, Flag, Text
@@ -47,7 +47,7 @@ _REFUSED = {
     for name in names.split()
 }
 
-_Handler = Callable[[Request, Json], Awaitable[Json]]
+_Handler = Callable[[Json], Awaitable[Json]]
 
 
 class UpdateRequest(CheckedFields):
@@ -71,6 +71,18 @@ class AdapterRequest(CheckedFields):
 class LoadAdapterRequest(AdapterRequest):
     lora_path: Text
     load_inplace: Flag | None = Field(None, validation_alias=AliasChoices("load_inplace", "upsert"))
+
+
+class VllmPauseRequest(CheckedFields):
+    mode: PauseMode | None = None
+    wait_for_inflight_requests: bool = False
+    """The older way to ask for `wait`."""
+    clear_cache: bool = True
+
+
+class SleepRequest(CheckedFields):
+    level: int = 1
+    mode: PauseMode = "abort"
 
 
 class PauseRequest(CheckedFields):
@@ -105,7 +117,7 @@ class ControlRoutes:
             "/wake_up": self._wake_up,
             "/release_kv_cache_memory": self._release_cache,
             "/release_memory_occupation": self._release,
-            "/resume_memory_occupation": self._restore,
+            "/resume_memory_occupation": self._wake_up,
             "/reset_prefix_cache": self._reset_cache,
         }
         return [
@@ -124,7 +136,7 @@ class ControlRoutes:
                 body = await connection.read_body(lambda _: None)
             except ClientDisconnect:
                 return Response(status_code=400)
-            return json_response(await handler(request, decode(body) if body.strip() else {}))
+            return json_response(await handler(_with_query(request, body)))
 
         return Route(path, answer, methods=methods)
 
@@ -153,23 +165,23 @@ class ControlRoutes:
         control = self._fleet_control
         return await control.state() if control else self._frontend.stream.info().control
 
-    async def _update(self, _: Request, body: Json) -> Json:
+    async def _update(self, body: Json) -> Json:
         path = UpdateRequest.parse(body).model_path
         outcome = await self._change(lambda state: state.update_weights(path))
         fingerprint = self._frontend.fingerprint()
         message = f"The fingerprint is now {fingerprint}."
         return {"success": True, "message": message, "system_fingerprint": fingerprint, **outcome}
 
-    async def _update_or_receive(self, request: Request, body: Json) -> Json:
+    async def _update_or_receive(self, body: Json) -> Json:
         """prime-rl sends a folder here, and vLLM's clients the start of an NCCL transfer."""
         if body.get("weight_dir") is None:
             raise _refusal("/update_weights", _REFUSED["/start_weight_update"])
         try:
-            return await self._update(request, body)
+            return await self._update(body)
         except RequestError as error:
             raise error.at("weight_dir") if error.field == "model_path" else error from None
 
-    async def _load_adapter(self, _: Request, body: Json, in_place: bool) -> Json:
+    async def _load_adapter(self, body: Json, in_place: bool) -> Json:
         asked = LoadAdapterRequest.parse(body)
         name, path = asked.lora_name, asked.lora_path
         replaces = in_place if asked.load_inplace is None else asked.load_inplace
@@ -177,7 +189,7 @@ class ControlRoutes:
         fingerprint = self._frontend.with_adapter(name, "lora_name").fingerprint()
         return {**self._adapters(), "system_fingerprint": fingerprint, **outcome}
 
-    async def _unload_adapter(self, _: Request, body: Json) -> Json:
+    async def _unload_adapter(self, body: Json) -> Json:
         name = AdapterRequest.parse(body).lora_name
         outcome = await self._change(lambda state: state.unload_adapter(name))
         return self._adapters() | outcome
@@ -185,50 +197,43 @@ class ControlRoutes:
     def _adapters(self) -> Json:
         return AdapterReport.of(self._frontend.stream.info().control.adapters)._asdict()
 
-    async def _pause(self, request: Request, _: Json) -> Json:
-        waits = read_switch(request, "wait_for_inflight_requests", False)  # vLLM's older spelling.
-        mode = request.query_params.get("mode", "wait" if waits else "abort")
-        clears = read_switch(request, "clear_cache", True)
+    async def _pause(self, body: Json) -> Json:
+        asked = VllmPauseRequest.parse(body)
+        mode = asked.mode or ("wait" if asked.wait_for_inflight_requests else "abort")
         outcome = await self._change(lambda state: state.pause(mode))
-        if clears:
+        if asked.clear_cache:
             await self._control.reset_cache()
         return {"status": "paused", **outcome}
 
-    async def _pause_generation(self, _: Request, body: Json) -> Json:
+    async def _pause_generation(self, body: Json) -> Json:
         """In SGLang new requests wait, even once the running ones are aborted."""
         if PauseRequest.parse(body).mode == "abort":
             await self._change(lambda state: state.pause("abort"))
         return {"status": "paused", **await self._change(lambda state: state.pause("keep"))}
 
-    async def _resume(self, *_: Any) -> Json:
+    async def _resume(self, _: Json) -> Json:
         return {"status": "resumed", **await self._change(ControlState.resume)}
 
-    async def _sleep(self, request: Request, _: Json) -> Json:
-        query = request.query_params
-        level = {"0": 0, "1": 1, "2": 2}.get(query.get("level", "1"))
-        outcome = await self._change(lambda state: state.sleep(level, query.get("mode", "abort")))
-        return {"status": "sleeping", "level": level, **outcome}
+    async def _sleep(self, body: Json) -> Json:
+        asked = SleepRequest.parse(body)
+        outcome = await self._change(lambda state: state.sleep(asked.level, asked.mode))
+        return {"status": "sleeping", "level": asked.level, **outcome}
 
-    async def _wake_up(self, request: Request, _: Json) -> Json:
-        return await self._wake(request.query_params.getlist("tags") or None)
-
-    async def _restore(self, _: Request, body: Json) -> Json:
-        return await self._wake(TagsRequest.parse(body).tags or None)
-
-    async def _wake(self, tags: list[str] | None) -> Json:
+    async def _wake_up(self, body: Json) -> Json:
+        tags = TagsRequest.parse(body).tags or None
         outcome = await self._change(lambda state: state.wake_up(tags))
         asleep = (await self._state()).asleep
         return {"status": "sleeping" if asleep else "awake", "tags": tags, **outcome}
 
-    async def _release(self, _: Request, body: Json) -> Json:
+    async def _release(self, body: Json) -> Json:
         tags = TagsRequest.parse(body).tags or None
-        return {"status": "sleeping", **await self._change(lambda each: each.release(tags, "wait"))}
+        return {"status": "sleeping", **await self._change(lambda each: each.release(tags))}
 
-    async def _release_cache(self, *_: Any) -> Json:
-        outcome = await self._change(lambda state: state.release([KV_CACHE], "wait"))
+    async def _release_cache(self, _: Json) -> Json:
+        outcome = await self._change(lambda state: state.release([KV_CACHE]))
         return {"status": "kv_cache_released", **outcome}
 
-    async def _reset_cache(self, *_: Any) -> Json:
+    async def _reset_cache(self, _: Json) -> Json:
         await self._control.reset_cache()
         return {"success": True}
 
@@ -247,11 +252,16 @@ def _refusal(path: str, reason: str) -> RequestError:
     return RequestError("", f"{path} is not supported: {reason}.")
 
 
-def read_switch(request: Request, name: str, default: bool) -> bool:
-    value = request.query_params.get(name, str(default)).lower()
-    if value not in ("true", "false", "1", "0"):
-        raise RequestError(name, "must be true or false")
-    return value in ("true", "1")
+def _with_query(request: Request, body: bytes) -> Json:
+    """vLLM reads options from the query and SGLang from the body, and clients mix them up."""
+    options, query = decode(body) if body.strip() else {}, request.query_params
+    for name in query:
+        value = query.getlist(name) if name == "tags" else query[name]
+        if options.get(name) is None:
+            options[name] = value
+        elif str(options[name]).lower() != str(value).lower():
+            raise RequestError(name, "has one value in the query and another in the body")
+    return options
 
 
 async def _never_sends(_: Any) -> None:

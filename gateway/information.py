@@ -9,12 +9,16 @@ from starlette.routing import Route
 from replique import __version__
 from replique.api.encoding import Json
 from replique.api.routes import Api
+from replique.frontend.fields import Fields
 from replique.gateway.config import GatewayConfig
 from replique.gateway.connection import json_response
-from replique.gateway.control import read_switch
 
 _VLLM_VERSION = "0.36.0"
 """The release whose routes these follow."""
+
+
+class _WorldSizeRequest(Fields):
+    include_dp: bool = True
 
 
 class InformationRoutes:
@@ -80,7 +84,8 @@ class InformationRoutes:
         }
 
     def _world_size(self, request: Request) -> Json:
-        workers = self._workers() if read_switch(request, "include_dp", True) else 1
+        asked = _WorldSizeRequest.parse(request.query_params)
+        workers = self._workers() if asked.include_dp else 1
         return {"world_size": workers * self._frontend.stream.info().tp_size}
 
 

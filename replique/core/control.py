@@ -59,11 +59,13 @@ class ControlState:
     def sleep(self, level: Any, mode: Any) -> Self:
         if type(level) is not int or not 0 <= level <= 2:
             raise RequestError("level", "must be 0, 1 or 2")
-        return self.release([WEIGHTS, KV_CACHE] if level else [SCHEDULING], mode)
+        return replace(self.release(None if level else [SCHEDULING]), mode=read_mode(mode))
 
-    def release(self, tags: Any, mode: Any) -> Self:
+    def release(self, tags: Any) -> Self:
+        """Running requests finish first, unless a pause has already said what becomes of them."""
         released = read_tags([WEIGHTS, KV_CACHE] if tags is None else tags)
-        return replace(self, asleep=self.asleep | released, mode=read_mode(mode))
+        mode = self.mode if self.halted else "wait"
+        return replace(self, asleep=self.asleep | released, mode=mode)
 
     def wake_up(self, tags: Any) -> Self:
         return replace(self, asleep=self.asleep - read_tags(_TAGS if tags is None else tags))

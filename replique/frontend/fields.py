@@ -89,6 +89,7 @@ _REASONS = {
     "list_type": "must be an array",
     "string_type": "must be a string",
     "bool_type": "must be true or false",
+    "bool_parsing": "must be true or false",
     "int_type": "must be an integer",
     "int_parsing": "must be an integer",
     "float_type": "must be a number",

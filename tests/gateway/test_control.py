@@ -91,6 +91,8 @@ async def test_bad_fields_are_refused_by_name(tiny_model, workers):
             ("/pause?clear_cache=maybe", None, "clear_cache"),
             ("/pause_generation", {"mode": "keep"}, "mode"),
             ("/sleep?level=3", None, "level"),
+            ("/sleep?levels=2", None, "levels"),
+            ("/sleep?mode=keep", {"mode": "wait"}, "mode"),
             ("/wake_up?tags=all", None, "tags"),
             ("/release_memory_occupation", {"tags": ["weights"] * 17}, "tags"),
             (update, {}, "model_path"),
@@ -102,6 +104,33 @@ async def test_bad_fields_are_refused_by_name(tiny_model, workers):
             assert (reply.status_code, reply.json()["error"]["param"]) == (400, field)
         assert (await client.post(update, json={"model_path": "x" * 2**16})).status_code == 413
     assert [worker.info.control.version for worker in workers] == [0, 0]
+
+
+async def test_an_option_counts_in_the_query_and_in_the_body(tiny_model, workers):
+    async with gateway(tiny_model, workers) as client:
+        for route, options, mode, asleep in [
+            ("/pause", {"mode": "wait"}, "wait", set()),
+            ("/pause", {"wait_for_inflight_requests": True}, "wait", set()),
+            ("/sleep", {"level": 0, "mode": "keep"}, "keep", {"scheduling"}),
+            ("/release_memory_occupation", {"tags": ["weights"]}, "wait", {"weights"}),
+        ]:
+            for places in ["json"], ["params"], ["json", "params"]:
+                await client.post(route, **dict.fromkeys(places, options))
+                state = workers[0].info.control
+                assert (state.mode, state.asleep) == (mode, asleep)
+                await client.post("/resume")
+                await client.post("/sleep")
+                await client.post("/wake_up", **{each: {"tags": ["weights"]} for each in places})
+                assert workers[0].info.control.asleep - asleep == {"kv_cache"}
+                await client.post("/wake_up")
+
+
+async def test_new_requests_still_wait_once_a_pause_has_released_the_memory(tiny_model, workers):
+    async with gateway(tiny_model, workers) as client:
+        for route in "/pause_generation", "/release_memory_occupation", "/resume_memory_occupation":
+            await client.post(route)
+            state = workers[0].info.control
+            assert (state.halted, state.mode) == (True, "keep")
 
 
 async def test_an_update_that_crashes_workers_is_given_to_only_two(tiny_model, workers):
