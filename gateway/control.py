@@ -12,7 +12,7 @@ from starlette.routing import Route
 
 from replique.api.encoding import Json, decode
 from replique.api.errors import StatusError
-from replique.core.adapters import AdapterReport
+from replique.core.adapters import AdapterReport, UnknownAdapterError
 from replique.core.control import KV_CACHE, ControlState, PauseMode
 from replique.errors import RequestError
 from replique.frontend import Frontend
@@ -104,8 +104,8 @@ class ControlRoutes:
         changing: dict[str, _Handler] = {
             "/update_weights_from_disk": self._update,
             "/update_weights": self._update_or_receive,
-            "/v1/load_lora_adapter": partial(self._load_adapter, in_place=False),
-            # prime-rl sends each step's adapter here, under one name.
+            "/v1/load_lora_adapter": self._load_new_adapter,
+            # prime-rl sends each step's adapter here, under one name, and retries on 404.
             "/load_lora_adapter": partial(self._load_adapter, in_place=True),
             "/v1/unload_lora_adapter": self._unload_adapter,
             "/unload_lora_adapter": self._unload_adapter,
@@ -180,6 +180,12 @@ class ControlRoutes:
             return await self._update(body)
         except RequestError as error:
             raise error.at("weight_dir") if error.field == "model_path" else error from None
+
+    async def _load_new_adapter(self, body: Json) -> Json:
+        try:
+            return await self._load_adapter(body, in_place=False)
+        except UnknownAdapterError as error:  # TRL would take a 404 to mean that there is no route.
+            raise RequestError(error.field, error.reason) from None
 
     async def _load_adapter(self, body: Json, in_place: bool) -> Json:
         asked = LoadAdapterRequest.parse(body)

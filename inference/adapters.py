@@ -5,11 +5,11 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from replique.core.adapters import NAME, PATH, Adapter
+from replique.core.adapters import NAME, PATH, Adapter, UnknownAdapterError
 from replique.core.control import ControlState
 from replique.errors import RequestError, Setting, StartupError
 from replique.inference.config import WorkerConfig
-from replique.inference.models.peft_files import AdapterWeights, read_adapter
+from replique.inference.models.peft_files import AdapterWeights, MissingFilesError, read_adapter
 from replique.inference.models.spec import ModelSpec
 from replique.runtime.hub import resolve_adapter
 
@@ -61,6 +61,8 @@ class AdapterReader:
                 )
             try:
                 weights = by_digest.get(each.digest) or self._read(each.path)
+            except MissingFilesError as error:
+                raise UnknownAdapterError(PATH, str(error)) from None
             except StartupError as error:
                 raise RequestError(PATH, str(error)) from None
             if each.digest not in ("", weights.digest):

@@ -131,7 +131,7 @@ class Replica:
 
     def close(self) -> None:
         self.end_ranks()
-        self.shard = None
+        self.shard, self.adapters = None, {}
         del self.runner
 
     def _load(self, config: WorkerConfig, model: ModelSpec, progress: bool) -> Shard:

@@ -25,9 +25,9 @@ from replique.errors import (
 from replique.inference.connection import Connection
 from replique.proto import worker_pb2 as messages
 from replique.proto.control_conversions import (
-    FIELD_TRAILER,
     control_from_message,
     control_to_message,
+    refusal_to_trailers,
 )
 from replique.proto.pooling_conversions import pooler_to_message
 from replique.proto.worker_commands import CommandsReader, parse_request
@@ -143,7 +143,7 @@ class WorkerServer:
         except DecodeError:
             raise RequestError("", "the message is not a valid ControlRequest") from None
         except RequestError as error:
-            context.set_trailing_metadata([(FIELD_TRAILER, error.field)])
+            context.set_trailing_metadata(refusal_to_trailers(error))
             raise error.at("") from None
         for connection in self._connections:
             connection.wake()  # The caller's next request may go through another gateway.

@@ -11,12 +11,12 @@ import grpc
 
 from replique.core.adapters import adapter_fingerprint
 from replique.core.request import GenerationRequest
-from replique.errors import RequestError, UnavailableError, encodable
+from replique.errors import UnavailableError, encodable
 from replique.gateway.workers.attempt import Attempt, Interruption
 from replique.gateway.workers.config import PoolConfig
 from replique.gateway.workers.pacing import Pacer
 from replique.proto import worker_pb2 as messages
-from replique.proto.control_conversions import FIELD_TRAILER
+from replique.proto.control_conversions import refusal_from_trailers
 from replique.proto.worker_commands import CommandsWriter
 from replique.proto.worker_conversions import READS_TABLES, events_from_message
 from replique.proto.worker_pb2_grpc import WorkerStub
@@ -132,8 +132,8 @@ class WorkerLink:
             status = await call
         except grpc.aio.AioRpcError as error:
             if error.code() == grpc.StatusCode.INVALID_ARGUMENT:
-                field = dict(error.trailing_metadata() or ()).get(FIELD_TRAILER, "")
-                raise RequestError(field, error.details() or "") from None
+                trailers = dict(error.trailing_metadata() or ())
+                raise refusal_from_trailers(trailers, error.details() or "") from None
             cause = error.details()
             if error.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
                 cause = f"it has not finished in {timeout:g} s; see its log and --control-timeout"

@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Mapping
+from functools import cache
 from typing import Any
 
 from replique.errors import StartupError
@@ -36,13 +37,21 @@ _REFUSED = {
 }
 _KEEP_THE_BASE = (None, True, False, "gaussian", "eva", "orthogonal", "mica", "nora")
 """Values of `init_lora_weights`. PiSSA, OLoRA, LoftQ and others also change the model's weights."""
+_WRAPPERS = re.compile(r"(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\\?\.(?![*+?])")
+"""What torch.compile, activation checkpointing and FSDP add to a name, or to a pattern for one."""
+
+
+def unwrapped(name: str) -> str:
+    return _WRAPPERS.sub("", name)
 
 
 class PeftConfig:
-    """Modules have the names that PEFT saw. A value of the wrong kind is a `StartupError`."""
+    """Modules have PEFT's names, `unwrapped`. A value of the wrong kind is a `StartupError`."""
 
     def __init__(self, values: Mapping[str, Any]) -> None:
-        self._values = values
+        self._values = {name: _with_unwrapped_names(value) for name, value in values.items()}
+        # EVA writes a pattern for each layer, which can be more than `re` keeps compiled.
+        self._compile = cache(_compile)
         if (kind := values.get("peft_type", "LORA")) != "LORA":
             raise _refusal("peft_type", f"is {kind!r:.50}, and only LORA is supported; {MERGE}")
         known = f"{_HONOURED} {_WITHOUT_EFFECT}".split()
@@ -89,7 +98,7 @@ class PeftConfig:
 
     def _matches(self, option: str, module: str) -> bool:
         if isinstance(pattern := self._values.get(option), str):
-            return bool(_compile(option, pattern).fullmatch(module))
+            return bool(self._compile(option, pattern).fullmatch(module))
         return any(f".{module}".endswith(f".{each}") for each in self._list(option, str))
 
     def _in_chosen_layer(self, module: str) -> bool:
@@ -97,7 +106,8 @@ class PeftConfig:
             return True
         names = [each for each in self._list("layers_pattern", str) if each]
         for before in [rf"(?:^|.*?\.){name}" for name in names] or [r".*?\.[^.]*"]:
-            if found := _compile("layers_pattern", rf"{before}\.(?P<layer>\d+)\.").match(module):
+            pattern = self._compile("layers_pattern", rf"{before}\.(?P<layer>\d+)\.")
+            if found := pattern.match(module):
                 return int(found["layer"]) in layers
         return False
 
@@ -107,7 +117,7 @@ class PeftConfig:
             raise _refusal(by_pattern, "must map modules to numbers")
         value = self._values.get(option, 8)
         for pattern, own in patterns.items():
-            if _compile(by_pattern, rf"(.*\.)?({pattern})$").match(module):
+            if self._compile(by_pattern, rf"(.*\.)?({pattern})$").match(module):
                 option, value = by_pattern, own
                 break
         if type(value) not in (int, float) or not abs(value) < 2**63:
@@ -120,6 +130,14 @@ class PeftConfig:
         if not all(type(each) is kind for each in items):
             raise _refusal(option, f"must be a list of {kind.__name__}")
         return items
+
+
+def _with_unwrapped_names(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {unwrapped(name): each for name, each in value.items()}
+    if isinstance(value, list):
+        return [unwrapped(each) if isinstance(each, str) else each for each in value]
+    return unwrapped(value) if isinstance(value, str) else value
 
 
 def _compile(option: str, pattern: str) -> re.Pattern[str]:

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import logging
 import math
 import re
 from collections import defaultdict
@@ -19,14 +20,18 @@ from replique.inference.models.files import read_file
 from replique.inference.models.hashing import FLOATS, hash_tensor
 from replique.inference.models.layers.attention import Attention
 from replique.inference.models.lora import adaptable_linears, split_matrices
-from replique.inference.models.peft_config import MERGE, PeftConfig
+from replique.inference.models.peft_config import MERGE, PeftConfig, unwrapped
 from replique.inference.models.spec import ModelSpec
 from replique.runtime.hub import ADAPTER_CONFIG, ADAPTER_WEIGHTS, read_json
 
-_WRAPPER = "base_model.model."
+_PEFT_PREFIX = "base_model.model."
 _MATRIX = re.compile(r"(.+)\.lora_([AB])(?:\.default)?\.weight")
-_COMPILED = "_orig_mod."
-"""What torch.compile adds to a module's name."""
+
+logger = logging.getLogger(__name__)
+
+
+class MissingFilesError(StartupError):
+    """On a shared file system, they may yet appear."""
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -61,22 +66,28 @@ def read_adapter(folder: Path, model: ModelSpec, max_rank: int) -> AdapterWeight
             f"{folder / ADAPTER_WEIGHTS} has no weights for any layer of the text model that "
             "target_modules names; save the adapter again."
         )
+    if not any(each.scale for each in modules.values()):  # verl's model merger writes this.
+        raise StartupError(
+            f"lora_alpha in {ADAPTER_CONFIG} is 0, so the adapter would change nothing; set it to "
+            "the value that it was trained with."
+        )
     return _gather(modules, shapes, model.dtype)
 
 
 def _check_files(folder: Path) -> None:
     if not folder.is_dir():
-        raise StartupError(
+        raise MissingFilesError(
             f"{folder} is not a folder on this machine; give the one that holds {ADAPTER_CONFIG}. "
             "A hub id is downloaded only at the start."
         )
     if not (folder / ADAPTER_CONFIG).is_file():
-        raise StartupError(
-            f"{folder} has no {ADAPTER_CONFIG}; give the folder that PEFT's save_pretrained wrote."
-        )
+        # PEFT saves an adapter that has a name in a folder of that name.
+        inner = min(folder.glob(f"*/{ADAPTER_CONFIG}"), default=None)
+        right = f"that has one, such as {inner.parent}" if inner else "that PEFT wrote"
+        raise MissingFilesError(f"{folder} has no {ADAPTER_CONFIG}; give a folder {right}.")
     if not (folder / ADAPTER_WEIGHTS).is_file():
         pickled = ", and a pickle is never read" if (folder / "adapter_model.bin").exists() else ""
-        raise StartupError(
+        raise MissingFilesError(
             f"{folder} has no {ADAPTER_WEIGHTS}{pickled}; save it with safe_serialization=True."
         )
 
@@ -88,13 +99,21 @@ def _find_modules(
     names = replace(model.tensor_names, bare=True)
     by_stored: dict[str, dict[str, Tensor]] = defaultdict(dict)
     for key, tensor in read_file(folder / ADAPTER_WEIGHTS).items():
-        stored = key.replace(_COMPILED, "").removeprefix(_WRAPPER)
+        stored = unwrapped(key).removeprefix(_PEFT_PREFIX)
         if stored.startswith(names.unused):  # Such as a vision tower, which no text passes.
             continue
         if not (found := _MATRIX.fullmatch(stored)):
             raise StartupError(f"The adapter holds {stored:.200}, but {config.cause_of(stored)}.")
-        if config.targets(found[1]):  # PEFT leaves out the others too.
-            by_stored[found[1]][found[2]] = tensor
+        by_stored[found[1]][found[2]] = tensor
+    if left_out := [stored for stored in by_stored if not config.targets(stored)]:  # As in PEFT.
+        logger.warning(
+            "%s leaves out %d layers that have weights, such as %.200s.",
+            folder / ADAPTER_CONFIG,
+            len(left_out),
+            left_out[0],
+        )
+    for stored in left_out:
+        del by_stored[stored]
     modules = {
         names.canonical(f"{stored}.weight").removesuffix(".weight"): (stored, matrices)
         for stored, matrices in by_stored.items()

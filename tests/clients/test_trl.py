@@ -83,6 +83,10 @@ def test_its_client_reads_the_settings_pauses_loads_unloads_and_resumes(server, 
     assert names() == [server.model, "policy-v1"]
     with pytest.raises(Exception, match=r"400.*lora_path"):
         client.load_lora_adapter("policy-v2", f"{adapter}-missing")
+    late = {"lora_name": "policy-v2", "lora_path": f"{adapter}-missing"}  # prime-rl waits for it.
+    assert requests.post(f"{server.url}/load_lora_adapter", json=late).status_code == 404
+    late["lora_name"] = ""
+    assert requests.post(f"{server.url}/load_lora_adapter", json=late).status_code == 400
     client.unload_lora_adapter("policy-v1")
     assert names() == [server.model]
     with pytest.raises(Exception, match=r"400.*NCCL.*update_weights_from_disk"):

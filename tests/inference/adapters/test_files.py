@@ -18,6 +18,11 @@ A, B = f"{Q}.lora_A.weight", f"{Q}.lora_B.weight"
 
 
 @pytest.fixture
+def model(tiny_model):
+    return read_model_spec(tiny_model, "auto")
+
+
+@pytest.fixture
 def read(tiny_model, tmp_path):
     def edited(tensors=dict, dtype="auto", **config):
         path = write_adapter(tmp_path, tiny_model, **config) / "adapter_model.safetensors"
@@ -50,6 +55,24 @@ def test_the_digest_follows_the_matrices_and_scales_alone(read):
     assert len({each.digest for each in (clean, *others)}) == 5
 
 
+@pytest.mark.parametrize("wrapper", ["_orig_mod", "_checkpoint_wrapped_module"])
+def test_torchs_wrappers_in_the_config_change_nothing(read, model, tmp_path, wrapper):
+    clean = read(targets=["q_proj"], alpha_pattern={"layers.1.self_attn.q_proj": 3})
+    names = [f"model.layers.{n}.{wrapper}.self_attn.q_proj" for n in (0, 1)]
+    for targets in names, rf".*\d\.{wrapper}\.self_attn\.q_proj":
+        shapes = dict.fromkeys(names, (128, 128))
+        write_modules(tmp_path, shapes, target_modules=targets, alpha_pattern={names[1]: 3})
+        assert read_adapter(tmp_path, model, 16).digest == clean.digest
+
+
+def test_a_config_may_be_saved_as_windows_does(read, model, tmp_path):
+    clean, path = read(), tmp_path / "adapter_config.json"
+    text = json.dumps(json.loads(path.read_text()), indent=2)
+    for encoding in "utf-8-sig", "utf-16":
+        path.write_text(text, encoding, newline="\r\n")
+        assert read_adapter(tmp_path, model, 16).digest == clean.digest
+
+
 @pytest.mark.parametrize("stored", [torch.bfloat16, torch.float16])
 def test_matrices_stored_in_16_bits_are_read_exactly(read, stored):
     narrow = read(
@@ -61,9 +84,10 @@ def test_matrices_stored_in_16_bits_are_read_exactly(read, stored):
     assert narrow.values.equal(wide.values)
 
 
-def test_layers_that_the_config_leaves_out_are_not_adapted(read):
+def test_layers_that_the_config_leaves_out_are_not_adapted(read, caplog):
     chosen = read(targets=["q_proj", "up_proj"], layers_to_transform=1, exclude_modules=".*mlp.*")
     assert chosen.ranks == {"model.layers.1.self_attn.q_proj": 8}
+    assert "leaves out 3 layers that have weights" in caplog.text
 
 
 def test_keys_and_values_of_a_layer_that_reads_anothers_are_left_out(tmp_path):
@@ -82,6 +106,7 @@ def test_keys_and_values_of_a_layer_that_reads_anothers_are_left_out(tmp_path):
         ({"r": 4}, r"a rank of 4 imply \[4, "),
         ({"r": "8"}, "r in .* where a number belongs"),
         ({"lora_alpha": float("nan")}, "lora_alpha in .* where a number belongs"),
+        ({"lora_alpha": 0}, "lora_alpha in .* is 0"),
         ({"alpha_pattern": [1]}, "alpha_pattern .* must map"),
         ({"rank_pattern": {"(": 1}}, "rank_pattern .* not a valid regular expression"),
         ({"exclude_modules": [1]}, "exclude_modules .* list of str"),
@@ -112,6 +137,7 @@ def test_damaged_files_and_pickles_are_refused(tiny_model, tmp_path):
         (lambda: config.write_text("[" * 100_000), "cannot be read"),
         (lambda: weights.rename(tmp_path / "adapter_model.bin"), "a pickle is never read"),
         (config.unlink, "has no adapter_config.json"),
+        (lambda: write_adapter(tmp_path / "sql", tiny_model), "has one, such as .*sql"),
         (lambda: shutil.rmtree(tmp_path), "is not a folder"),
     ]:
         damage()
