@@ -25,7 +25,9 @@ from replique.frontend.sampling import (
     overridden_defaults,
     random_seed,
     sampling_params,
+    suppressed_tokens,
     with_processed_logprobs,
+    with_suppressed,
 )
 from replique.frontend.text_limits import LimitedEncoder
 from replique.frontend.truncation import drop_oldest_turns, room_for_turns, truncate_tokens
@@ -82,6 +84,7 @@ class Frontend:
         self._budget: Budget | None = None
         self._defaults = model_defaults(folder) if config.sampling_defaults else {}
         self._defaults |= overridden_defaults(config.override_generation_config or {})
+        self._suppressed = suppressed_tokens(folder)
         template = ChatTemplate.from_folder(
             self.tokenizer.folder, self.tokenizer.special_tokens, config.chat_template
         )
@@ -109,7 +112,7 @@ class Frontend:
             str(config.template_date),
             reply,
             self._defaults,
-            *filter(None, [config.default_chat_template_kwargs, self._processed]),
+            *filter(None, [config.default_chat_template_kwargs, self._processed, self._suppressed]),
         )
 
     @property
@@ -264,6 +267,8 @@ class Frontend:
         model = self.stream.info()
         model.control.check_accepting()
         sampling, seed = sampling_params(options, logprob_options, self._defaults, self._draw_seed)
+        if self._suppressed:
+            sampling = with_suppressed(sampling, self._suppressed, model)
         if self._processed:
             sampling = with_processed_logprobs(sampling)
         return CompletionBuilder(

@@ -31,6 +31,15 @@ def model_defaults(folder: Path) -> dict[str, Any]:
         raise StartupError(f"{path} is wrong ({error}); correct it.") from error
 
 
+def suppressed_tokens(folder: Path) -> list[int]:
+    """Those that the model must never write, such as Gemma 4's markers for images and sound."""
+    path = folder / "generation_config.json"
+    tokens = read_json(path).get("suppress_tokens") or []
+    if not isinstance(tokens, list) or not all(type(each) is int and each >= 0 for each in tokens):
+        raise StartupError(f"{path} is wrong (suppress_tokens must list token ids); correct it.")
+    return sorted(set(tokens))
+
+
 def overridden_defaults(overrides: Mapping[str, Any]) -> dict[str, Any]:
     """The options of `--override-generation-config`: a model's own, and any other float."""
     names = [
@@ -72,6 +81,14 @@ def sampling_params(
         seed = draw_seed()
         sampling = replace(sampling, seed=seed)
     return sampling, seed
+
+
+def with_suppressed(
+    sampling: SamplingParams, tokens: list[int], model: WorkerInfo
+) -> SamplingParams:
+    """A request's own bias for one of them comes first."""
+    biases = {token: -100.0 for token in tokens if token < model.vocab_size}
+    return replace(sampling, logit_bias=SharedDict({**biases, **sampling.logit_bias}))
 
 
 def with_processed_logprobs(sampling: SamplingParams) -> SamplingParams:

@@ -1,5 +1,7 @@
 """Defaults that flags give to every request, and that a request may replace."""
 
+import json
+
 import pytest
 
 from replique.errors import StartupError
@@ -24,6 +26,23 @@ def test_template_variables(frontend):
     chat = Chat.parse({"messages": user("Hi"), "chat_template_kwargs": {"tone": "warm"}})
     assert ours.render_chat(chat).prompt == "Hi calm warm"
     assert ours.fingerprint() != frontend().fingerprint()
+
+
+def test_suppressed_tokens_are_biased_out_of_every_request(tmp_path):
+    def frontend(tokens, **config):
+        (tmp_path / "generation_config.json").write_text(json.dumps({"suppress_tokens": tokens}))
+        return Frontend(tmp_path, ScriptedStream(), FrontendConfig(**config))
+
+    def biases(frontend, **options):
+        return frontend.prepare(["Hi"], Options.parse(options))[0].sampling.logit_bias
+
+    write_tokenizer(tmp_path)
+    ours = frontend([8, 7, 10**9], sampling_defaults=False)
+    assert biases(ours) == {7: -100, 8: -100}
+    assert biases(ours, logit_bias={"8": 0, "9": 1}) == {7: -100, 8: 0, 9: 1}
+    assert frontend([]).fingerprint() == frontend(None).fingerprint() != ours.fingerprint()
+    with pytest.raises(StartupError, match="suppress_tokens must list token ids"):
+        frontend(["<image|>"])
 
 
 def test_sampling_options(frontend):
