@@ -150,13 +150,16 @@ def read_json(path: Path) -> dict[str, Any]:
 
 def _weight_names(folder: Path, names: Collection[str]) -> list[str]:
     """Which of `names` hold the weights. The index, if there is one, must be in `folder`."""
+    if _WEIGHTS_INDEX in names:
+        places = read_json(folder / _WEIGHTS_INDEX).get("weight_map")
+        if not isinstance(places, dict):
+            raise StartupError(f"{folder / _WEIGHTS_INDEX} has no weight_map; download it again.")
+        shards = sorted(set(map(str, places.values())))
+        # An index beside a single file is stale, unless it adds to it, as with an MTP layer.
+        if _WEIGHTS_FILE in shards or _WEIGHTS_FILE not in names:
+            return shards
     if _WEIGHTS_FILE in names:
         return [_WEIGHTS_FILE]
-    if _WEIGHTS_INDEX in names:
-        shards = read_json(folder / _WEIGHTS_INDEX).get("weight_map")
-        if not isinstance(shards, dict):
-            raise StartupError(f"{folder / _WEIGHTS_INDEX} has no weight_map; download it again.")
-        return sorted(set(map(str, shards.values())))
     # Quantisers choose their own names, such as gptq_model-4bit-128g.safetensors.
     found = [name for name in names if re.fullmatch(r"[^/]+\.safetensors", name)]
     return sorted(name for name in found if not name.startswith(("consolidated", "adapter", ".")))

@@ -108,6 +108,20 @@ def test_a_loaded_model_no_longer_needs_its_files(tmp_path):
     assert logits_of(decoder, random_tokens(5)).equal(expected)
 
 
+def test_an_index_beside_a_single_file_counts_only_if_it_adds_to_it(tmp_path):
+    """Quantisers put an MTP layer in a file of its own, and a merge leaves a stale index."""
+    expected = digest(write_checkpoint(tmp_path))
+    index = tmp_path / "model.safetensors.index.json"
+    index.write_text(json.dumps({"weight_map": {NAME: "model-00001-of-00002.safetensors"}}))
+    assert digest(tmp_path) == expected
+
+    save_file({NAME: load_file(tmp_path / "model.safetensors")[NAME]}, tmp_path / "x.safetensors")
+    edit_tensors(tmp_path, NAME, lambda tensor: None)
+    places = {"model.norm.weight": "model.safetensors", NAME: "x.safetensors"}
+    index.write_text(json.dumps({"weight_map": places}))
+    assert digest(tmp_path) == expected
+
+
 def test_digest_ignores_place_sharding_and_idle_settings(tmp_path):
     single = write_checkpoint(tmp_path / "single")
     sharded = write_checkpoint(tmp_path / "sharded", shards=3, max_position_embeddings=99, note="x")
