@@ -29,7 +29,7 @@ class DraftModelProposer(Proposer):
         self._config, self._dummy = config, config.load_format == "dummy"
         self._folder, self._spec = read_draft_model(config, target, weights=not self._dummy)
         self._vocab_size = target.vocab_size
-        self.weight_bytes = self._spec.weight_bytes(1)
+        self.weight_bytes = self._spec.weight_bytes(1, None if self._dummy else self._folder)
         self.pass_cost = self._spec.bytes_read(1) / target.bytes_read(config.tp_size)
         self._cache: Cache | None = None
         self._expected: DraftStep | None = None

@@ -1,6 +1,7 @@
 """How much fits: the step's token budget, and the context and the cache in what memory is left."""
 
 from bisect import bisect_right
+from pathlib import Path
 
 import torch
 
@@ -26,10 +27,16 @@ class MemoryBudget:
     """One rank's share of a device. Create it before any rank loads weights."""
 
     def __init__(
-        self, config: WorkerConfig, model: ModelSpec, device: torch.device, drafting: int = 0
+        self,
+        config: WorkerConfig,
+        model: ModelSpec,
+        folder: Path,
+        device: torch.device,
+        drafting: int = 0,
     ) -> None:
         """`drafting` is the size of the weights that only draft."""
-        self._estimated_weights = model.weight_bytes(config.tp_size) + drafting
+        stored = None if config.load_format == "dummy" else folder
+        self._estimated_weights = model.weight_bytes(config.tp_size, stored) + drafting
         self._config, self._model, self._device = config, model, device
         if device.type == "cuda":
             torch.cuda.empty_cache()

@@ -76,7 +76,7 @@ class Shard:
         self.device, self._group, self._model = device, group, model
         longest = context_length(config, model)
         self.proposer = proposer = _choose_proposer(config, model, folder, group)
-        memory = MemoryBudget(config, model, device, proposer.weight_bytes)
+        memory = MemoryBudget(config, model, folder, device, proposer.weight_bytes)
         memory.check_weights()
         # This is a barrier too: no rank loads weights before all have measured the free memory.
         self.step_tokens = group.least(memory.step_tokens)

@@ -24,6 +24,12 @@ _BYTES = {"U8": torch.uint8}
 _KINDS = (FLOATS, _INTEGERS, _FP8, _SIGNED_BYTES, _BYTES)
 _DTYPES = {name: dtype for kind in _KINDS for name, dtype in kind.items()}
 _MAPPED_BYTES = 32 << 20
+# Some quantisers store a stack of experts as a module, where transformers has one parameter.
+_STACK_NAMES = tuple(
+    (f".experts.{stack}{stored}", f".experts.{stack}{replacement}")
+    for stack in ("gate_up_proj", "down_proj")
+    for stored, replacement in ((".weight", ""), (".input_scale", "_input_scale"))
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,7 +50,7 @@ class TensorNames:
         return renamed
 
     def _renamed(self, name: str) -> str:
-        for stored, replacement in self.renamed:
+        for stored, replacement in (*self.renamed, *_STACK_NAMES):
             name = name.replace(stored, replacement)
         return name
 

@@ -83,6 +83,8 @@ class Checkpoint:
         return not all(name in files for name in names) or files.are_equal(*names)
 
     def linear(self, linear: Linear, rows: slice, product: str) -> Weight:
+        if f"{linear.name}.bias" in self._files:  # Quantisers store gpt-oss's experts one by one.
+            linear = replace(linear, stacked_in=None)
         packed = self._format if self._format and self._format.holds(self._files, linear) else None
         weight = (packed.read if packed else dense.read)(self._reader, linear, rows)
         if linear.bias:

@@ -3,12 +3,13 @@
 import math
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 
 import torch
 
 from replique.core.pooling import Pooler
 from replique.errors import StartupError
-from replique.inference.models.files import TensorNames
+from replique.inference.models.files import TensorFiles, TensorNames
 from replique.inference.models.formats.format import WeightFormat
 from replique.inference.models.layers.head import LanguageHead
 from replique.inference.models.layers.layer import CacheSpec, Layer
@@ -84,11 +85,15 @@ class ModelSpec:
                 f"widths; use one of {', '.join(map(str, fitting))}."
             )
 
-    def weight_bytes(self, tp_size: int) -> int:
-        """About how much memory one rank's weights take."""
+    def weight_bytes(self, tp_size: int, folder: Path | None = None) -> int:
+        """About how much memory one rank's weights take.
+
+        The tensors in `folder` show which layers are quantised. The config only approximates that.
+        """
+        files = TensorFiles(folder, self.tensor_names) if folder and self.quantization else None
         total = 0.0
         for weight in self.weights:
-            total += sum(self.linear_bytes(each, tp_size) for each in linears(weight))
+            total += sum(self.linear_bytes(each, tp_size, files) for each in linears(weight))
             if isinstance(weight, Norm):
                 total += weight.spec.width * self.dtype.itemsize
             elif isinstance(weight, Parameter):
@@ -113,8 +118,10 @@ class ModelSpec:
             total += size
         return total
 
-    def linear_bytes(self, linear: Linear, tp_size: int) -> float:
+    def linear_bytes(self, linear: Linear, tp_size: int, files: TensorFiles | None = None) -> float:
         row_bytes: float = linear.inputs * self.dtype.itemsize
-        if self.quantization and linear.quantizable and self.quantization.covers(linear):
-            row_bytes = self.quantization.row_bytes(linear, self.dtype)
+        if (packed := self.quantization) and (
+            packed.holds(files, linear) if files else linear.quantizable and packed.covers(linear)
+        ):
+            row_bytes = packed.row_bytes(linear, self.dtype)
         return linear.outputs.widest_share(tp_size) * row_bytes

@@ -111,11 +111,15 @@ class Linear:
         return self.stored_outputs or self.outputs.size, self.inputs
 
     def stored_in(self, names: Container[str], rows: slice) -> tuple[str, tuple[int, ...], Index]:
-        """The tensor of a checkpoint that has these outputs, its shape, and their place in it."""
+        """The tensor of a checkpoint that has these outputs, its shape, and their place in it.
+
+        compressed-tensors adds `_packed` to that name, and packs the inputs.
+        """
         stack = self.stacked_in
-        if stack is None or stack.transposed or stack.name not in names:
-            return f"{self.name}.weight", self.shape, (rows,)
-        return stack.name, stack.shape, stack.index(rows)
+        is_stacked = stack and (stack.name in names or f"{stack.name}_packed" in names)
+        if stack and is_stacked and not stack.transposed:
+            return stack.name, stack.shape, stack.index(rows)
+        return f"{self.name}.weight", self.shape, (rows,)
 
     def bias_stored_in(self, rows: slice) -> tuple[str, tuple[int, ...], Index]:
         if stack := self.stacked_in:

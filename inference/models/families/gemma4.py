@@ -19,7 +19,11 @@ from replique.kernels.norm import NormSpec
 
 _TOWERS = ("vision_tower", "audio_tower", "embed_vision", "embed_audio", "vision_embedder")
 _NAMES = TensorNames(
-    renamed=(*gemma3.WRAPPER_NAMES, (".router.scale", ".router.norm.weight")),
+    renamed=(
+        *gemma3.WRAPPER_NAMES,
+        (".router.scale", ".router.norm.weight"),
+        (".moe.experts.", ".experts."),  # Some quantised copies use vLLM's name.
+    ),
     unused=tuple(f"{prefix}{tower}." for prefix in ("", "model.") for tower in _TOWERS),
 )
 

@@ -9,6 +9,7 @@ For N outputs, K inputs, G groups and c codes to an int32 word, lowest bits firs
 
 Both have weight_scale [N, G], and with `actorder: group` each input's group in weight_g_idx [K].
 Values in int8 are signed. Those in words are moved up by half their range, as our codes are.
+Stacked experts have one more axis in front.
 """
 
 import logging
@@ -20,7 +21,7 @@ import torch
 from torch import Tensor
 
 from replique.errors import StartupError
-from replique.inference.models.files import TensorFiles, TensorNames
+from replique.inference.models.files import Index, TensorFiles, TensorNames
 from replique.inference.models.formats.format import SUPPORTED, Reader, WeightFormat
 from replique.inference.models.formats.fp8 import Fp8
 from replique.inference.models.formats.integer import (
@@ -43,24 +44,34 @@ _FORMATS = ("pack-quantized", "int-quantized", "float-quantized", "naive-quantiz
 
 
 def parse_compressed(settings: dict[str, Any], names: TensorNames) -> WeightFormat | None:
-    groups = list((settings.get("config_groups") or {}).values())
+    declared = list((settings.get("config_groups") or {}).values())
+    if not all(isinstance(group, dict) for group in declared):
+        _refuse("with a preset's name in place of a scheme")
+    # A group without weights is for attention's queries, as where a KV cache was calibrated.
+    groups = [group for group in declared if group.get("weights")]
     _check_storage(settings, groups)
-    if not groups:  # Only the KV cache was calibrated.
-        return None
     kinds = {str(group["weights"].get("type", "int")).lower() for group in groups}
     if len(kinds) > 1:
         _refuse(f"with both {' and '.join(sorted(kinds))} weights")
     ignored = Modules.parse(settings.get("ignore") or (), names)
-    found: WeightFormat
+    found: WeightFormat | None = None
     if kinds == {"int"}:
         found = CompressedIntegers.parse(groups, ignored, names)
-        unused = ["input_activations", "output_activations"]
-    else:
-        found, unused = Fp8.parse_compressed(groups, ignored), ["output_activations"]
-    for key in unused:
-        if any(group.get(key) for group in groups):
-            logger.warning("The checkpoint's %s are not quantised here; its weights are.", key)
+    elif kinds:
+        found = Fp8.parse_compressed(groups, ignored)
+    _warn_of_activations(declared, fp8=isinstance(found, Fp8))
     return found
+
+
+def _warn_of_activations(groups: list[dict[str, Any]], fp8: bool) -> None:
+    """Only the inputs of FP8 weights are ever quantised."""
+    others = [group for group in groups if not (fp8 and group.get("weights"))]
+    for key, unused in (("input_activations", others), ("output_activations", groups)):
+        targets = [each for group in unused if group.get(key) for each in group.get("targets", ())]
+        if targets:
+            logger.warning(
+                "The checkpoint's %s are not quantised here, in %.200s.", key, ", ".join(targets)
+            )
 
 
 @dataclass(frozen=True, slots=True)
@@ -86,11 +97,8 @@ class CompressedIntegers:
         return linear.name not in self.ignored and any(linear.name in each for each in self.targets)
 
     def holds(self, files: TensorFiles, linear: Linear) -> bool:
-        if linear.stacked_in and f"{linear.stacked_in.name}_scale" in files:
-            _refuse(
-                f"with a layer's experts stacked in one tensor, as in {linear.stacked_in.name},"
-            )
-        return any(f"{linear.name}.weight_{part}" in files for part in ("packed", "scale"))
+        name, _, _ = linear.stored_in(files, slice(0, 0))
+        return any(f"{name}_{part}" in files for part in ("packed", "scale"))
 
     def row_bytes(self, linear: Linear, dtype: torch.dtype) -> float:
         return self._declared(linear).row_bytes(linear, dtype)
@@ -101,31 +109,34 @@ class CompressedIntegers:
         return self._declared(linear).random(draw, linear, rows, product)
 
     def read(self, reader: Reader, linear: Linear, rows: slice) -> QuantizedWeight:
-        files, name, (outputs, inputs) = reader.files, f"{linear.name}.weight", linear.shape
-        codes, bits = self._codes(reader, linear, rows)
-        group_size = self._group_size(files, linear)
-        shape = outputs, -(-inputs // group_size)
-        scales = _for_each_group(files, f"{name}_scale", shape, reader.dtype)
+        files, inputs = reader.files, linear.inputs
+        name, weight_shape, index = linear.stored_in(files, rows)
+        codes, bits = self._codes(reader, name, weight_shape, index)
+        group_size = self._group_size(files.shape(f"{name}_scale"), weight_shape)
+        shape = *weight_shape[:-1], -(-inputs // group_size)
+        scales = _for_each_group(files, f"{name}_scale", shape, reader.dtype, index)
         if not scales.isfinite().all():
             raise StartupError(
                 f"{name}_scale in {files.folder} is not finite; download the model again."
             )
-        zeros = self._zeros(files, f"{name}_zero_point", shape, bits)
+        zeros = self._zeros(files, f"{name}_zero_point", shape, bits, index)
         # Even under `actorder`, the library may leave it out of a layer that was not reordered.
         order = input_order(reader, f"{name}_g_idx", inputs, group_size, f"{name}_g_idx" in files)
         codes = codes if order is None else codes[:, order]
-        scales, zeros = (each[rows].T.to(reader.device) for each in (scales, zeros))
+        scales, zeros = (each.T.to(reader.device) for each in (scales, zeros))
         return in_whole_groups(linear, codes, scales, zeros, bits, group_size, order)
 
     def _declared(self, linear: Linear) -> IntegerFormat:
         pairs = zip(self.schemes, self.targets, strict=True)
-        return next(scheme for scheme, targets in pairs if linear.name in targets)
+        return next((each for each, targets in pairs if linear.name in targets), self.schemes[0])
 
-    def _codes(self, reader: Reader, linear: Linear, rows: slice) -> tuple[Tensor, int]:
-        files, name, (outputs, inputs) = reader.files, f"{linear.name}.weight", linear.shape
+    def _codes(
+        self, reader: Reader, name: str, shape: tuple[int, ...], index: Index
+    ) -> tuple[Tensor, int]:
+        files, (*outputs, inputs) = reader.files, shape
         bits = max(scheme.bits for scheme in self.schemes)
         if f"{name}_packed" not in files:
-            signed = files.read(name, linear.shape, torch.int8, reader.device, (rows,))
+            signed = files.read(name, shape, torch.int8, reader.device, index)
             codes = signed.view(torch.uint8) + (1 << bits - 1)  # It wraps around.
             if int(codes.max()) >> bits:
                 raise StartupError(
@@ -133,38 +144,42 @@ class CompressedIntegers:
                     "use the config that belongs to these weights."
                 )
             return codes, bits
-        shapes = {each.bits: (outputs, -(-inputs * each.bits // 32)) for each in self.schemes}
+        shapes = {each.bits: (*outputs, -(-inputs * each.bits // 32)) for each in self.schemes}
         bits = next(
             (each for each in shapes if shapes[each] == files.shape(f"{name}_packed")), bits
         )
-        words = files.read(f"{name}_packed", shapes[bits], torch.int32, reader.device, (rows,))
+        words = files.read(f"{name}_packed", shapes[bits], torch.int32, reader.device, index)
         return unpack(words, bits)[:, :inputs].contiguous(), bits
 
-    def _group_size(self, files: TensorFiles, linear: Linear) -> int:
-        stored, inputs = files.shape(f"{linear.name}.weight_scale"), linear.inputs
+    def _group_size(self, scales_shape: tuple[int, ...], shape: tuple[int, ...]) -> int:
+        inputs = shape[-1]
         sizes = [
             min(each.group_size, inputs) if each.group_size > 0 else inputs for each in self.schemes
         ]
-        groups = stored[1] if len(stored) == 2 else 1
+        groups = scales_shape[-1] if len(scales_shape) == len(shape) else 1
         return next((size for size in sizes if -(-inputs // size) == groups), sizes[0])
 
-    def _zeros(self, files: TensorFiles, name: str, shape: tuple[int, int], bits: int) -> Tensor:
-        (outputs, groups), middle = shape, 1 << bits - 1
+    def _zeros(
+        self, files: TensorFiles, name: str, shape: tuple[int, ...], bits: int, index: Index
+    ) -> Tensor:
+        (*experts, outputs, groups), middle = shape, 1 << bits - 1
         if name not in files and any(scheme.symmetric for scheme in self.schemes):
-            return torch.tensor(middle, dtype=torch.int16).expand(shape)
+            return torch.tensor(middle, dtype=torch.int16).expand(shape)[index]
         if files.dtype(name) is torch.int8:  # Early versions packed only the weights.
-            return _for_each_group(files, name, shape, torch.int8).short() + middle
-        words = files.read(name, (-(-outputs * bits // 32), groups), torch.int32, HOST)
-        return unpack(words.T, bits).T[:outputs].short()
+            return _for_each_group(files, name, shape, torch.int8, index).short() + middle
+        packed_shape = *experts, -(-outputs * bits // 32), groups
+        words = files.read(name, packed_shape, torch.int32, HOST, index[:-1])
+        return unpack(words.T, bits).T[index[-1]].short()
 
 
 def _for_each_group(
-    files: TensorFiles, name: str, shape: tuple[int, int], dtype: torch.dtype
+    files: TensorFiles, name: str, shape: tuple[int, ...], dtype: torch.dtype, index: Index
 ) -> Tensor:
     """With the `tensor` strategy, one value serves all outputs."""
     stored = files.shape(name)
-    single = math.prod(stored) == shape[1] == 1
-    return files.read(name, stored if single else shape, dtype, HOST).expand(shape)
+    if math.prod(stored) == shape[-1] == 1:
+        return files.read(name, stored, dtype, HOST).expand(shape)[index]
+    return files.read(name, shape, dtype, HOST, index)
 
 
 def _scheme(weights: dict[str, Any]) -> IntegerFormat:
@@ -180,16 +195,13 @@ def _scheme(weights: dict[str, Any]) -> IntegerFormat:
     return IntegerFormat(_METHOD, bits, size, bool(weights.get("symmetric", True)), reordered)
 
 
-def _check_storage(settings: dict[str, Any], groups: list[Any]) -> None:
+def _check_storage(settings: dict[str, Any], groups: list[dict[str, Any]]) -> None:
     """What integers and FP8 both need."""
     if (sparse := (settings.get("sparsity_config") or {}).get("format", "dense")) != "dense":
         _refuse(f"with {sparse} sparsity")
     for key in ("transform_config", "moe_sparsity_config"):
         if settings.get(key):
             _refuse(f"with a {key}")
-    has_weights = all(isinstance(group, dict) and group.get("weights") for group in groups)
-    if not (groups or settings.get("kv_cache_scheme")) or not has_weights:
-        _refuse("without a scheme for weights in each of its config_groups")
     for group in groups:
         if (layout := group.get("format") or settings.get("format")) not in (None, *_FORMATS):
             _refuse(f"in the {layout} format")

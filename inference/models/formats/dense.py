@@ -17,6 +17,11 @@ def read(reader: Reader, linear: Linear, rows: slice) -> DenseWeight:
             "add the model's quantize_config.json."
         )
     if (stack := linear.stacked_in) and stack.transposed:
+        if any(f"{stack.name}_{part}" in reader.files for part in ("scale", "scale_inv")):
+            raise StartupError(
+                f"{stack.name} in {reader.files.folder} is a quantised stack of gpt-oss's experts, "
+                "which is supported only in MXFP4; use a copy that stores them one by one."
+            )
         return DenseWeight(reader.floats(*stack.transposed_place(rows)).T.contiguous())
     return DenseWeight(reader.floats(*linear.stored_in(reader.files, rows)))
 

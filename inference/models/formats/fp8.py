@@ -5,7 +5,8 @@
 | output          | [N, 1] or [N]        | weight_scale                       |
 | tensor          | [] or [1]            | weight_scale                       |
 
-Despite the first name, every scale multiplies.
+Despite the first name, every scale multiplies. Stacked experts have one more axis in front, and
+their gates and ups were scaled either as one weight or each by itself.
 """
 
 import math
@@ -20,6 +21,7 @@ from replique.errors import StartupError
 from replique.inference.models.files import Index, TensorFiles, TensorNames
 from replique.inference.models.formats.format import SUPPORTED, Reader, setting
 from replique.inference.models.formats.modules import Modules
+from replique.inference.models.hashing import FLOATS
 from replique.inference.models.random_tensors import RandomTensors
 from replique.inference.models.weights import Linear, Random
 from replique.kernels.linear import FP8_BLOCK, Fp8Weight
@@ -69,21 +71,28 @@ class Fp8:
 
     def holds(self, files: TensorFiles, linear: Linear) -> bool:
         name, _, _ = linear.stored_in(files, slice(0, 0))
-        return name in files and files.dtype(name) is torch.float8_e4m3fn
+        is_fp8 = name in files and files.dtype(name) is torch.float8_e4m3fn
+        return is_fp8 or self._scales_name(files, name) in files
 
     def row_bytes(self, linear: Linear, dtype: torch.dtype) -> float:
         return linear.inputs + 4 * (self.strategy == "channel")
 
     def read(self, reader: Reader, linear: Linear, rows: slice) -> Fp8Weight:
-        name, shape, index = linear.stored_in(reader.files, rows)
-        codes = reader.files.read(name, shape, torch.float8_e4m3fn, reader.device, index)
-        stored = self._as_stored(reader.files, name, shape)
-        scales = stored._read_scales(reader.files, name, shape, index[:-1]).to(reader.device)
+        files = reader.files
+        name, shape, index = linear.stored_in(files, rows)
+        codes = _read_codes(reader, name, shape, index)
+        stored = self._as_stored(files, name, shape)
+        parts = stored._parts_scaled_apart(files, name, shape, linear)
+        scales = stored._read_scales(files, name, shape, index[:-1], parts).to(reader.device)
         if self.activations == "static":
-            _check_input_scale(reader.files, name, shape)
+            _check_input_scale(files, name, shape, parts)
         stored_rows = index[-1]
         assert isinstance(stored_rows, slice)
-        return stored._weight(codes.view(torch.uint8), scales, stored_rows)
+        if parts > 1:
+            return stored._weight(
+                codes, scales.chunk(parts)[stored_rows.start // linear.shape[0]], rows
+            )
+        return stored._weight(codes, scales, stored_rows)
 
     def random(self, draw: RandomTensors, linear: Linear, rows: slice, product: str) -> Fp8Weight:
         values = draw.floats(linear.name, linear.shape, Random(_RANDOM_CODES_DEVIATION), (rows,))
@@ -105,6 +114,14 @@ class Fp8:
         count = math.prod(files.shape(self._scales_name(files, weight)))
         return replace(self, strategy="channel") if count == math.prod(shape[:-1]) else self
 
+    def _parts_scaled_apart(
+        self, files: TensorFiles, weight: str, shape: tuple[int, ...], linear: Linear
+    ) -> int:
+        """2 if gate and up were stacked with their scales. transformers scales the whole stack."""
+        name, parts = self._scales_name(files, weight), shape[-2] // linear.shape[0]
+        apart = parts * math.prod((*shape[:-2], *self._scales_shape(*linear.shape)))
+        return parts if math.prod(files.shape(name)) == apart and not name.endswith("_inv") else 1
+
     def _scales_name(self, files: TensorFiles, weight: str) -> str:
         names = [f"{weight}_scale_inv", f"{weight}_scale"][:: 1 if self.strategy == "block" else -1]
         return next((each for each in names if each in files), names[0])
@@ -115,10 +132,11 @@ class Fp8:
         return outputs if self.strategy == "channel" else 1, 1
 
     def _read_scales(
-        self, files: TensorFiles, weight: str, shape: tuple[int, ...], expert: Index
+        self, files: TensorFiles, weight: str, shape: tuple[int, ...], expert: Index, parts: int
     ) -> Tensor:
         """Of all the layer's outputs."""
-        name, own = self._scales_name(files, weight), self._scales_shape(*shape[-2:])
+        scale_rows, columns = self._scales_shape(shape[-2] // parts, shape[-1])
+        name, own = self._scales_name(files, weight), (parts * scale_rows, columns)
         expected, stored = (*shape[:-2], *own), files.shape(name)
         # Quantisers differ on whether they keep axes of length 1.
         if [size for size in stored if size != 1] == [size for size in expected if size != 1]:
@@ -140,20 +158,35 @@ class Fp8:
         return Fp8Weight(codes, scales, block_rows, self.activations != "unquantized")
 
 
+def _read_codes(reader: Reader, name: str, shape: tuple[int, ...], index: Index) -> Tensor:
+    """As bytes. llm-compressor widens them to the model's dtype when it stacks experts."""
+    files, fp8 = reader.files, torch.float8_e4m3fn
+    if files.dtype(name) not in FLOATS.values():
+        return files.read(name, shape, fp8, reader.device, index).view(torch.uint8)
+    values = files.read(name, shape, torch.float32, _HOST, index)
+    codes = values.to(fp8)
+    if not codes.float().equal(values):
+        raise StartupError(
+            f"{name} in {files.folder} has a scale, but its values are not FP8; "
+            "download or quantise the model again."
+        )
+    return codes.view(torch.uint8).to(reader.device)
+
+
 def _compressed_scheme(group: dict[str, Any]) -> tuple[Any, Any]:
     weights, inputs = group.get("weights") or {}, group.get("input_activations")
     for part in filter(None, (weights, inputs)):
-        if (part.get("type"), part.get("num_bits")) != ("float", 8) or part.get(
-            "symmetric"
-        ) is False:
-            kind = f"{part.get('type')}{part.get('num_bits')}"
+        kind = f"{part.get('type')}{part.get('num_bits')}"
+        if part.get("symmetric") is False:
+            kind = f"asymmetric {kind}"
+        if kind != "float8":
             raise StartupError(f"compressed-tensors in {kind} is not supported; {SUPPORTED}.")
     if (strategy := weights.get("strategy")) not in ("block", "channel", "tensor"):
         raise StartupError(f"FP8 with a scale for each {strategy} is not supported; {SUPPORTED}.")
     _check_block(weights.get("block_structure") if strategy == "block" else None)
-    return strategy, "unquantized" if not inputs else "dynamic" if inputs.get(
-        "dynamic"
-    ) else "static"
+    if not inputs:
+        return strategy, "unquantized"
+    return strategy, "dynamic" if inputs.get("dynamic") else "static"
 
 
 def _check_block(block: Any) -> None:
@@ -161,10 +194,10 @@ def _check_block(block: Any) -> None:
         raise StartupError(f"FP8 in blocks of {block} is not supported; 128 by 128 is.")
 
 
-def _check_input_scale(files: TensorFiles, weight: str, shape: tuple[int, ...]) -> None:
+def _check_input_scale(files: TensorFiles, weight: str, shape: tuple[int, ...], parts: int) -> None:
     """We scale each row by its own values, which is closer. A bad one still means a bad file."""
-    module = weight.removesuffix("weight")
-    names = (f"{module}input_scale", f"{module}activation_scale", f"{module}_activation_scale")
+    prefix = weight.removesuffix("weight") if len(shape) == 2 else f"{weight}_"
+    names = (f"{prefix}input_scale", f"{prefix}activation_scale")
     name = next((each for each in names if each in files), names[0])
-    if math.prod(files.shape(name)) != math.prod(shape[:-2]):
+    if math.prod(files.shape(name)) / math.prod(shape[:-2]) not in (1, parts):
         files.check_shape(name, shape[:-2])

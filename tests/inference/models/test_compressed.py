@@ -189,7 +189,7 @@ def test_int8_values_under_an_int4_label_are_refused(tmp_path):
         (declare() | {"moe_sparsity_config": {"method": "prune"}}, "moe_sparsity_config"),
         (declare({"targets": ["Embedding"], "weights": INT4}), "quantised embedding"),
         (declare({"targets": ["mlp"], "weights": {"type": "float"}}), "both float and int"),
-        (declare({"targets": ["LlamaAttention"], "weights": None}), "scheme for weights"),
+        (declare(["Linear"]), "a preset's name"),
     ],
 )
 def test_another_kind_is_refused_by_name_from_the_config_alone(tmp_path, declared, message):
@@ -202,6 +202,15 @@ def test_activations_that_stay_unquantised_are_reported(tmp_path, caplog):
     assert not caplog.text
     spec_with(tmp_path, declare(group={"input_activations": {"num_bits": 8, "dynamic": True}}))
     assert "input_activations are not quantised" in caplog.text
+
+
+def test_the_memory_estimate_follows_the_tensors_where_there_are_any(tmp_path):
+    exact = read_model_spec(write(tmp_path / "exact", "int4 groups")).weight_bytes(1)
+    # The library takes a name for that module alone.
+    for labels in ({"ignore": []}, {"ignore": ["model.layers.0.mlp", "re:.*o_proj"]}):
+        folder = write(tmp_path / "loose", "int4 groups", labels=labels)
+        spec = read_model_spec(folder)
+        assert spec.weight_bytes(1, folder) == exact != spec.weight_bytes(1)
 
 
 def test_the_memory_estimate_follows_targets_and_ignore(tmp_path):

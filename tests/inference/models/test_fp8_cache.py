@@ -43,10 +43,16 @@ def add_scales(folder, scales, names=("k_scale", "v_scale")):
     return {layer: pair for (layer, _), pair in zip(modules, scales, strict=False)}
 
 
-def write(folder, scales=SCALES, names=("k_scale", "v_scale"), scheme=None, dtype="float32"):
+def write(
+    folder, scales=SCALES, names=("k_scale", "v_scale"), scheme=None, groups=None, dtype="float32"
+):
     add_scales(write_checkpoint(folder, dtype=dtype), scales, names)
     if scheme:  # As llm-compressor saves a model of which only the cache was calibrated.
-        declared = {"quant_method": "compressed-tensors", "format": "dense", "config_groups": {}}
+        declared = {
+            "quant_method": "compressed-tensors",
+            "format": "dense",
+            "config_groups": groups or {},
+        }
         config = json.loads((folder / "config.json").read_text())
         config["quantization_config"] = {**declared, "kv_cache_scheme": scheme}
         (folder / "config.json").write_text(json.dumps(config))
@@ -121,6 +127,13 @@ def test_a_declared_scheme_is_used_only_when_asked_for(tmp_path, caplog):
     for settings, warnings in [({"spec_model": folder, **FP8}, 0), ({}, 1)]:
         with Engine(folder, device="cpu", **SIZES, **settings):
             assert caplog.text.count("--kv-cache-dtype fp8 uses them") == warnings
+
+
+def test_a_checkpoint_that_calibrated_its_queries_too_is_served(tmp_path, caplog):
+    """As llm-compressor saves the recipe in vLLM's docs."""
+    group = {"targets": ["LlamaAttention"], "weights": None, "input_activations": SCHEME}
+    assert scales_of(write(tmp_path, scheme=SCHEME, groups={"group_0": group})) == SCALES
+    assert "input_activations are not quantised here, in LlamaAttention" in caplog.text
 
 
 @pytest.mark.parametrize(
