@@ -50,7 +50,6 @@ def create_app(
         config.model_names,
         config.report_cached_tokens,
         config.return_sampling_mask,
-        work_scale=max(1, config.max_body_bytes / GatewayConfig().max_body_bytes),
     )
     collected, gateways = registry or new_registry(), siblings or Siblings()
     endpoint = Endpoint(api, config, GatewayMetrics(collected, api.models.own_name, load), gateways)

@@ -26,6 +26,7 @@ from replique.gateway.siblings import Siblings
 logger = logging.getLogger(__name__)
 
 _LARGE_BODY_BYTES = 128 * 2**10
+_BULK_BODY_BYTES = 2 * 2**20
 _POOLED_BYTES_PER_SCORE = 64
 """Writing this many takes about as long as writing one logprob."""
 _CLIENT_LEFT = 499  # As nginx logs it.
@@ -51,10 +52,11 @@ class Endpoint:
         self._metrics = metrics
         self._admission = Admission(config, siblings)
         metrics.open_requests.set_function(lambda: siblings.own["requests"])
-        # Few threads, since each competes with the event loop for the GIL. Large requests have
-        # their own queue, so they cannot delay small ones.
+        # Few threads, since each competes with the event loop for the GIL. Each size has its own
+        # queue, so a pipeline's batch does not delay an agent's history, nor that a short chat.
         self._small_jobs = ThreadPoolExecutor(2, "replique-small")
         self._large_jobs = ThreadPoolExecutor(1, "replique-large")
+        self._bulk_jobs = ThreadPoolExecutor(1, "replique-bulk")
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         connection = Connection(scope, receive, send, self._config)
@@ -75,9 +77,8 @@ class Endpoint:
             self._record(call, status)
 
     async def _answer(self, call: _Call, body: bytes) -> None:
-        exchange = await self._off_loop(
-            partial(self._prepare, call.route, body), len(body) > _LARGE_BODY_BYTES
-        )
+        prepare = partial(self._prepare, call.route, body)
+        exchange = await _off_loop(self._jobs_for(body), prepare)
         if isinstance(exchange, Response):
             await call.connection.respond(exchange)
             return
@@ -105,7 +106,7 @@ class Endpoint:
             closing = await self._written(exchange.closing, scores if exchange.closes_whole else 0)
             await connection.write(closing, last=True)
         elif scores > MANY_SCORES:
-            reply = await self._off_loop(exchange.whole, True)
+            reply = await _off_loop(self._large_jobs, exchange.whole)
             await connection.start_json()
             await self._write_pieces(connection, encode_in_pieces(reply))
             await connection.write(b"", last=True)
@@ -114,7 +115,7 @@ class Endpoint:
 
     async def _write_pieces(self, connection: Connection, pieces: Iterator[bytes]) -> None:
         """Each is made once the client has room for it."""
-        while piece := await self._off_loop(partial(next, pieces, b""), True):
+        while piece := await _off_loop(self._large_jobs, partial(next, pieces, b"")):
             await connection.write(piece)
 
     def _prepare(self, route: str, body: bytes) -> Exchange | Response:
@@ -123,11 +124,12 @@ class Endpoint:
 
     async def _written(self, job: Callable[[], _Result], scores: int) -> _Result:
         """Serialise a reply, on a thread if it has enough logprobs to block the event loop."""
-        return await self._off_loop(job, True) if scores > MANY_SCORES else job()
+        return await _off_loop(self._large_jobs, job) if scores > MANY_SCORES else job()
 
-    async def _off_loop(self, job: Callable[[], _Result], large: bool) -> _Result:
-        jobs = self._large_jobs if large else self._small_jobs
-        return await asyncio.get_running_loop().run_in_executor(jobs, job)
+    def _jobs_for(self, body: bytes) -> ThreadPoolExecutor:
+        if len(body) > _BULK_BODY_BYTES:
+            return self._bulk_jobs
+        return self._large_jobs if len(body) > _LARGE_BODY_BYTES else self._small_jobs
 
     async def _fail(self, call: _Call, error: Exception) -> int:
         status, _ = describe(error)
@@ -153,3 +155,7 @@ class Endpoint:
             "seconds": round(seconds, 3),
         }
         logger.info("request ended", extra=facts)
+
+
+async def _off_loop(jobs: ThreadPoolExecutor, job: Callable[[], _Result]) -> _Result:
+    return await asyncio.get_running_loop().run_in_executor(jobs, job)

@@ -18,7 +18,7 @@ from replique.core.request import (
     TokenLogprobs,
     WorkerInfo,
 )
-from replique.core.shared import SharedArray, SharedDict, SharedList, SharedTuple
+from replique.core.shared import FEWEST_PACKED_IDS, SharedArray, SharedDict, SharedList, SharedTuple
 from replique.core.validation import check_entry_count
 from replique.errors import (
     ContextLengthError,
@@ -52,7 +52,6 @@ _TABLE_TYPES = {
     "top_token_ids": "<u4",
     "top_logprobs": "<f8",
 }
-_FEWEST_PACKED_IDS = 256
 _POOLED_BYTES_PER_TOKEN = 256
 """About what a buffered token's event takes."""
 _ALTERNATIVE_BYTES = 128
@@ -263,7 +262,7 @@ def _token_ids(ids: Any, max_model_len: int) -> Sequence[int]:
 
 
 def _packed(ids: Any, limit: int) -> Sequence[int]:
-    if len(ids) < _FEWEST_PACKED_IDS:
+    if len(ids) < FEWEST_PACKED_IDS:
         return SharedList(ids[:limit])
     return SharedArray("I", np.asarray(ids, np.uint32)[:limit].tobytes())
 

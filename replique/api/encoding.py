@@ -2,9 +2,9 @@
 
 import json
 import sys
+from array import array
 from codecs import BOM_UTF8
 from collections.abc import Callable, Iterable, Iterator
-from operator import call
 from typing import Any
 
 import numpy as np
@@ -65,7 +65,7 @@ def encode(value: Any) -> bytes:
     try:
         return orjson.dumps(value, default=_build)
     except TypeError:  # An integer past 64 bits, echoed in a reply whose parts give no bytes.
-        return to_json(value, inf_nan_mode="null", fallback=call)
+        return to_json(value, inf_nan_mode="null", fallback=_value)
 
 
 def encode_numbers(values: NDArray[np.floating[Any]]) -> bytes:
@@ -109,12 +109,17 @@ def _texts(value: Any) -> Iterator[bytes]:
         return
     yield first
     for part, text in zip(parts, rest, strict=True):
-        yield from _texts(part())
+        yield from _texts(_value(part))
         yield text
 
 
 def _build(part: Deferred) -> Any:
-    return orjson.Fragment(value) if type(value := part()) is bytes else value
+    return orjson.Fragment(value) if type(value := _value(part)) is bytes else value
+
+
+def _value(part: Deferred) -> Any:
+    """Packed token ids are deferred too."""
+    return part.tolist() if isinstance(part, array) else part()
 
 
 def built(value: Any) -> Any:

@@ -39,8 +39,6 @@ class Context:
     reply_id: str
     report_cached_tokens: bool
     return_sampling_mask: bool = False
-    work_scale: float = 1
-    """Multiplies the limits on work."""
 
 
 class Events(NamedTuple):

@@ -7,57 +7,14 @@ from replique.api.encoding import encode
 from replique.errors import RequestError
 from replique.frontend import Completion, Delta
 from replique.frontend.frontend import Prompt
-from replique.text.words import Budget
 
 MAX_LOGPROB_COUNT = 2**23
 """Of the prompts, and again of the outputs. Alternatives count, as do the tokens of masks."""
-MAX_TOKENIZING_STEPS = 3 * 2**20
-"""As `Budget` counts them. This and the next three are the limits on work, and are scaled."""
-MAX_PROMPT_LOGPROB_WEIGHT = 3 * 2**20
-"""A scored token weighs `_POSITION_WEIGHT`, and each of its alternatives 1.
-
-Each choice after the first adds `_CHOICE_WEIGHT`. So a context of 131,072 may have 20
-alternatives.
-"""
-MAX_REPLY_VALUES = 2**22
-"""Of a pooling model: 1,024 embeddings of 4,096."""
-MAX_POOLED_TOKENS = 2**20
 MAX_REPEATED_BYTES = 64 * 2**20
 MAX_TOKENS_OF_TEXT = 2**22
 """Of all prompts together. Past 16 Mi characters, it is one for every four."""
 MAX_STOP_CHARACTERS = 2**18
 """Of a batch whose prompts each have their own stop strings."""
-
-_POSITION_WEIGHT = 4
-_CHOICE_WEIGHT = 1024
-_LONG_CONTEXT = 2**17
-
-
-def with_context(scale: float, context: int) -> float:
-    """A long context raises the limits on work, so that one prompt can always fill it."""
-    return max(scale, context / _LONG_CONTEXT)
-
-
-def tokenizing_budget(scale: float) -> Budget:
-    return Budget(MAX_TOKENIZING_STEPS * scale)
-
-
-def check_prompt_logprobs(completions: Sequence[Completion], scale: float) -> None:
-    limit = MAX_PROMPT_LOGPROB_WEIGHT * scale
-    scored = [each for each in completions if each.prompt_logprob_count]
-    tokens = weight = 0
-    for each in scored:
-        top = each.sampling.prompt_logprobs or 0
-        tokens += (count := each.prompt_logprob_count // (top + 1))
-        weight += count * (_POSITION_WEIGHT + top)
-    limit -= _CHOICE_WEIGHT * len(scored[1:])
-    if weight > limit:
-        raise RequestError(
-            "",
-            f"The request asks for the logprobs of {tokens} prompt tokens over all choices, and "
-            f"with these alternatives the limit is {int(tokens * limit / weight)}; ask for fewer "
-            "alternatives, split the request, or raise --max-body-bytes.",
-        )
 
 
 def check_stop_characters(field: str, stops: Iterable[Sequence[str]]) -> None:

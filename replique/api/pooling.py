@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from replique.api.encoding import Deferred, Json, encode, encode_numbers
 from replique.api.exchange import Context, Events, Exchange, check_choice_count
-from replique.api.limits import MAX_POOLED_TOKENS, MAX_REPLY_VALUES, token_counter
+from replique.api.limits import token_counter
 from replique.core.pooling import MAX_POOLED_VALUES, PoolingParams, Task
 from replique.errors import RequestError
 from replique.frontend import Delta
@@ -82,13 +82,8 @@ class _PooledExchange(Exchange):
 
     def _check_sizes(self, field: str) -> None:
         count = sum(value_count(self._pooler, each) for each in self.completions)
-        limit = int(min(MAX_REPLY_VALUES * self._context.work_scale, MAX_POOLED_VALUES))
-        if count > limit:
+        if count > (limit := MAX_POOLED_VALUES):
             reason = f"would give {count} values, and the limit is {limit}; split the request"
-            raise RequestError(field, reason)
-        tokens = sum(len(each.prompt_ids) for each in self.completions)
-        if tokens > (most := MAX_POOLED_TOKENS * self._context.work_scale):
-            reason = f"has {tokens} tokens, and the limit is {most:.0f}; split the request"
             raise RequestError(field, reason)
 
 

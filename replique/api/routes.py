@@ -1,7 +1,6 @@
 """The routes as plain calls, for the HTTP app and for commands that have no server."""
 
 import asyncio
-import math
 import secrets
 from collections.abc import Callable
 from typing import Any
@@ -13,13 +12,7 @@ from replique.api.errors import StatusError
 from replique.api.exchange import Context, Exchange
 from replique.api.generate import GenerateExchange
 from replique.api.inference import InferenceExchange
-from replique.api.limits import (
-    check_logprob_count,
-    check_prompt_logprobs,
-    logprob_counter,
-    tokenizing_budget,
-    with_context,
-)
+from replique.api.limits import check_logprob_count, logprob_counter
 from replique.api.messages import MessagesExchange, count_tokens
 from replique.api.models import Models
 from replique.api.pooling import (
@@ -62,13 +55,8 @@ class Api:
         model_names: tuple[str, ...] = (),
         report_cached_tokens: bool = False,
         return_sampling_mask: bool = False,
-        work_scale: float = math.inf,
     ) -> None:
-        """With no `model_names`, a request may call the model anything.
-
-        `work_scale` multiplies the limits that keep one request from holding up a shared server.
-        """
-        self._work_scale = work_scale
+        """With no `model_names`, a request may call the model anything."""
         self.frontend = frontend
         self.models = Models(frontend, model_names)
         self._reports = report_cached_tokens, return_sampling_mask
@@ -105,15 +93,12 @@ class Api:
             raise RequestError("", "The body must be a JSON object.")
         adapter, body = None, dict(body)
         # /generate reads its own list, which has an adapter for each prompt.
-        if not (route == "/generate" and isinstance(body.get("lora_path"), list)):
+        paths = body.get("lora_path")
+        if not (route == "/generate" and isinstance(paths, list) and paths):
             adapter = body.pop("lora_path", None) or None
         model, frontend = self.models.choose(body.get("model"), adapter)
-        scale = with_context(self._work_scale, frontend.stream.info().max_model_len)
-        frontend = frontend.with_budget(budget := tokenizing_budget(scale))
-        context = Context(frontend, model, secrets.token_hex(12), *self._reports, scale)
+        context = Context(frontend.for_one_request(), model, secrets.token_hex(12), *self._reports)
         prepared = ROUTES[route](context, body)
-        budget.words.clear()  # The context lives until the reply ends.
         if isinstance(prepared, Exchange):
             check_logprob_count(prepared.completions)
-            check_prompt_logprobs(prepared.completions, scale)
         return prepared

@@ -6,9 +6,12 @@ biases, and `once` keeps each from checking, hashing or converting those again.
 
 import struct
 from array import array
-from collections.abc import Callable, Collection, Hashable
+from collections.abc import Callable, Collection, Hashable, Sequence
+from contextlib import suppress
 from functools import cached_property
 from typing import Any, TypeVar
+
+FEWEST_PACKED_IDS = 256
 
 _Result = TypeVar("_Result")
 
@@ -45,6 +48,16 @@ class SharedDict(_Shared, dict[int, float]):
 
 def is_shared(value: object) -> bool:
     return isinstance(value, _Shared)
+
+
+def shared_ids(token_ids: Sequence[int]) -> Sequence[int]:
+    """A prompt as a request holds it."""
+    if is_shared(token_ids):
+        return token_ids
+    if len(token_ids) >= FEWEST_PACKED_IDS:
+        with suppress(OverflowError):  # `validate` names the id.
+            return SharedArray("I", token_ids)
+    return SharedList(token_ids)
 
 
 def once(function: Callable[..., _Result], value: Any, *arguments: Hashable) -> _Result:

@@ -7,7 +7,7 @@ from functools import partial
 
 from replique.core.constraints import GrammarSpec, Thinking
 from replique.core.request import GenerationRequest, SamplingParams, WorkerInfo
-from replique.core.shared import SharedList, id_bytes, is_shared, once
+from replique.core.shared import SharedList, id_bytes, once, shared_ids
 from replique.core.validation import output_limit, validate
 from replique.errors import RequestError
 from replique.frontend.completion import Completion, part_id, with_caller_field
@@ -78,7 +78,7 @@ class CompletionBuilder:
 
         request = unconstrained = GenerationRequest(
             "",
-            prompt_ids if is_shared(prompt_ids) else SharedList(prompt_ids),
+            shared_ids(prompt_ids),
             sampling,
             resume_ids=options.resume_token_ids or (),
             cache_salt=options.cache_salt,

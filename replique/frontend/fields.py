@@ -1,6 +1,6 @@
 """Reading callers' JSON into typed models, with errors that name the field as they wrote it."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from difflib import get_close_matches
 from functools import cache
 from numbers import Integral, Real
@@ -17,7 +17,7 @@ from pydantic import (
 )
 from pydantic import model_validator as validator
 
-from replique.core.shared import SharedList
+from replique.core.shared import shared_ids
 from replique.errors import RequestError
 from replique.frontend.foreign import HARMLESS, REFUSED_EVEN_IF_EMPTY
 
@@ -169,9 +169,9 @@ def token_id_lists(value: Any) -> list[list[int]]:
     return [token_ids(item) for item in value] if nested else [token_ids(value)]
 
 
-def prompt_id_lists(value: Any) -> list[list[int]]:
+def prompt_id_lists(value: Any) -> list[Sequence[int]]:
     """Copied now as they will be held, so that the request's own lists can go."""
-    return list(map(SharedList, token_id_lists(value)))
+    return list(map(shared_ids, token_id_lists(value)))
 
 
 def _whole_number(value: Any) -> Any:

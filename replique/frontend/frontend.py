@@ -12,6 +12,7 @@ import tokenizers
 
 from replique.core.adapters import PATH, UnknownAdapterError
 from replique.core.request import TokenStream
+from replique.core.shared import shared_ids
 from replique.core.validation import check_model_kind
 from replique.errors import ContextLengthError, RequestError
 from replique.frontend.builder import CompletionBuilder
@@ -37,7 +38,7 @@ from replique.text.replies.grammar import Answer, ReplyGrammar
 from replique.text.replies.registry import choose_format
 from replique.text.template import ChatTemplate
 from replique.text.tokenizer import Tokenizer
-from replique.text.words import Budget
+from replique.text.words import Tally
 
 TEXT_VERSION = 2
 """Raised whenever this package or `replique.text` gives some request another prompt or grammar."""
@@ -81,7 +82,7 @@ class Frontend:
         self.logprobs_mode = config.logprobs_mode
         self._processed = config.logprobs_mode == "processed_logprobs"
         self._draw_seed = draw_seed
-        self._budget: Budget | None = None
+        self._tally: Tally | None = None
         self._defaults = model_defaults(folder) if config.sampling_defaults else {}
         self._defaults |= overridden_defaults(config.override_generation_config or {})
         self._suppressed = suppressed_tokens(folder)
@@ -164,7 +165,7 @@ class Frontend:
                 add_special_tokens = options.add_special_tokens is not False
                 token_ids = self._encode(keep_marks(prompt), options, name, add_special_tokens)
                 count_tokens(len(token_ids))
-                encoded[name] = self._truncate(token_ids, options, add_special_tokens)
+                encoded[name] = shared_ids(self._truncate(token_ids, options, add_special_tokens))
             else:
                 encoded[name] = self._truncate(prompt, options, has_added=False)
         grammar = options.plain_grammar(options.path)
@@ -228,12 +229,12 @@ class Frontend:
 
     def encoder(self, field: str, add_special_tokens: bool) -> LimitedEncoder:
         context = self.stream.info().max_model_len
-        return LimitedEncoder(self.tokenizer, context, self._budget, field, add_special_tokens)
+        return LimitedEncoder(self.tokenizer, context, self._tally, field, add_special_tokens)
 
-    def with_budget(self, budget: Budget) -> Self:
-        """The same frontend, for one request whose tokenising is limited."""
+    def for_one_request(self) -> Self:
+        """The same frontend, for a request whose texts are limited together."""
         limited = copy(self)
-        limited._budget = budget
+        limited._tally = Tally()
         return limited
 
     def _encode_chat(

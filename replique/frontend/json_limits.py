@@ -15,9 +15,9 @@ from replique.frontend.fields import join_path
 
 MAX_DEPTH = 200
 """The parser's own limit on nesting."""
-MAX_VALUES = 5 * 2**19
+MAX_VALUES = 3 * 2**20
 """About as many token ids as the usual limit on a body has room for."""
-MAX_NODES = 2**18
+MAX_NODES = 2**19
 """Arrays, objects and strings, keys included."""
 
 _USUAL_BYTES = 16 * 2**20

@@ -67,7 +67,7 @@ class GenerateRequest(Fields):
     """One prompt or a batch. A setting is one value for all, or a list with one for each prompt."""
 
     text: Annotated[list[Text], Field(fail_fast=True), BeforeValidator(wrap_string)] | None = None
-    input_ids: Annotated[list[list[int]], PlainValidator(prompt_id_lists)] | None = None
+    input_ids: Annotated[list[Sequence[int]], PlainValidator(prompt_id_lists)] | None = None
     sampling_params: _Each[Any] = Field(default_factory=lambda: [{}])
     return_logprob: _Each[Flag] = Field(default_factory=lambda: [False])
     logprob_start_len: _Each[_Position] = Field(default_factory=lambda: [-1])

@@ -6,14 +6,14 @@ from typing import NamedTuple
 
 from replique.errors import ContextLengthError, RequestError
 from replique.text.tokenizer import Tokenizer, TooManyTokens
-from replique.text.words import Budget
+from replique.text.words import MAX_BYTES_PER_TOKEN, Tally, TooMuchWordlessText
 
-MAX_BYTES_PER_TOKEN = 16
-"""Of the context. Real text has 3 to 12 bytes in a token."""
 MAX_PROMPT_BYTES = 2 * 2**20
 MAX_OVERLONG_BYTES = 4 * 2**20
 MAX_OVERLONG_TOKENS = 2**20
 """For text that is tokenised only to be counted or truncated. A long context raises all three."""
+MAX_WORDLESS_CHARACTERS = 2**19
+"""In all of a request's texts. A long context raises it to 4 for each token."""
 
 _CHEAP_BYTES = 2**19
 
@@ -23,7 +23,8 @@ class LimitedEncoder(NamedTuple):
 
     tokenizer: Tokenizer
     context: int
-    budget: Budget | None
+    tally: Tally | None
+    """With none, text without words has no limit of its own."""
     field: str
     add_special_tokens: bool
 
@@ -63,15 +64,21 @@ class LimitedEncoder(NamedTuple):
             raise self._overflow(text, f"it is too long to truncate: it {error.reason}") from None
 
     def _encode(self, text: str, max_tokens: float) -> list[int]:
+        limit = max(MAX_WORDLESS_CHARACTERS, 4 * self.context) if self.tally else math.inf
         try:
             return self.tokenizer.encode_escaped(
                 text,
                 add_special_tokens=self.add_special_tokens,
-                budget=self.budget,
+                tally=self.tally,
                 max_tokens=max_tokens,
+                max_wordless=limit,
             )
-        except RequestError as error:
-            raise error.at(self.field) from None
+        except TooMuchWordlessText:
+            raise RequestError(
+                self.field,
+                f"takes the request past {limit} characters of text without words, such as runs "
+                "of whitespace; split the request, or send token ids",
+            ) from None
 
     def _size(self, text: str) -> int:
         try:

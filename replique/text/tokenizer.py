@@ -13,7 +13,7 @@ from tokenizers import AddedToken, decoders, normalizers
 from replique.core.tokenizer_loader import LoadedTokenizer, load_tokenizer
 from replique.core.vocabulary import decode_tokens, end_token_ids
 from replique.text.escaping import MARK, Escaper, keep_marks
-from replique.text.words import Budget, WordEncoder, can_cut
+from replique.text.words import Tally, WordEncoder, can_cut
 
 _CHUNK_CHARACTERS = 2**14
 _TOKENS_PER_CUT = 32
@@ -99,19 +99,20 @@ class Tokenizer:
         text: str,
         *,
         add_special_tokens: bool = False,
-        budget: Budget | None = None,
+        tally: Tally | None = None,
         max_tokens: float = math.inf,
+        max_wordless: float = math.inf,
     ) -> list[int]:
         """Tokenise a prompt whose untrusted parts went through `escape`.
 
         It may raise `TooManyTokens` past `max_tokens`, and does so early if it is far past.
-        Only a tokenizer that reads text word by word charges the `budget`.
+        Only a tokenizer that reads text word by word keeps the `tally`, and has `max_wordless`.
         """
         if self._words is None:
             if max_tokens < math.inf:
                 self._count_in_chunks(text, max_tokens)
             return self._encode_whole(text, add_special_tokens)
-        token_ids = self._words.encode(text, budget or Budget(), max_tokens)
+        token_ids = self._words.encode(text, tally or Tally(), max_tokens, max_wordless)
         if len(token_ids) > max_tokens:
             raise TooManyTokens
         if add_special_tokens:

@@ -9,6 +9,7 @@ import json
 import math
 import re
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from functools import reduce
 from itertools import accumulate, count, pairwise
 from operator import iadd
@@ -16,20 +17,13 @@ from typing import Any
 
 import tokenizers
 
-from replique.errors import RequestError
-
 _PIECE_CHARACTERS = 2**14
 _MAX_CACHED_CHARACTERS = 2**19
 _WORDS_ALWAYS_LEARNED = 2**13
+_FEW_CHARACTERS = 2**12
 
-# Time is counted in steps. One is about what the library takes for a byte.
-_FEW_STEPS = 2**12
-_STEPS_PER_TOKEN = 6
-_CHARACTERS_PER_STEP = 8
-"""Of cutting. Each word, and each token that it gives, takes a step too."""
-_STEPS_PER_NEW_WORD = 24
-_STEPS_PER_UNCUT_CHARACTER = 6
-"""Higher than its time, to bound its memory."""
+MAX_BYTES_PER_TOKEN = 16
+"""Real text has 3 to 12 bytes in a token."""
 
 # Not "~", which ends an escaping mark. The normaliser deletes that, and spaces could meet.
 _VISIBLE = r"\w!-}"
@@ -71,25 +65,23 @@ def can_cut(backend: tokenizers.Tokenizer) -> bool:
     )
 
 
-class Budget:
-    """Limits one request's tokenising. The shared cache is no part of it, so that a warm process
-    refuses what a cold one does.
-    """
+class TooMuchWordlessText(Exception):
+    pass
 
-    def __init__(self, limit: float = math.inf) -> None:
-        self._limit = limit
-        self.steps = 0
-        self.words: dict[str, list[int]] = {}
-        """Those that it has paid for, with their ids."""
 
-    def charge(self, steps: int) -> None:
-        self.steps += steps
-        if self.steps > self._limit:
-            raise RequestError(
-                "",
-                "takes the request past its limit on text to tokenise; split the request, send "
-                "token ids, or raise --max-body-bytes",
-            )
+@dataclass(slots=True)
+class Tally:
+    """What one request has tokenised so far."""
+
+    characters: int = 0
+    new_words: int = 0
+    wordless: int = 0
+    """Characters that take time and give few tokens, such as runs of newlines."""
+
+    def add_wordless(self, characters: int, limit: float) -> None:
+        self.wordless += characters
+        if self.wordless > limit:
+            raise TooMuchWordlessText
 
 
 class WordEncoder:
@@ -105,53 +97,45 @@ class WordEncoder:
         self._cache: dict[str, list[int]] = {}
         self._cached_characters = 0
 
-    def encode(self, text: str, budget: Budget, enough: float = math.inf) -> list[int]:
+    def encode(
+        self, text: str, tally: Tally, enough: float = math.inf, max_wordless: float = math.inf
+    ) -> list[int]:
         """It stops early once it has more than `enough` tokens."""
         token_ids: list[int] = []
         for piece in _pieces(text):
-            token_ids += self._encode_piece(piece, budget)
+            size = len(piece.encode())
+            if len(piece) > 2 * _PIECE_CHARACTERS:  # It has no cut, so the library holds it whole.
+                tally.add_wordless(max(len(piece), size // 2), max_wordless)
+                token_ids += self._encode_each([piece])[0]
+            else:
+                token_ids += (ids := self._encode_piece(piece, tally))
+                tally.add_wordless(max(0, size - MAX_BYTES_PER_TOKEN * len(ids)), max_wordless)
             if len(token_ids) > enough:
                 break
         return token_ids
 
-    def _encode_piece(self, piece: str, budget: Budget) -> list[int]:
-        if len(piece) > 2 * _PIECE_CHARACTERS:
-            budget.charge(max(_STEPS_PER_UNCUT_CHARACTER * len(piece), 3 * len(piece.encode())))
-            return self._encode_each([piece])[0]
+    def _encode_piece(self, piece: str, tally: Tally) -> list[int]:
         # A word alone takes twice as long, so a short request goes as it is. So does text that
         # seldom repeats a word.
-        if budget.steps + len(piece) < _FEW_STEPS:
-            return self._encode_as_it_is(piece, budget)
-        words, known = self._words_of(piece), budget.words
-        budget.charge(len(words) + len(piece) // _CHARACTERS_PER_STEP)
-        new = set(words).difference(known)
-        if 4 * len(new) > len(words) and len(known) > _WORDS_ALWAYS_LEARNED:
-            return self._encode_as_it_is(piece, budget)
-        budget.charge(len("".join(new).encode()) + _STEPS_PER_NEW_WORD * len(new))
-        found = self._look_up(new)
-        budget.charge(_STEPS_PER_TOKEN * sum(map(len, found.values())))
-        known.update(found)
-        token_ids: list[int] = reduce(iadd, map(known.__getitem__, words), [])
-        budget.charge(len(token_ids))
-        return token_ids
-
-    def _encode_as_it_is(self, piece: str, budget: Budget) -> list[int]:
-        budget.charge(len(piece.encode()))
-        [token_ids] = self._encode_each([piece])
-        budget.charge(_STEPS_PER_TOKEN * len(token_ids))
-        return token_ids
-
-    def _look_up(self, words: set[str]) -> dict[str, list[int]]:
+        tally.characters += len(piece)
+        if tally.characters < _FEW_CHARACTERS:
+            return self._encode_each([piece])[0]
         if self._cached_characters > _MAX_CACHED_CHARACTERS:
             self._cache, self._cached_characters = {}, 0  # Another thread may be reading the old.
-        cache = self._cache
-        missing = words.difference(cache)
-        self._cached_characters += sum(map(len, missing))
-        found = self._encode_joined(list(filter(self._is_joinable, missing)))
-        if rest := list(missing.difference(found)):
+        words, cache = self._words_of(piece), self._cache
+        new = set(words).difference(cache)
+        if 4 * len(new) > len(words) and min(tally.new_words, len(cache)) > _WORDS_ALWAYS_LEARNED:
+            return self._encode_each([piece])[0]
+        tally.new_words += len(new)
+        self._cached_characters += sum(map(len, new))
+        cache.update(self._encode_words(new))
+        return reduce(iadd, map(cache.__getitem__, words), [])
+
+    def _encode_words(self, words: set[str]) -> dict[str, list[int]]:
+        found = self._encode_joined(list(filter(self._is_joinable, words)))
+        if rest := list(words.difference(found)):
             found.update(zip(rest, self._encode_each(rest), strict=True))
-        cache.update(found)
-        return {word: cache[word] for word in words}
+        return found
 
     def _encode_joined(self, words: list[str]) -> dict[str, list[int]]:
         """In half the time. Empty if the tokens lack some bytes, which hides the cuts."""

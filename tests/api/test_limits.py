@@ -3,7 +3,10 @@
 import asyncio
 import json
 import random
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from itertools import accumulate
 
 import pytest
 
@@ -13,7 +16,7 @@ from replique.core import validation
 from replique.frontend import text_limits
 from replique.text import escaping
 from replique.text.words import WordEncoder
-from tests.support.scripted import read_events, scripted_frontend, serve_gateway, smol_tokenizer
+from tests.support.scripted import read_events, scripted_frontend, smol_tokenizer
 from tests.support.templates import say, tool
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
@@ -166,7 +169,7 @@ def tokenized(monkeypatch):
     monkeypatch.setattr(
         WordEncoder,
         "_encode_piece",
-        lambda self, piece, budget: lengths.append(len(piece)) or encode(self, piece, budget),
+        lambda self, piece, tally: lengths.append(len(piece)) or encode(self, piece, tally),
     )
     return lengths
 
@@ -187,40 +190,57 @@ def test_tokenising_stops_at_the_limit_on_all_prompts(http, tokenized, monkeypat
     assert len(tokenized) == 6
 
 
-def varied_words(count):
-    rng = random.Random(count)
-    return " ".join("".join(rng.choices("etaoinshr", k=6)) for _ in range(count))
-
-
 @pytest.mark.parametrize(
     ("route", "body", "field"),
     [
-        (COMPLETIONS, {"prompt": [varied_words(900), varied_words(901)]}, "prompt[1]"),
-        (CHAT, {"messages": [say("user", varied_words(1800))]}, "messages"),
-        ("/tokenize", {"prompt": "\n" * 2**16}, "prompt"),
+        (COMPLETIONS, {"prompt": [" " * 30_000] * 4}, "prompt[2]"),
+        (COMPLETIONS, {"prompt": [" " * 40_000] * 4}, "prompt[1]"),
+        ("/generate", {"text": [" " * 30_000] * 4}, "text[2]"),
+        (CHAT, {"messages": [say("user", f"a{' ' * 20_000}b.")] * 6}, "messages"),
+        ("/tokenize", {"prompt": "ACGT" * 2**15}, "prompt"),
     ],
 )
-def test_tokenising_has_one_limit_whatever_is_cached(http, monkeypatch, route, body, field):
-    assert http.post(route, json=body).is_success
-    monkeypatch.setattr(limits, "MAX_TOKENIZING_STEPS", 2**16)
+def test_text_without_words_is_limited_over_a_whole_request(http, monkeypatch, route, body, field):
+    monkeypatch.setattr(text_limits, "MAX_WORDLESS_CHARACTERS", 2**16)
+    assert http.post(COMPLETIONS, json={"prompt": documents(32), "max_tokens": 1}).is_success
     error = refusal(http, route, **body)
-    assert (error["param"], error["code"]) == (field, "invalid_request")
-    assert http.post(COMPLETIONS, json={"prompt": [varied_words(900)] * 3}).is_success
-    assert asyncio.run(Api(scripted_frontend()).call(route, body))  # As a batch does.
+    assert error["param"] == field
+    assert "65536 characters of text without words" in error["message"]
 
 
-def test_a_larger_body_limit_raises_the_limits_on_work(http, monkeypatch):
-    monkeypatch.setattr(limits, "MAX_TOKENIZING_STEPS", 2**16)
-    monkeypatch.setattr(limits, "MAX_PROMPT_LOGPROB_WEIGHT", 600)
-    monkeypatch.setattr(limits, "_CHOICE_WEIGHT", 100)
-    scored = {"prompt": [5] * 51, "echo": True, "logprobs": 1, "n": 2}
-    assert http.post(COMPLETIONS, json=scored).is_success
-    message = refusal(http, COMPLETIONS, **scored | {"n": 3})["message"]
-    assert "150 prompt tokens" in message
-    assert "the limit is 80;" in message
-    with serve_gateway(scripted_frontend(), max_body_bytes=32 * 2**20) as larger:
-        for body in (scored | {"n": 3}, {"prompt": varied_words(1800)}):
-            assert larger.post(COMPLETIONS, json=body).is_success
+@pytest.mark.parametrize(("larger", "smaller"), [(2**22, 2**18), (2**18, 0)])
+def test_a_request_is_not_queued_behind_a_much_larger_one(http, monkeypatch, larger, smaller):
+    entered, released, prepare = threading.Event(), threading.Event(), Api.prepare
+
+    def held(self, route, body):
+        if body["prompt"] == "held":
+            entered.set()
+            assert released.wait(30)
+        return prepare(self, route, body)
+
+    def post(prompt, size):
+        return http.post(COMPLETIONS, content=json.dumps({"prompt": prompt}).ljust(size))
+
+    monkeypatch.setattr(Api, "prepare", held)
+    with ThreadPoolExecutor(1) as thread:
+        first = thread.submit(post, "held", larger)
+        assert entered.wait(30)
+        assert post("a", smaller).is_success
+        released.set()
+        assert first.result().is_success
+
+
+@pytest.mark.parametrize("token_id", [-1, 2**32, 49152])
+def test_a_bad_id_in_a_prompt_long_enough_to_pack_is_named(http, token_id):
+    error = refusal(http, COMPLETIONS, prompt=[*LONG, token_id])
+    assert f"token id {token_id} is outside" in error["message"]
+
+
+@pytest.mark.parametrize("options", [{}, {"echo": True, "logprobs": 1}, {"stream": True}])
+def test_packed_ids_are_returned_as_they_came(http, options):
+    reply = http.post(COMPLETIONS, json={"prompt": LONG, "return_token_ids": True} | options)
+    first = read_events(reply)[0] if "stream" in options else reply.json()
+    assert first["choices"][0]["prompt_token_ids"] == LONG
 
 
 @pytest.mark.parametrize(
@@ -238,7 +258,7 @@ def test_any_text_that_fills_a_long_context_may_be_scored(units):
     body = {"prompt": text[: len(text) * 49 // 50], "max_tokens": 1, "prompt_logprobs": 20}
     frontend = scripted_frontend()
     frontend.stream.model = replace(frontend.stream.model, max_model_len=2**17)
-    [completion] = Api(frontend, work_scale=1).prepare(COMPLETIONS, body).completions
+    [completion] = Api(frontend).prepare(COMPLETIONS, body).completions
     assert len(completion.prompt_ids) > 125_000
 
 
@@ -264,14 +284,28 @@ def step(number):
     ]
 
 
+def documents(count):
+    """Of about 1,000 tokens each. Their words follow Zipf's law."""
+    rng, labels = random.Random(0), map(smol_tokenizer().label, range(300, 49152))
+    words = [each for each in labels if each.startswith(" ") and each[1:].isalpha()]
+    weights = list(accumulate(1 / rank for rank in range(1, len(words) + 1)))
+    return ["".join(rng.choices(words, cum_weights=weights, k=1000)) for _ in range(count)]
+
+
 REAL_SIZES = {
     "an evaluation's batch": lambda: (
         COMPLETIONS,
         {"prompt": [[30000 + n] * 8000 for n in range(256)], "max_tokens": 1},
     ),
+    "a batch of ids that fills the body": lambda: (
+        COMPLETIONS,
+        {"prompt": [[1000 + n] * 3000 for n in range(1024)], "max_tokens": 1},
+    ),
+    "a pipeline's documents": lambda: (COMPLETIONS, {"prompt": documents(1024), "max_tokens": 1}),
+    "a long document to count": lambda: ("/tokenize", {"prompt": "".join(documents(700))}),
     "an evaluation's batch to score": lambda: (
         COMPLETIONS,
-        {"prompt": [LONG[:2048]] * 256, "max_tokens": 1, "echo": True, "logprobs": 1},
+        {"prompt": [LONG[:2048]] * 512, "max_tokens": 1, "echo": True, "logprobs": 1},
     ),
     "rollouts with their ids": lambda: (
         COMPLETIONS,

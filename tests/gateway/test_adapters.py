@@ -95,6 +95,8 @@ async def test_a_batch_has_an_adapter_for_each_prompt(client):
     body = {"text": ["x", "y"], "sampling_params": {"max_new_tokens": 2}, "lora_path": [None, "a"]}
     results = await post(client, "/generate", **body)
     assert list(map(made_by, results)) == [expected["base"], expected["a"]]
+    results = await post(client, "/generate", **body | {"lora_path": []})
+    assert list(map(made_by, results)) == [expected["base"]] * 2
 
 
 async def test_an_adapter_among_the_sampling_params_is_refused(client):

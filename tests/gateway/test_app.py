@@ -60,6 +60,7 @@ def test_health_needs_a_worker_and_readiness(frontend):
 
         frontend.stream.model = None
         assert http.get("/health").status_code == http.post(ROUTE, json=HELLO).status_code == 503
+        assert http.post(ROUTE, json=HELLO | {"n": "two"}).status_code == 400
         assert http.get("/v1/models").json()["data"][0]["id"] == "smol"
         assert http.get("/version").json() == {"version": __version__}
 

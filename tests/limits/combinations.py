@@ -213,13 +213,13 @@ _ROWS = {
     "schema × finish_within_limit × prompts": (2**20, 31_744, _own_limits),
     "pooling: values × prompts": (2**11, 2**10, lambda size: _pooling([[5]] * size)),
     "pooling: values × tokens": (
+        2**12,
         2**11,
-        2**10,
         lambda size: _pooling([5] * size, task="token_embed"),
     ),
     "pooling: values × tokens in base64": (
+        2**12,
         2**11,
-        2**10,
         lambda size: _pooling([5] * size, task="token_embed", encoding_format="base64"),
     ),
     "pooling: messages × conversations": (64, 8, lambda size: _pooling([[_TURN] * size] * 1024)),
@@ -244,43 +244,47 @@ _ALPHABETS = {
 _SUMS = {
     "tokenising: prose × prompts": (
         680,
-        2**8,
+        None,
         lambda size: _completion(prompt=[_PROSE * size] * MAX_CHOICES, n=1),
     ),
     **{
-        f"tokenising: {name} to count": (2**22 - 999, 2**19, partial(_varied_count, alphabet))
+        f"tokenising: {name} to count": (2**22 - 999, 2**20, partial(_varied_count, alphabet))
         for name, alphabet in _ALPHABETS.items()
     },
     **{
-        f"tokenising: {name} × prompts": (2**13, 2**9, partial(_varied_prompts, alphabet))
+        f"tokenising: {name} × prompts": (2**14 - 99, 2**12, partial(_varied_prompts, alphabet))
         for name, alphabet in _ALPHABETS.items()
     },
     "logprobs: prompt × prompt_logprobs": (
         _TOKENS,
-        2**14,
+        63_488,
         partial(_scored, 1, prompt_logprobs=128),
     ),
-    "logprobs: prompt × echo": (_TOKENS, 2**14, partial(_scored, 1, echo=True, logprobs=128)),
+    "logprobs: prompt × echo": (_TOKENS, 63_488, partial(_scored, 1, echo=True, logprobs=128)),
     "logprobs: prompt × echo, in a stream": (
         _TOKENS,
-        2**14,
+        63_488,
         partial(_scored, 1, echo=True, logprobs=128, stream=True),
     ),
     "logprobs: prompt × prompt_logprobs × n": (
+        2**14,
         2**13,
-        2**9,
         partial(_scored, 1, prompt_logprobs=0, n=MAX_CHOICES),
     ),
     "logprobs: echo × prompts": (
         _IDS_FOR_EACH,
-        2**9,
+        2**11,
         partial(_scored, MAX_CHOICES, echo=True, logprobs=1),
     ),
-    "logprobs: echo × long prompts": (_TOKENS, 2**15, partial(_scored, 16, echo=True, logprobs=0)),
-    "logprobs: input_ids × top_logprobs_num": (_TOKENS, 2**14, partial(_scored_generation, 1, 128)),
+    "logprobs: echo × long prompts": (_TOKENS, None, partial(_scored, 16, echo=True, logprobs=0)),
+    "logprobs: input_ids × top_logprobs_num": (
+        _TOKENS,
+        63_488,
+        partial(_scored_generation, 1, 128),
+    ),
     "logprobs: input_ids × prompts": (
         _IDS_FOR_EACH,
-        2**9,
+        2**11,
         partial(_scored_generation, MAX_CHOICES, 1),
     ),
 }

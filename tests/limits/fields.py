@@ -181,7 +181,7 @@ def _prepare(route, body):
     frontend = scripted_frontend()
     if route in POOLING_ROUTES:
         frontend.stream.model = replace(frontend.stream.model, pooler=POOLER)
-    Api(frontend, ("smol",), work_scale=1).prepare(route, body)
+    Api(frontend, ("smol",)).prepare(route, body)
 
 
 def _types_that_read(route, body):

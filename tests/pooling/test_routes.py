@@ -124,12 +124,6 @@ def test_truncation_keeps_the_start_and_may_fill_the_context(embedder):
     assert "maximum context length is 512" in refusal(embedder, "/v1/embeddings", input=ids)
 
 
-def test_the_tokens_of_all_prompts_are_limited_together(embedder, monkeypatch):
-    monkeypatch.setattr("replique.api.pooling.MAX_POOLED_TOKENS", 8)
-    assert len(column(embedder, "/v1/embeddings", "embedding", input=[[5] * 4] * 2)) == 2
-    assert "input: has 12 tokens" in refusal(embedder, "/v1/embeddings", input=[[5] * 4] * 3)
-
-
 @pytest.mark.parametrize(
     ("body", "message"),
     [
@@ -145,7 +139,7 @@ def test_the_tokens_of_all_prompts_are_limited_together(embedder, monkeypatch):
         ({"input": ["a"] * 1025}, "input: asks for 1025"),
         ({"input": [CHAT * 200] * 100}, "input: has more than 8192 messages"),
         ({"input": [CHAT] * 99, "chat_template_kwargs": {"a": "b" * 2**14}}, "input: would repeat"),
-        ({"input": [[5] * 512] * 65, "task": "token_embed"}, "input: would give 4259840 values"),
+        ({"input": [[5] * 512] * 130, "task": "token_embed"}, "input: would give 8519680 values"),
         ({"dimensions": 0}, "dimensions: must be between 1 and 128"),
         ({"dimensions": 2**70}, "dimensions: must be between 1 and 128"),
         ({"dimension": 8}, "dimension: is not a known option; did you mean dimensions?"),

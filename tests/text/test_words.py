@@ -63,7 +63,7 @@ def test_pieces_and_cached_words_give_the_ids_of_the_whole_text(
 ):
     monkeypatch.setattr(words, "_PIECE_CHARACTERS", piece)
     monkeypatch.setattr(words, "_MAX_CACHED_CHARACTERS", 500)
-    monkeypatch.setattr(words, "_FEW_STEPS", 0)
+    monkeypatch.setattr(words, "_FEW_CHARACTERS", 0)
     monkeypatch.setattr(words, "_WORDS_ALWAYS_LEARNED", 600)
     backend, rng = tokenizers.Tokenizer.from_str(source), random.Random(name)
     backend.pre_tokenizer = SPLITTERS[name]
@@ -71,10 +71,10 @@ def test_pieces_and_cached_words_give_the_ids_of_the_whole_text(
     assert words.can_cut(backend)
     backend.normalizer = normalizers.Sequence([normalizers.Replace(MARK, ""), backend.normalizer])
     lengths = [len(backend.id_to_token(each)) for each in range(backend.get_vocab_size())]
-    encoder, budget = words.WordEncoder(backend, lengths), words.Budget()
+    encoder, tally = words.WordEncoder(backend, lengths), words.Tally()
     for _ in range(100):
         text = random_text(rng, rng.randrange(60)) * rng.choice([1, 6])
-        assert encoder.encode(text, budget) == backend.encode(text, add_special_tokens=False).ids, (
+        assert encoder.encode(text, tally) == backend.encode(text, add_special_tokens=False).ids, (
             text
         )
 
