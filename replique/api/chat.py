@@ -1,9 +1,9 @@
 """/v1/chat/completions"""
 
 from collections.abc import Mapping, Sequence
-from typing import Annotated, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
 from replique.api.encoding import Json, event
 from replique.api.exchange import (
@@ -15,6 +15,7 @@ from replique.api.exchange import (
 from replique.api.limits import check_repeated
 from replique.api.logprobs import LogprobsWriter
 from replique.api.prompt_logprobs import PromptLogprobsWriter
+from replique.api.thinking import ThinkingOptions
 from replique.core.request import TokenLogprobs
 from replique.errors import RequestError
 from replique.frontend import Chat, Completion, Delta, LogprobOptions
@@ -35,10 +36,16 @@ class _Reasoning(Fields):
     exclude: Flag | None = None
 
 
-class ChatRequest(ChoicesRequest, Chat):
+def _from_shorthand(value: Any) -> Any:
+    if isinstance(value, bool):
+        return {"enabled": value}
+    return {"effort": value} if isinstance(value, str) else value
+
+
+class ChatRequest(ChoicesRequest, ThinkingOptions, Chat):
     logprobs: Flag = False
     top_logprobs: TopCount = 0
-    reasoning: _Reasoning | None = None
+    reasoning: Annotated[_Reasoning | None, BeforeValidator(_from_shorthand)] = None
     return_prompt_text: Flag = False
     return_prompt_token_ids: Flag = False
     modalities: Annotated[list[Literal["text"]], Field(fail_fast=True)] | None = None
@@ -55,11 +62,13 @@ class ChatRequest(ChoicesRequest, Chat):
 
     @model_validator(mode="after")
     def _read_reasoning(self) -> Self:
-        if (given := self.reasoning) is None:
+        if self.reasoning is None and self.thinking is None:
             return self
-        self.reasoning_effort = (
-            "none" if given.enabled is False else given.effort or self.reasoning_effort
-        )
+        given = self.reasoning or _Reasoning()
+        asked = "none" if given.enabled is False else given.effort or self.reasoning_effort
+        self.reasoning_effort = self.effort(asked)
+        if self.omits_thinking:
+            self.include_reasoning = False
         if given.enabled and not self.reasoning_effort:
             self.reasoning_effort = "medium"
         if given.max_tokens is not None:

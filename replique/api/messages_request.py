@@ -1,32 +1,24 @@
 """A /v1/messages request, read as a chat."""
 
 from collections.abc import Iterator, Mapping
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Any, ClassVar, Literal
 
-from pydantic import AliasChoices, Field, model_validator
+from pydantic import AliasChoices, Field
 
 from replique.api.chat import ChatRequest
 from replique.api.encoding import Json
 from replique.api.history import TranslatedChat
 from replique.api.messages_content import Blocks, ContentReader, Effort, InputMessage
 from replique.api.messages_tools import MessagesTools
-from replique.core.options import INT32_MAX
+from replique.api.thinking import ThinkingOptions
 from replique.errors import RequestError
 from replique.frontend import Chat, Options
 from replique.frontend.chat import ChatSettings
-from replique.frontend.fields import Fields, Flag, Integer
+from replique.frontend.fields import Fields, Flag
 from replique.frontend.messages import MAX_MESSAGES
 from replique.frontend.options import StopStrings
 from replique.frontend.structured import ResponseFormat
 from replique.text.replies.grammar import Answer
-
-_ANTHROPICS_EFFORT = "high"
-
-
-class Thinking(Fields):
-    type: Literal["enabled", "adaptive", "disabled", "between_tools"]
-    budget_tokens: Annotated[Integer, Field(ge=0, le=INT32_MAX)] | None = None
-    display: Literal["summarized", "omitted", "updates", "titles"] = "summarized"
 
 
 class _OutputConfig(Effort):
@@ -42,14 +34,13 @@ class _Resumption(Fields):
     type: Literal["disabled"]
 
 
-class MessagesRequest(Options, ChatSettings):
+class MessagesRequest(ThinkingOptions, ChatSettings):
     messages: list[InputMessage] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
     system: Blocks = Field(default_factory=list)
     stop: StopStrings = Field(
         default_factory=list, validation_alias=AliasChoices("stop_sequences", "stop")
     )
     tool_choice: Any = Field(default_factory=lambda: {"type": "auto"})
-    thinking: Thinking | None = None
     output_config: _OutputConfig = Field(default_factory=_OutputConfig)
     output_format: ResponseFormat | None = None
     """The older name of `output_config.format`."""
@@ -73,18 +64,6 @@ class MessagesRequest(Options, ChatSettings):
         "mcp_servers": "no other server is called from here; offer their tools in tools",
     }
 
-    @model_validator(mode="after")
-    def _take_thinking_budget(self) -> Self:
-        if self.thinking and self.thinking.budget_tokens is not None:
-            if self.thinking_token_budget is not None:
-                raise RequestError("thinking_token_budget", "cannot be combined with budget_tokens")
-            self.thinking_token_budget = self.thinking.budget_tokens
-        return self
-
-    @property
-    def omits_thinking(self) -> bool:
-        return self.thinking is not None and self.thinking.display == "omitted"
-
     def as_chat(self) -> Chat:
         tools = MessagesTools(self.tools)
         messages = ContentReader(tools).read(self.system, self.messages)
@@ -105,14 +84,10 @@ class MessagesRequest(Options, ChatSettings):
         )
 
     def _effort(self) -> str | None:
-        """None leaves it to the template whether the model thinks."""
-        if self.thinking and self.thinking.type in ("disabled", "between_tools"):
-            return "none"
         # A system message's effort holds from there on.
         configs = [self.output_config, *(message.output_config for message in self.messages)]
         efforts = [self.reasoning_effort, *(config.effort for config in configs if config)]
-        default = _ANTHROPICS_EFFORT if self.thinking else None
-        return next(filter(None, reversed(efforts)), default)
+        return self.effort(next(filter(None, reversed(efforts)), None))
 
     def _warnings(self) -> Iterator[str]:
         for index, edit in enumerate(self.context_management.edits):

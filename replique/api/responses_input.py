@@ -1,8 +1,9 @@
 """The input items of a /v1/responses request, read as a chat's messages."""
 
 from collections.abc import Sequence
+from typing import Annotated, Any
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
 from replique.api.encoding import Json
 from replique.api.history import History
@@ -38,8 +39,16 @@ class _ReasoningText(Fields):
     text: Text = ""
 
 
+def _reasoning_parts(value: Any) -> Any:
+    return [{"text": value}] if isinstance(value, str) else value
+
+
 class _Reasoning(Fields):
-    content: list[_ReasoningText] = Field(default_factory=list, max_length=1024, fail_fast=True)
+    content: Annotated[
+        list[_ReasoningText],
+        Field(max_length=1024, fail_fast=True),
+        BeforeValidator(_reasoning_parts),
+    ] = Field(default_factory=list)
 
 
 class _AgentMessage(Fields):

@@ -10,6 +10,7 @@ from replique.api.chat import ChatRequest
 from replique.api.history import TranslatedChat
 from replique.api.responses_input import NOT_STORED, read_input
 from replique.api.responses_tools import Callee, ResponsesTools
+from replique.api.thinking import ThinkingOptions
 from replique.errors import RequestError
 from replique.frontend import Chat, Options
 from replique.frontend.chat import ChatSettings
@@ -41,7 +42,7 @@ def _drop_earlier_reasoning(messages: list[ChatMessage]) -> None:
         message.reasoning_content = None
 
 
-class ResponsesRequest(Options, ChatSettings):
+class ResponsesRequest(ThinkingOptions, ChatSettings):
     input: Annotated[
         list[dict[str, Any]],
         Field(max_length=MAX_MESSAGES, fail_fast=True),
@@ -87,9 +88,13 @@ class ResponsesRequest(Options, ChatSettings):
         separates = self.separate_reasoning
         if separates is None and self._has_codex_tools():
             separates = True  # Other clients may expect reasoning in the text.
-        effort = self.reasoning.effort or self.reasoning_effort
         chat = TranslatedChat.of(
-            self, messages, toolbox, reasoning_effort=effort, separate_reasoning=separates
+            self,
+            messages,
+            toolbox,
+            reasoning_effort=self.effort(self.reasoning.effort or self.reasoning_effort),
+            include_reasoning=False if self.omits_thinking else self.include_reasoning,
+            separate_reasoning=separates,
         )
         return chat, tools.callees
 

@@ -292,6 +292,7 @@ def documents(count):
     return ["".join(rng.choices(words, cum_weights=weights, k=1000)) for _ in range(count)]
 
 
+RECORD = {"properties": {f"field{n}": {"type": "string"} for n in range(50)}}
 REAL_SIZES = {
     "an evaluation's batch": lambda: (
         COMPLETIONS,
@@ -327,6 +328,10 @@ REAL_SIZES = {
                 {"max_new_tokens": 1, "stop": ["<|im_end|>", f"Question {n}:"]} for n in range(512)
             ],
         },
+    ),
+    "a batch with each prompt's own schema": lambda: (
+        "/generate",
+        {"text": ["a"] * 1024, "sampling_params": [{"json_schema": RECORD}] * 1024},
     ),
     "a book to count": lambda: ("/tokenize", {"prompt": "It was a dark, stormy night. " * 37_000}),
 }
