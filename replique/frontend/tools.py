@@ -13,6 +13,8 @@ from replique.frontend.structured import json_schema
 from replique.text.replies.tools import Tool, ToolChoice
 
 MAX_TOOLS = 512
+MAX_SCHEMA_CHARACTERS = 4 * 2**20
+"""Of all tools together: about a million tokens."""
 
 ToolName = Annotated[Text, Field(min_length=1, max_length=256)]
 
@@ -77,7 +79,11 @@ class Toolbox:
     @classmethod
     def of(cls, tools: Iterable[OfferedTool], choice: Any, parallel: bool) -> "Toolbox":
         definitions, by_name, warnings = [], {}, list[str]()
+        room = MAX_SCHEMA_CHARACTERS
         for definition, tool, path, its_warnings in tools:
+            if (room := room - len(tool.arguments.source)) < 0:
+                reason = f"takes the tools' schemas past {MAX_SCHEMA_CHARACTERS} characters"
+                raise RequestError(path, f"{reason}; offer fewer")
             if tool.name in by_name:
                 raise RequestError(f"{path}.name", f"{tool.name!r} names an earlier tool too")
             by_name[tool.name] = tool

@@ -115,6 +115,14 @@ LONG = smol_tokenizer().encode(" information") * 8000
             {"prompt": "a", "stream_options": dict.fromkeys(range(1025), 1)},
             "stream_options",
         ),
+        (
+            CHAT,
+            {
+                "messages": [say("user", "a")],
+                "tools": [{"name": name, "parameters": {"title": "a" * 2**21}} for name in "ab"],
+            },
+            "tools[1]",
+        ),
         ("/generate", {"text": "a", "rid": "a" * 1025}, "rid[0]"),
         ("/detokenize", {"tokens": smol_tokenizer().encode(" " * 32) * 2**20}, "tokens"),
         (
