@@ -49,6 +49,11 @@ def read_model_spec(
     stored = apply_overrides(stored, overrides or {})
     kind, stem = pooling_kind(folder, stored, pooling)
     family = find_family(stored, stem)
+    # A text model that was cut out of its wrapper may keep its type. transformers would then give
+    # it the default text config, and read none of its own settings.
+    text_type = f"{stored['model_type']}_text"
+    if text_type in family.model_types and not stored.get("text_config"):
+        stored["model_type"] = text_type
     if kind:
         family = replace(family, tensor_names=replace(family.tensor_names, bare=True))
     if dtype != "auto" and dtype not in _DTYPES:

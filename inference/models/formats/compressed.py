@@ -45,8 +45,9 @@ _FORMATS = ("pack-quantized", "int-quantized", "float-quantized", "naive-quantiz
 
 def parse_compressed(settings: dict[str, Any], names: TensorNames) -> WeightFormat | None:
     declared = list((settings.get("config_groups") or {}).values())
-    if not all(isinstance(group, dict) for group in declared):
-        _refuse("with a preset's name in place of a scheme")
+    has_schemes = all(isinstance(group, dict) for group in declared)
+    if not has_schemes or not (declared or settings.get("kv_cache_scheme")):
+        _refuse("without a scheme in each of its config_groups")
     # A group without weights is for attention's queries, as where a KV cache was calibrated.
     groups = [group for group in declared if group.get("weights")]
     _check_storage(settings, groups)

@@ -189,7 +189,7 @@ def test_int8_values_under_an_int4_label_are_refused(tmp_path):
         (declare() | {"moe_sparsity_config": {"method": "prune"}}, "moe_sparsity_config"),
         (declare({"targets": ["Embedding"], "weights": INT4}), "quantised embedding"),
         (declare({"targets": ["mlp"], "weights": {"type": "float"}}), "both float and int"),
-        (declare(["Linear"]), "a preset's name"),
+        (declare(["Linear"]), "without a scheme"),
     ],
 )
 def test_another_kind_is_refused_by_name_from_the_config_alone(tmp_path, declared, message):

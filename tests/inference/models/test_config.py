@@ -3,7 +3,7 @@ import json
 import pytest
 import torch
 
-from benchmarks.shapes import write_shape
+from benchmarks.shapes import SHAPES, write_shape
 from replique.errors import StartupError
 from replique.inference.models.config import read_model_spec
 from replique.kernels.attention import AttentionShape
@@ -124,6 +124,13 @@ def test_a_group_size_that_does_not_fit_lists_those_that_do(read, size):
 def test_kv_heads_replicate_when_ranks_outnumber_them(read):
     assert read().cache_specs(4)[0].shape == AttentionShape(8, 2, 128)
     assert read().cache_specs(16)[0].shape == AttentionShape(2, 1, 128)
+
+
+@pytest.mark.parametrize("shape", ["qwen3.5-9b", "gemma-3-27b", "gemma-4-e2b"])
+def test_a_text_model_under_its_wrappers_type_keeps_its_own_settings(read, shape):
+    wrapper = SHAPES[shape]["model_type"].removesuffix("_text")
+    assert wrapper != SHAPES[shape]["model_type"]
+    assert read(shape, model_type=wrapper, rms_norm_eps=0.5) == read(shape, rms_norm_eps=0.5)
 
 
 def test_weight_bytes_match_the_published_parameter_counts(read):
