@@ -31,6 +31,8 @@ from replique.kernels.linear import (
 )
 
 _SLAB_SKEW = 512
+_ROWS_AT_A_TIME = 32 * PANEL
+"""Of a dense weight, so that packing needs no third copy of an embedding of several GiB."""
 
 
 class Panels(NamedTuple):
@@ -154,8 +156,7 @@ def _pack_panels(parts: Sequence[Weight], dtype: torch.dtype, memory: list[Tenso
         memory.append(tensor)
         return tensor.data_ptr()
 
-    def place(panels: Tensor) -> tuple[int, int, int]:
-        slabs = _to_slabs(panels)
+    def place(slabs: Tensor) -> tuple[int, int, int]:
         return keep(slabs), slabs.stride(0), slabs.stride(1)
 
     bias = 0
@@ -165,17 +166,16 @@ def _pack_panels(parts: Sequence[Weight], dtype: torch.dtype, memory: list[Tenso
     if fp8 := [part for part in parts if isinstance(part, Fp8Weight)]:
         slopes = [E4M3_UNIT * part.row_scales() for part in fp8]
         scales = _to_panels([torch.stack([each, 0 * each], 2).flatten(1) for each in slopes])
-        slabs = place(_to_panels([part.codes for part in fp8]))
+        slabs = place(_to_slabs(_to_panels([part.codes for part in fp8])))
         return Panels(E4M3, *slabs, keep(scales), scales[0].nbytes, FP8_BLOCK // STRIP, 0, bias)
     if mxfp4 := [part for part in parts if isinstance(part, Mxfp4Weight)]:
         scales = _to_panels([part.scales for part in mxfp4])
-        slabs = place(_two_to_a_byte(_to_panels([part.codes for part in mxfp4])))
+        slabs = place(_to_slabs(_two_to_a_byte(_to_panels([part.codes for part in mxfp4]))))
         return Panels(E2M1, *slabs, keep(scales), scales[0].nbytes, 1, 0, bias)
     quantized = [part for part in parts if isinstance(part, QuantizedWeight)]
     if not quantized:
-        kind = KINDS[dtype]
-        values = _to_panels([_matrix(part).to(dtype) for part in parts], paired=kind == BFLOAT16)
-        return Panels(kind, *place(values), 0, 0, 1, 0, bias)
+        slabs = place(_dense_slabs([_matrix(part).to(dtype) for part in parts]))
+        return Panels(KINDS[dtype], *slabs, 0, 0, 1, 0, bias)
 
     first = quantized[0]
     _check_quantized(first)
@@ -186,7 +186,7 @@ def _pack_panels(parts: Sequence[Weight], dtype: torch.dtype, memory: list[Tenso
     scales = _to_panels([_slopes_and_offsets(part) for part in quantized])
     return Panels(
         kind,
-        *place(codes),
+        *place(_to_slabs(codes)),
         scales=keep(scales),
         panel_scale_bytes=scales[0].nbytes,
         group_strips=-(-first.group_size // STRIP),
@@ -222,14 +222,19 @@ def _as_integers(tensor: Tensor) -> NDArray[np.integer]:
     return tensor.detach().view(same_size).numpy()
 
 
+def _joined(parts: Sequence[Tensor]) -> Tensor:
+    if len(parts) == 1:
+        return parts[0]
+    values = np.concatenate([_as_integers(part) for part in parts])
+    return torch.from_numpy(values).view(parts[0].dtype)
+
+
 def _to_panels(parts: Sequence[Tensor], paired: bool = False) -> Tensor:
     """[N, K] parts as [panels, K, 32], padded with zeros.
 
     NumPy does the copying, because torch's threads would spin between the many small calls.
     """
-    matrix = _as_integers(parts[0])
-    if len(parts) > 1:
-        matrix = np.concatenate([_as_integers(part) for part in parts])
+    matrix = _as_integers(_joined(parts))
     outputs, inputs = matrix.shape
     whole = outputs // PANEL
     result = torch.empty(-(-outputs // PANEL), inputs, PANEL, dtype=parts[0].dtype)
@@ -245,17 +250,34 @@ def _to_panels(parts: Sequence[Tensor], paired: bool = False) -> Tensor:
 
 def _to_slabs(panels: Tensor) -> Tensor:
     """[panels, K, 32] as bytes [8, panels, K / 8, bytes of one input]."""
-    steps = panels.view(torch.uint8).numpy()
-    count, inputs, step_bytes = steps.shape
+    slabs = _empty_slabs(*panels.view(torch.uint8).shape)
+    _fill_slabs(slabs, panels)
+    return slabs
+
+
+def _dense_slabs(parts: Sequence[Tensor]) -> Tensor:
+    matrix = _joined(parts)
+    (outputs, inputs), paired = matrix.shape, matrix.dtype is torch.bfloat16
+    slabs = _empty_slabs(-(-outputs // PANEL), inputs, PANEL * matrix.element_size())
+    for first in range(0, outputs, _ROWS_AT_A_TIME):
+        panels = _to_panels([matrix[first : first + _ROWS_AT_A_TIME]], paired)
+        _fill_slabs(slabs[:, first // PANEL :], panels)
+    return slabs
+
+
+def _empty_slabs(count: int, inputs: int, step_bytes: int) -> Tensor:
     shape = (count, -(-inputs // SLABS), step_bytes)
     size = math.prod(shape)
     # Slabs start at different offsets in a page, or they would compete for the same cache sets.
     stride = size + (_SLAB_SKEW - size) % 4096
-    slabs = torch.empty(SLABS, stride, dtype=torch.uint8)[:, :size].unflatten(1, shape)
+    return torch.empty(SLABS, stride, dtype=torch.uint8)[:, :size].unflatten(1, shape)
+
+
+def _fill_slabs(slabs: Tensor, panels: Tensor) -> None:
+    steps = panels.view(torch.uint8).numpy()
     for number, slab in enumerate(slabs.numpy()):
         part = steps[:, number::SLABS]
-        slab[:, : part.shape[1]] = part
-    return slabs
+        slab[: len(part), : part.shape[1]] = part
 
 
 def unpack(weight: PackedWeight, expert: int, dtype: torch.dtype) -> DenseWeight:

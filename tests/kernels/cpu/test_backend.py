@@ -212,3 +212,11 @@ def test_tensors_that_do_not_fit_are_refused_before_memory_is_touched():
     plan = kernels.attention.plan(token_layout(ids, chunks=[(0, 15, 17)]), cache.spec)
     with pytest.raises(IndexError, match="no page 8"):
         kernels.attention.attend(x, cache, plan)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_a_weight_that_is_packed_in_several_pieces_keeps_every_row(dtype):
+    kernels = CpuKernels(dtype, 1)
+    values = torch.randn(2100, 21, generator=torch.Generator().manual_seed(0)).to(dtype)
+    table = pack(kernels, DenseWeight(values), float32=True)
+    assert kernels.linear.embed(torch.arange(2100, dtype=torch.int32), table).equal(values)
