@@ -1,5 +1,7 @@
 """The meshes that end-to-end tests share, and the rules for the `gpu` and `slow` markers."""
 
+import gc
+
 import pytest
 
 from replique.runtime.build_caches import use_build_caches
@@ -24,6 +26,12 @@ def pytest_collection_modifyitems(config, items):
         slow = [item for item in items if item.get_closest_marker("slow")]
         config.hook.pytest_deselected(items=slow)
         items[:] = [item for item in items if not item.get_closest_marker("slow")]
+
+
+def pytest_collection_finish():
+    """A collection that visited every import would stall servers that run in this process."""
+    gc.collect()
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):

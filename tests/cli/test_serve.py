@@ -13,19 +13,21 @@ import pytest
 
 from replique.runtime.discovery import listen_on
 from tests.support.checkpoints import write_checkpoint
-from tests.support.mesh import LIGHT, REPLIQUE, Service, environment, free_port, serve, wait_until
+from tests.support.mesh import (
+    LIGHT,
+    REPLIQUE,
+    Service,
+    environment,
+    free_port,
+    serve,
+    wait_for_pods,
+    wait_until,
+)
 
 
 def is_running(process):
     with contextlib.suppress(psutil.NoSuchProcess):
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    return False
-
-
-def is_free(port):
-    with socket.socket() as probe, contextlib.suppress(OSError):
-        probe.bind(("127.0.0.1", port))
-        return True
     return False
 
 
@@ -62,10 +64,10 @@ def test_internal_services_want_a_secret_that_no_command_line_shows(tiny_mesh):
 
 
 def test_several_grammar_pods_share_the_sessions(tiny_model):
-    port = next(port for port in iter(free_port, None) if is_free(port + 1))
+    port = free_port(2)
     flags = ("--grammar-pods", 2, "--grammar-metrics-listen", f"127.0.0.1:{port}")
     with serve(tiny_model, *LIGHT, *flags) as mesh:
-        wait_until(lambda: mesh.log().count("grammar pod ready") == 2)
+        wait_for_pods(mesh, 2)
         body = {"prompt": "a", "regex": "[ab]{5}", "n": 2, "max_tokens": 9}
         httpx.post(f"{mesh.url}/v1/completions", json=body, timeout=120).raise_for_status()
         for each in (port, port + 1):
@@ -163,7 +165,7 @@ def test_ctrl_c_ends_everything_even_in_the_middle_of_a_request(tiny_model):
         processes = mesh.descendants()
         messages = [{"role": "user", "content": "Hello"}]
         body = {"messages": messages, "n": 32, "ignore_eos": True, "stream": True}
-        with httpx.stream("POST", url, json=body | {"model": str(tiny_model)}) as response:
+        with httpx.stream("POST", url, json=body, timeout=120) as response:
             assert response.status_code == 200
             mesh.process.send_signal(signal.SIGINT)
             assert mesh.process.wait(60) == 0

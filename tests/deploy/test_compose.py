@@ -12,7 +12,16 @@ import jsonschema
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.support.mesh import REPLIQUE, REPO, Service, environment, free_port, wait_until
+from tests.support.mesh import (
+    REPLIQUE,
+    REPO,
+    START_SECONDS,
+    Service,
+    environment,
+    free_port,
+    wait_for_pods,
+    wait_until,
+)
 
 DEPLOY = REPO / "deploy"
 SECRETS = {"REPLIQUE_API_KEY": "key", "REPLIQUE_RPC_SECRET": "secret", "REDIS_PASSWORD": "word"}
@@ -99,9 +108,8 @@ def project(tiny_model):
         for name, services in replicas.items():
             for service in services:
                 service.wait_ready()
-            wait_until(checks[name], interval=0.5)
-        for pod in replicas["grammar"]:
-            wait_until(lambda pod=pod: pod.metric("replique_grammar_streams") == 1)
+            wait_until(checks[name], START_SECONDS, interval=0.5)
+        wait_for_pods(replicas["worker"][0], REPLICAS["grammar"])
         yield replicas, checks, str(tiny_model)
 
 
@@ -132,7 +140,7 @@ def test_dashboard_names_only_metrics_that_the_services_have(project):
     ask(project).raise_for_status()
     labels = {}
     for name in ("gateway", "worker", "grammar"):
-        text = httpx.get(project[0][name][0].metrics_url, headers=AUTHORIZATION).text
+        text = httpx.get(project[0][name][0].metrics_url, headers=AUTHORIZATION, timeout=60).text
         for family in text_string_to_metric_families(text):
             labels |= {sample.name: {"instance", *sample.labels} for sample in family.samples}
             if family.type == "counter" and not family.samples:  # It has counted nothing yet.

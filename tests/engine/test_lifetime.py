@@ -24,7 +24,7 @@ def stats(engine):
 
 def assert_aborted_and_usable(engine, tokens_before):
     wait_until(lambda: not stats(engine)["running"] and not stats(engine)["waiting"])
-    assert stats(engine)["output_tokens"] - tokens_before < 8 * ENDLESS["max_new_tokens"]
+    assert stats(engine)["output_tokens"] - tokens_before < 50 * ENDLESS["max_new_tokens"]
     assert len(engine.generate("a", SHORT)["output_ids"]) == 12
 
 

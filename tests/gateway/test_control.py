@@ -165,7 +165,8 @@ async def test_a_worker_that_hangs_in_an_update_is_left_out_until_it_is_done(tin
         try:
             reply = await client.post("/update_weights_from_disk", json={"model_path": "new"})
             assert reply.status_code == 200
-            assert hung[0].server._status().state == WorkerStatus.STATE_STALLED
+            # The worker's deadline is later than the gateway's, by the call's time in transit.
+            await until(lambda: hung[0].server._status().state == WorkerStatus.STATE_STALLED)
             assert [each.info.fingerprint == "new" for each in workers].count(True) == 1
         finally:
             released.set()

@@ -2,6 +2,8 @@
 
 import json
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from itertools import islice
 
 import httpx
 import lark
@@ -12,6 +14,7 @@ from tests.support.mesh import (
     start_gateway,
     start_grammar,
     start_worker,
+    wait_for_pods,
     wait_until,
     wait_until_healthy,
 )
@@ -27,9 +30,7 @@ def services(tiny_model):
         start_gateway(tiny_model, worker) as gateway,
     ):
         wait_until_healthy(gateway)
-        for pod in (first, second):
-            pod.wait_ready()
-            wait_until(lambda pod=pod: pod.metric("replique_grammar_streams"))
+        wait_for_pods(worker, 2)
         yield gateway, worker, (first, second)
 
 
@@ -80,16 +81,20 @@ def test_grammar_finishes_within_the_limit_or_is_refused_with_its_place(services
 
 
 def test_killing_a_pod_in_the_middle_of_a_request_changes_no_token(services):
-    gateway, _, pods = services
+    gateway, worker, pods = services
 
     def openings():
         return [pod.log().count("grammar session opened") for pod in pods]
 
-    undisturbed, before = list(tokens(gateway, people())), openings()
-    stream = tokens(gateway, people())
-    first_token = next(stream)
-    pods[openings()[1] - before[1]].kill()
-    assert [first_token, *stream] == undisturbed
-    assert len(undisturbed) == 400
-    assert openings() == [count + 1 for count in before]
+    before, made_before = openings(), worker.metric("replique_worker_output_tokens_total")
+    # The reply is as long as it can be, so that it outlasts the kill. Only a part of it is read.
+    with closing(tokens(gateway, people(), max_tokens=2000)) as stream:
+        disturbed = [next(stream)]
+        pods[openings()[1] - before[1]].kill()
+        while openings() != [count + 1 for count in before]:
+            disturbed.append(next(stream))
+        made = worker.metric("replique_worker_output_tokens_total") - made_before
+        disturbed += islice(stream, int(made) + 50 - len(disturbed))
+    assert len(disturbed) == made + 50
+    assert disturbed == list(tokens(gateway, people(), len(disturbed)))
     assert gateway.metric("replique_gateway_failovers_total") == 0

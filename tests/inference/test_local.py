@@ -23,7 +23,7 @@ async def test_many_readers_get_every_token_even_while_no_step_runs():
     with closing(ScriptedWorker(hold_at=30)) as worker:
         stream = LocalStream(worker)
         reading = asyncio.gather(*map(read, requests, outputs))
-        await until(lambda: all(len(output) == 30 for output in outputs), timeout=10)
+        await until(lambda: all(len(output) == 30 for output in outputs))
         worker.hold_at = None
         await reading
     assert outputs == list(map(scripted_output, requests))

@@ -25,6 +25,7 @@ def secured(tiny_model, tmp_path_factory):
         )
         pod.wait_ready()
         worker.wait_ready()
+        mesh.wait_for_pods(worker, 1)
         mesh.wait_until_healthy(gateway)
         yield SimpleNamespace(
             pod=pod,

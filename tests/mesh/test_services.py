@@ -97,8 +97,8 @@ def test_a_requests_time_divides_into_vllms_phases(secured):
 
 
 def test_health_command_probes_http_and_grpc(secured):
-    trust = ["--rpc-tls-ca", str(secured.security.tls_ca)]
-    assert main(["health", secured.gateway.url]) == 0
+    trust = ["--rpc-tls-ca", str(secured.security.tls_ca), "--timeout=120"]
+    assert main(["health", secured.gateway.url, "--timeout=120"]) == 0
     assert main(["health", secured.worker.address, *trust]) == 0
     assert main(["health", secured.pod.address, *trust]) == 0
     assert main(["health", f"127.0.0.1:{free_port()}"]) == 1
@@ -107,7 +107,7 @@ def test_health_command_probes_http_and_grpc(secured):
 
 @pytest.mark.parametrize("stream", [True, False])
 def test_client_that_disconnects_frees_its_pages(secured, stream):
-    worker, choices, tokens = secured.worker, 16, 2000
+    worker, choices, tokens = secured.worker, 128, 2000
     body = {"prompt": "Hello", "max_tokens": tokens, "ignore_eos": True, "n": choices}
     payload = json.dumps(body | {"model": worker.model, "stream": stream})
     head = f"POST /v1/completions HTTP/1.1\r\nHost: -\r\nContent-Length: {len(payload)}\r\n"
@@ -135,7 +135,7 @@ def test_stream_that_loses_its_last_worker_ends_in_an_error_and_never_in_stop(ti
             events = [json.loads(line[6:]) for line in lines if line.startswith("data: {")]
         assert events.pop()["error"]["code"] == "unavailable"
         assert not any(event["choices"][0]["finish_reason"] for event in events)
-        assert httpx.post(url, json=body).status_code == 503
+        assert httpx.post(url, json=body, timeout=60).status_code == 503
         assert not is_healthy(gateway)
 
 

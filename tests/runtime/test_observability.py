@@ -54,6 +54,6 @@ def test_metrics_are_served_and_a_busy_port_is_refused():
     registry = new_registry()
     Counter("things", "Things.", registry=registry).inc(3)
     address = serve_metrics("127.0.0.1:0", registry)
-    assert "things_total 3.0" in httpx.get(f"http://{address}/metrics").text
+    assert "things_total 3.0" in httpx.get(f"http://{address}/metrics", timeout=60).text
     with pytest.raises(StartupError, match="already in use"):
         serve_metrics(address, registry)

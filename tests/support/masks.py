@@ -193,7 +193,8 @@ class Decoder:
 def connected(*pods, rows=256, drafting=False, vocabulary=VOCABULARY, **options):
     """A decoder whose source has a stream to each of these pods that is running."""
     addresses = [pod.address for pod in pods]
-    source = RemoteMasks(vocabulary, rows, lambda: None, addresses=addresses, **options)
+    patient = {"heartbeat_timeout": 120, "pod_timeout": 120}  # Unless a test is about one.
+    source = RemoteMasks(vocabulary, rows, lambda: None, addresses=addresses, **patient | options)
     try:
         wait_for_streams(source, sum(pod.process.poll() is None for pod in pods))
         yield Decoder(source, rows, drafting)

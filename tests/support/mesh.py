@@ -1,6 +1,8 @@
 """Real services as processes on free loopback ports. Each is ended by its own id."""
 
 import contextlib
+import fcntl
+import functools
 import os
 import random
 import shutil
@@ -27,15 +29,31 @@ _ports = random.SystemRandom()
 _taken_ports = set()
 
 
-def free_port():
-    """Below the range of outgoing connections, so that a restarted service finds it still free."""
+def free_port(count=1):
+    """The first of `count` in a row, which no other test gets while this process lives.
+
+    They are below the range of outgoing connections, so a restarted service finds its port free.
+    """
+    locks = _port_locks()
     while True:
-        port = _ports.randrange(15_000, 32_000)
-        with socket.socket() as probe, contextlib.suppress(OSError):
-            probe.bind(("127.0.0.1", port))
-            if port not in _taken_ports:
-                _taken_ports.add(port)
-                return port
+        first = _ports.randrange(15_000, 32_000)
+        ports = range(first, first + count)
+        if _taken_ports.isdisjoint(ports):
+            with contextlib.suppress(OSError):
+                # A service binds its port seconds later, when another process could have picked it.
+                fcntl.lockf(locks, fcntl.LOCK_EX | fcntl.LOCK_NB, count, first)
+                for port in ports:
+                    with socket.socket() as probe:
+                        probe.bind(("127.0.0.1", port))
+                _taken_ports.update(ports)
+                return first
+
+
+@functools.cache
+def _port_locks():
+    """An empty file. A lock on the byte at a port's number reserves that port."""
+    path = Path(tempfile.gettempdir(), f"replique-test-ports-{os.getuid()}")
+    return os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
 
 
 def environment(**variables):
@@ -228,6 +246,11 @@ def is_healthy(gateway):
 def wait_until_healthy(gateway):
     wait_until(lambda: is_healthy(gateway), START_SECONDS, interval=0.2)
     return gateway
+
+
+def wait_for_pods(worker, count):
+    """Until the worker can use them all. A pod counts a stream before the worker may use it."""
+    wait_until(lambda: worker.log().count("grammar pod ready") >= count, START_SECONDS)
 
 
 def _start_rpc(words, wait, options):

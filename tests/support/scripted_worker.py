@@ -18,6 +18,7 @@ from replique.core.validation import output_limit, validate
 from replique.errors import OverloadedError, UnavailableError
 from replique.inference.server import WorkerServer
 from replique.runtime.rpc import RpcServer, Security
+from tests.support.mesh import free_port
 
 POOLER = Pooler(("embed", "token_embed", "classify"), 4096, "none")
 """Every pooling route takes it, and 1,024 prompts fill a reply."""
@@ -148,10 +149,10 @@ class ScriptedWorker:
 
 
 @asynccontextmanager
-async def serving(listen="127.0.0.1:0", security=None, tokenizer_digest="", **options):
+async def serving(listen=None, security=None, tokenizer_digest="", **options):
     """A `ScriptedWorker` that also has `.address`, `.server` and `.rpc`."""
     worker = ScriptedWorker(**options)
-    worker.rpc = RpcServer(listen, security or Security())
+    worker.rpc = RpcServer(listen or f"127.0.0.1:{free_port()}", security or Security())
     worker.address = worker.rpc.address
     worker.server = WorkerServer(worker, worker.rpc, 10, tokenizer_digest)
     await worker.server.start()

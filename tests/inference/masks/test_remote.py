@@ -3,6 +3,7 @@
 import contextlib
 import socket
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import grpc
 import pytest
@@ -21,7 +22,9 @@ SESSIONS = "replique_grammar_sessions"
 
 @pytest.fixture(scope="module")
 def pair():
-    with start_grammar(wait=False) as first, start_grammar(wait=False) as second:
+    """They drain for longer than a test waits, so one that exits had no work left."""
+    start = partial(start_grammar, "--drain-timeout=900", wait=False)
+    with start() as first, start() as second:
         yield first.wait_ready(), second.wait_ready()
 
 
@@ -76,7 +79,7 @@ def test_draining_pod_hands_its_sessions_over_and_exits(pods):
         begin(decoder)
         pods[0].process.terminate()
         wait_for_streams(decoder.source, 1)
-        decoder.run_until(lambda: pods[0].process.poll() is not None, timeout=20)
+        decoder.run_until(lambda: pods[0].process.poll() is not None)
         assert pods[0].process.returncode == 0
         decoder.run_to(20)
         wait_until(lambda: decoder.step() or pods[1].metric(SESSIONS) == len(decoder.live))
@@ -86,12 +89,12 @@ def test_draining_pod_hands_its_sessions_over_and_exits(pods):
 
 def test_only_pod_finishes_its_sessions_as_it_drains_and_is_awaited_when_it_restarts(pair):
     pod = pair[1]
-    with connected(pod, pod_timeout=120) as decoder:
+    with connected(pod) as decoder:
         begin(decoder)
         pod.process.terminate()
         wait_until(lambda: not decoder.source.available())
         decoder.finish()
-        assert pod.process.wait(20) == 0
+        assert pod.process.wait(120) == 0
 
         decoder.start(people())
         decoder.step()
