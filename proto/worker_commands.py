@@ -1,5 +1,6 @@
 """A multiplexed stream's `Commands`, in which what several requests share is sent once."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -32,6 +33,8 @@ MAX_COMMANDS = 2**16
 MAX_ENTRIES = 2**19
 """Biases, choices and parts of constraints in one message. Each takes far longer than a token."""
 
+_MAX_COPIED_BYTES = 2 * MAX_COMMANDS_BYTES
+"""Of all constraints in a message. One has half, so that it leaves room for the others."""
 _BATCH_BYTES = 4 * 2**20
 _BATCH_REQUESTS = 1024
 _MIN_SHARED_ENTRIES = 32
@@ -43,6 +46,11 @@ _SUBMIT, _ABORT, _SHARED = 1, 2, 3
 class _Part(NamedTuple):
     message: messages.GenerateRequest
     size: int
+    entries: int
+
+    @classmethod
+    def of(cls, message: messages.GenerateRequest) -> "_Part":
+        return cls(message, message.ByteSize(), _entries(message))
 
 
 class CommandsWriter:
@@ -64,7 +72,7 @@ class CommandsWriter:
         message = request_to_message(_without(request, shared))
         if request.grammar:
             write_limits(request.grammar, message.grammar)
-        own = _Part(message, message.ByteSize())
+        own = _Part.of(message)
         if (size := own.size + sum(part.size for part in parts)) > MAX_REQUEST_BYTES:
             raise _too_large(size)
         self._submissions[request.request_id] = own, parts
@@ -79,14 +87,15 @@ class CommandsWriter:
         del self._aborts[: MAX_COMMANDS // 2]
         self._parts.clear()
         indices: dict[int, tuple[int, _Part]] = {}
-        size = 0
+        size = entries = 0
         while self._submissions and len(commands.submit) < _BATCH_REQUESTS:
             own, parts = self._submissions[request_id := next(iter(self._submissions))]
             unsent = [part for part in parts if id(part) not in indices]
             added = own.size + sum(part.size for part in unsent)
             # A large part takes all of its requests along, or it would have to be sent again.
             limit = _BATCH_BYTES if unsent else _BATCH_BYTES + MAX_REQUEST_BYTES
-            if size and size + added > limit:
+            entries += own.entries + sum(part.entries for part in unsent)
+            if size and (size + added > limit or entries > MAX_ENTRIES):
                 break
             size += added
             del self._submissions[request_id]
@@ -108,7 +117,7 @@ class CommandsWriter:
             else:
                 fields = {"sampling": {name: value}} if name in SHARED_OPTIONS else {name: value}
             message = messages.GenerateRequest(**fields)
-            known = self._parts[name, id(value)] = value, _Part(message, message.ByteSize())
+            known = self._parts[name, id(value)] = value, _Part.of(message)
         return known[1]
 
 
@@ -126,9 +135,9 @@ class CommandsReader:
                 raise DecodeError(f"it has more than {MAX_COMMANDS} commands")
             self._fields.get(number, []).append(content)
         self._values: dict[int, dict[str, Any] | RepliqueError] = {}
-        self._specs: set[tuple[int, bytes]] = set()
-        """Each shared constraint's index, with the limits that some request gave it."""
-        self._spec_bytes = self._entries = 0
+        self._limits: defaultdict[int, set[bytes]] = defaultdict(set)
+        """Those that requests gave each shared constraint, by its index."""
+        self._copied_bytes = self._entries = 0
 
     def submissions(self) -> Iterator[tuple[str, GenerationRequest | RepliqueError]]:
         """Each request's id, and the request or the reason for refusing it."""
@@ -171,26 +180,27 @@ class CommandsReader:
 
     def _count_entries(self, request: messages.GenerateRequest) -> None:
         """The request that passes the limit is still read, so that a retry makes progress."""
-        biases, has_constraint = request.sampling.logit_bias, request.grammar.HasField("constraint")
-        if self._entries >= MAX_ENTRIES and (biases or has_constraint):
+        is_costly = request.sampling.logit_bias or request.grammar.HasField("constraint")
+        if self._entries >= MAX_ENTRIES and is_costly:
             raise OverloadedError("The message has too many biases and constraints; send it again.")
-        self._entries += len(biases)
-        if has_constraint:
-            parts, options = count_parts_and_options(request.grammar.constraint)
-            self._entries += _ENTRIES_PER_PART * parts + options
+        self._entries += _entries(request)
 
     def _count_spec(self, index: int, limits: bytes) -> None:
         """A pod is sent a constraint again for each different token limit or budget."""
-        if (index, limits) in self._specs:
+        if limits in (known := self._limits[index]):
             return
-        self._spec_bytes += len(self._fields[_SHARED][index])
-        if self._spec_bytes > MAX_COMMANDS_BYTES:
+        size = len(self._fields[_SHARED][index])
+        if size * (len(known) + 1) > MAX_COMMANDS_BYTES:
             raise RequestError(
                 "finish_within",
                 f"differs between prompts, which makes over {MAX_COMMANDS_BYTES} bytes of copies "
                 "of the constraint; give all prompts one token limit, or split the request",
             )
-        self._specs.add((index, limits))
+        if known:  # The message's own size bounds the first copies.
+            if self._copied_bytes + size > _MAX_COPIED_BYTES:
+                raise OverloadedError("The message has too many constraints; send it again.")
+            self._copied_bytes += size
+        known.add(limits)
 
 
 def parse_request(data: bytes) -> messages.GenerateRequest:
@@ -204,6 +214,14 @@ def parse_request(data: bytes) -> messages.GenerateRequest:
     if message.shared:
         raise RequestError("shared", "is only for requests in `Commands`")
     return message
+
+
+def _entries(request: messages.GenerateRequest) -> int:
+    entries = len(request.sampling.logit_bias)
+    if request.grammar.HasField("constraint"):
+        parts, options = count_parts_and_options(request.grammar.constraint)
+        entries += _ENTRIES_PER_PART * parts + options
+    return entries
 
 
 def _worth_sharing(request: GenerationRequest) -> dict[str, Any]:

@@ -71,19 +71,45 @@ def test_a_message_may_have_only_so_many_biases_and_choices(monkeypatch):
     monkeypatch.setattr(worker_commands, "MAX_ENTRIES", 2 * (3000 + 5000))
     requests = choices(LARGE, 3)
     assert read(*write(requests)) == requests
-    *received, refusal = read(*write(requests, can_share=False))
+    *received, refusal = read(
+        Commands(submit=map(request_to_message, requests)).SerializeToString()
+    )
     assert received == requests[:2]
     assert isinstance(refusal, OverloadedError)
 
 
-def test_a_large_constraint_may_have_only_so_many_different_limits():
-    constraint = Regex("a" * (MAX_COMMANDS_BYTES // 32 - 99))
+@pytest.mark.parametrize("can_share", [True, False])
+def test_a_gateway_ends_a_message_before_it_has_too_many(monkeypatch, can_share):
+    monkeypatch.setattr(worker_commands, "MAX_ENTRIES", 20_000)
     requests = [
-        GenerationRequest(str(n), [5], SamplingParams(), GrammarSpec(constraint, 1 + n % 40))
-        for n in range(80)
+        replace(each, sampling=SamplingParams(logit_bias=SharedDict(each.sampling.logit_bias)))
+        for each in choices(LARGE, 9)
     ]
-    refused = [isinstance(each, RequestError) for each in read(*write(requests))]
+    assert read(*write(requests, can_share)) == requests
+
+
+def with_different_limits(letter, count):
+    """32 copies of their constraint fill a message."""
+    constraint = Regex(letter * (MAX_COMMANDS_BYTES // 32 - 99))
+    return [
+        GenerationRequest(
+            f"{letter}{n}", [5], SamplingParams(), GrammarSpec(constraint, 1 + n % 40)
+        )
+        for n in range(count)
+    ]
+
+
+def test_a_large_constraint_may_have_only_so_many_different_limits():
+    (data,) = write(with_different_limits("a", 80) + with_different_limits("b", 32))
+    received = read(data)
+    refused = [isinstance(each, RequestError) for each in received[:80]]
     assert refused == ([False] * 32 + [True] * 8) * 2
+    assert {type(each) for each in received[80:]} == {GenerationRequest}
+
+
+def test_a_message_may_have_only_so_many_copies_of_all_its_constraints():
+    (data,) = write([each for letter in "abc" for each in with_different_limits(letter, 32)])
+    assert [isinstance(each, OverloadedError) for each in read(data)] == [False] * 67 + [True] * 29
 
 
 def test_prompts_that_share_only_their_options_keep_their_own_tokens_and_limits():
