@@ -86,7 +86,7 @@ def input_tokens(usage: Json) -> int:
 
 
 def drops_old_turns(request: Request) -> bool:
-    return request.body.get("truncation") == "auto"
+    return request.url == "/v1/responses" and request.body.get("truncation") == "auto"
 
 
 def _truncates_to_fit(request: Request) -> bool:
@@ -111,8 +111,8 @@ def _choices(record: Record) -> list[_Choice]:
             shared = usage.get("prompt_tokens") or input_tokens(usage)
             prompt = len(choice["prompt_token_ids"]) if several else int(shared)
             ending = choice.get("finish_reason") or choice.get("status") or choice["stop_reason"]
-            reached_limit = ending in _AT_LIMIT
-            choices.append(_Choice(prompt, prompt + len(choice["token_ids"]), reached_limit))
+            output = len(record.request.resumed_tokens) + len(choice["token_ids"])
+            choices.append(_Choice(prompt, prompt + output, ending in _AT_LIMIT))
     except (AttributeError, LookupError, OverflowError, TypeError, ValueError):
         return []
     return choices

@@ -60,6 +60,12 @@ class Request:
         return int(limit) if limit is not None and is_whole else None
 
     @property
+    def resumed_tokens(self) -> list[Any]:
+        """They are in neither the prompt nor the reply, but count towards the token limit."""
+        resumed = self.body.get("resume_token_ids")
+        return resumed if isinstance(resumed, list) else []
+
+    @property
     def model_choice(self) -> tuple[str | None, str | None]:
         """Its `model` and `lora_path`, either of which may name an adapter."""
         model, adapter = (self.body.get(name) for name in ("model", "lora_path"))

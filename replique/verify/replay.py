@@ -49,6 +49,7 @@ async def replay(record: Record, outputs: list[list[int]], target: Target) -> Js
     body |= {"return_token_ids": True, **_context_options(record, target.max_model_len)}
     if adapter := target.adapters.get(record.fingerprint):
         body["lora_path"] = adapter
+    outputs = [request.resumed_tokens + each for each in outputs]
     shortcuts = {"draft_token_ids": outputs} | _tight_limit(Request(request.url, body), outputs)
     while True:
         try:

@@ -89,6 +89,7 @@ DECIDED_BY_THE_CONTEXT = [
     batch_line("steered", COMPLETIONS, prompt="a", **TEXT),
     batch_line("cut prompt", COMPLETIONS, prompt=[5] * 99, max_tokens=4, truncate_prompt_tokens=-1),
     batch_line("cut turns", RESPONSES, input=user("a" * 20) * 3, truncation="auto", **ENDLESS),
+    batch_line("resumed", COMPLETIONS, prompt="a", resume_token_ids=[40] * 9, **ENDLESS),
     batch_line("equal prompts", COMPLETIONS, prompt=[[5], [6]], **ENDLESS),
     batch_line("unequal prompts", COMPLETIONS, prompt=[[5], [6, 7]], **ENDLESS),
 ]
@@ -97,6 +98,8 @@ THIRTY_TOKENS = {"min_tokens": 19, "logit_bias": {"2": 100}}
 UNAFFECTED = [
     batch_line("limited", COMPLETIONS, prompt=[5] * 60, max_tokens=4, **ENDLESS),
     batch_line("fits", COMPLETIONS, prompt=[5] * 9, max_tokens=4, truncate_prompt_tokens=-1),
+    batch_line("a span", COMPLETIONS, prompt="a", resume_token_ids=[40], max_tokens=9, **ENDLESS),
+    batch_line("only responses drop turns", messages=user("a"), truncation="auto", max_tokens=1),
     batch_line("ended", COMPLETIONS, prompt=[[5], [5] * 10], **THIRTY_TOKENS),
 ]
 
