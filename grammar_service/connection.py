@@ -1,7 +1,7 @@
 """The pod's end of one worker's stream, once the handshake is over."""
 
 import asyncio
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterator
 
 import grpc
@@ -25,10 +25,13 @@ from replique.grammar_service.sessions import SessionGroup
 from replique.grammar_service.stats import Stats
 from replique.proto import grammar_pb2 as messages
 from replique.proto.grammar_conversions import spec_from_message
+from replique.proto.wire_format import split_fields
 
 HEARTBEAT_SECONDS = 0.5
 
 _MAX_USED_SLOTS = 4096
+_SMALL_MESSAGE_BYTES = 2**18
+_MAX_VARINT_BYTES = 10
 _TURN_SECONDS = 0.005
 """After this long on one message, the pod sends what is ready and serves other workers."""
 
@@ -149,10 +152,37 @@ class Connection:
             self._sent_at = self._loop.time()
 
 
+def parse_message(data: bytes) -> messages.WorkerMessage:
+    """A large one is measured first, since millions of entries would take seconds to parse."""
+    if len(data) > _SMALL_MESSAGE_BYTES:
+        sizes = Counter[int]()
+        for count, (number, content) in enumerate(_fields_of_calls(memoryview(data))):
+            if count > 2 * MAX_CALLS:  # The columns are packed, so only opens are many.
+                raise _too_many("opens")
+            sizes[number] += len(content)
+        for name in ("sessions", "closed"):
+            number = messages.Calls.DESCRIPTOR.fields_by_name[name].number
+            if sizes[number] > MAX_CALLS * _MAX_VARINT_BYTES:
+                raise _too_many(name)
+    return messages.WorkerMessage.FromString(data)
+
+
+def _fields_of_calls(data: memoryview) -> Iterator[tuple[int, memoryview]]:
+    """The outer message's own come too, numbered 0, since a parser merges any number of them."""
+    for number, content in split_fields(data):
+        yield 0, content
+        if number == messages.WorkerMessage.CALLS_FIELD_NUMBER:
+            yield from split_fields(content)
+
+
+def _too_many(name: str) -> RequestError:
+    return RequestError(f"calls.{name}", f"may have {MAX_CALLS} entries at most")
+
+
 def _check_size(message: messages.Calls) -> None:
     for name in ("opens", "sessions", "token_counts", "draft_counts", "max_forced", "closed"):
         if len(getattr(message, name)) > MAX_CALLS:
-            raise RequestError(f"calls.{name}", f"may have {MAX_CALLS} entries at most")
+            raise _too_many(name)
     if len(message.tokens) + len(message.drafts) > MAX_TOKENS:
         raise RequestError("calls.tokens", f"may have {MAX_TOKENS} entries at most, with drafts")
 

@@ -16,7 +16,7 @@ from replique.errors import RequestError, UnavailableError
 from replique.grammar_service.admission import MemoryBudget
 from replique.grammar_service.compiler_pool import CompilerPool
 from replique.grammar_service.config import GrammarServiceConfig
-from replique.grammar_service.connection import Connection
+from replique.grammar_service.connection import Connection, parse_message
 from replique.grammar_service.garbage import collect_in_short_pauses, keep_collecting
 from replique.grammar_service.metrics import PodCollector
 from replique.grammar_service.protocol.version import GRAMMAR_VERSION
@@ -25,7 +25,6 @@ from replique.grammar_service.stats import Stats
 from replique.grammar_service.warmup import warm_up
 from replique.proto import grammar_pb2 as messages
 from replique.proto.grammar_conversions import vocabulary_from_message
-from replique.proto.grammar_pb2_grpc import add_GrammarServicer_to_server
 from replique.runtime.rpc import RpcServer
 
 SERVICE = messages.DESCRIPTOR.services_by_name["Grammar"].full_name
@@ -58,7 +57,11 @@ async def serve_grammar(
     sys.setswitchinterval(_SWITCH_SECONDS)
 
     servicer = GrammarServicer(compilers, scheduler, stats, config.max_sessions, budget)
-    add_GrammarServicer_to_server(servicer, server.grpc)
+    masks = grpc.stream_stream_rpc_method_handler(
+        servicer.Masks, parse_message, messages.PodMessage.SerializeToString
+    )
+    service = grpc.method_handlers_generic_handler(SERVICE, {"Masks": masks})
+    server.grpc.add_generic_rpc_handlers([service])
     await server.start(SERVICE, healthy=lambda: not stop.is_set())
     publishing = asyncio.create_task(compilers.keep_publishing())
     try:

@@ -17,6 +17,7 @@ from replique.proto.grammar_conversions import (
     spec_to_message,
     write_limits,
 )
+from replique.proto.wire_format import split_fields
 from replique.proto.worker_conversions import (
     SHARED_OPTIONS,
     SHARED_TOKEN_LISTS,
@@ -130,7 +131,7 @@ class CommandsReader:
     def __init__(self, data: bytes, max_model_len: int) -> None:
         self._max_model_len = max_model_len
         self._fields: dict[int, list[memoryview]] = {_SUBMIT: [], _ABORT: [], _SHARED: []}
-        for count, (number, content) in enumerate(_split(memoryview(data)), 1):
+        for count, (number, content) in enumerate(split_fields(memoryview(data)), 1):
             if count > MAX_COMMANDS:
                 raise DecodeError(f"it has more than {MAX_COMMANDS} commands")
             self._fields.get(number, []).append(content)
@@ -143,7 +144,7 @@ class CommandsReader:
         """Each request's id, and the request or the reason for refusing it."""
         for data in self._fields[_SUBMIT]:
             if len(data) > MAX_REQUEST_BYTES:
-                number, first = next(_split(data))
+                number, first = next(split_fields(data))
                 yield _text(first[:1024] if number == 1 else b""), _too_large(len(data))
                 continue
             message = messages.GenerateRequest.FromString(bytes(data))
@@ -251,30 +252,3 @@ def _too_large(size: int) -> RequestError:
 
 def _text(data: memoryview | bytes) -> str:
     return str(data, "utf-8", "replace")
-
-
-def _split(data: memoryview) -> Iterator[tuple[int, memoryview]]:
-    """The numbers and bytes of a message's fields, by protobuf's wire format."""
-    end = 0
-    while end < len(data):
-        tag, start = _varint(data, end)
-        if tag & 7 == 2:
-            length, start = _varint(data, start)
-            end = start + length
-        elif tag & 7 == 0:
-            end = _varint(data, start)[1]
-        else:
-            end = start + {1: 8, 5: 4}.get(tag & 7, len(data))
-        if end > len(data) or tag < 8:
-            raise DecodeError("it is malformed")
-        yield tag >> 3 if tag & 7 == 2 else 0, data[start:end]
-
-
-def _varint(data: memoryview, start: int) -> tuple[int, int]:
-    """Its value and its end."""
-    value = 0
-    for index, byte in enumerate(data[start : start + 10]):
-        value |= (byte & 127) << 7 * index
-        if byte < 128:
-            return value, start + index + 1
-    raise DecodeError("it is malformed")

@@ -32,13 +32,16 @@ def pods(server):
         yield first.wait_ready(), second.wait_ready()
 
 
+def key_of(spec):
+    return f"replique:{FORMAT_VERSION}:grammar:{compiler().grammar_key(spec)}"
+
+
 def serve(pod, name, client=None, await_fetch=False, spec=people):
     """Check every mask of a session under a grammar that `name` makes new.
 
-    With `client`, wait until the pod has published, and return the grammar's key.
+    With `client`, wait until the pod has published all of it, and return the grammar's key.
     A pod does not wait long for Redis, so on a busy machine only `await_fetch` makes reuse sure.
     """
-    known = set(client.keys("*grammar*")) if client else set()
     with connected(pod) as decoder:
         lookups = pod.metric(LOOKUPS, kind="grammar")
         decoder.start(spec(name), length=60)
@@ -46,7 +49,11 @@ def serve(pod, name, client=None, await_fetch=False, spec=people):
             decoder.run_to(1)
             wait_until(lambda: pod.metric(LOOKUPS, kind="grammar") > lookups)
         decoder.finish()
-    return client and wait_until(lambda: set(client.keys("*grammar*")) - known).pop()
+        if client:  # A pod publishes in order, so a later grammar shows that it has caught up.
+            decoder.start(later := spec(f"after {name}"), length=1)
+            decoder.finish()
+            wait_until(lambda: client.exists(key_of(later)))
+    return client and key_of(spec(name))
 
 
 def test_second_pod_reuses_the_first_ones_vocabulary_and_masks(pods, client):

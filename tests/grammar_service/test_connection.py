@@ -5,6 +5,8 @@ import contextlib
 import pytest
 
 from replique.core.constraints import Choice, GrammarSpec, JsonSchema, Regex
+from replique.errors import RequestError
+from replique.grammar_service.connection import parse_message
 from replique.grammar_service.protocol.limits import MAX_CALLS, MAX_SPEC_BYTES
 from replique.proto.grammar_conversions import MAX_CHOICES
 from replique.proto.grammar_pb2 import Failure
@@ -51,6 +53,21 @@ def test_a_field_at_its_limit_is_served_or_refused_by_name(stream, name):
     make, expected = CALLS[name]
     stream.handshake(slots=2**16)
     assert pod_extremes.outcome_of_calls(stream, make()) == expected
+
+
+@pytest.mark.parametrize(
+    ("data", "field"),
+    [
+        (pod_extremes.nested([3], b"\n\0" * 2**20), "opens"),
+        (pod_extremes.nested([3], b"\n\0") * 2**19, "opens"),
+        (pod_extremes.nested([3, 2], bytes(2**20)), "sessions"),
+        (pod_extremes.nested([3, 8], bytes(2**10)) * 2**10, "closed"),
+    ],
+    ids=["opens", "opens in many messages", "sessions", "closed in many messages"],
+)
+def test_a_million_entries_are_refused_unparsed(data, field):
+    with pytest.raises(RequestError, match=f"calls.{field}"):
+        parse_message(data)
 
 
 @pytest.mark.parametrize("name", VOCABULARIES)
