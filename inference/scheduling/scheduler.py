@@ -91,13 +91,8 @@ class Scheduler:
     def commit(self, plan: Plan, sampled: Sampled) -> StepEvents:
         events, counters = [], self.counters
         for piece in plan.pieces:
-            if (sequence := self._sequences.get(piece.number)) is None:
-                continue
-            if event := sequence.extend_plainly(piece, sampled):
-                counters.output_tokens += 1
-                events.append((sequence, event))
-                continue
-            if not self._take_results(sequence, piece, sampled):
+            sequence = self._sequences.get(piece.number)
+            if sequence is None or not self._take_results(sequence, piece, sampled):
                 continue
             event = sequence.extend(sampled, piece.draft)
             if piece.draft:  # Take back the positions of the tokens that were rejected.
@@ -117,7 +112,7 @@ class Scheduler:
             sequence.take_scores(piece, sampled)
         if not piece.samples:
             return piece.end == sequence.max_length  # It only wanted its prompt scored.
-        if piece.first_sampled != len(sequence.tokens):
+        if piece.end - len(piece.draft) != len(sequence.tokens):
             return False  # It was launched on a token that the step before then failed to give.
         if piece.number in sampled.tokens:
             sequence.pending -= 1

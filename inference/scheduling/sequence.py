@@ -116,41 +116,27 @@ class Sequence:
             steered=self.steered,
         )
 
-    def extend_plainly(self, piece: Piece, sampled: Sampled) -> TokenEvent | None:
-        """A shortcut for most pieces: one token amid the output, with nothing else to report."""
-        number, length = self.number, len(self.tokens)
-        tokens = sampled.tokens.get(number)
-        is_next = piece.end == length and not piece.draft
-        is_amid = self.prompt_length + len(self.request.resume_ids) < length < self.max_length - 1
-        if not (tokens and is_next and is_amid) or tokens[0] in self.stop_ids:
-            return None
-        if self.request.grammar or number in sampled.logprobs:
-            return None
-        self.tokens.append(tokens[0])
-        self.pending -= 1
-        return TokenEvent(self.request.request_id, tokens, cached_tokens=self.cached_tokens or 0)
-
     def extend(self, sampled: Sampled, draft: tuple[int, ...]) -> TokenEvent:
         """Take sampled tokens for as long as the draft they followed was right."""
         number = self.number
-        event = TokenEvent(self.request.request_id)
         tokens, masks = sampled.tokens.get(number, ()), sampled.masks.get(number)
-        taken = 0
+        event, taken = TokenEvent(self.request.request_id, tokens), 0
         for token in tokens:
             self.tokens.append(token)
             if masks is not None:
-                self.steered |= masks.steered[taken]
+                event.steered = self.steered = self.steered or masks.steered[taken]
             if token in self.stop_ids and (masks is None or masks.complete[taken]):
                 event.finish_reason = "stop"
             taken += 1
-            if event.finish_reason or taken > len(draft) or token != draft[taken - 1]:
+            if draft and (event.finish_reason or taken > len(draft) or token != draft[taken - 1]):
+                event.token_ids = tokens[:taken]
                 break
         if len(self.tokens) == self.max_length:
             event.finish_reason = event.finish_reason or "length"
 
-        event.token_ids = tokens[:taken] if draft else tokens
-        event.cached_tokens, event.steered = self.cached_tokens or 0, self.steered
-        event.queue_seconds, self.queue_seconds = self.queue_seconds, 0.0
+        event.cached_tokens = self.cached_tokens or 0
+        if self.queue_seconds:
+            event.queue_seconds, self.queue_seconds = self.queue_seconds, 0.0
         if number in sampled.logprobs:
             event.logprobs = sampled.logprobs[number][:taken]
         if self.prompt_logprobs:
