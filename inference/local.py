@@ -6,7 +6,7 @@ from collections.abc import AsyncGenerator
 from dataclasses import replace
 from weakref import WeakKeyDictionary, ref
 
-from replique.core.events import EventQueue
+from replique.core.events import EventQueue, TokenRun
 from replique.core.request import GenerationRequest, TokenEvent, WorkerInfo
 from replique.inference.worker import Worker
 
@@ -19,7 +19,7 @@ class LocalStream:
     """A `TokenStream` that any number of event loops may use at once."""
 
     def __init__(self, worker: Worker, whole: bool = False) -> None:
-        """With `whole`, tokens that bring nothing else wait for the next event that does."""
+        """With `whole`, tokens wait for the request's end, or for other news of it."""
         self._worker = worker
         self._mailbox_kind = _GatheringMailbox if whole else _Mailbox
         self._numbers = itertools.count()
@@ -103,13 +103,15 @@ class _GatheringMailbox(_Mailbox):
         for event in events:
             if not (queue := self.queues.get(event.request_id)):
                 continue
-            is_plain = not (event.finish_reason or event.logprobs or event.queue_seconds)
-            if is_plain and event.token_ids:
-                queue.gathered += event.token_ids
+            if not event.token_ids:
+                due += [queue.gathered.merged(), event] if queue.gathered else [event]
+                queue.gathered = None
                 continue
-            if queue.gathered:
-                due.append(TokenEvent(event.request_id, queue.gathered))
-                queue.gathered = []
-            due.append(event)
+            if run := queue.gathered:
+                run.add(event)
+            else:
+                run = queue.gathered = TokenRun(event)
+            if event.finish_reason:
+                due.append(run.merged())
         if due:
             super()._post(due)

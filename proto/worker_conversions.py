@@ -202,7 +202,10 @@ def events_to_message(events: Sequence[TokenEvent], as_table: bool = False) -> m
 
 
 def events_from_message(*batch: messages.Events) -> list[TokenEvent]:
-    """A request's run of plain tokens becomes one event, even across messages."""
+    """A request's run of plain tokens becomes one event, even across messages.
+
+    `EventQueue` would merge them too, but making an event for each takes three times as long.
+    """
     events = []
     runs: dict[str, list[int]] = {}
     for message in batch:

@@ -6,6 +6,28 @@ from collections import deque
 from replique.core.request import TokenEvent
 
 
+class TokenRun:
+    """Consecutive events that have tokens, on their way to being one."""
+
+    __slots__ = ("_first", "_last", "_logprobs", "_token_ids")
+
+    def __init__(self, first: TokenEvent) -> None:
+        self._first = self._last = first
+        self._token_ids, self._logprobs = [*first.token_ids], [*first.logprobs]
+
+    def add(self, event: TokenEvent) -> None:
+        self._token_ids += event.token_ids
+        if event.logprobs:
+            self._logprobs += event.logprobs
+        self._last = event
+
+    def merged(self) -> TokenEvent:
+        first, event = self._first, self._last
+        event.token_ids, event.logprobs = self._token_ids, self._logprobs
+        event.prompt_logprobs, event.queue_seconds = first.prompt_logprobs, first.queue_seconds
+        return event
+
+
 class EventQueue:
     """Unread token events are merged: several tokens cost a reader little more than one does."""
 
@@ -14,7 +36,7 @@ class EventQueue:
     def __init__(self) -> None:
         self.events: deque[TokenEvent] = deque()
         """After adding to it, `wake` the reader, now or later."""
-        self.gathered: list[int] = []
+        self.gathered: TokenRun | None = None
         """Tokens that the receiver holds back, for a reader who wants only the whole output."""
         self._waiter: asyncio.Future[None] | None = None
 
@@ -31,11 +53,7 @@ class EventQueue:
         first = events.popleft()
         if not (events and first.token_ids and events[0].token_ids):
             return first
-        token_ids, logprobs = [*first.token_ids], [*first.logprobs]
+        run = TokenRun(first)
         while events and events[0].token_ids:
-            last = events.popleft()
-            token_ids += last.token_ids
-            logprobs += last.logprobs
-        last.token_ids, last.logprobs = token_ids, logprobs
-        last.prompt_logprobs, last.queue_seconds = first.prompt_logprobs, first.queue_seconds
-        return last
+            run.add(events.popleft())
+        return run.merged()

@@ -29,8 +29,11 @@ async def test_many_readers_get_every_token_even_while_no_step_runs():
     assert outputs == list(map(scripted_output, requests))
 
 
-async def test_whole_outputs_come_in_one_event():
-    request = GenerationRequest("r", [1], SamplingParams(max_tokens=40))
+@pytest.mark.parametrize("logprobs", [None, 0])
+async def test_whole_outputs_come_in_one_event(logprobs):
+    request = GenerationRequest("r", [1], SamplingParams(max_tokens=40, logprobs=logprobs))
     with closing(ScriptedWorker()) as worker:
         _, whole = [event async for event in LocalStream(worker, whole=True).generate(request)]
     assert (whole.token_ids, whole.finish_reason) == (scripted_output(request), "length")
+    scored = [entry.token_id for entry in whole.logprobs]
+    assert scored == ([] if logprobs is None else whole.token_ids)
