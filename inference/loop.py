@@ -105,12 +105,17 @@ class StepLoop:
 
     def _commit(self, plan: Plan, sampled: Sampled, device_idle: bool = True) -> StepEvents:
         events = self.scheduler.commit(plan, sampled)
-        load = len(self.scheduler.running) + len(self.scheduler.waiting) + self.masks.unstarted
-        self.drafter.update(plan, events, load)
+        self.drafter.update(plan, events, self._load())
         if device_idle:
             self.drafter.run_round()
         self.masks.advance(events, self.drafter.drafts, self.drafter.max_length)
         return events
+
+    def _load(self) -> int:
+        """How many sequences the coming steps may hold."""
+        scheduler = self.scheduler
+        present = len(scheduler.running) + len(scheduler.waiting) + self.masks.unstarted
+        return min(present, scheduler.capacity.sequences)
 
     def _remove(self, sequence: Sequence) -> None:
         self.scheduler.remove(sequence)

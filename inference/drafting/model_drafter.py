@@ -35,8 +35,8 @@ class _Record:
     start: int = 0
     """The position of the latest two drafts."""
     ngram: tuple[int, ...] = ()
-    guessed: int = 0
-    """The length of the model's, or 0 if it made none."""
+    guess: tuple[int, ...] = ()
+    """The model's, if it made one. It may be `UNSEEN`."""
 
 
 class ModelDrafter(Drafter):
@@ -78,7 +78,7 @@ class ModelDrafter(Drafter):
             if sequence not in round.lengths:
                 self._pause(record, sequence)
             elif length := round.lengths[sequence]:
-                self.drafts[sequence.number], record.guessed = self._guess(sequence, length), length
+                self.drafts[sequence.number] = record.guess = self._guess(sequence, length)
 
     def remove(self, sequence: Sequence) -> None:
         super().remove(sequence)
@@ -94,13 +94,13 @@ class ModelDrafter(Drafter):
         length = min(self._length, self.max_length, sequence.max_length - known - 1)
         if length < 1 or sequence.slot < 0:
             if record := self._records.get(sequence):
-                record.ngram, record.guessed = (), 0
+                record.ngram = record.guess = ()
             return ngram
         if not (record := self._records.get(sequence)):
             credit = _FIRST_ROUNDS * self._cost(length)
             record = self._records[sequence] = _Record(credit, model_gain=length / 2)
         self._score(record, sequence)
-        record.start, record.ngram, record.guessed = known, ngram, 0
+        record.start, record.ngram, record.guess = known, ngram, ()
         model_speed = (1 + record.model_gain) / (1 + self._cost(length))
         ngram_is_better = ngram and (1 + record.ngram_gain) / (1 + _CHECK_COST) >= model_speed
         if known >= record.paused_until and not ngram_is_better:
@@ -109,7 +109,7 @@ class ModelDrafter(Drafter):
 
     def _learn(self, sequence: Sequence, drafted: int, accepted: int) -> None:
         record = self._records.get(sequence)
-        if not (record and record.guessed):  # N-grams' length follows their own results.
+        if not (record and record.guess):  # N-grams' length follows their own results.
             super()._learn(sequence, drafted, accepted)
 
     def _score(self, record: _Record, sequence: Sequence) -> None:
@@ -117,20 +117,24 @@ class ModelDrafter(Drafter):
         came = sequence.tokens[record.start : record.start + MAX_DRAFT + 1]
         if record.ngram:
             record.ngram_gain += _SMOOTHING * (_matching(record.ngram, came) - record.ngram_gain)
-        if not record.guessed:
+        if not (guess := record.guess):
             return
-        right = min(_matching(self._checked.get(sequence.number, ()), came), record.guessed)
+        cost = self._cost(len(guess))
+        # Under a grammar, the draft that was checked may be forced text in the guess's place.
+        if guess[0] == UNSEEN:
+            guess = self._checked.get(sequence.number, ())
+        right = _matching(guess, came)
         record.model_gain += _SMOOTHING * (right - record.model_gain)
-        record.credit += right - self._cost(record.guessed)
+        record.credit += right - cost
         if record.credit < 0:
             self._pause(record, sequence)
-        elif record.credit >= (most := _MOST_ROUNDS * self._cost(record.guessed)):
-            record.credit, record.next_pause = most, _FIRST_PAUSE
+        elif record.credit >= _MOST_ROUNDS * cost:
+            record.credit, record.next_pause = _MOST_ROUNDS * cost, _FIRST_PAUSE
 
     def _pause(self, record: _Record, sequence: Sequence) -> None:
         record.paused_until = len(sequence.tokens) + record.next_pause
         record.next_pause = min(2 * record.next_pause, _LONGEST_PAUSE)
-        record.credit = self._cost(self._length)
+        record.credit = self._cost(min(self._length, self.max_length))
 
     def _guess(self, sequence: Sequence, length: int) -> tuple[int, ...]:
         """Only a grammar needs the tokens before they are checked, to make their masks."""
