@@ -1,6 +1,7 @@
 """A worker's settings. Only the model, the dtypes, device and attention backend change bits."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Literal, NamedTuple, get_args, get_origin, get_type_hints
 
 from replique.core.adapters import MAX_RANK
@@ -111,7 +112,7 @@ class WorkerConfig(ModelSource):
             raise StartupError(
                 "The speculative method draft_model needs ", Setting("--spec-model"), "."
             )
-        if method == "mtp" and given not in (None, self.model):
+        if method == "mtp" and given and Path(given) != Path(self.model):
             raise StartupError(
                 f"Draft heads apart from their model, such as {given}, are not supported; leave "
                 "it out for the model's own MTP layer, or give a whole model as a draft_model."

@@ -21,6 +21,10 @@ def make_drafter(
     config: WorkerConfig, replica: Replica, cache: CacheManager, overlap: bool
 ) -> Drafter:
     free_rows = FREE_ROWS[replica.device.type] if config.speculation else 0
+    if config.spec_revision and config.speculation and config.proposer != "draft_model":
+        logger.warning(
+            "The revision %s has no effect, as no draft model is set.", config.spec_revision
+        )
     if not config.proposer:
         if config.spec_tokens and config.speculation:
             logger.warning("N-gram drafts size themselves, whatever number of tokens is set.")

@@ -8,6 +8,7 @@ from replique.core.vocabulary import TokenizerSource, decode_tokens
 from replique.errors import Message, StartupError
 from replique.inference.config import WorkerConfig
 from replique.inference.models.config import read_model_spec
+from replique.inference.models.files import TensorFiles
 from replique.inference.models.mtp import mtp_spec
 from replique.inference.models.spec import ModelSpec
 from replique.runtime.hub import resolve_model
@@ -23,6 +24,9 @@ def read_draft_model(
             config.spec_model, config.spec_revision, weights=weights, cache_dir=config.download_dir
         )
         spec = read_model_spec(folder, str(target.dtype).removeprefix("torch."))
+        # An EAGLE head's config may pass for a whole model's, but only a head has this tensor.
+        if weights and "fc.weight" in TensorFiles(folder, spec.tensor_names):
+            raise StartupError(f"{config.spec_model} is an EAGLE head; give a whole model.")
     except StartupError as error:
         raise StartupError(Message("The draft model cannot be used: ", error.message)) from error
     if spec.pooler:

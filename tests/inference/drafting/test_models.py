@@ -5,6 +5,7 @@ import random
 from dataclasses import replace
 from itertools import pairwise
 
+import numpy as np
 import pytest
 
 from benchmarks.shapes import write_shape
@@ -16,7 +17,13 @@ from replique.inference.execution.commands import Rebuild, Release
 from replique.inference.worker import Worker
 from tests.inference.adapters.test_invariance import with_adapters
 from tests.support import gpu
-from tests.support.checkpoints import VOCAB_SIZE, write_checkpoint, write_tokenizer
+from tests.support.checkpoints import (
+    VOCAB_SIZE,
+    tiny_config,
+    write_checkpoint,
+    write_files,
+    write_tokenizer,
+)
 from tests.support.drafts import mtp_guesser, save_with_mtp
 from tests.support.invariance import check_invariance, cramped_cache, local_masks
 from tests.support.saved import save_qwen3_5
@@ -38,7 +45,7 @@ def checked(monkeypatch):
     drafts, score = [], model_drafter.ModelDrafter._score
 
     def record(self, record, sequence):
-        if record.guessed and (draft := self._checked.get(sequence.number)):
+        if record.guess and (draft := self._checked.get(sequence.number)):
             drafts.append((sequence.tokens[: record.start].tolist(), draft))
         score(self, record, sequence)
 
@@ -127,7 +134,9 @@ def test_reading_ahead_takes_the_place_of_a_rounds_first_pass(
         original = getattr(owner, name)
         monkeypatch.setattr(owner, name, lambda *given: calls.append(name) or original(*given))
 
-    with start(model, spec_method=method, spec_model=model, spec_tokens=1, overlap=True) as worker:
+    with start(
+        model, spec_method=method, spec_model=f"{model}/", spec_tokens=1, overlap=True
+    ) as worker:
         for name in ("forward", "follow", "_run"):
             log(worker.replica.shard.proposer, name)
         assert tokens_a_pass(worker, [request(prompt(9), max_tokens=60, **NOISY)]) > 1.8
@@ -252,6 +261,30 @@ def test_a_model_that_keeps_missing_is_rarely_asked(stranger, rounds):
     assert 3 < len(rounds) < 16
 
 
+def test_text_that_a_grammar_forces_earns_a_model_no_credit(stranger, rounds):
+    grammar = GrammarSpec(Regex("(these words are all forced, [0-9]; ){20}"))
+    (reply,) = generate(stranger, [request(prompt(9), grammar=grammar, max_tokens=240)])
+    assert len(reply.token_ids) == 240
+    assert 3 < len(rounds) < 16
+
+
+def test_a_model_that_keeps_missing_is_rarely_asked_whatever_length_is_set(stranger, tmp_path):
+    draft = write_checkpoint(tmp_path, seed=1)
+    missed = request(prompt(9), max_tokens=240, repetition_penalty=2, ignore_eos=True)
+    drafted = []
+    for length in (8, 64):
+        with start(stranger.folder, spec_model=str(draft), spec_tokens=length) as worker:
+            generate(worker, [missed])
+            drafted.append(worker.stats().drafted_tokens)
+    assert drafted[0] == drafted[1] > 0
+
+
+def test_a_queue_is_no_load_where_the_batch_is_kept_small(tiny_model):
+    queue = [request(prompt(9, n), str(n), max_tokens=21, **NOISY) for n in range(16)]
+    with start(tiny_model, spec_model=str(tiny_model), max_num_seqs=1) as worker:
+        assert tokens_a_pass(worker, queue) > 3
+
+
 def test_a_draft_model_catches_up_once_the_load_has_gone(stranger, rounds):
     crowd = [request(prompt(9, n), str(n), max_tokens=40, **NOISY) for n in range(8)]
     generate(stranger, [request(prompt(9, 99), max_tokens=60, **NOISY), *crowd])
@@ -283,16 +316,24 @@ def test_a_draft_model_with_another_vocabulary_is_refused(tmp_path, tiny_model):
 
 
 def test_what_cannot_draft_is_refused_with_the_cause(tmp_path, tiny_model):
+    head = write_files(tmp_path / "head", tiny_config("llama"), {"fc.weight": np.eye(4, dtype="f")})
     for model, settings, cause in [
         (tiny_model, {"spec_method": "mtp"}, "needs a Qwen3.5 model"),
         (save_qwen3_5(tmp_path / "saved"), {"spec_method": "mtp"}, "have no MTP layer"),
         (tiny_model, {"spec_method": "mtp", "spec_model": "org/eagle"}, "such as org/eagle"),
         (tiny_model, {"spec_method": "draft_model"}, "needs --spec-model"),
         (tiny_model, {"spec_model": str(tmp_path)}, "draft model cannot be used.*config.json"),
+        (tiny_model, {"spec_model": str(head)}, "head is an EAGLE head"),
         (tiny_model, {"spec_model": str(tiny_model), "runner": "pooling"}, "nothing to draft"),
     ]:
         with pytest.raises(StartupError, match=cause):
             start(model, **settings)
+
+
+@pytest.mark.parametrize("method", ["auto", "mtp"])
+def test_a_revision_without_a_draft_model_is_said_to_have_no_effect(qwen, method, caplog):
+    start(qwen, spec_method=method, spec_revision="v2").close()
+    assert "revision v2 has no effect" in caplog.text
 
 
 def test_engine_and_llm_take_the_speculative_settings(qwen):
