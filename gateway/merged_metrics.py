@@ -17,6 +17,8 @@ _ADDED_GAUGES = (
     "process_virtual_memory_bytes",
 )
 """The other gauges describe the workers, or one process."""
+_START_TIMES = ("_created", "process_start_time_seconds")
+"""The earliest stands. One that changed with the gateway reached would look like a restart."""
 
 
 async def fetch_pages(ports: Iterable[int], api_key: str | None) -> list[str]:
@@ -46,6 +48,8 @@ def merge_pages(pages: Iterable[str]) -> str:
                     samples[series] = float(value)
                 elif kind != "gauge" or name in _ADDED_GAUGES:
                     samples[series] += float(value)
+                elif name.endswith(_START_TIMES):
+                    samples[series] = min(samples[series], float(value))
     return "".join(
         heading + "".join(f"{series} {floatToGoString(value)}\n" for series, value in found.items())
         for heading, found in families.items()

@@ -47,7 +47,7 @@ HTTP_FLAGS = (
     Flag("--max-body-bytes", "The largest request body.", count, _GATEWAY_DEFAULTS.max_body_bytes),
     Flag(
         "--max-concurrent-requests",
-        "Requests that one gateway holds at once; the rest get 429.",
+        "Requests that the gateways on a port hold at once; the rest get 429.",
         count,
         _GATEWAY_DEFAULTS.max_concurrent_requests,
     ),
