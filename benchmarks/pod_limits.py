@@ -49,7 +49,8 @@ def beside(action: Callable[[], str], bystander: Stream, pid: int) -> tuple[str,
     outcome: list[str] = []
     thread = threading.Thread(target=lambda: outcome.append(action()))
     thread.start()
-    wait, peak, process = 0.0, 0, psutil.Process(pid)
+    process = psutil.Process(pid)
+    wait, peak = 0.0, process.memory_info().rss
     while thread.is_alive():
         began = pod_load.cpu_seconds(pid)
         assert bystander.ask({"session": 0}).sessions == [0]
