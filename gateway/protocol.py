@@ -48,6 +48,7 @@ class LimitedProtocol(HttpToolsProtocol):
         self._header_bytes = 0
         """Received since the last byte of a body or the end of the last headers."""
         self._header_ticks = 0
+        self._is_in_headers = False
         self._unsent_bytes = 0
         self._unsent_ticks = 0
         self._refusal = StatusError(400, "invalid_request", "The request is not valid HTTP/1.1.")
@@ -69,7 +70,12 @@ class LimitedProtocol(HttpToolsProtocol):
         if self._header_bytes > MAX_HEADER_BYTES and not self._has_refused:
             self._refuse(_headers_too_large())
 
+    def on_message_begin(self) -> None:
+        self._is_in_headers = True
+        super().on_message_begin()
+
     def on_headers_complete(self) -> None:
+        self._is_in_headers = False
         self._header_bytes = self._header_ticks = 0
         size = len(self.url) + sum(len(name) + len(value) + 4 for name, value in self.headers)
         if size > MAX_HEADER_BYTES:
@@ -99,13 +105,14 @@ class LimitedProtocol(HttpToolsProtocol):
         self._unsent_ticks = self._unsent_ticks + 1 if 0 < self._unsent_bytes <= unsent else 0
         self._unsent_bytes = unsent
         # A connection that is idle between requests has uvicorn's keep-alive timer instead.
-        is_waiting = not (unsent or self._is_answering() or self.timeout_keep_alive_task)
+        is_idle = self.timeout_keep_alive_task and not self._is_in_headers
+        is_waiting = not (unsent or self._is_answering() or is_idle)
         self._header_ticks = self._header_ticks + 1 if is_waiting else 0
 
         if self._unsent_ticks >= _TICKS_PER_TIMEOUT:
             self.transport.abort()  # `close` would wait for the client to read.
         elif self._header_ticks > _TICKS_PER_TIMEOUT:
-            if self._header_bytes and not self._has_refused:
+            if self._is_in_headers and not self._has_refused:
                 self._refuse(StatusError(408, "timeout", "The headers stopped arriving."))
             self.transport.close()
 

@@ -3,6 +3,7 @@
 import contextlib
 import http.client
 import json
+import re
 import select
 import socket
 
@@ -96,6 +97,13 @@ def test_a_request_that_does_not_arrive_gets_408(impatient, start, trickles):
         status, reply = read_reply(client)
         assert (status, reply["error"]["code"]) == (408, "timeout")
         wait_until(lambda: not is_served(client))
+
+
+def test_half_a_pipelined_request_gets_408(impatient):
+    with connect(impatient) as client:
+        client.sendall(HEALTH + HEALTH[:-9])
+        replies = b"".join(iter(lambda: client.recv(4096), b""))
+    assert re.findall(rb"HTTP/1.1 (\d+)", replies) == [b"200", b"408"]
 
 
 def test_a_body_that_trickles_on_after_its_refusal_is_cut_off(impatient):
