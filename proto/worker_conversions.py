@@ -47,10 +47,10 @@ READS_TABLES = "replique-reads", "logprob-table"
 _DETAILED = -1
 _TABLE_TYPES = {
     "token_ids": "<u4",
-    "logprobs": "<f8",
+    "logprobs": "<f4",
     "ranks": "<u4",
     "top_token_ids": "<u4",
-    "top_logprobs": "<f8",
+    "top_logprobs": "<f4",
 }
 _POOLED_BYTES_PER_TOKEN = 256
 """About what a buffered token's event takes."""

@@ -22,6 +22,7 @@ Deferred = Callable[[], Any]
 """A part of a reply that is built only as it is encoded, so that few are in memory at once.
 
 If it gives bytes, they are its JSON. In an array they may be several items, with commas between.
+If it gives an iterator, that has the same bytes in pieces.
 """
 Body = bytes | Iterator[bytes]
 """Some of a reply. Pieces are written only as they are taken."""
@@ -96,6 +97,9 @@ def _texts(value: Any) -> Iterator[bytes]:
     if type(value) is bytes:
         yield value
         return
+    if isinstance(value, Iterator):
+        yield from value
+        return
     parts: list[Deferred] = []
 
     def leave_gap(part: Deferred) -> orjson.Fragment:
@@ -114,7 +118,10 @@ def _texts(value: Any) -> Iterator[bytes]:
 
 
 def _build(part: Deferred) -> Any:
-    return orjson.Fragment(value) if type(value := _value(part)) is bytes else value
+    value = _value(part)
+    if isinstance(value, Iterator):
+        value = b"".join(value)
+    return orjson.Fragment(value) if type(value) is bytes else value
 
 
 def _value(part: Deferred) -> Any:

@@ -3,7 +3,7 @@
 import base64
 import time
 from abc import abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, ClassVar, Literal
 
@@ -223,8 +223,12 @@ def _rows(values: NDArray[np.float32]) -> bytes:
     return encode_numbers(values)[1:-1]
 
 
-def _base64(values: NDArray[np.float32], dtype: str) -> bytes:
-    return b'"%b"' % base64.b64encode(values.astype(dtype, copy=False).data)
+def _base64(values: NDArray[np.float32], dtype: str) -> Iterator[bytes]:
+    flat, step = values.ravel(), 3 * _BLOCK_VALUES  # Blocks of three bytes need no padding.
+    yield b'"'
+    for start in range(0, len(flat), step):
+        yield base64.b64encode(flat[start : start + step].astype(dtype, copy=False).data)
+    yield b'"'
 
 
 def _field_of(inputs: Mapping[str, Input]) -> str:

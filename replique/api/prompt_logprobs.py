@@ -143,7 +143,7 @@ def _rows(
     brackets: bytes,
     kept: NDArray[np.bool_],
     cell: bytes,
-    logprobs: NDArray[np.float64],
+    logprobs: NDArray[np.floating[Any]],
     *texts: _Texts,
 ) -> bytes:
     """A `cell` for each place that is kept, as every row's first is.

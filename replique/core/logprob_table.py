@@ -17,11 +17,11 @@ class LogprobTable(Sequence[TokenLogprobs]):
     """A row for each position. Equal to the tuple of its entries."""
 
     token_ids: NDArray[np.uint32]
-    logprobs: NDArray[np.float64]
+    logprobs: NDArray[np.floating[Any]]
     ranks: NDArray[np.uint32]
     """0 where there is none."""
     top_token_ids: NDArray[np.uint32]
-    top_logprobs: NDArray[np.float64]
+    top_logprobs: NDArray[np.floating[Any]]
 
     @classmethod
     def of(cls, entries: Sequence[TokenLogprobs]) -> Self:

@@ -3,6 +3,7 @@
 import json
 import math
 import random
+from array import array
 
 import pytest
 
@@ -36,6 +37,7 @@ def random_entries(count, top):
     rng, entries = random.Random(top), []
     for _ in range(count):
         values = [-0.0, -1e-7, -math.inf, *(-rng.random() * 30 for _ in TOKEN_IDS[3:])]
+        values = array("f", values).tolist()  # As the kernels give them.
         order = list(zip(rng.sample(TOKEN_IDS, len(values)), sorted(values)[::-1], strict=True))
         rank = rng.randrange(len(order))
         entries.append(TokenLogprobs(*order[rank], tuple(order[:top]), rank + 1))
@@ -104,3 +106,8 @@ def test_a_large_reply_is_sent_in_pieces_and_equals_its_stream(http):
     chunk, _ = read_events(http.post("/v1/completions", json=body | {"stream": True}))
     assert chunk["choices"] == reply.json()["choices"]
     assert len(chunk["choices"][0]["logprobs"]["top_logprobs"]) == len(body["prompt"]) + 1
+
+
+def test_a_deferred_string_may_come_in_pieces():
+    reply = {"a": lambda: iter([b'"', b"bc", b'"']), "d": 1}
+    assert b"".join(encoding.encode_in_pieces(reply)) == encode(reply) == b'{"a":"bc","d":1}'

@@ -97,7 +97,8 @@ def test_every_way_to_ask_gives_the_same_raw_scores(scorer):
     assert opened["prompt_tokens"] > len(ids)
 
 
-def test_embeddings_come_as_floats_or_base64(embedder):
+def test_embeddings_come_as_floats_or_base64(embedder, monkeypatch):
+    monkeypatch.setattr("replique.api.pooling._BLOCK_VALUES", 5)
     expected = np.float32(column(embedder, "/v1/embeddings", "embedding", input=TEXTS))
     assert np.linalg.norm(expected, axis=1) == pytest.approx([1, 1])
     for endianness, dtype in (("native", "<f4"), ("big", ">f4")):
