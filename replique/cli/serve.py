@@ -63,8 +63,8 @@ def run(arguments: Namespace) -> int:
             f"{CONTROL_ROUTES.name} needs {_GATEWAYS.name} 1, since a request could reach a "
             "gateway that has not yet heard of a change; drop one of the two flags."
         )
-    public = listen_on(join_address(arguments.host, arguments.port))
-    arguments.port = public.getsockname()[1]
+    public = _public_listeners(arguments.host, arguments.port, arguments.gateways)
+    arguments.port = public[0].getsockname()[1]
     # Any user of the machine can reach loopback, so the services always need a secret.
     arguments.rpc_secret = arguments.rpc_secret or secrets.token_urlsafe()
     use_build_caches(private=arguments.disable_disk_cache)
@@ -92,11 +92,22 @@ def run(arguments: Namespace) -> int:
             start("grammar", pod, f"--listen={pod_addresses[number]}", number=number)
         grammar = f"--grammar={','.join(pod_addresses)}"
         start("worker", worker, model, f"--listen={worker_address}", grammar)
-        with public:
-            for number in range(arguments.gateways):
-                start("gateway", public.dup(), model, f"--workers={worker_address}", number=number)
+        for number, listener in enumerate(public):
+            start("gateway", listener, model, f"--workers={worker_address}", number=number)
         supervisor.watch(on_ready=lambda: print(_banner(arguments), flush=True))
     return 0
+
+
+def _public_listeners(host: str, port: int, gateways: int) -> list[socket.socket]:
+    """A socket for each gateway. From a shared one, the first to wake would take most of a burst.
+
+    The port is first taken alone, since SO_REUSEPORT would join another server's without an error.
+    """
+    with listen_on(join_address(host, port)) as alone:
+        address = join_address(host, alone.getsockname()[1])
+        if gateways == 1:
+            return [alone.dup()]
+    return [listen_on(address, reuse_port=True) for _ in range(gateways)]
 
 
 def _pools(arguments: Namespace) -> bool:

@@ -39,13 +39,14 @@ def join_address(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
-def listen_on(address: str) -> socket.socket:
+def listen_on(address: str, *, reuse_port: bool = False) -> socket.socket:
     """A listening socket, or a `StartupError` that says what is in the way."""
     host, port = split_address(address)
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     listener = socket.socket(family)
     try:
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, reuse_port)
         listener.bind((host, port))
         listener.listen(4096)
     except (OSError, TypeError) as error:

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import select
 import shlex
 import signal
 import socket
@@ -75,8 +76,12 @@ def test_several_grammar_pods_share_the_sessions(tiny_model):
             assert mesh.metric("replique_grammar_masks_total") > 0
 
 
+def gateways_of(mesh):
+    return [each for each in psutil.Process(mesh.pid).children() if "gateway" in each.cmdline()]
+
+
 def own_ports_of_gateways(mesh):
-    gateways = [each for each in psutil.Process(mesh.pid).children() if "gateway" in each.cmdline()]
+    gateways = gateways_of(mesh)
     ends = [end for each in gateways for end in each.net_connections() if end.status == "LISTEN"]
     assert [end.laddr.port for end in ends].count(mesh.port) == len(gateways)
     return [end.laddr.port for end in ends if end.laddr.port != mesh.port]
@@ -110,6 +115,34 @@ def test_several_gateways_share_their_port_their_metrics_and_their_limit(tiny_mo
         assert mesh.metric("replique_gateway_requests_total", key, status="429") == 1
         assert status_at(second) == 200
         assert mesh.terminate() == 0
+
+
+def test_gateway_that_is_busy_during_a_burst_still_gets_its_share(tiny_model):
+    command = [*REPLIQUE, "serve", tiny_model, "--port", 0, "--gateways", 2, *LIGHT]
+    with Service(command, 0, "Try it:").wait_ready() as mesh, contextlib.ExitStack() as stack:
+        address = "127.0.0.1", httpx.URL(mesh.log().split("curl ")[1].split()[0]).port
+        busy, free = gateways_of(mesh)
+        busy.suspend()
+        try:
+            clients = [stack.enter_context(socket.create_connection(address)) for _ in range(400)]
+            for client in clients:
+                client.sendall(b"GET /health HTTP/1.1\r\n\r\n")
+            # Once one of the last is answered, the free gateway has taken what it could reach.
+            assert select.select(clients[-40:], [], [], 120)[0]
+        finally:
+            busy.resume()
+        assert {client.recv(12) for client in clients} == {b"HTTP/1.1 200"}
+        ours = {client.getsockname() for client in clients}
+        for gateway in (busy, free):
+            # Chance fails this in under one run of 10**11.
+            assert sum(end.raddr in ours for end in gateway.net_connections()) > 130
+
+
+def test_several_gateways_do_not_join_those_of_another_server(tmp_path):
+    with listen_on("127.0.0.1:0", reuse_port=True) as busy:
+        port = busy.getsockname()[1]
+        failure = failure_of("serve", tmp_path, "--port", port, "--gateways", 2)
+    assert f"{port} (address already in use)" in failure
 
 
 def test_several_gateways_are_refused_with_control_routes(tmp_path):
