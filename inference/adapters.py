@@ -40,10 +40,10 @@ class AdapterReader:
                 state = state.load_adapter(name, path)
             except RequestError as error:
                 raise StartupError(Setting("--lora-modules"), f": {error}.") from None
-            self._own_folders[path] = resolve_adapter(path, self._config.download_dir)
         adapters = {}
         for each in state.adapters:
             try:
+                self._own_folders[each.path] = resolve_adapter(each.path, self._config.download_dir)
                 adapters[each.name] = LoadedAdapter(each.path, self._read(each.path))
             except StartupError as error:
                 cause = f"Adapter {each.name!r} cannot be used. "

@@ -25,6 +25,7 @@ from replique.inference.models.config import served_spec
 from replique.inference.models.digest import model_digest
 from replique.inference.models.draft import check_drafting
 from replique.inference.models.formats.kv_cache import warn_of_unused_scales
+from replique.inference.models.formats.telltales import check_tensor_names
 from replique.inference.models.manifest import Manifest
 from replique.inference.models.overrides import warn_of_unknown_overrides
 from replique.inference.models.sentence_transformers import warn_of_default_prompt
@@ -49,12 +50,17 @@ class Replica:
         self.device = choose_device(config)
         if config.tp_size > 1:
             require_tested("torch")
-        if not dummy:
-            self.folder = config.model_folder(weights=True)
-            # A config that names no dtype leaves it to the weights.
-            model = served_spec(config, self.folder)
         self.adapter_reader = AdapterReader(config, model)
         self.adapters = self.adapter_reader.read_at_start()
+        self.vocabulary = _read_vocabulary(self.tokenizer_source, model)
+        if not dummy:
+            check_index = partial(check_tensor_names, model)
+            self.folder = config.model_folder(weights=True, check_index=check_index)
+            # A config that names no dtype leaves it to the weights.
+            if (stored := served_spec(config, self.folder)) != model:
+                model = stored
+                self.adapter_reader = AdapterReader(config, model)
+                self.adapters = self.adapter_reader.read_at_start()
         make_current(self.device)
 
         self.model = model
@@ -65,7 +71,6 @@ class Replica:
         background = ThreadPoolExecutor(1)
         try:
             manifest = background.submit(Manifest.read, model, self.folder, dummy)
-            self.vocabulary = _read_vocabulary(self.tokenizer_source, model)
             self.shard = shard = self._load(config, model, progress)
             self.capacity = shard.capacity
             runner = PoolingRunner if model.pooler else Runner

@@ -1,5 +1,6 @@
 """Finding a draft model, and refusing one that cannot guess the served model's tokens."""
 
+from functools import partial
 from itertools import zip_longest
 from pathlib import Path
 
@@ -9,9 +10,10 @@ from replique.errors import Message, StartupError
 from replique.inference.config import WorkerConfig
 from replique.inference.models.config import read_model_spec
 from replique.inference.models.files import TensorFiles
+from replique.inference.models.formats.telltales import check_tensor_names
 from replique.inference.models.mtp import mtp_spec
 from replique.inference.models.spec import ModelSpec
-from replique.runtime.hub import resolve_model
+from replique.runtime.model_source import ModelSource
 
 
 def read_draft_model(
@@ -19,14 +21,17 @@ def read_draft_model(
 ) -> tuple[Path, ModelSpec]:
     """It runs on the served model's kernels, and so in its dtype."""
     assert config.spec_model
+    source = ModelSource(config.spec_model, config.spec_revision, download_dir=config.download_dir)
     try:
-        folder = resolve_model(
-            config.spec_model, config.spec_revision, weights=weights, cache_dir=config.download_dir
-        )
+        folder = source.model_folder(weights=False)
         spec = read_model_spec(folder, str(target.dtype).removeprefix("torch."))
-        # An EAGLE head's config may pass for a whole model's, but only a head has this tensor.
-        if weights and "fc.weight" in TensorFiles(folder, spec.tensor_names):
-            raise StartupError(f"{config.spec_model} is an EAGLE head; give a whole model.")
+        if weights:
+            folder = source.model_folder(
+                weights=True, check_index=partial(check_tensor_names, spec)
+            )
+            # An EAGLE head's config may pass for a whole model's, but only a head has this tensor.
+            if "fc.weight" in TensorFiles(folder, spec.tensor_names):
+                raise StartupError(f"{config.spec_model} is an EAGLE head; give a whole model.")
     except StartupError as error:
         raise StartupError(Message("The draft model cannot be used: ", error.message)) from error
     if spec.pooler:

@@ -20,6 +20,7 @@ from torch import Tensor
 from replique.errors import RequestError
 from replique.inference.models import random_tensors
 from replique.inference.models.files import Index, TensorFiles
+from replique.inference.models.formats.telltales import check_tensor_names
 from replique.inference.models.hashing import StoredTensor, hash_tensor, hash_threads
 from replique.inference.models.spec import ModelSpec
 from replique.inference.models.weights import Table, linears, tensor_shapes
@@ -36,7 +37,11 @@ class Manifest:
 
     @classmethod
     def read(cls, spec: ModelSpec, folder: Path, dummy: bool = False) -> "Manifest":
-        return cls({}, random=True) if dummy else cls(TensorFiles(folder, spec.tensor_names).hash())
+        if dummy:
+            return cls({}, random=True)
+        files = TensorFiles(folder, spec.tensor_names)
+        check_tensor_names(spec, files.names())  # A refused start cannot exit while this hashes.
+        return cls(files.hash())
 
     def digest(self) -> str:
         """Of every tensor's name, type, shape and bytes, however they are spread over files."""

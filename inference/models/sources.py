@@ -12,6 +12,7 @@ from torch import Tensor
 from replique.inference.models.files import Index, TensorFiles
 from replique.inference.models.formats import dense, kv_cache
 from replique.inference.models.formats.format import Reader
+from replique.inference.models.formats.telltales import check_tensor_names
 from replique.inference.models.random_tensors import RandomTensors
 from replique.inference.models.spec import ModelSpec
 from replique.inference.models.weights import (
@@ -52,6 +53,7 @@ class Checkpoint:
     def __init__(self, spec: ModelSpec, folder: Path, device: torch.device) -> None:
         self._format = spec.quantization
         self._files = TensorFiles(folder, spec.tensor_names)
+        check_tensor_names(spec, self._files.names())
         self._reader = Reader(self._files, spec.dtype, device)
         self._warned_of_bias = False
         declared = [each.name for each in spec.weights if isinstance(each, Norm)]

@@ -8,7 +8,7 @@ import json
 import logging
 import os
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -49,6 +49,9 @@ _OTHER_FORMATS = {
 }
 
 
+IndexCheck = Callable[[Iterable[str]], None]
+
+
 class _Repo(NamedTuple):
     name: str
     main_file: str
@@ -62,10 +65,12 @@ def resolve_model(
     weights: bool = True,
     cache_dir: str | None = None,
     main_file: str = "config.json",
+    check_index: IndexCheck | None = None,
 ) -> Path:
     """The folder that holds `model`, downloading it if need be.
 
     `main_file` is the one that a repository must have: tokenizer.json, for a tokenizer alone.
+    `check_index` gets the tensors' names from the index, if there is one, before they are fetched.
     """
     repo = _Repo(model, main_file, cache_dir and os.path.expanduser(cache_dir))  # noqa: PTH111
     try:
@@ -86,7 +91,7 @@ def resolve_model(
         raise StartupError(f"{model} cannot be read ({error}); check its permissions.") from error
     try:
         # A partial snapshot is completed at its own commit, so that its files belong together.
-        return _download(repo, snapshot.name if snapshot else revision, weights)
+        return _download(repo, snapshot.name if snapshot else revision, weights, check_index)
     except StartupError:
         raise
     except Exception as error:
@@ -151,10 +156,7 @@ def read_json(path: Path) -> dict[str, Any]:
 def _weight_names(folder: Path, names: Collection[str]) -> list[str]:
     """Which of `names` hold the weights. The index, if there is one, must be in `folder`."""
     if _WEIGHTS_INDEX in names:
-        places = read_json(folder / _WEIGHTS_INDEX).get("weight_map")
-        if not isinstance(places, dict):
-            raise StartupError(f"{folder / _WEIGHTS_INDEX} has no weight_map; download it again.")
-        shards = sorted(set(map(str, places.values())))
+        shards = sorted(set(_weight_map(folder).values()))
         # An index beside a single file is stale, unless it adds to it, as with an MTP layer.
         if _WEIGHTS_FILE in shards or _WEIGHTS_FILE not in names:
             return shards
@@ -163,6 +165,14 @@ def _weight_names(folder: Path, names: Collection[str]) -> list[str]:
     # Quantisers choose their own names, such as gptq_model-4bit-128g.safetensors.
     found = [name for name in names if re.fullmatch(r"[^/]+\.safetensors", name)]
     return sorted(name for name in found if not name.startswith(("consolidated", "adapter", ".")))
+
+
+def _weight_map(folder: Path) -> dict[str, str]:
+    """Each tensor's file, by its name."""
+    places = read_json(folder / _WEIGHTS_INDEX).get("weight_map")
+    if not isinstance(places, dict):
+        raise StartupError(f"{folder / _WEIGHTS_INDEX} has no weight_map; download it again.")
+    return {name: str(file) for name, file in places.items()}
 
 
 def _text_names(names: Collection[str]) -> list[str]:
@@ -207,7 +217,9 @@ def _holds(snapshot: Path, names: Collection[str], weights: bool) -> bool:
     return all(path.exists() for path in needed)
 
 
-def _download(repo: _Repo, revision: str | None, weights: bool) -> Path:
+def _download(
+    repo: _Repo, revision: str | None, weights: bool, check_index: IndexCheck | None
+) -> Path:
     from huggingface_hub import HfApi, constants, hf_hub_download, snapshot_download
 
     model, main_file, cache_dir = repo
@@ -229,6 +241,8 @@ def _download(repo: _Repo, revision: str | None, weights: bool) -> Path:
             raise StartupError(
                 f"{model} has no safetensors weights{other_format(names)}; choose another copy."
             )
+        if check_index and _WEIGHTS_INDEX in names:
+            check_index(name for name, file in _weight_map(folder).items() if file in shards)
         wanted += shards
     snapshot_download(model, revision=folder.name, cache_dir=cache_dir, allow_patterns=wanted)
     return folder

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from replique.errors import Setting, StartupError
-from replique.runtime.hub import resolve_model
+from replique.runtime.hub import IndexCheck, resolve_model
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,9 +21,13 @@ class ModelSource:
     hf_overrides: dict[str, Any] | None = None
     """Values that replace those in config.json."""
 
-    def model_folder(self, *, weights: bool) -> Path:
+    def model_folder(self, *, weights: bool, check_index: IndexCheck | None = None) -> Path:
         return resolve_model(
-            self.model, self.revision, weights=weights, cache_dir=self.download_dir
+            self.model,
+            self.revision,
+            weights=weights,
+            cache_dir=self.download_dir,
+            check_index=check_index,
         )
 
     def tokenizer_folder(self, model_folder: Path) -> Path:

@@ -15,10 +15,13 @@ from huggingface_hub import constants, snapshot_download
 
 from replique import Engine
 from replique.errors import StartupError
+from replique.inference.config import WorkerConfig
+from replique.inference.worker import Worker
 from replique.runtime.hub import resolve_adapter, resolve_model, weight_files
 from replique.runtime.model_source import ModelSource
 from tests.support.adapters import write_modules as write_adapter
 from tests.support.checkpoints import write_checkpoint
+from tests.support.offline import LIGHT_KEYWORDS
 from tests.support.pooling import write_modules
 
 MODEL = "team/tiny"
@@ -27,6 +30,9 @@ SHARDS = {"model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors"
 TEXT = {"config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json"}
 MLX = {"group_size": 64, "bits": 4}
 GPTQ = {"quant_method": "gptq", "bits": 4}
+FP8 = {"quant_method": "fp8"}
+GPT_OSS = {"model_type": "gpt_oss", "architectures": ["GptOssForCausalLM"]}
+INDEX = "model.safetensors.index.json"
 NVFP4 = {
     "quant_method": "compressed-tensors",
     "format": "nvfp4-pack-quantized",
@@ -109,7 +115,7 @@ def state(folder):
 
 def test_only_the_needed_files_are_fetched(hub):
     assert names(resolve_model(MODEL, weights=False)) == TEXT
-    assert names(resolve_model(MODEL)) == TEXT | SHARDS | {"model.safetensors.index.json"}
+    assert names(resolve_model(MODEL)) == TEXT | SHARDS | {INDEX}
 
 
 def test_an_embedding_models_pooling_comes_with_its_config(hub):
@@ -180,7 +186,7 @@ def test_a_partial_snapshot_is_completed_at_its_own_commit(hub):
     assert names(folder) > SHARDS
 
 
-@pytest.mark.parametrize("lost", [min(SHARDS), "model.safetensors.index.json", "tokenizer.json"])
+@pytest.mark.parametrize("lost", [min(SHARDS), INDEX, "tokenizer.json"])
 def test_an_interrupted_download_is_finished(hub, lost):
     (resolve_model(MODEL) / lost).unlink()
     assert (resolve_model(MODEL) / lost).exists()
@@ -244,6 +250,20 @@ def test_importing_is_light():
     subprocess.run([sys.executable, "-c", code], check=True)
 
 
+def edit(path, change):
+    path.write_text(json.dumps(change(json.loads(path.read_text()))))
+
+
+def list_in_index(hub, tensor):
+    edit(hub.folder / INDEX, lambda old: {"weight_map": old["weight_map"] | {tensor: min(SHARDS)}})
+
+
+def assert_refused_without_weights(hub, cause, model=MODEL, **settings):
+    with pytest.raises(StartupError, match=cause):
+        Engine(model, **LIGHT_KEYWORDS, **settings)
+    assert [request for request in hub.requests if request.endswith(".safetensors")] == []
+
+
 @pytest.mark.parametrize(
     ("config", "settings", "cause"),
     [
@@ -260,23 +280,83 @@ def test_importing_is_light():
         ({"torch_dtype": "float8_e4m3fn"}, {}, "float8_e4m3fn without a quantization_config"),
         ({}, {"tp_size": 3}, "tensor-parallel size of 3"),
         ({}, {"max_model_len": 99_999}, "own context"),
+        ({}, {"lora_paths": {"sql": "/absent/sql"}}, "'sql' cannot be used.* not a folder"),
+        ({}, {"lora_paths": {"sql": "team/absent"}}, "'sql' cannot be used.* neither a folder"),
     ],
 )
 def test_what_cannot_be_served_is_refused_before_any_weight_is_fetched(
     hub, config, settings, cause
 ):
-    path = hub.folder / "config.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | config))
-    with pytest.raises(StartupError, match=cause):
-        Engine(MODEL, device="cpu", **settings)
+    edit(hub.folder / "config.json", lambda stored: stored | config)
+    assert_refused_without_weights(hub, cause, **settings)
+
+
+@pytest.mark.parametrize(
+    ("config", "tensor", "cause"),
+    [
+        (GPT_OSS | {"quantization_config": FP8}, "experts.down_proj_scale_inv", "only in MXFP4"),
+        (GPT_OSS | {"quantization_config": FP8}, "experts.down_proj_weight_scale", "only in MXFP4"),
+        (GPT_OSS, "experts.gate_up_proj.weight_packed", "only in MXFP4"),
+        (GPT_OSS, "experts.gate_up_proj_blocks", "is in MXFP4, but nothing says how"),
+        ({"quantization_config": GPTQ}, "experts.down_proj.qweight", "stack .* GPTQ or AWQ"),
+        ({"quantization_config": GPTQ}, "up_proj.weight_packed", "compressed-tensors, .* say gptq"),
+        ({}, "up_proj.qweight", "is in GPTQ or AWQ, but nothing says how"),
+        ({}, "up_proj.weight.absmax", "bitsandbytes, which is not supported"),
+        ({"quantization_config": FP8}, "up_proj.weight_scale_2", "NVFP4, which is not supported"),
+    ],
+)
+def test_a_format_that_the_index_shows_is_refused_before_any_weight_is_fetched(
+    hub, config, tensor, cause
+):
+    edit(hub.folder / "config.json", lambda stored: stored | config)
+    list_in_index(hub, f"model.layers.0.mlp.{tensor}")
+    assert_refused_without_weights(hub, f"{tensor} .*{cause}")
+
+
+def test_a_draft_models_index_is_checked_too(hub, tiny_model):
+    list_in_index(hub, "model.layers.0.mlp.up_proj.SCB")
+    assert_refused_without_weights(hub, "draft model .* bitsandbytes", tiny_model, spec_model=MODEL)
+
+
+def test_an_index_that_a_merge_left_behind_refuses_nothing(hub):
+    list_in_index(hub, "model.layers.0.mlp.up_proj.qweight")
+    remove(hub, "model-*")
+    write_checkpoint(hub.folder)
+    with Engine(MODEL, **LIGHT_KEYWORDS) as engine:
+        assert engine.generate("Hi", {"max_tokens": 2, "ignore_eos": True})["output_ids"]
+
+
+@pytest.mark.parametrize(
+    ("shape", "config", "cause"),
+    [((256, 128), {"use_dora": True}, "use_dora"), ((64, 64), {}, "model that it was trained on")],
+)
+def test_an_adapter_is_refused_before_any_weight_is_fetched(hub, tmp_path, shape, config, cause):
+    adapter = write_adapter(tmp_path / "sql", {"model.layers.0.mlp.up_proj": shape}, **config)
+    assert_refused_without_weights(hub, cause, lora_paths={"sql": adapter})
+
+
+def test_an_adapter_takes_the_dtype_that_only_the_weights_show(hub, tmp_path):
+    write_checkpoint(hub.folder, shards=2, dtype="float32")
+    edit(hub.folder / "config.json", lambda stored: stored | {"dtype": None, "torch_dtype": None})
+    adapter = write_adapter(tmp_path / "sql", {"model.layers.0.mlp.up_proj": (256, 128)})
+    scores = []
+    for model in (MODEL, hub.folder):
+        with Engine(model, lora_paths={"sql": adapter}, **LIGHT_KEYWORDS) as engine:
+            scores.append(engine.score([5, 6], [7, 8], lora_path="sql"))
+    assert scores[0] == scores[1]
+
+
+def test_a_worker_refuses_a_tokenizer_before_any_weight_is_fetched(hub):
+    decoder = {"type": "WordPiece", "prefix": "##", "cleanup": True}
+    edit(hub.folder / "tokenizer.json", lambda stored: stored | {"decoder": decoder})
+    with pytest.raises(StartupError, match="WordPiece"):
+        Worker(WorkerConfig(MODEL, device="cpu"))
     assert [request for request in hub.requests if request.endswith(".safetensors")] == []
 
 
 def test_modelopt_is_refused_by_its_own_file_before_any_weight_is_fetched(hub):
     (hub.folder / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "NVFP4"}}')
-    with pytest.raises(StartupError, match="ModelOpt NVFP4"):
-        Engine(MODEL, device="cpu")
-    assert [request for request in hub.requests if request.endswith(".safetensors")] == []
+    assert_refused_without_weights(hub, "ModelOpt NVFP4")
 
 
 @pytest.mark.parametrize("on_hub", [True, False])

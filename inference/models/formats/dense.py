@@ -2,7 +2,6 @@
 
 import torch
 
-from replique.errors import StartupError
 from replique.inference.models.formats import mxfp4
 from replique.inference.models.formats.format import Reader
 from replique.inference.models.random_tensors import RandomTensors
@@ -11,17 +10,7 @@ from replique.kernels.linear import FP8_BLOCK, DenseWeight, Fp8Weight, Mxfp4Weig
 
 
 def read(reader: Reader, linear: Linear, rows: slice) -> DenseWeight:
-    if f"{linear.name}.qweight" in reader.files:
-        raise StartupError(
-            f"The weights in {reader.files.folder} are quantised but nothing says how; "
-            "add the model's quantize_config.json."
-        )
     if (stack := linear.stacked_in) and stack.transposed:
-        if any(f"{stack.name}_{part}" in reader.files for part in ("scale", "scale_inv")):
-            raise StartupError(
-                f"{stack.name} in {reader.files.folder} is a quantised stack of gpt-oss's experts, "
-                "which is supported only in MXFP4; use a copy that stores them one by one."
-            )
         return DenseWeight(reader.floats(*stack.transposed_place(rows)).T.contiguous())
     return DenseWeight(reader.floats(*linear.stored_in(reader.files, rows)))
 

@@ -2,12 +2,15 @@
 
 import re
 import shutil
+from functools import partial
 
 import pytest
 import torch
 from safetensors.torch import load, save_file
 
 from replique.errors import StartupError
+from replique.inference.models.config import read_model_spec
+from replique.inference.models.manifest import Manifest
 from tests.support import decoding
 from tests.support.checkpoints import write_checkpoint
 from tests.support.decoding import logits_of, logits_on_ranks, random_tokens
@@ -113,8 +116,10 @@ def test_gpt_oss_is_read_one_by_one_and_never_as_a_scaled_stack(tmp_path):
     decoding.assert_close(logits, twin, "float32")
 
     scale = {"model.layers.0.mlp.experts.gate_up_proj_scale": torch.ones(6, 192, 1)}
-    with pytest.raises(StartupError, match=r"gate_up_proj .* supported only in MXFP4"):
-        decoding.load(rewritten(stacked, tmp_path / "scaled", lambda tensors: tensors | scale))
+    scaled = rewritten(stacked, tmp_path / "scaled", lambda tensors: tensors | scale)
+    for read in decoding.load, partial(Manifest.read, read_model_spec(scaled)):
+        with pytest.raises(StartupError, match=r"gate_up_proj_scale .* supported only in MXFP4"):
+            read(scaled)
 
 
 def test_gemma_4_is_read_under_the_name_that_vllm_gives_its_experts(tmp_path):

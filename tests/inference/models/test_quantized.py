@@ -154,7 +154,7 @@ def test_a_wrong_tensor_is_named(tmp_path, part, change, message):
 def test_packed_weights_without_their_settings_are_refused(tmp_path):
     folder = write_quantized_checkpoint(tmp_path, separate_file="quantize_config.json")
     (folder / "quantize_config.json").unlink()
-    with pytest.raises(StartupError, match=r"quantised but.*quantize_config\.json"):
+    with pytest.raises(StartupError, match=r"nothing says how.*quantize_config\.json"):
         load(folder)
 
 
