@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from replique.core.adapters import NAME, PATH, Adapter, UnknownAdapterError
 from replique.core.control import ControlState
-from replique.errors import RequestError, Setting, StartupError
+from replique.errors import Message, RequestError, Setting, StartupError
 from replique.inference.config import WorkerConfig
 from replique.inference.models.peft_files import AdapterWeights, MissingFilesError, read_adapter
 from replique.inference.models.spec import ModelSpec
@@ -56,15 +56,14 @@ class AdapterReader:
         adapters = {}
         for each in wanted:
             if not self._config.enable_lora:
-                raise RequestError(
-                    NAME, "this worker takes no adapters; start it with --enable-lora"
-                )
+                reason = "this worker takes no adapters; start it with "
+                raise RequestError(NAME, Message(reason, Setting("--enable-lora")))
             try:
                 weights = by_digest.get(each.digest) or self._read(each.path)
             except MissingFilesError as error:
                 raise UnknownAdapterError(PATH, str(error)) from None
             except StartupError as error:
-                raise RequestError(PATH, str(error)) from None
+                raise RequestError(PATH, error.message) from None
             if each.digest not in ("", weights.digest):
                 raise RequestError(PATH, f"{each.path} is not the adapter that other workers have")
             weights = by_digest.setdefault(weights.digest, weights)

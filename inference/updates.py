@@ -63,7 +63,9 @@ class UpdateReader:
             if path.suffix == ".safetensors" and path.is_file():
                 stamps = _stamp([path])
                 return self._edit(current, list(read_file(path).items()), PATH, stamps)
-        except (StartupError, OSError) as error:
+        except StartupError as error:
+            raise RequestError(PATH, error.message) from None
+        except OSError as error:
             raise RequestError(PATH, str(error)) from None
         raise RequestError(PATH, f"{given!r:.200} is neither a folder nor a .safetensors file")
 

@@ -8,7 +8,7 @@ class Setting(NamedTuple):
     """A setting that a message names. It reads `--device cpu` or, in `Engine`, `device='cpu'`."""
 
     flag: str
-    value: str | None = None
+    value: str | int | None = None
 
     def as_flag(self) -> str:
         return self.flag if self.value is None else f"{self.flag} {self.value}"
@@ -62,17 +62,21 @@ class RequestError(RepliqueError, ValueError):
 
     code = "invalid_request"
 
-    def __init__(self, field: str, reason: str) -> None:
-        super().__init__(field, reason)
-        self.field = field
-        self.reason = reason
+    def __init__(self, field: str, reason: str | Message) -> None:
+        self.field, self.reason, self._message = field, str(reason), reason
+        super().__init__(field, self.reason)
 
     def __str__(self) -> str:
         return f"{self.field}: {self.reason}" if self.field else self.reason
 
     def at(self, field: str) -> Self:
         """The same error for another field."""
-        return type(self)(field, self.reason)
+        return type(self)(field, self._message)
+
+    def show_keywords(self) -> None:
+        if isinstance(self._message, Message):
+            self.reason = self._message = self._message.with_keywords()
+            self.args = self.field, self.reason
 
 
 class Overflow(NamedTuple):

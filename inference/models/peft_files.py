@@ -155,7 +155,7 @@ def _check_matrices(
     if rank > max_rank:
         raise StartupError(
             f"The adapter has a rank of {rank:g}, above ",
-            Setting("--max-lora-rank", str(max_rank)),
+            Setting("--max-lora-rank", max_rank),
             "; start with a higher one.",
         )
     if not {a.dtype, b.dtype} <= set(FLOATS.values()):

@@ -12,7 +12,7 @@ from replique.core.options import Range
 from replique.core.pooling import MAX_POOLED_VALUES, Pooler, PoolingParams
 from replique.core.request import SAMPLING_FIELDS, GenerationRequest, SamplingParams, WorkerInfo
 from replique.core.shared import id_bytes, once
-from replique.errors import ContextLengthError, Overflow, RequestError
+from replique.errors import ContextLengthError, Message, Overflow, RequestError, Setting
 
 _PRIORITIES = Range(-(2**63), 2**63 - 1)
 
@@ -42,11 +42,12 @@ def validate(request: GenerationRequest, model: WorkerInfo) -> None:
 
 def check_model_kind(model: WorkerInfo, pools: bool) -> None:
     if pools and model.pooler is None:
-        raise RequestError(
-            "model",
+        reason = Message(
             "generates text, and gives no scores or embeddings; serve a reward or embedding "
-            "model, or start this one with --runner pooling",
+            "model, or start this one with ",
+            Setting("--runner", "pooling"),
         )
+        raise RequestError("model", reason)
     if model.pooler and not pools:
         calls = "/classify, /pooling" if model.pooler.classifies else "/v1/embeddings, /pooling"
         raise RequestError(

@@ -2,10 +2,11 @@
 
 import logging
 from argparse import Namespace
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
-from replique.errors import StartupError
+from replique.errors import RequestError, StartupError
 from replique.settings.flags import Flag, log_level
 from replique.settings.foreign import FOREIGN_FLAGS
 from replique.settings.local import LOCAL_MODEL_FLAGS, SERVER_FLAGS
@@ -37,3 +38,15 @@ def read_keywords(keywords: Mapping[str, Any], owner: str = "Engine") -> Namespa
     for notice in reading.notices:
         logger.warning(f"{owner}: {notice.with_keywords()}")
     return Namespace(**{flag.dest: flag.default for flag in _FLAGS} | reading.settings)
+
+
+@contextmanager
+def naming_keywords() -> Iterator[None]:
+    """Errors from within name a setting by its keyword, and not by its flag."""
+    try:
+        yield
+    except StartupError as error:
+        raise StartupError(error.message.with_keywords()) from error.__cause__
+    except RequestError as error:
+        error.show_keywords()
+        raise

@@ -11,8 +11,9 @@ from typing import Any, Self
 from replique.core.adapters import AdapterReport
 from replique.core.control import ControlState, PauseMode
 from replique.engine.background import SHUT_DOWN, BackgroundLoop
+from replique.engine.keywords import naming_keywords
 from replique.engine.model import LocalModel
-from replique.errors import RequestError, StartupError, UnavailableError
+from replique.errors import RequestError, UnavailableError
 
 
 class OfflineModel:
@@ -20,10 +21,8 @@ class OfflineModel:
         """`settings` come from `read_keywords`."""
         if settings.log_level:
             logging.getLogger("replique").setLevel(settings.log_level.upper())
-        try:
+        with naming_keywords():
             self._model = LocalModel(settings, settings.random_seed)
-        except StartupError as error:
-            raise StartupError(error.message.with_keywords()) from error.__cause__
         self._loop = BackgroundLoop()
         self._process = os.getpid()
         self._shut_down = weakref.finalize(self, _close, self._loop, self._model, self._process)
@@ -106,6 +105,7 @@ class OfflineModel:
     def __exit__(self, *exception: object) -> None:
         self.shutdown()
 
+    @naming_keywords()
     def _change(self, transition: Callable[[ControlState], ControlState]) -> None:
         self._open_model().controller.change(transition)
 

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 from replique.engine.call import Call
+from replique.engine.keywords import naming_keywords
 from replique.engine.model import LocalModel
 from replique.engine.no_tokenizer import NO_TOKENIZER
 from replique.errors import RequestError
@@ -29,6 +30,7 @@ class _ChatLogprobs(Fields):
     return_text_in_logprobs: Flag = False
 
 
+@naming_keywords()
 def generate_call(model: LocalModel, prompt: Any, **arguments: Any) -> Call:
     _check_names("generate", arguments, _GENERATE_ARGUMENTS)
     if (prompt is None) == (arguments.get("input_ids") is None):
@@ -41,6 +43,7 @@ def generate_call(model: LocalModel, prompt: Any, **arguments: Any) -> Call:
     return Call(model, completions, request.result, request.is_batch)
 
 
+@naming_keywords()
 def chat_call(model: LocalModel, messages: Any, sampling_params: Any, **arguments: Any) -> Call:
     adapters = arguments.pop("lora_path", None)
     _check_names("chat", arguments, {*ChatSettings.model_fields, *_ChatLogprobs.model_fields})
@@ -58,6 +61,7 @@ def chat_call(model: LocalModel, messages: Any, sampling_params: Any, **argument
     return Call(model, completions, lambda each: sglang.result(each, label), is_batch)
 
 
+@naming_keywords()
 def encode_call(model: LocalModel, prompt: Any, **arguments: Any) -> Call:
     frontend = model.frontend.with_adapter(arguments.pop("lora_path", None))
     _check_names("encode", arguments, _ENCODE_ARGUMENTS)

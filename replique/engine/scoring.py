@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from replique.engine.call import Call
+from replique.engine.keywords import naming_keywords
 from replique.engine.model import LocalModel
 from replique.errors import RequestError
 from replique.frontend import Completion, LogprobOptions, Options
@@ -36,6 +37,7 @@ class ScoreCall:
         return rows if self.is_batch else rows[0]
 
 
+@naming_keywords()
 def score_call(
     model: LocalModel,
     query: Any,

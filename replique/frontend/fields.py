@@ -18,7 +18,7 @@ from pydantic import (
 from pydantic import model_validator as validator
 
 from replique.core.shared import shared_ids
-from replique.errors import RequestError
+from replique.errors import Message, RequestError
 from replique.frontend.foreign import HARMLESS, REFUSED_EVEN_IF_EMPTY
 
 MAX_FIELDS = 1024
@@ -72,7 +72,7 @@ class Fields(BaseModel):
 class CheckedFields(Fields):
     """Also refuses a typo of one of its names, and each option that is `unsupported`."""
 
-    unsupported: ClassVar[Mapping[str, str]] = {}
+    unsupported: ClassVar[Mapping[str, str | Message]] = {}
     """Options of other servers that would change the answer, with the reason for refusing each."""
 
     @classmethod
@@ -109,7 +109,10 @@ _REASONS = {
 
 
 def check_names(
-    value: Mapping[str, Any], known: Collection[str], unsupported: Mapping[str, str], path: str
+    value: Mapping[str, Any],
+    known: Collection[str],
+    unsupported: Mapping[str, str | Message],
+    path: str,
 ) -> None:
     """Refuse each `unsupported` option with its reason, and each typo of a `known` one."""
     unknown = [name for name in value if name not in known]

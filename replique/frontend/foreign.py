@@ -4,6 +4,8 @@ One that would change the reply is refused, unless it is false, 0 or empty. One 
 accepted. tests/api/test_foreign_fields.py lists every field of those requests.
 """
 
+from replique.errors import Message, Setting
+
 
 def _each(names: str, reason: str) -> dict[str, str]:
     return dict.fromkeys(names.split(), reason)
@@ -85,8 +87,8 @@ REFUSED = {
 }
 """Each with the reason that its error gives. A request type's own field of that name wins."""
 
-REFUSED_IN_POOLING = {
-    "chat_template": "cannot be set by a request; start the server with --chat-template",
+REFUSED_IN_POOLING: dict[str, str | Message] = {
+    "chat_template": Message("cannot be set by a request; start with ", Setting("--chat-template")),
     "stream": "is not supported; a score or an embedding comes whole",
     "task": "is for /pooling",
     **_each("documents reasoning_effort", "is not read here; set it in chat_template_kwargs"),
@@ -99,8 +101,13 @@ REFUSED_IN_POOLING = {
     "embedding_add_special_tokens": "use add_special_tokens",
     "is_cross_encoder_request": "pairs are not supported; join them into one text",
     **_each("late_chunking late_chunking_params", "is not supported; use the task token_embed"),
-    **_each("step_tag_id returned_token_ids", "is not a request's to set; see --pooler-config"),
-    "return_pooled_hidden_states": "is not returned; serve the model with --convert embed",
+    **dict.fromkeys(
+        ("step_tag_id", "returned_token_ids"),
+        Message("is not a request's to set; see ", Setting("--pooler-config")),
+    ),
+    "return_pooled_hidden_states": Message(
+        "is not returned; serve the model with ", Setting("--convert", "embed")
+    ),
     "return_prompt_token_ids": "is not supported here; use /tokenize",
 }
 """The same for the routes of reward and embedding models."""

@@ -14,7 +14,7 @@ from replique.core.adapters import PATH, UnknownAdapterError
 from replique.core.request import TokenStream
 from replique.core.shared import shared_ids
 from replique.core.validation import check_model_kind
-from replique.errors import ContextLengthError, RequestError
+from replique.errors import ContextLengthError, Message, RequestError, Setting
 from replique.frontend.builder import CompletionBuilder
 from replique.frontend.chat import Chat, ChatRenderer, RenderedChat
 from replique.frontend.completion import Completion, Delta
@@ -131,7 +131,8 @@ class Frontend:
             raise RequestError(field, "names another adapter than model does; give one")
         if not (info := self.stream.info()).control.adapter(name):
             if not info.max_lora_rank:
-                raise RequestError(field, "needs a model that was started with --enable-lora")
+                reason = Message("needs a model that was started with ", Setting("--enable-lora"))
+                raise RequestError(field, reason)
             raise UnknownAdapterError.of(field, name)
         chosen = copy(self)
         chosen.adapter = name
@@ -211,9 +212,8 @@ class Frontend:
         finish_within_limit: bool = False,
     ) -> RenderedChat:
         if self._renderer is None:
-            raise RequestError(
-                field, "this model has no chat template; send a prompt, or set --chat-template"
-            )
+            reason = "this model has no chat template; send a prompt, or set "
+            raise RequestError(field, Message(reason, Setting("--chat-template")))
         return self._renderer.render(chat, answer, budget, field, finish_within_limit)
 
     def generate(

@@ -10,7 +10,7 @@ from pydantic import AliasChoices, Field
 
 from replique.core.pooling import Pooler, PoolingParams, Task
 from replique.core.validation import check_model_kind, check_pooling_params
-from replique.errors import RequestError, UnavailableError
+from replique.errors import Message, RequestError, UnavailableError
 from replique.frontend.chat import Chat
 from replique.frontend.completion import Completion
 from replique.frontend.fields import (
@@ -94,7 +94,7 @@ class PoolingOptions(CheckedFields):
     continue_final_message: Flag = False
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
 
-    unsupported: ClassVar[Mapping[str, str]] = {**REFUSED, **REFUSED_IN_POOLING}
+    unsupported: ClassVar[Mapping[str, str | Message]] = {**REFUSED, **REFUSED_IN_POOLING}
 
     def prepare(
         self,

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 from replique.core.control import KV_CACHE
 from replique.core.pooling import Task
 from replique.engine.call import Call
-from replique.engine.keywords import read_keywords
+from replique.engine.keywords import naming_keywords, read_keywords
 from replique.engine.no_tokenizer import NO_TOKENIZER
 from replique.engine.offline import OfflineModel
 from replique.errors import RequestError
@@ -109,7 +109,7 @@ class LLM(OfflineModel):
             raise RequestError("prompts", "give either prompts or prompt_token_ids")
         given = prompt_token_ids if prompts is None else prompts
         call = self._call_options(sampling_params, priority, lora_request, tokenization_kwargs)
-        with self._adapters.for_call() as choose:
+        with naming_keywords(), self._adapters.for_call() as choose:
             return self._run(prepare_prompts(self._open_model(), given, call, choose), use_tqdm)
 
     def chat(
@@ -137,7 +137,7 @@ class LLM(OfflineModel):
             "chat_template_kwargs": chat_template_kwargs,
         }
         model = self._open_model()
-        with self._adapters.for_call() as choose:
+        with naming_keywords(), self._adapters.for_call() as choose:
             requests = prepare_chats(model, messages, call, chat_template, settings, choose)
             return self._run(requests, use_tqdm)
 
@@ -256,7 +256,7 @@ class LLM(OfflineModel):
 
     def _pool(self, call: PoolingCall, shape: pooling.Shape, use_tqdm: UseTqdm) -> list[Any]:
         model = self._open_model()
-        with self._adapters.for_call() as choose:
+        with naming_keywords(), self._adapters.for_call() as choose:
             completions, pooler = call.prepare(model, choose), pooler_of(model.frontend)
             self._loop.run(Call(model, completions).finish(bool(use_tqdm)))
         request_output, outputs = shape

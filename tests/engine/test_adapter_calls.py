@@ -107,6 +107,11 @@ def test_llm_loads_what_a_lora_request_brings(tiny_model, folders, expected, tmp
             run(LoRARequest("policy", 9, str(tmp_path / "missing")))
 
 
+def test_a_rank_above_the_limit_names_the_keyword(engine, tiny_model, tmp_path):
+    with pytest.raises(RequestError, match="above max_lora_rank=16;"):
+        engine.load_lora_adapter("wide", write_adapter(tmp_path, tiny_model, rank=17))
+
+
 def test_slots_that_do_not_fit_are_named_as_the_cause(tiny_model):
     with pytest.raises(StartupError, match=r"slots need .* lower max_loras or max_lora_rank"):
         Engine(tiny_model, enable_lora=True, max_loras=10**9, **LIGHT_KEYWORDS)

@@ -4,8 +4,11 @@ from pathlib import Path
 import pytest
 import torch
 
+from replique import LLM, Engine
 from replique.engine.keywords import read_keywords
-from replique.errors import StartupError
+from replique.errors import RequestError, StartupError
+from replique.lora.request import LoRARequest
+from tests.support.offline import LIGHT_KEYWORDS, user
 
 
 def read(**keywords):
@@ -88,3 +91,39 @@ def test_meaningless_keyword_gets_one_line_saying_why(caplog):
 def test_wrong_keyword_is_refused_by_name(keywords, error, message):
     with pytest.raises(error, match=message):
         read(**keywords)
+
+
+@pytest.mark.parametrize(
+    ("call", "keyword"),
+    [
+        (lambda engine: engine.generate("Hi", lora_path="a"), "enable_lora"),
+        (lambda engine: engine.chat(user("Hi"), lora_path="a"), "enable_lora"),
+        (lambda engine: engine.score("Hi", "there", lora_path="a"), "enable_lora"),
+        (lambda engine: engine.load_lora_adapter("a", "folder"), "enable_lora"),
+        (lambda engine: engine.encode("Hi"), "runner='pooling'"),
+    ],
+)
+def test_a_refused_call_names_a_keyword_and_not_a_flag(engine, call, keyword):
+    with pytest.raises(RequestError, match=f"with {keyword}$"):
+        call(engine)
+
+
+def test_a_refused_update_or_pooling_option_names_a_keyword(tiny_model, tmp_path):
+    (tmp_path / "config.json").write_text('{"model_type": "llama", "hidden_size": "wide"}')
+    settings = {"runner": "pooling", "hf_overrides": {"rope_theta": 123.0}, **LIGHT_KEYWORDS}
+    with Engine(tiny_model, **settings) as embedder:
+        with pytest.raises(RequestError, match="is invalid with hf_overrides"):
+            embedder.update_weights_from_disk(tmp_path)
+        with pytest.raises(RequestError, match=r"with convert='embed'$"):
+            embedder.encode("Hi", return_pooled_hidden_states=True)
+
+
+def test_llms_refusals_name_keywords_too(tiny_model, tmp_path):
+    (tmp_path / "tokenizer.json").write_bytes((tiny_model / "tokenizer.json").read_bytes())
+    with LLM(tiny_model, tokenizer=tmp_path, **LIGHT_KEYWORDS) as llm:
+        with pytest.raises(RequestError, match=r"^lora_request\.lora_name: .* with enable_lora$"):
+            llm.generate("Hi", lora_request=LoRARequest("a", 1, "folder"))
+        with pytest.raises(RequestError, match=r"with runner='pooling'$"):
+            llm.embed("Hi")
+        with pytest.raises(RequestError, match=r"or set chat_template$"):
+            llm.chat(user("Hi"))
