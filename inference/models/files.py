@@ -208,17 +208,16 @@ def read_file(path: Path) -> dict[str, Tensor]:
 
 def _open(path: Path) -> Any:
     try:
+        # safetensors opens a file with the GIL held, so storage that hangs would stop all threads.
+        with path.open("rb") as file:
+            if file.read(8) == b"version ":
+                raise StartupError(f"{path} is only a Git LFS pointer; run `git lfs pull` there.")
         return safe_open(path, "pt")
     except FileNotFoundError as error:
         raise StartupError(f"{path} is missing; download the model again.") from error
     except OSError as error:
         raise StartupError(f"{path} cannot be read ({error}); check its permissions.") from error
     except SafetensorError as error:
-        with path.open("rb") as file:
-            if file.read(8) == b"version ":
-                raise StartupError(
-                    f"{path} is only a Git LFS pointer; run `git lfs pull` there."
-                ) from error
         raise StartupError(
             f"{path} is truncated or not a safetensors file ({error}); download it again."
         ) from error

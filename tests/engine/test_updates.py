@@ -1,7 +1,10 @@
 """An engine whose weights were updated gives the bits of one that started on them."""
 
 import json
+import os
 import shutil
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -236,6 +239,20 @@ def test_files_that_change_after_they_were_hashed_are_refused(engine, second, mo
     monkeypatch.setattr(Manifest, "read", read_then_replace)
     with pytest.raises(RequestError, match="still being written"):
         engine.update_weights_from_disk(second)
+
+
+def test_requests_go_on_while_an_update_waits_for_its_storage(engine, tmp_path):
+    expected, path = bits(engine), tmp_path / "model.safetensors"
+    os.mkfifo(path)
+    with ThreadPoolExecutor(1) as pool:
+        update = pool.submit(engine.update_weights_from_disk, tmp_path)
+        # Another process, since a read that holds the GIL would stop this one.
+        with subprocess.Popen(["cp", "/dev/stdin", path], stdin=subprocess.PIPE) as storage:
+            assert bits(engine) == expected
+            assert not update.done()
+            storage.communicate(b"version 1")
+        with pytest.raises(RequestError, match="Git LFS pointer"):
+            update.result()
 
 
 def test_llm_sleeps_updates_and_wakes_as_a_colocated_trainer_has_it(first, second):
