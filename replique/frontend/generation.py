@@ -6,6 +6,7 @@ from contextlib import aclosing
 from itertools import count
 from typing import Self
 
+from replique.core.adapters import UnknownAdapterError
 from replique.core.request import TokenStream
 from replique.errors import RequestError, UnavailableError
 from replique.frontend.completion import Completion, Delta
@@ -106,10 +107,7 @@ class Generation:
             await self._read(choice, completion)
             self._unfinished -= 1
         except Exception as error:
-            reported = (
-                completion.with_caller_field(error) if isinstance(error, RequestError) else error
-            )
-            self._error = self._error or reported
+            self._error = self._error or _for_caller(error, completion)
         self._wake()
 
     async def _read(self, choice: int, completion: Completion) -> None:
@@ -151,3 +149,9 @@ class Generation:
         if self._wants_deltas:
             self._deltas.append(delta)
             self._wake()
+
+
+def _for_caller(error: Exception, completion: Completion) -> Exception:
+    if isinstance(error, UnknownAdapterError) and completion.token_ids:  # In a later stage.
+        return UnavailableError("The request's adapter was unloaded before its reply ended.")
+    return completion.with_caller_field(error) if isinstance(error, RequestError) else error

@@ -4,13 +4,14 @@ import pytest
 
 from replique import LLM, Engine, SamplingParams
 from replique.cli import main
-from replique.errors import RequestError, StartupError
+from replique.errors import RequestError, StartupError, UnavailableError
 from replique.lora.request import LoRARequest
 from tests.support.adapters import write_adapter
 from tests.support.mesh import LIGHT
 from tests.support.offline import (
     COMPLETIONS,
     LIGHT_KEYWORDS,
+    TOOL,
     batch_line,
     read_records,
     run_batch,
@@ -80,6 +81,30 @@ def test_an_adapter_is_its_content_and_not_its_name(engine, folders, expected):
     assert engine.unload_lora_adapter("c").success
     with pytest.raises(RequestError, match=r"^lora_path: no adapter named 'c'"):
         generate(engine, lora_path="c")
+
+
+def test_a_chat_in_two_stages_reports_a_change_between_them(engine, folders, expected, monkeypatch):
+    stream = engine._model.whole_outputs
+    usual = stream.generate
+
+    def chat(change):
+        def changing(request):
+            if request.resume_ids:
+                change()
+            return usual(request)
+
+        monkeypatch.setattr(stream, "generate", changing)
+        return engine.chat(user("Hi"), SAMPLED | {"min_tokens": 2}, tools=[TOOL], lora_path="c")
+
+    engine.load_lora_adapter("c", folders["a"])
+    meta = chat(lambda: engine.load_lora_adapter("c", folders["b"], load_inplace=True))["meta_info"]
+    assert meta["system_fingerprint"] is None
+    assert meta["fingerprint_spans"] == [
+        {"start": 0, "end": 2, "system_fingerprint": expected["a"][1]},
+        {"start": 2, "end": 6, "system_fingerprint": expected["b"][1]},
+    ]
+    with pytest.raises(UnavailableError, match="unloaded"):
+        chat(lambda: engine.unload_lora_adapter("c"))
 
 
 def test_llm_loads_what_a_lora_request_brings(tiny_model, folders, expected, tmp_path, monkeypatch):
