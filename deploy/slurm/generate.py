@@ -19,6 +19,14 @@ def main() -> None:
     parser.add_argument("--max-new-tokens", type=int, default=256)
     arguments = parser.parse_args()
 
+    # Part of an array, submitted again, is a smaller array, and would divide the prompts anew.
+    way_out = "submit the whole array again, or one task with --shard I --shards N"
+    if not 0 <= arguments.shard < arguments.shards:
+        parser.error(f"shard {arguments.shard} is not one of {arguments.shards}; {way_out}")
+    for path in arguments.results.glob("*-of-*.jsonl"):
+        if not path.stem.endswith(f"-of-{arguments.shards}"):
+            parser.error(f"{path} is from an array of another size; {way_out}")
+
     destination = arguments.results / f"{arguments.shard}-of-{arguments.shards}.jsonl"
     if destination.exists():  # A requeued task that had already finished.
         return

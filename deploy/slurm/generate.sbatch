@@ -14,7 +14,8 @@
 
 set -euo pipefail
 
-exec python "$SLURM_SUBMIT_DIR/generate.py" "$@" \
+exec python "$SLURM_SUBMIT_DIR/generate.py" \
     --shard "$((SLURM_ARRAY_TASK_ID - SLURM_ARRAY_TASK_MIN))" \
     --shards "$SLURM_ARRAY_TASK_COUNT" \
-    --tp-size "${SLURM_GPUS_ON_NODE:-1}"
+    --tp-size "${SLURM_GPUS_ON_NODE:-1}" \
+    "$@"
