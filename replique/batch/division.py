@@ -13,6 +13,8 @@ from replique.batch.lines import read_lines
 from replique.batch.shard import Shard, existing_outputs
 from replique.errors import RequestError, StartupError
 
+_RECORDS_READ = 8
+
 
 def check_other_outputs(pattern: str, shard: Shard, ledger: Ledger) -> None:
     """Look at the first and the last of the other tasks' outputs, as there may be hundreds."""
@@ -20,11 +22,7 @@ def check_other_outputs(pattern: str, shard: Shard, ledger: Ledger) -> None:
     outputs.pop(shard.number, None)
     for number in sorted({min(outputs), max(outputs)} if outputs else ()):
         path = outputs[number]
-        if path.stat().st_size:
-            is_foreign = any(each % shard.total != number for each in _positions(path, ledger))
-        else:
-            is_foreign = number >= shard.total
-        if is_foreign:
+        if not _may_be_output_of(Shard(number, shard.total), path, ledger):
             raise _other_division(f"{path} is not shard {number} of {shard.total}", shard)
 
 
@@ -33,15 +31,20 @@ def check_own_output(path: Path, shard: Shard, ledger: Ledger) -> None:
         raise _other_division(f"{path} skips line {number}, which is in shard {shard}", shard)
 
 
-def _positions(path: Path, ledger: Ledger) -> list[int]:
-    """Of the requests that an output's first two records answer. They show its stride."""
-    positions = []
-    for line in islice(read_lines(path), 2):
+def _may_be_output_of(shard: Shard, path: Path, ledger: Ledger) -> bool:
+    """A shard's Nth record is for its Nth line, or for an earlier one that had failed."""
+    if not path.stat().st_size:
+        return shard.number < shard.total
+    for count, line in enumerate(islice(read_lines(path), _RECORDS_READ), 1):
         with suppress(RequestError):  # Its task may be writing it now.
             record = line.parse()
-            if not record.get("error"):  # An error may be for a custom_id that is used twice.
-                positions.append(ledger.position_of(record.get("custom_id")))
-    return [position for position in positions if position is not None]
+            # An error may be for a custom_id that is used twice.
+            position = None if record.get("error") else ledger.position_of(record.get("custom_id"))
+            if position is None:
+                continue
+            if not shard.takes(position) or position >= count * shard.total:
+                return False
+    return True
 
 
 def _other_division(evidence: str, shard: Shard) -> StartupError:

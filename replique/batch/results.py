@@ -115,7 +115,10 @@ class ResultsFile:
             )
         # On some cluster file systems a lock holds only within one node.
         if ours.st_size != self._size:
-            raise StartupError(f"Another process has changed {self.path}; {_ONE_WRITER}.")
+            raise StartupError(
+                f"Another process has changed {self.path}. If that was an editor or a sync tool, "
+                f"run the command again to resume. Otherwise {_ONE_WRITER}."
+            )
 
     @contextmanager
     def _reporting(self, action: str) -> Iterator[None]:

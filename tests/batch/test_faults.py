@@ -72,6 +72,15 @@ def test_output_that_loses_its_name_after_the_last_record_still_fails_the_job(tm
             results.sync()
 
 
+def test_output_that_is_saved_in_place_stops_the_job_with_the_cause(tmp_path):
+    with ResultsFile(tmp_path / "out.jsonl") as results:
+        results.append(b"{}\n")
+        results.path.write_bytes(b"")
+        with pytest.raises(StartupError, match="an editor or a sync tool, run the command again"):
+            results.append(b"{}\n")
+    assert results.path.read_bytes() == b""
+
+
 def test_strict_fails_a_job_with_one_bad_line_and_still_answers_the_rest(tiny_model, tmp_path):
     source, output = write_lines(tmp_path / "in", ["bad", *sampled_lines(2)]), tmp_path / "out"
     status, errors = outcome(start(tiny_model, source, output, "--strict"))
@@ -196,10 +205,11 @@ def whole_run(tiny_model, tmp_path_factory):
         (2, range(2, 3), "{shard}.jsonl", [3, 3, 3, 3], "1.jsonl is not shard 1 of 1"),
         (2, range(2, 3), "{shard}.jsonl", [0, 0, 0, 0], "1.jsonl is not shard 1 of 1"),
         (2, range(2, 3), "2.jsonl", [3, 3, 1, 3], "2.jsonl skips line 1, which is in shard 0/1"),
-        (2, range(2, 4), "{shard}.jsonl", [3, 3, 3, 3], "3.jsonl is not shard 3 of 2"),
+        (2, range(2, 4), "{shard}.jsonl", [3, 3, 3, 3], "1.jsonl is not shard 1 of 2"),
+        (1, range(2), "{shard}.jsonl", [3], "0.jsonl is not shard 0 of 2"),
         (5, range(8), "{shard}.jsonl", [3, 3, 3, 3], "3.jsonl is not shard 3 of 8"),
     ],
-    ids=["one task", "no record yet", "named by task", "half the array", "a larger array"],
+    ids=["one task", "no record yet", "named by task", "half", "half, none started", "larger"],
 )
 def test_array_of_another_size_stops(whole_run, tmp_path, task, tasks, name, lengths, evidence):
     source, records = whole_run
