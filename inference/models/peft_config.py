@@ -59,6 +59,8 @@ class PeftConfig:
             if name in _REFUSED:
                 raise _refusal(name, f"is set, and {_REFUSED[name]} is not supported; {MERGE}")
             raise _refusal(name, f"is unknown; remove it if it changes no output, or {MERGE}")
+        if values.get("use_rslora") not in (None, True, False):
+            raise _refusal("use_rslora", "must be true or false")
         init = values.get("init_lora_weights")
         if (init.lower() if isinstance(init, str) else init) not in _KEEP_THE_BASE:
             raise _refusal(

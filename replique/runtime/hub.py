@@ -147,7 +147,9 @@ def read_json(path: Path) -> dict[str, Any]:
     except FileNotFoundError:
         return {}
     except (OSError, ValueError, RecursionError) as error:
-        raise StartupError(f"{path} cannot be read ({error}); download it again.") from error
+        raise StartupError(
+            f"{path} cannot be read ({error}); correct it or download it again."
+        ) from error
     if not isinstance(content, dict):
         raise StartupError(f"{path} is not a JSON object; download it again.")
     return content
@@ -240,6 +242,11 @@ def _download(
         if not shards:
             raise StartupError(
                 f"{model} has no safetensors weights{other_format(names)}; choose another copy."
+            )
+        if lacking := set(shards) - set(names):
+            raise StartupError(
+                f"{model} lacks {min(lacking)}, which its {_WEIGHTS_INDEX} names; choose another "
+                "copy."
             )
         if check_index and _WEIGHTS_INDEX in names:
             check_index(name for name, file in _weight_map(folder).items() if file in shards)

@@ -147,12 +147,17 @@ def _find(folder: Path, config: Mapping[str, Any]) -> dict[str, str]:
     }
     if files["default"].is_file():
         return {name: _read(path) for name, path in files.items() if path.is_file()}
-    stored = config.get("chat_template") or read_json(folder / "chat_template.json").get(
-        "chat_template", []
-    )
-    if isinstance(stored, str):
-        return {"default": stored}
-    return {entry["name"]: entry["template"] for entry in stored if entry["name"] in files}
+    stored = config.get("chat_template")
+    stored = stored or read_json(folder / "chat_template.json").get("chat_template", [])
+    if isinstance(stored, list) and all(isinstance(each, dict) for each in stored):
+        stored = {each.get("name"): each.get("template") for each in stored}
+    named = stored if isinstance(stored, dict) else {"default": stored}
+    if not all(isinstance(each, str) for pair in named.items() for each in pair):
+        raise StartupError(
+            f"The chat_template in {folder} must be a string, or a list of objects with a name "
+            "and a template; correct it."
+        )
+    return {name: source for name, source in named.items() if name in files}
 
 
 def _read_override(override: str) -> str:

@@ -313,6 +313,11 @@ def test_a_format_that_the_index_shows_is_refused_before_any_weight_is_fetched(
     assert_refused_without_weights(hub, f"{tensor} .*{cause}")
 
 
+def test_a_shard_that_the_repository_lacks_is_named_before_the_others_are_fetched(hub):
+    remove(hub, max(SHARDS))
+    assert_refused_without_weights(hub, f"lacks {max(SHARDS)}")
+
+
 def test_a_draft_models_index_is_checked_too(hub, tiny_model):
     list_in_index(hub, "model.layers.0.mlp.up_proj.SCB")
     assert_refused_without_weights(hub, "draft model .* bitsandbytes", tiny_model, spec_model=MODEL)

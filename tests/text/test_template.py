@@ -243,3 +243,21 @@ def test_a_templates_path_may_start_at_home(tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
     (tmp_path / "mine.jinja").write_text("Mine")
     assert ChatTemplate.from_folder(tmp_path, {}, "~/mine.jinja").render([]) == "Mine"
+
+
+def stored_as(folder, templates):
+    (folder / "tokenizer_config.json").write_text(json.dumps({"chat_template": templates}))
+    return ChatTemplate.from_folder(folder, {})
+
+
+def test_named_templates_may_be_an_object_as_transformers_holds_them(tmp_path):
+    template = stored_as(tmp_path, {"default": "Plain", "tool_use": "Tools", "rag": "{% if %}"})
+    assert (template.render([]), template.render([], TOOLS)) == ("Plain", "Tools")
+
+
+@pytest.mark.parametrize(
+    "stored", [5, ["Plain"], [{"template": "Plain"}], [{"name": "default", "template": None}]]
+)
+def test_a_stored_template_of_another_shape_is_refused_by_name(tmp_path, stored):
+    with pytest.raises(StartupError, match=r"chat_template in .* must be"):
+        stored_as(tmp_path, stored)

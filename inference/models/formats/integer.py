@@ -89,7 +89,7 @@ def read_common(
     bits = setting(settings, "bits", "w_bit")
     if layout not in layouts or bits not in widths:
         raise StartupError(
-            f"{method} at {bits} bits in the {layout} format is not supported; {SUPPORTED}."
+            f"{method} at {bits!r} bits in the {layout} format is not supported; {SUPPORTED}."
         )
     for extra in ("rotation", "adapter"):
         if setting(settings, extra):

@@ -106,6 +106,7 @@ def test_keys_and_values_of_a_layer_that_reads_anothers_are_left_out(tmp_path):
         ({"r": 4}, r"a rank of 4 imply \[4, "),
         ({"r": "8"}, "r in .* where a number belongs"),
         ({"lora_alpha": float("nan")}, "lora_alpha in .* where a number belongs"),
+        ({"use_rslora": "false"}, "use_rslora in .* must be true or false"),
         ({"lora_alpha": 0}, "lora_alpha in .* is 0"),
         ({"alpha_pattern": [1]}, "alpha_pattern .* must map"),
         ({"rank_pattern": {"(": 1}}, "rank_pattern .* not a valid regular expression"),

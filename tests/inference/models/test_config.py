@@ -53,6 +53,7 @@ def read(tmp_path):
         ),
         ({"quantization_config": {"load_in_4bit": True}}, "bitsandbytes.*not supported.*GPTQ"),
         ({"quantization_config": {**GPTQ, "bits": 3}}, "3 bits.*4 or 8"),
+        ({"quantization_config": {**GPTQ, "bits": "4"}}, "at '4' bits"),
         ({"quantization_config": {**GPTQ, "checkpoint_format": "marlin"}}, "marlin format"),
         ({"quantization_config": {**GPTQ, "group_size": 16}}, "group size of 16"),
         ({"quantization_config": {**AWQ, "version": "GEMV"}}, "gemv format"),
