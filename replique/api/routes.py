@@ -96,7 +96,8 @@ class Api:
         paths = body.get("lora_path")
         if not (route == "/generate" and isinstance(paths, list) and paths):
             adapter = body.pop("lora_path", None) or None
-        model, frontend = self.models.choose(body.get("model"), adapter)
+        # Taken out, or each route would search its own fields for one that it is a typo of.
+        model, frontend = self.models.choose(body.pop("model", None), adapter)
         context = Context(frontend.for_one_request(), model, secrets.token_hex(12), *self._reports)
         prepared = ROUTES[route](context, body)
         if isinstance(prepared, Exchange):
