@@ -35,7 +35,8 @@ _ADDRESS_FLAGS = (
         addresses,
     ),
 )
-_CLOSE_SECONDS = 5
+_CLOSE_SECONDS = 15
+"""Longer than the ranks' group may take, so that its file is still removed."""
 
 logger = logging.getLogger(__name__)
 
@@ -57,21 +58,26 @@ def run(arguments: Namespace) -> int:
         controlled = arguments.enable_control_routes
         service.warn_if_exposed(arguments.rpc_secret, shared.RPC_SECRET, controlled)
         worker = _load(arguments, service)
+        deadline = threading.Timer(_CLOSE_SECONDS, _give_up, [worker])
+
+        async def serve() -> None:
+            try:
+                await _serve(worker, service, arguments)
+            finally:
+                deadline.start()  # Already now, since the event loop waits for its threads too.
+
         try:
-            service.run(_serve(worker, service, arguments))
+            service.run(serve())
         finally:
-            _close(worker)
+            worker.close()
+            deadline.cancel()
     return 0
 
 
-def _close(worker: "Worker") -> None:
-    """Closing waits for the step loop, and a hung one must not keep the process alive."""
-    closing = threading.Thread(target=worker.close, daemon=True)
-    closing.start()
-    closing.join(_CLOSE_SECONDS)
-    if closing.is_alive():
-        logger.error("the step loop does not stop", extra={"failure": worker.failure})
-        os._exit(1)  # A normal exit would wait for the device.
+def _give_up(worker: "Worker") -> None:
+    """A hung step, or an update whose storage hangs, must not keep the process alive."""
+    logger.error("the worker does not stop", extra={"failure": worker.failure})
+    os._exit(1)  # A normal exit would wait for the device.
 
 
 def _load(arguments: Namespace, service: shared.Service) -> "Worker":

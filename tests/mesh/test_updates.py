@@ -1,6 +1,7 @@
 """Updates, pauses and sleep through a gateway, with real workers."""
 
 import json
+import os
 import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -12,7 +13,7 @@ import pytest
 
 from replique import Engine
 from tests.support.checkpoints import write_checkpoint
-from tests.support.mesh import LIGHT, start_gateway, start_worker, wait_until
+from tests.support.mesh import LIGHT, start_gateway, start_worker, wait_until, wait_until_healthy
 from tests.support.offline import LIGHT_KEYWORDS
 
 pytestmark = pytest.mark.slow
@@ -155,6 +156,18 @@ def test_a_damaged_checkpoint_leaves_every_worker_as_it_was(fleet, tmp_path):
     assert fleet.gateway.metric("replique_gateway_workers", state="serving") == 2
     body = request(0, 5)
     assert check_reply(fleet, body, call(fleet, "/v1/completions", body)) == fleet.fingerprints[:1]
+
+
+def test_a_worker_whose_update_hangs_still_stops(tiny_model, tmp_path):
+    os.mkfifo(tmp_path / "model.safetensors")
+    with (
+        start_worker(tiny_model, (), *LIGHT, CONTROL) as worker,
+        start_gateway(tiny_model, worker, CONTROL, "--control-timeout", 1) as gateway,
+    ):
+        route = f"{wait_until_healthy(gateway).url}/update_weights_from_disk"
+        assert httpx.post(route, json={"model_path": str(tmp_path)}, timeout=60).status_code == 503
+        assert worker.terminate() == 1
+        assert "does not stop" in worker.log()
 
 
 @pytest.mark.parametrize("victim", [0, 1])
