@@ -216,7 +216,8 @@ def _check_size(
         if len(parts) + len(inner) > MAX_CONSTRAINT_PARTS:
             raise GrammarError("grammar", f"may have {MAX_CONSTRAINT_PARTS} parts at most")
         if (choices := choices + options) > MAX_CHOICES:
-            raise GrammarError("choice", f"may have {MAX_CHOICES} options at most")
+            field = part.field if isinstance(part, Choice) else "choice"
+            raise GrammarError(field, f"may have {MAX_CHOICES} options at most")
         parts += inner
     return len(parts), choices
 

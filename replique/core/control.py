@@ -84,7 +84,9 @@ class ControlState:
         if not name.isprintable():
             raise RequestError(NAME, "must have only printable characters")
         if not isinstance(path, str) or not 0 < len(path) <= MAX_PATH_LENGTH or "\0" in path:
-            raise RequestError(PATH, "must name the adapter's folder")
+            raise RequestError(
+                PATH, f"must name the adapter's folder, in at most {MAX_PATH_LENGTH} characters"
+            )
         if self.adapter(name) and not in_place:
             raise RequestError(
                 NAME, f"{name!r} has already been loaded; unload it first, or set load_inplace"

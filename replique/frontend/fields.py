@@ -64,7 +64,7 @@ class Fields(BaseModel):
     def _drop_nulls(cls, value: Any) -> Any:
         if isinstance(value, (dict, Mapping)):  # The first is far quicker to test.
             if len(value) > MAX_FIELDS:  # pydantic would build an error for each unknown one.
-                raise RequestError("", f"must have at most {MAX_FIELDS} fields")
+                raise RequestError("", f"an object may have at most {MAX_FIELDS} fields")
             return {key: item for key, item in value.items() if item is not None}
         return value
 

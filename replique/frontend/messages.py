@@ -121,6 +121,11 @@ class ChatMessage(Fields):
         if not isinstance(value, dict):
             return value
         _refuse_media(value, "")
+        if "content" not in value and value.get("role") in ("user", "system", "developer"):
+            # The text is likely under another name, and the model would get none.
+            for name in value:
+                if name not in cls.names() and value[name]:
+                    raise RequestError("content", f"is required, since {name!r:.40} is not read")
         if not isinstance(value.get("content"), list):
             return value
         given = value.get("reasoning_content") or value.get("reasoning")

@@ -28,6 +28,8 @@ REFUSALS = [
     (CHAT, {"messages": ["Hi"]}, "messages[0]"),
     (CHAT, {"messages": [{**say("user", "Hi"), "images": ["AAAA"]}]}, "messages[0].images"),
     (CHAT, {"messages": [say("user", [{"image_url": "a"}])]}, "messages[0].content[0].image_url"),
+    (CHAT, {"messages": [{"role": "user", "contents": "Hi"}]}, "messages[0].content"),
+    (CHAT, {"messages": [{"role": "user", "parts": [{"text": "Hi"}]}]}, "messages[0].content"),
     (CHAT, {"messages": [say("robot", "Hi")]}, "messages[0].role"),
     (CHAT, {"messages": [say("user", 5)]}, "messages[0].content"),
     (CHAT, {"messages": [say("user", "a\ud83d")]}, "messages[0].content"),

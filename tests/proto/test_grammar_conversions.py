@@ -16,6 +16,7 @@ from replique.core.vocabulary import Vocabulary
 from replique.errors import GrammarError, RequestError
 from replique.proto import grammar_pb2
 from replique.proto.grammar_conversions import (
+    MAX_CHOICES,
     MAX_CONSTRAINT_DEPTH,
     spec_from_message,
     spec_to_message,
@@ -73,6 +74,12 @@ def test_what_no_message_can_hold_is_refused_by_name(constraint, field):
     with pytest.raises(GrammarError) as refusal:
         spec_to_message(GrammarSpec(constraint))
     assert refusal.value.field == field
+
+
+def test_too_many_options_are_refused_under_the_callers_name():
+    with pytest.raises(GrammarError, match="options at most") as refused:
+        spec_to_message(GrammarSpec(Choice(("a",) * (MAX_CHOICES + 1), "guided_choice")))
+    assert refused.value.field == "guided_choice"
 
 
 def test_message_without_a_constraint_is_refused():
