@@ -1,6 +1,8 @@
 """/v1/completions"""
 
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+from operator import concat
 from typing import Annotated, Any, ClassVar
 
 from pydantic import BeforeValidator, PlainValidator
@@ -57,6 +59,9 @@ class CompletionsExchange(ChoicesExchange):
 
     def __init__(self, context: Context, body: Json) -> None:
         self.request = request = CompletionsRequest.parse(body)
+        del body[
+            "prompt"
+        ]  # Its ids are packed now, and their lists need not stay beside the echoes.
         super().__init__(context, request)
         check_choice_count("prompt", len(request.prompt) * request.n)
         if request.echo and not request.truncate_prompt_tokens:  # Before the cost of tokenising.
@@ -100,7 +105,8 @@ class CompletionsExchange(ChoicesExchange):
         choice: Json = {"text": text, "logprobs": None}
         if index not in self._begun:
             completion, echo = self.completions[index], self._echoes[index // self.request.n]
-            choice["text"] = echo + text
+            if echo:  # Deferred, or all choices' copies would be in memory together.
+                choice["text"] = partial(concat, echo, text)
             if self.request.return_token_ids:
                 choice["prompt_token_ids"] = completion.prompt_ids
             self._begun[index] = self._columns(completion, echo)
