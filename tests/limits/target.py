@@ -9,10 +9,12 @@ starts when it is first needed.
 import contextlib
 import http.client
 import json
+import os
 import queue
 import re
 import resource
 import shutil
+import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -40,6 +42,8 @@ _VOCAB_SIZE = 49152
 _SERVICE = "/replique.worker.v1.Worker"
 _CONTROL = "--enable-control-routes"
 _TIMEOUT = 500
+_PATHS = str(Path(__file__).with_name("trimming")), mesh.environment()["PYTHONPATH"]
+_MEASURED = {"wait": False, "variables": {"PYTHONPATH": os.pathsep.join(_PATHS)}}
 _USUAL = {"prompt": "Hello", "seed": 1, "max_tokens": 2, "logprobs": 1, "regex": "[a-z ]{99}"}
 _ACCEPTED = {200, "OK"}
 _REFUSED = {400, 404, 413, "INVALID_ARGUMENT", "RESOURCE_EXHAUSTED"}
@@ -81,11 +85,11 @@ def start_target(folder, context):
     script = ("--vocab-size", _VOCAB_SIZE, "--max-model-len", context, "--longest-output", 1)
     with contextlib.ExitStack() as stack:
         start = stack.enter_context
-        pod = start(mesh.start_grammar(wait=False))
-        worker = start(mesh.start_worker(folder, pod, *flags, wait=False))
-        gateway = start(mesh.start_gateway(folder, worker, _CONTROL, wait=False))
+        pod = start(mesh.start_grammar(**_MEASURED))
+        worker = start(mesh.start_worker(folder, pod, *flags, **_MEASURED))
+        gateway = start(mesh.start_gateway(folder, worker, _CONTROL, **_MEASURED))
         scripted = start(mesh.start_scripted_worker(*script, "--step-seconds", 0.005))
-        modelless = start(mesh.start_gateway(folder, scripted, wait=False))
+        modelless = start(mesh.start_gateway(folder, scripted, **_MEASURED))
         for service in (pod, worker):
             service.wait_ready()
         for service in (gateway, modelless):
@@ -96,7 +100,7 @@ def start_target(folder, context):
 
         def start_pooling():
             scripted = start(mesh.start_scripted_worker(*script, "--pools"))
-            return mesh.wait_until_healthy(start(mesh.start_gateway(folder, scripted)))
+            return mesh.wait_until_healthy(start(mesh.start_gateway(folder, scripted, **_MEASURED)))
 
         yield Target(services, channel, start(ThreadPoolExecutor(1)), start_pooling)
 
@@ -215,6 +219,9 @@ def _gateway_for(needs_model, pools):
 
 def _start_measuring(process):
     """Its usage so far. From now on it is killed if it takes more than `CAP_SECONDS`."""
+    with socket.socket(socket.AF_UNIX) as trimmer:  # See trimming/sitecustomize.py.
+        trimmer.connect(f"\0replique-trim-{process.pid}")
+        trimmer.recv(1)
     Path(f"/proc/{process.pid}/clear_refs").write_text("5")  # Resets the peak.
     seconds, megabytes = _usage(process)
     _set_limit(process, resource.RLIMIT_CPU, seconds + CAP_SECONDS)
