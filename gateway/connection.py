@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Callable, Coroutine
+from io import BytesIO
 from typing import Any
 
 from starlette.datastructures import Headers
@@ -60,9 +61,9 @@ class Connection:
         """`reserve` is called with the size of each chunk, and raises if there is no room."""
         declared = Headers(scope=self._scope).get("content-length", "")
         self._check_size(int(declared) if declared.isdecimal() else 0)
-        body, began = bytearray(), time.monotonic()
+        body, began = BytesIO(), time.monotonic()
         while True:
-            behind = time.monotonic() - began - len(body) / MIN_BODY_BYTES_PER_SECOND
+            behind = time.monotonic() - began - body.tell() / MIN_BODY_BYTES_PER_SECOND
             try:
                 async with asyncio.timeout(self._config.client_timeout - max(behind, 0)):
                     message = await self._receive()
@@ -70,11 +71,11 @@ class Connection:
                 raise StatusError(408, "timeout", "The body is arriving too slowly.") from None
             if message["type"] == "http.disconnect":
                 raise ClientDisconnect
-            body += message.get("body", b"")
-            self._check_size(len(body))
-            reserve(len(message.get("body", b"")))
+            size = body.write(message.get("body", b""))
+            self._check_size(body.tell())
+            reserve(size)
             if not message.get("more_body"):
-                return bytes(body)
+                return body.getvalue()
 
     async def while_connected(self, work: Coroutine[Any, Any, None]) -> None:
         """Run `work`, or cancel it and raise ClientDisconnect if the client leaves."""
