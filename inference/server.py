@@ -29,6 +29,7 @@ from replique.proto.control_conversions import (
     control_to_message,
     refusal_to_trailers,
 )
+from replique.proto.large_results import message_starts, split_tables
 from replique.proto.pooling_conversions import pooler_to_message
 from replique.proto.worker_commands import CommandsReader, parse_request
 from replique.proto.worker_conversions import (
@@ -51,8 +52,6 @@ _POLL_SECONDS = 0.1
 _SUBMISSIONS_PER_TURN = 64
 _SUBMISSIONS_TOGETHER = 1024
 _LONG_SCORED_PROMPT = 1024
-_LARGE_RESULT_BYTES = 2**19
-_BYTES_PER_LOGPROB = 16
 _MAX_STATUS_CHARACTERS = 600  # A status travels in a header, which clients limit to 8 KiB.
 
 logger = logging.getLogger(__name__)
@@ -212,16 +211,19 @@ class WorkerServer:
 
     async def _write_events(self, connection: Connection, context: Any) -> None:
         reported = self._worker.info
+        as_table = READS_TABLES in tuple(context.invocation_metadata())
         await context.write(messages.Events(status=self._status()))
         next_status = time.monotonic() + HEARTBEAT_SECONDS
         while (events := await connection.take(next_status - time.monotonic())) is not None:
             if reported is not self._worker.info:  # An update is announced before its tokens.
                 reported = self._worker.info
                 await context.write(messages.Events(status=self._status()))
-            cuts = _cuts(events)
-            for start, stop in pairwise(cuts):
-                await context.write(await self._to_message(events[start:stop], context))
-            message = await self._to_message(events[cuts[-1] :], context)
+            if as_table:
+                events = list(split_tables(events))
+            starts = message_starts(events)
+            for start, stop in pairwise(starts):
+                await context.write(await self._to_message(events[start:stop], as_table, context))
+            message = await self._to_message(events[starts[-1] :], as_table, context)
             if self._draining or time.monotonic() >= next_status:
                 message.status.CopyFrom(self._status())
                 next_status = time.monotonic() + HEARTBEAT_SECONDS
@@ -229,12 +231,11 @@ class WorkerServer:
         # A final status tells a gateway whether its requests are handed over or lost.
         await context.write(messages.Events(status=self._status()))
 
-    async def _to_message(self, events: list[TokenEvent], context: Any) -> messages.Events:
+    async def _to_message(
+        self, events: list[TokenEvent], as_table: bool, context: Any
+    ) -> messages.Events:
         """A long scored prompt takes seconds. Heartbeats go on meanwhile."""
-        if not (scored := sum(len(each.prompt_logprobs) for each in events)):
-            return events_to_message(events)
-        as_table = READS_TABLES in tuple(context.invocation_metadata())
-        if scored < _LONG_SCORED_PROMPT:
+        if sum(len(each.prompt_logprobs) for each in events) < _LONG_SCORED_PROMPT:
             return events_to_message(events, as_table)
         converting = asyncio.create_task(asyncio.to_thread(events_to_message, events, as_table))
         while not (await asyncio.wait([converting], timeout=HEARTBEAT_SECONDS))[0]:
@@ -297,18 +298,6 @@ class WorkerServer:
             max_lora_rank=info.max_lora_rank,
             max_loras=info.max_loras,
         )
-
-
-def _cuts(events: list[TokenEvent]) -> list[int]:
-    """Where each message starts. A scored or pooled prompt can be a third of the largest."""
-    cuts, size = [0], 0
-    for index, each in enumerate(events[:-1], 1):
-        if scored := each.prompt_logprobs:
-            size += _BYTES_PER_LOGPROB * len(scored) * (len(scored[0].top) + 1)
-        if (size := size + len(each.pooled)) > _LARGE_RESULT_BYTES:
-            cuts.append(index)
-            size = 0
-    return cuts
 
 
 def _aborting(method: Callable[..., Any]) -> Callable[..., Any]:

@@ -17,6 +17,7 @@ from replique.gateway.workers.config import PoolConfig
 from replique.gateway.workers.pacing import Pacer
 from replique.proto import worker_pb2 as messages
 from replique.proto.control_conversions import refusal_from_trailers
+from replique.proto.large_results import TableJoiner
 from replique.proto.worker_commands import CommandsWriter
 from replique.proto.worker_conversions import READS_TABLES, events_from_message
 from replique.proto.worker_pb2_grpc import WorkerStub
@@ -64,6 +65,7 @@ class WorkerLink:
         self._has_commands = asyncio.Event()
         self._other_gateways_load = 0
         self._silent_ticks = 0
+        self._tables = TableJoiner()
         self._failures = 0
         self._stub: Any = None
         self._calls: set[Any] = set()
@@ -169,7 +171,7 @@ class WorkerLink:
         """Use one stream until it ends, and say why it did."""
         self._stub = WorkerStub(channel)
         call = self._stub.Multiplex(metadata=(*self._security.metadata, READS_TABLES))
-        self._silent_ticks = 0
+        self._silent_ticks, self._tables = 0, TableJoiner()
         pacer = Pacer(self._deliver)
         jobs = self._read(call, pacer), pacer.run(), self._write(call), self._watch_heartbeats()
         tasks = [asyncio.create_task(job) for job in jobs]
@@ -209,6 +211,8 @@ class WorkerLink:
     def _deal(self, batch: list[messages.Events]) -> None:
         attempts = self._attempts
         for event in events_from_message(*batch):
+            if event.prompt_logprobs and not self._tables.take(event):
+                continue
             if (attempt := attempts.get(event.request_id)) is None:
                 continue
             has_room = attempt.push(event)

@@ -1,6 +1,6 @@
 """A prompt's logprobs as arrays. As objects, each position would take microseconds to pass on."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any, Self
@@ -38,6 +38,11 @@ class LogprobTable(Sequence[TokenLogprobs]):
             top[..., 0].astype(np.uint32),
             top[..., 1].copy(),
         )
+
+    @classmethod
+    def joined(cls, parts: Iterable[Sequence[TokenLogprobs]]) -> Self:
+        columns = zip(*(cls.of(part)._columns() for part in parts), strict=True)
+        return cls(*map(np.concatenate, columns))
 
     def __len__(self) -> int:
         return len(self.token_ids)

@@ -16,7 +16,9 @@ from replique.errors import GrammarError, OverloadedError, RequestError, Unavail
 from replique.gateway.workers import attempt, fleet
 from replique.gateway.workers.config import PoolConfig
 from replique.gateway.workers.pool import WorkerPool
+from replique.inference import server
 from replique.inference.server import WorkerServer
+from replique.proto import large_results
 from replique.runtime import discovery
 from replique.runtime.rpc import Security
 from tests.support.mesh import start_scripted_worker
@@ -86,6 +88,41 @@ async def test_requests_with_one_id_each_get_their_own_tokens():
         replies = await asyncio.gather(*(collect(pool.generate(each)) for each in requests))
     assert list(map(token_ids, replies)) == list(map(scripted_output, requests))
     assert {event.request_id for events in replies for event in events} == {"id"}
+
+
+@pytest.mark.parametrize("breaks", [False, True])
+async def test_a_scored_prompt_that_travels_in_parts_arrives_whole(monkeypatch, breaks):
+    generations = [
+        replace(request(prompt_logprobs=2), prompt_ids=list(range(1, length)))
+        for length in (22, 25, 5)
+    ]
+    parts = []
+
+    def split(events):
+        for event in large_results.split_tables(events):
+            parts.extend(filter(None, [len(event.prompt_logprobs)]))
+            yield event
+
+    async def send(self, events, *others, send=WorkerServer._to_message):
+        nonlocal breaks
+        if breaks and events[0].prompt_logprobs and events[0].token_ids:
+            breaks = False
+            raise ConnectionError("after a prompt's first parts")
+        return await send(self, events, *others)
+
+    async def scores(pool):
+        replies = await asyncio.gather(*(collect(pool.generate(each)) for each in generations))
+        return [[each.prompt_logprobs for each in run if each.prompt_logprobs] for run in replies]
+
+    async with cluster("a") as (pool, _):
+        whole = await scores(pool)
+        assert [len(table) for (table,) in whole] == [20, 23, 3]
+        monkeypatch.setattr(large_results, "_LOGPROBS_IN_A_PART", 15)
+        monkeypatch.setattr(large_results, "_LARGE_BYTES", 0)
+        monkeypatch.setattr(server, "split_tables", split)
+        monkeypatch.setattr(WorkerServer, "_to_message", send)
+        assert await scores(pool) == whole
+    assert (max(parts), breaks) == (5, False)
 
 
 async def lose(worker):
