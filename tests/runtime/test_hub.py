@@ -302,7 +302,6 @@ def test_what_cannot_be_served_is_refused_before_any_weight_is_fetched(
         ({"quantization_config": GPTQ}, "up_proj.weight_packed", "compressed-tensors, .* say gptq"),
         ({}, "up_proj.qweight", "is in GPTQ or AWQ, but nothing says how"),
         ({}, "up_proj.weight.absmax", "bitsandbytes, which is not supported"),
-        ({"quantization_config": FP8}, "up_proj.weight_scale_2", "NVFP4, which is not supported"),
     ],
 )
 def test_a_format_that_the_index_shows_is_refused_before_any_weight_is_fetched(

@@ -8,13 +8,12 @@ from replique.inference.models.formats.format import SUPPORTED
 from replique.inference.models.layers.experts import Experts
 from replique.inference.models.spec import ModelSpec
 
-# `weight_scale` is not here: a dequantised copy may keep it beside its floats.
+# FP8's and NVFP4's scales are not here: a dequantised copy may keep them beside its floats.
 _ENDINGS: dict[str, tuple[str, tuple[str, ...]]] = {
     "qweight": ("GPTQ or AWQ", ("gptq", "awq")),
     "weight_packed": ("compressed-tensors", ("compressed-tensors",)),
     "gate_up_proj_blocks": ("MXFP4", ("mxfp4",)),
     **dict.fromkeys(("absmax", "SCB"), ("bitsandbytes", ())),
-    **dict.fromkeys(("weight_scale_2", "weight_global_scale"), ("NVFP4", ())),
     "biases": ("MLX", ()),
     "W_q": ("HQQ", ()),
     "q_weight": ("EXL2", ()),

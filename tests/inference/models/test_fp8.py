@@ -2,6 +2,7 @@ import json
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 from benchmarks.shapes import write_shape
 from replique.errors import StartupError
@@ -177,3 +178,15 @@ def test_ignored_layers_count_as_floats(tmp_path, declared):
         ).weight_bytes(1)
 
     assert size(declared) - size({"quant_method": "fp8"}) == 3 * 4096 * 12288
+
+
+def test_scales_that_a_dequantised_copy_has_kept_change_nothing(tmp_path):
+    folder, tokens = write_checkpoint(tmp_path / "kept"), random_tokens(20)
+    tensors = load_file(write_checkpoint(tmp_path / "clean") / "model.safetensors")
+    for name in ("weight_scale", "weight_scale_2", "weight_global_scale"):
+        tensors[f"model.layers.0.mlp.up_proj.{name}"] = torch.tensor([3.0])
+    save_file(tensors, folder / "model.safetensors")
+    kept, clean = (
+        logits_of(load(each, "float32"), tokens) for each in (folder, tmp_path / "clean")
+    )
+    assert torch.equal(kept, clean)
