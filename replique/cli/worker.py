@@ -35,8 +35,7 @@ _ADDRESS_FLAGS = (
         addresses,
     ),
 )
-_CLOSE_SECONDS = 15
-"""Longer than the ranks' group may take, so that its file is still removed."""
+_CLOSE_SECONDS = 5
 
 logger = logging.getLogger(__name__)
 
@@ -59,6 +58,7 @@ def run(arguments: Namespace) -> int:
         service.warn_if_exposed(arguments.rpc_secret, shared.RPC_SECRET, controlled)
         worker = _load(arguments, service)
         deadline = threading.Timer(_CLOSE_SECONDS, _give_up, [worker])
+        deadline.daemon = True
 
         async def serve() -> None:
             try:
@@ -77,7 +77,12 @@ def run(arguments: Namespace) -> int:
 def _give_up(worker: "Worker") -> None:
     """A hung step, or an update whose storage hangs, must not keep the process alive."""
     logger.error("the worker does not stop", extra={"failure": worker.failure})
-    os._exit(1)  # A normal exit would wait for the device.
+    try:
+        if followers := worker.replica.followers:
+            followers.kill()
+            followers.remove_rendezvous()
+    finally:
+        os._exit(1)  # A normal exit would wait for the device.
 
 
 def _load(arguments: Namespace, service: shared.Service) -> "Worker":

@@ -160,14 +160,17 @@ def test_a_damaged_checkpoint_leaves_every_worker_as_it_was(fleet, tmp_path):
 
 def test_a_worker_whose_update_hangs_still_stops(tiny_model, tmp_path):
     os.mkfifo(tmp_path / "model.safetensors")
+    ranks = {"variables": {"TMPDIR": str(tmp_path)}}
     with (
-        start_worker(tiny_model, (), *LIGHT, CONTROL) as worker,
+        start_worker(tiny_model, (), *LIGHT, CONTROL, "--tp-size", 2, **ranks) as worker,
         start_gateway(tiny_model, worker, CONTROL, "--control-timeout", 1) as gateway,
     ):
         route = f"{wait_until_healthy(gateway).url}/update_weights_from_disk"
         assert httpx.post(route, json={"model_path": str(tmp_path)}, timeout=60).status_code == 503
+        (rendezvous,) = tmp_path.glob("replique-ranks-*")
         assert worker.terminate() == 1
         assert "does not stop" in worker.log()
+        assert not rendezvous.exists()
 
 
 @pytest.mark.parametrize("victim", [0, 1])
