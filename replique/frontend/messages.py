@@ -18,6 +18,8 @@ _MEDIA_KEYS = frozenset(
     ("image", "images", "image_url", "image_pil", "image_embeds", "audio_url", "video_url")
 )
 """vLLM takes these in a part with no type, and Ollama's clients put `images` in a message."""
+_OTHER_NAMES_FOR_CONTENT = ("contents", "text", "parts", "message", "value", "output")
+"""Other APIs and data sets use these. Dropping one would leave the model with an empty message."""
 _ONLY_TEXT = "is not supported: no images, audio or files, only text"
 _ROLES = {"developer": "system", "function": "tool", "ipython": "tool"}
 
@@ -121,11 +123,10 @@ class ChatMessage(Fields):
         if not isinstance(value, dict):
             return value
         _refuse_media(value, "")
-        if "content" not in value and value.get("role") in ("user", "system", "developer"):
-            # The text is likely under another name, and the model would get none.
-            for name in value:
-                if name not in cls.names() and value[name]:
-                    raise RequestError("content", f"is required, since {name!r:.40} is not read")
+        if value.get("content") is None and value.get("role") != "assistant":
+            for name in _OTHER_NAMES_FOR_CONTENT:
+                if value.get(name):
+                    raise RequestError("content", f"is required, since {name} is not read")
         if not isinstance(value.get("content"), list):
             return value
         given = value.get("reasoning_content") or value.get("reasoning")

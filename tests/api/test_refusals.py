@@ -29,7 +29,8 @@ REFUSALS = [
     (CHAT, {"messages": [{**say("user", "Hi"), "images": ["AAAA"]}]}, "messages[0].images"),
     (CHAT, {"messages": [say("user", [{"image_url": "a"}])]}, "messages[0].content[0].image_url"),
     (CHAT, {"messages": [{"role": "user", "contents": "Hi"}]}, "messages[0].content"),
-    (CHAT, {"messages": [{"role": "user", "parts": [{"text": "Hi"}]}]}, "messages[0].content"),
+    (CHAT, {"messages": [say("user", None, parts=[{"text": "Hi"}])]}, "messages[0].content"),
+    (CHAT, {"messages": [{"role": "tool", "output": "42"}]}, "messages[0].content"),
     (CHAT, {"messages": [say("robot", "Hi")]}, "messages[0].role"),
     (CHAT, {"messages": [say("user", 5)]}, "messages[0].content"),
     (CHAT, {"messages": [say("user", "a\ud83d")]}, "messages[0].content"),
@@ -170,6 +171,11 @@ def test_a_body_that_is_no_json_object_is_refused(http, body):
 )
 def test_what_is_missing_is_named(http, fields, missing):
     assert missing in http.post(CHAT, json={**MINIMAL[CHAT], **fields}).json()["error"]["message"]
+
+
+def test_a_message_with_no_text_at_all_is_accepted(http):
+    body = {"messages": [{"role": "user", "id": "m1"}], "max_tokens": 1}
+    assert http.post(CHAT, json=body).status_code == 200
 
 
 def test_no_field_of_openais_sdk_is_taken_for_a_misspelling(http):
