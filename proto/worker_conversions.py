@@ -41,7 +41,7 @@ from replique.proto.pooling_conversions import (
 MAX_REQUEST_ID_LENGTH = 512
 SHARED_TOKEN_LISTS = ("prompt_ids", "draft_ids")
 SHARED_OPTIONS = [name for name, (_, rule) in SAMPLING_FIELDS.items() if rule.max_entries]
-READS_TABLES = "replique-reads", "logprob-table"
+READS_TABLES = "replique-reads", "logprob-table-parts"
 """The metadata of a stream whose caller takes a prompt's logprobs as a `LogprobTable`."""
 
 _DETAILED = -1

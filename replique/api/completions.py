@@ -59,9 +59,8 @@ class CompletionsExchange(ChoicesExchange):
 
     def __init__(self, context: Context, body: Json) -> None:
         self.request = request = CompletionsRequest.parse(body)
-        del body[
-            "prompt"
-        ]  # Its ids are packed now, and their lists need not stay beside the echoes.
+        # Its ids are packed now, and their lists need not stay in memory beside the echoes.
+        del body["prompt"]
         super().__init__(context, request)
         check_choice_count("prompt", len(request.prompt) * request.n)
         if request.echo and not request.truncate_prompt_tokens:  # Before the cost of tokenising.
