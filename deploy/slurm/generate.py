@@ -23,7 +23,7 @@ def main() -> None:
     way_out = "submit the whole array again, or one task with --shard I --shards N"
     if not 0 <= arguments.shard < arguments.shards:
         parser.error(f"shard {arguments.shard} is not one of {arguments.shards}; {way_out}")
-    for path in arguments.results.glob("*-of-*.jsonl"):
+    for path in arguments.results.glob("[0-9]*-of-[0-9]*.jsonl"):
         if not path.stem.endswith(f"-of-{arguments.shards}"):
             parser.error(f"{path} is from an array of another size; {way_out}")
 
