@@ -151,3 +151,9 @@ def test_limits_keep_their_fields_and_defaults(tiny_model):
     limits = Limits(**LIMITS | {"source_bytes": 8})
     with pytest.raises(errors.GrammarError):
         GrammarCompiler.from_tokenizer(tokenizer=tiny_model, limits=limits).regex("X" * 9)
+
+
+@pytest.mark.parametrize("values", [range(36_900), [f"v{n}" for n in range(95_700)]], ids=len)
+def test_the_longest_enums_still_compile(compiler, values):
+    matcher = compiler.json_schema({"enum": list(values)})
+    assert accepts(matcher, json.dumps(values[-1]))

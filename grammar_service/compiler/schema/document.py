@@ -117,6 +117,7 @@ class Document:
     def __init__(self, source: str, field: str, limits: Limits, meter: Meter) -> None:
         self.limits = limits
         self.meter = meter
+        meter.spend(source.count(",") // 16)
         try:
             self.root = Node(_parse(source), None, field)
         except ValueError as error:

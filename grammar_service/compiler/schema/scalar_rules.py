@@ -58,9 +58,11 @@ class ScalarRules:
         """For an enum or a constant, the ways to write each value."""
         if isinstance(shape, Literal):
             return {shape: [_LITERALS[shape.value]]}
-        self._factory.meter.spend(len(shape.values or ()) * (1 + 2 * isinstance(shape, Numbers)))
         if isinstance(shape, Numbers):
-            return {each: self._numerals(each) for each in shape.values or () if shape.holds(each)}
+            numbers = shape.values or ()
+            self._factory.meter.spend(sum(1 if each.denominator == 1 else 3 for each in numbers))
+            return {each: self._numerals(each) for each in numbers if shape.holds(each)}
+        self._factory.meter.spend(len(shape.values or ()) * 9 // 16)
         passing = filter(self.matcher(shape._replace(values=None)), shape.values or ())
         return {value: [word] for value in passing if (word := self.quoted(value))}
 
