@@ -9,7 +9,9 @@ import pydantic
 import pytest
 
 from replique.errors import GrammarError
+from replique.grammar_service.compiler import GrammarCompiler, Limits
 from tests.support.grammars import (
+    VOCABULARY,
     Validator,
     accepts,
     compiler,
@@ -88,9 +90,10 @@ def loosen(schema, rng):
             names = [each["type"]] if isinstance(each["type"], str) else each["type"]
             names = [rng.choice(OTHER_NAMES[name]) for name in names]
             each["type"] = rng.choice([names, " | ".join(names)])
+        required = each["required"] if isinstance(each.get("required"), list) else ()
         for name, inner in each.get("properties", {}).items():
             if isinstance(inner, dict) and "required" not in inner:
-                inner["required"] = name in (each.get("required") or ())
+                inner["required"] = name in required
                 if inner["required"]:
                     each["required"] = [other for other in each["required"] if other != name]
     for _, each in list(subschemas(schema)):
@@ -109,14 +112,15 @@ def make_nullable(plain, loose, rng):
 
 @seeds(100, 4000)
 def test_a_loose_schema_accepts_what_its_plain_form_does(seeds):
-    compared = 0
+    # A loose form may take more work, but not twice as much.
+    frugal, compared = GrammarCompiler(VOCABULARY, Limits(compile_work=60_000)), 0
     for seed in seeds:
         rng = random.Random(seed)
         loose = copy.deepcopy(plain := random_schema(rng))
         make_nullable(plain, loose, rng)
         loosen(loose, rng)
         try:
-            reference = compiler().json_schema(plain, any_key_order=True)
+            reference = frugal.json_schema(plain, any_key_order=True)
         except GrammarError:
             continue
         matcher = compiler().json_schema(loose, any_key_order=True)
