@@ -168,7 +168,8 @@ class _Attempts:
         if self._whole_warning or not (isinstance(root.value, dict) and root.has("type")):
             raise error
         source = json.dumps({"type": root.value["type"]})
-        self._document = Document(source, self._schema.field, old.limits, old.meter)
+        meter = self._owner.factory.meter  # The last attempt's may have run out.
+        self._document = Document(source, self._schema.field, old.limits, meter)
         self._whole_warning = {root: TOO_COSTLY if error.limit else error.reason}
 
     def _skippable(self, keywords: list[Node]) -> list[Node]:
