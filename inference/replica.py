@@ -24,8 +24,8 @@ from replique.inference.fingerprint import worker_fingerprint
 from replique.inference.models.config import served_spec
 from replique.inference.models.digest import model_digest
 from replique.inference.models.draft import check_drafting
+from replique.inference.models.formats.detection import check_tensor_names
 from replique.inference.models.formats.kv_cache import warn_of_unused_scales
-from replique.inference.models.formats.telltales import check_tensor_names
 from replique.inference.models.manifest import Manifest
 from replique.inference.models.overrides import warn_of_unknown_overrides
 from replique.inference.models.sentence_transformers import warn_of_default_prompt

@@ -10,7 +10,7 @@ from replique.errors import Message, StartupError
 from replique.inference.config import WorkerConfig
 from replique.inference.models.config import read_model_spec
 from replique.inference.models.files import TensorFiles
-from replique.inference.models.formats.telltales import check_tensor_names
+from replique.inference.models.formats.detection import check_tensor_names
 from replique.inference.models.mtp import mtp_spec
 from replique.inference.models.spec import ModelSpec
 from replique.runtime.model_source import ModelSource

@@ -20,7 +20,7 @@ from torch import Tensor
 from replique.errors import RequestError
 from replique.inference.models import random_tensors
 from replique.inference.models.files import Index, TensorFiles
-from replique.inference.models.formats.telltales import check_tensor_names
+from replique.inference.models.formats.detection import check_tensor_names
 from replique.inference.models.hashing import StoredTensor, hash_tensor, hash_threads
 from replique.inference.models.spec import ModelSpec
 from replique.inference.models.weights import Table, linears, tensor_shapes

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from replique.inference.models.files import Index, TensorFiles
 from replique.inference.models.formats import dense, kv_cache
+from replique.inference.models.formats.detection import check_tensor_names
 from replique.inference.models.formats.format import Reader
-from replique.inference.models.formats.telltales import check_tensor_names
 from replique.inference.models.random_tensors import RandomTensors
 from replique.inference.models.spec import ModelSpec
 from replique.inference.models.weights import (

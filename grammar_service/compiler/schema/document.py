@@ -117,7 +117,7 @@ class Document:
     def __init__(self, source: str, field: str, limits: Limits, meter: Meter) -> None:
         self.limits = limits
         self.meter = meter
-        meter.spend(source.count(",") // 16)
+        meter.spend(source.count(",") // 16)  # Parsing costs a step for every 16 values.
         try:
             self.root = Node(_parse(source), None, field)
         except ValueError as error:

@@ -62,6 +62,7 @@ class ScalarRules:
             numbers = shape.values or ()
             self._factory.meter.spend(sum(1 if each.denominator == 1 else 3 for each in numbers))
             return {each: self._numerals(each) for each in numbers if shape.holds(each)}
+        # Less than a step each, so that an enum of 95,700 strings fits the default limit.
         self._factory.meter.spend(len(shape.values or ()) * 9 // 16)
         passing = filter(self.matcher(shape._replace(values=None)), shape.values or ())
         return {value: [word] for value in passing if (word := self.quoted(value))}

@@ -1,4 +1,4 @@
-"""Formats that tensors' names give away, so that an index is enough to refuse them."""
+"""Detects a quantisation format from tensors' names, so that an index is enough to refuse it."""
 
 import re
 from collections.abc import Iterable
@@ -9,7 +9,7 @@ from replique.inference.models.layers.experts import Experts
 from replique.inference.models.spec import ModelSpec
 
 # FP8's and NVFP4's scales are not here: a dequantised copy may keep them beside its floats.
-_ENDINGS: dict[str, tuple[str, tuple[str, ...]]] = {
+_FORMAT_BY_SUFFIX: dict[str, tuple[str, tuple[str, ...]]] = {
     "qweight": ("GPTQ or AWQ", ("gptq", "awq")),
     "weight_packed": ("compressed-tensors", ("compressed-tensors",)),
     "gate_up_proj_blocks": ("MXFP4", ("mxfp4",)),
@@ -19,7 +19,7 @@ _ENDINGS: dict[str, tuple[str, tuple[str, ...]]] = {
     "q_weight": ("EXL2", ()),
     "trellis": ("EXL3", ()),
 }
-"""By the last part of a name: its format, and the methods that read it."""
+"""By the last part of a name: its format, and the `quant_method`s that read it."""
 _STACK = re.compile(r"\.experts\.(?:gate_up|down)_proj[._](?:weight_)?(\w+)$")
 
 
@@ -41,9 +41,9 @@ def check_tensor_names(model: ModelSpec, stored_names: Iterable[str]) -> None:
                 f"{name} is a stack of experts in GPTQ or AWQ, which is not supported; use a copy "
                 "that stores them one by one."
             )
-        if not (telltale := _ENDINGS.get(name.rpartition(".")[2])):
+        if not (known := _FORMAT_BY_SUFFIX.get(name.rpartition(".")[2])):
             continue
-        kind, methods = telltale
+        kind, methods = known
         if not methods:
             raise StartupError(f"{name} is in {kind}, which is not supported; {SUPPORTED}.")
         if method not in methods:
