@@ -1,6 +1,7 @@
 """The meshes that end-to-end tests share, and the rules for the `gpu` and `slow` markers."""
 
 import gc
+import sys
 
 import pytest
 
@@ -10,6 +11,8 @@ from tests.support.checkpoints import write_checkpoint
 from tests.support.mesh import LIGHT, SMOL_MODEL, serve
 
 use_build_caches()
+# transformers' reference runs on the CPU, but takes these GPU kernels wherever they are installed.
+sys.modules.update(fla=None, causal_conv1d=None)
 
 
 def pytest_addoption(parser):
