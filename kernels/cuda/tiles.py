@@ -152,6 +152,17 @@ PORTABLE = Tiles(
 """No TMA, and at most 99 KB of shared memory."""
 
 _LARGE = Tile(128, 256, 64, 3, 8, tma=True, persistent=True, strips=2)
+_ONE_WAVE = tuple(
+    (rows, 132 // (rows // tile.rows) * tile.outputs, tile)
+    for rows in (128, 256, 512, 1024, 2048)
+    for tile in (
+        Tile(64, 32, 256, 4, tma=True),
+        Tile(64, 64, 128, 6, tma=True),
+        Tile(128, 64, 128, 4, tma=True),
+        Tile(128, 128, 64, 6, 8, tma=True),
+    )
+)
+"""The smallest tile of which no processor has to take two."""
 HOPPER = Tiles(
     dense=(
         (16, 4224, Tile(16, 16, 256, 6, 2)),
@@ -161,12 +172,8 @@ HOPPER = Tiles(
         (ANY, 320, Tile(64, 64, 128, 6, tma=True)),
         (64, 8448, Tile(64, 64, 128, 6, tma=True)),
         (64, ANY, Tile(64, 128, 128, 4, tma=True)),
-        (128, 4224, Tile(64, 64, 128, 6, tma=True)),
-        (128, 8448, Tile(128, 64, 128, 4, tma=True)),
+        *_ONE_WAVE,
         (128, ANY, Tile(128, 128, 64, 6, 8, tma=True)),
-        (256, 4224, Tile(128, 64, 128, 4, tma=True)),
-        (256, 8448, Tile(128, 128, 64, 6, 8, tma=True)),
-        (512, 4224, Tile(128, 128, 64, 6, 8, tma=True)),
         (ANY, ANY, _LARGE),
     ),
     quantized=(

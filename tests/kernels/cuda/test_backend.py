@@ -33,6 +33,13 @@ def gated(kernels, bits=None):
     return pack_gated(kernels, weight, weight)
 
 
+@pytest.mark.parametrize("outputs", [1024, 1536, 2048, 4096])
+@pytest.mark.parametrize("rows", [256, 512, 1024])
+def test_a_narrow_product_fills_the_chip_once(rows, outputs):
+    tile = tiles.choose(tiles.HOPPER.dense, rows, outputs)
+    assert 66 < rows // tile.rows * outputs // tile.outputs <= 132
+
+
 def test_heads_too_wide_for_shared_memory_are_refused():
     for dtype, size in ((torch.bfloat16, 520), (torch.float32, 512)):
         with pytest.raises(StartupError, match=f"up to 512, or 256 in float32, not {size}"):
