@@ -38,6 +38,27 @@ SCORES = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 64, 16]))
 SUMS = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, DIM.value, 16]))
 ROWS = gl.constexpr(gl.SliceLayout(1, SUMS.value))
 COALESCED = gl.constexpr(gl.BlockedLayout([1, 8], [2, 16], [4, 1], [1, 0]))
+THREAD_SUMS = gl.constexpr(64)
+"""A thread's share of `SUMS`. It has two rows, whose columns alternate in pairs."""
+
+
+def _rescale_assembly(count: int) -> str:
+    """Its operands are `count` results, as many sums, and each one's factor."""
+    factors = 2 * count
+    return f"""{{
+        .reg .pred stands;
+        {" ".join(f"mov.b32 ${index}, ${count + index};" for index in range(count))}
+        setp.eq.f32 stands, ${factors}, 1.0;
+        setp.eq.and.f32 stands, ${factors + 2}, 1.0, stands;
+        vote.sync.all.pred stands, stands, 0xffffffff;
+        @stands bra.uni DONE;
+        {" ".join(f"mul.rn.f32 ${index}, ${index}, ${factors + index};" for index in range(count))}
+        DONE:
+    }}"""
+
+
+RESCALE = gl.constexpr(_rescale_assembly(THREAD_SUMS.value))
+RESCALE_OPERANDS = gl.constexpr(("=f," * THREAD_SUMS.value + "f,f," * THREAD_SUMS.value)[:-1])
 
 
 @gluon.jit
@@ -99,6 +120,18 @@ def _masked(scores: gl.tensor, page: gl.tensor, view: gl.tuple) -> gl.tensor:
 
 
 @gluon.jit
+def _rescaled(acc: gl.tensor, rescale: gl.tensor) -> gl.tensor:
+    """A warp skips this while its rows' maxima stand, as they mostly do in a long segment.
+
+    The branch also keeps ptxas from moving it ahead of the scores' product, which should hide it.
+    """
+    factors = gl.convert_layout(rescale, ROWS)[:, None]
+    return gl.inline_asm_elementwise(
+        RESCALE, RESCALE_OPERANDS, [acc, factors], gl.float32, is_pure=False, pack=THREAD_SUMS
+    )
+
+
+@gluon.jit
 def _segment(
     query: gl.shared_memory_descriptor,
     ring: gl.tuple,
@@ -116,12 +149,12 @@ def _segment(
     acc = gl.zeros((GROUP_ROWS, DIM), gl.float32, SUMS)
     scores = hopper.warpgroup_mma_wait(0, [_start_scores(query, ring, count)])
     probs, row_max, _rescale = weigh(_masked(scores, first_page, view), row_max, scale)
-    row_sum = gl.sum(probs, 1)
+    row_sum, rescale = gl.sum(probs, 1), gl.full_like(row_max, 1.0)
     weights = gl.convert_layout(probs.to(value_pages.dtype), OPERAND)
     for page in range(first_page + 1, end_page):
         upcoming = _start_scores(query, ring, count + 1)
         value = value_pages.index(count % STAGES)
-        product = hopper.warpgroup_mma(weights, value, acc, is_async=True)
+        product = hopper.warpgroup_mma(weights, value, _rescaled(acc, rescale), is_async=True)
         scores = hopper.warpgroup_mma_wait(1, [upcoming])
         probs, row_max, rescale = weigh(_masked(scores, page, view), row_max, scale)
         row_sum = gl.fma(row_sum, rescale, gl.sum(probs, 1))
@@ -129,9 +162,9 @@ def _segment(
         mbarrier.wait(filled.index(count % STAGES), count // STAGES & 1)
         acc, weights, row_sum = hopper.warpgroup_mma_wait(0, [product, weights, row_sum])
         mbarrier.arrive(emptied.index(count % STAGES))
-        acc *= gl.convert_layout(rescale, ROWS)[:, None]
         weights = gl.convert_layout(probs.to(value_pages.dtype), OPERAND)
         count += 1
+    acc *= gl.convert_layout(rescale, ROWS)[:, None]
     acc = hopper.warpgroup_mma(weights, value_pages.index(count % STAGES), acc)
     mbarrier.arrive(emptied.index(count % STAGES))
     return gl.convert_layout(row_max, ROWS), gl.convert_layout(row_sum, ROWS), acc
