@@ -25,7 +25,7 @@ from replique.kernels.cuda.attention_jobs import (
 )
 from replique.kernels.cuda.cache import PAGE
 from replique.kernels.cuda.launch import Launcher, ceil_div
-from replique.kernels.cuda.primitives import await_inputs
+from replique.kernels.cuda.primitives import await_inputs, publish, wait
 from replique.kernels.cuda.segments import first_page_of, segment_of
 from replique.kernels.cuda.tiles import AttentionTile
 from replique.kernels.layout import TokenLayout
@@ -182,7 +182,7 @@ def _write_jobs(
     DEPENDENT: tl.constexpr,
 ) -> None:
     """Queue one row's own jobs, and the shared ones in which it is the first row."""
-    await_inputs(DEPENDENT)
+    wait(DEPENDENT)  # No kernel starts before this one ends, as attention reads its jobs early.
     row, rows = tl.program_id(0), tl.num_programs(0)
     offsets = tl.arange(0, BLOCK)
     pages = 0
@@ -227,12 +227,15 @@ def _write_jobs(
     last_page = position // PAGE
     own_jobs = tl.where(count > 0, segment_of(last_page) + 1 - tl.maximum(run, depth), 1)
     index = tl.atomic_add(counters + OTHER_JOBS, own_jobs, sem="relaxed")
-    job, wanted = queue[0] + (index + offsets) * (FIELDS + 2 * TILE), offsets < own_jobs
+    places = index + own_jobs - 1 - offsets  # Later segments are longer, so they go first.
+    job, wanted = queue[0] + places * (FIELDS + 2 * TILE), offsets < own_jobs
     begins = tl.where(count > 0, first_page_of(segments), 0)
     ends = tl.where(offsets == own_jobs - 1, last_page + 1, first_page_of(segments + 1))
     _write(job, wanted, (1, slot, position, begins, ends))
     tl.store(job + FIELDS, row, wanted)
     tl.store(job + FIELDS + TILE, tl.where(count > 0, first + 1 + segments - run, -1), wanted)
+    if DEPENDENT:
+        publish()
 
 
 def plan(

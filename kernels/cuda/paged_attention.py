@@ -42,7 +42,7 @@ from replique.kernels.cuda.online_softmax import (
     normalize,
     weigh,
 )
-from replique.kernels.cuda.primitives import await_inputs, finite
+from replique.kernels.cuda.primitives import finite, prefetch, release, wait, wait_if
 from replique.kernels.cuda.segments import segment_shift
 from replique.kernels.cuda.tiles import AttentionTile
 
@@ -55,17 +55,57 @@ STATISTICS = tl.constexpr(4)
 def _load_page(
     cache: tl.tensor, first: tl.tensor, written: tl.tensor, query: tl.tensor, DIM: tl.constexpr
 ) -> tl.tensor:
-    """One head's page, from the cache's row `first`. `cache` is a pointer or a TMA descriptor."""
+    """One head's page, from the cache's row `first`, with zeros for the rows not yet written.
+
+    `cache` is a pointer, or a descriptor from `_overlapping_pages`.
+    """
     if isinstance(cache, tl.tensor):
         tokens = tl.arange(0, PAGE)[:, None]
         dims = tl.arange(0, query.shape[1])[None, :]
         cache += first.to(tl.int64) * DIM
         page = tl.load(cache + (tokens * DIM + dims), (tokens < written) & (dims < DIM), 0.0)
     else:
-        page = cache.load([first, 0])
+        # The end of the page that starts this much earlier. What lies beyond it is not read.
+        unwritten = tl.minimum(tl.maximum(PAGE - written, 0), first)
+        page = cache.load([first - unwritten, unwritten, 0]).reshape(PAGE, query.shape[1])
     if page.dtype.primitive_bitwidth == 8:
         page = widen(page)
     return page.to(query.dtype)
+
+
+@triton.jit
+def _read_early(pointer: tl.tensor, mask: tl.tensor = True) -> tl.tensor:
+    """A plan is whole before attention starts, so it may be read ahead of `wait`, past the L1."""
+    return tl.load(pointer, mask, 0, cache_modifier=".cg")
+
+
+@triton.jit
+def _pages_of(job: tl.tensor, settings: tl.tuple) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Its page table, and the first page and the end of its run there."""
+    page_table, table_stride, _, window, _ = settings
+    pages = page_table + _read_early(job + SLOT).to(tl.int64) * table_stride
+    oldest = (_read_early(job + POSITION) - window + 1) // PAGE
+    return pages, tl.maximum(_read_early(job + FIRST_PAGE), oldest), _read_early(job + END_PAGE)
+
+
+@triton.jit
+def _prefetch_pages(
+    job: tl.tensor,
+    kv_head: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    settings: tl.tuple,
+    SHAPE: tl.constexpr,
+    WIDTH: tl.constexpr,
+    DEPENDENT: tl.constexpr,
+) -> None:
+    """Start its first four pages towards the L2 cache, while its queries are being made."""
+    pages, first_page, end_page = _pages_of(job, settings)
+    blocks = _read_early(pages + tl.minimum(first_page + tl.arange(0, 4), end_page - 1))
+    starts = (blocks.to(tl.int64) * settings[2] + kv_head * PAGE) * SHAPE.head_dim
+    BYTES: tl.constexpr = keys.dtype.element_ty.primitive_bitwidth // 8 * PAGE
+    prefetch(keys + starts, BYTES * SHAPE.head_dim, BYTES * WIDTH, DEPENDENT)
+    prefetch(values + starts, BYTES * SHAPE.head_dim, BYTES * WIDTH, DEPENDENT)
 
 
 @triton.jit
@@ -84,6 +124,7 @@ def _run_job(
     ROWS: tl.constexpr,
     WIDTH: tl.constexpr,
     DOT_SUM: tl.constexpr,
+    DEPENDENT: tl.constexpr,
 ) -> None:
     """A tile's ROWS are tokens times the GROUP of query heads that share the KV head.
 
@@ -91,21 +132,22 @@ def _run_job(
     """
     DIM: tl.constexpr = SHAPE.head_dim
     GROUP: tl.constexpr = SHAPE.query_heads // SHAPE.kv_heads
-    page_table, table_stride, page_rows, window, scale = settings
+    _, _, page_rows, window, scale = settings
     tokens = tl.arange(0, ROWS) // GROUP
     heads = kv_head * GROUP + tl.arange(0, ROWS) % GROUP
     dims = tl.arange(0, WIDTH)[None, :]
-    count = tl.load(job + TOKENS)
-    position = tl.load(job + POSITION)
-    pages = page_table + tl.load(job + SLOT).to(tl.int64) * table_stride
-    first_page = tl.maximum(tl.load(job + FIRST_PAGE), (position - window + 1) // PAGE)
-    end_page = tl.load(job + END_PAGE)
+    count = _read_early(job + TOKENS)
+    position = _read_early(job + POSITION)
+    pages, first_page, end_page = _pages_of(job, settings)
     if partials is None:
-        rows = tl.load(job + ROW) + tokens
+        rows = _read_early(job + ROW) + tokens
     else:
-        rows = tl.load(job + FIELDS + tokens, tokens < ROWS // GROUP, 0)
+        rows = _read_early(job + FIELDS + tokens, tokens < ROWS // GROUP)
+        is_split = _read_early(job + FIELDS + ROWS // GROUP) >= 0
     offsets = ((rows.to(tl.int64) * SHAPE.query_heads + heads) * DIM)[:, None] + dims
     inside = (tokens < count)[:, None] & (dims < DIM)
+    next_page = _read_early(pages + first_page, first_page < end_page)
+    wait(DEPENDENT)
     query = tl.load(queries + offsets, inside, 0.0)
     if cache_scales is not None:
         scale *= tl.load(cache_scales)
@@ -115,7 +157,6 @@ def _run_job(
     # The totals are of the finished segments, and the other three of the current one.
     total_max, total_sum, total_acc = empty_softmax(ROWS, WIDTH)
     row_max, row_sum, acc = empty_softmax(ROWS, WIDTH)
-    next_page = tl.load(pages + first_page, first_page < end_page, 0)
     for page in range(first_page, end_page):
         first = next_page * page_rows + kv_head * PAGE
         next_page = tl.load(pages + page + 1, page + 1 < end_page, 0)
@@ -147,7 +188,7 @@ def _run_job(
         acc = tl.dot(probs.to(value.dtype), value, acc, input_precision="ieee")
     row_max, row_sum, acc = merge(total_max, total_sum, total_acc, row_max, row_sum, acc)
 
-    if partials is not None and tl.load(job + FIELDS + ROWS // GROUP) >= 0:
+    if partials is not None and is_split:
         splits = tl.load(job + FIELDS + ROWS // GROUP + tokens, tokens < count, 0)
         partial = partials + (splits * SHAPE.query_heads + heads) * (DIM + STATISTICS)
         tl.store(partial[:, None] + dims, acc, inside)
@@ -165,6 +206,8 @@ def _attend(
     queries: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
+    key_rows: tl.tensor,
+    value_rows: tl.tensor,
     cache_scales: tl.tensor,
     sinks: tl.tensor,
     out: tl.tensor,
@@ -184,28 +227,32 @@ def _attend(
     DEPENDENT: tl.constexpr,
 ) -> None:
     """A task is a job and a KV head. A program takes one of a chunk, or any of the single rows'."""
-    await_inputs(DEPENDENT)
+    release(DEPENDENT)
     settings = (page_table, table_stride, page_rows, window, scale)
     task = tl.program_id(0)
     if partials is None:
         job, kv_head = jobs + task // SHAPE.kv_heads * FIELDS, task % SHAPE.kv_heads
         _run_job(
             job, kv_head, queries, keys, values, cache_scales, sinks, out, None, settings,
-            SHAPE, ROWS, WIDTH, DOT_SUM,
+            SHAPE, ROWS, WIDTH, DOT_SUM, DEPENDENT,
         )  # fmt: skip
     else:
         SIZE: tl.constexpr = FIELDS + 2 * (ROWS // (SHAPE.query_heads // SHAPE.kv_heads))
-        long_jobs = tl.load(counters + LONG_JOBS)
-        tasks = (long_jobs + tl.load(counters + OTHER_JOBS)) * SHAPE.kv_heads
+        long_jobs = _read_early(counters + LONG_JOBS)
+        tasks = (long_jobs + _read_early(counters + OTHER_JOBS)) * SHAPE.kv_heads
         jobs += (row_count - long_jobs) * SIZE
+        if (2 * tasks <= tl.num_programs(0)) & (task < tasks):  # So few leave memory idle.
+            job, kv_head = jobs + task // SHAPE.kv_heads * SIZE, task % SHAPE.kv_heads
+            _prefetch_pages(job, kv_head, key_rows, value_rows, settings, SHAPE, WIDTH, DEPENDENT)
         queued = tasks > tl.num_programs(0)
+        wait_if(queued, DEPENDENT)  # The last layer resets the queue.
         if queued:
             task = tl.atomic_add(counters + TAKEN, 1, sem="relaxed")
         while task < tasks:
             job, kv_head = jobs + task // SHAPE.kv_heads * SIZE, task % SHAPE.kv_heads
             _run_job(
                 job, kv_head, queries, keys, values, cache_scales, sinks, out, partials, settings,
-                SHAPE, ROWS, WIDTH, DOT_SUM,
+                SHAPE, ROWS, WIDTH, DOT_SUM, DEPENDENT,
             )  # fmt: skip
             task = tasks
             if queued:
@@ -225,16 +272,18 @@ def _merge_splits(
     DEPENDENT: tl.constexpr,
 ) -> None:
     """Finish each row that was cut, for four of its heads: merge its splits, left to right."""
-    await_inputs(DEPENDENT)
+    release(DEPENDENT)
     DIM: tl.constexpr = SHAPE.head_dim
     HEADS: tl.constexpr = 4
     row = tl.program_id(0)
+    first = _read_early(cuts + 2 * row)
+    count = _read_early(cuts + 2 * row + 1)
     if row + tl.program_id(1) == 0:
+        wait(DEPENDENT)
         tl.store(counters + TAKEN, 0)  # The next layer runs the same queue.
-    first = tl.load(cuts + 2 * row)
-    count = tl.load(cuts + 2 * row + 1)
     if count == 0:
         return
+    wait(DEPENDENT)
     heads = tl.program_id(1) * HEADS + tl.arange(0, HEADS)
     dims = tl.arange(0, WIDTH)[None, :]
     row_max, row_sum, acc = empty_softmax(HEADS, WIDTH)
@@ -255,6 +304,14 @@ def _merge_splits(
     tl.store(out + offsets, normalize(row_sum, acc, cache_scales), inside)
 
 
+def _overlapping_pages(rows: Tensor, width: int) -> TensorDescriptor:
+    """[first row, PAGE, head size]: a page from every row, so that a load can end at any row."""
+    size = rows.shape[1]
+    return TensorDescriptor(
+        rows, [len(rows), PAGE.value, size], [size, size, 1], [1, PAGE.value, width]
+    )
+
+
 def attend(
     launch: Launcher, queries: Tensor, cache: Pages, plan: Plan, sinks: Tensor | None
 ) -> Tensor:
@@ -265,14 +322,15 @@ def attend(
     settings = (table, table.stride(0), cache.page_rows, window, scale)
 
     def run(tile: AttentionTile, programs: int, *work: Tensor | int | None) -> None:
-        block, halves = [PAGE.value, width], cache.readable(launch.chip)
+        halves = cache.readable(launch.chip)
         # Triton cannot pipeline `widen` ahead of the tensor cores of Blackwell's server chips.
         is_serial = spec.fp8 and 100 <= launch.chip.capability < 120 and tile.rows >= 64
         launch(
             _attend,
             (programs,),
             queries,
-            *(TensorDescriptor.from_tensor(half, block) if tile.tma else half for half in halves),
+            *(_overlapping_pages(half, width) if tile.tma else half for half in halves),
+            *halves,
             cache.scales,
             sinks,
             out,

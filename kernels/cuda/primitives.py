@@ -45,15 +45,22 @@ def prefetch(
 
 
 @triton.jit
-def release_if(now: tl.tensor, DEPENDENT: tl.constexpr) -> None:
-    """With no branch, which would keep the compiler from overlapping what lies on either side."""
+def wait_if(now: tl.tensor, DEPENDENT: tl.constexpr) -> None:
     if DEPENDENT:
-        assembly: tl.constexpr = """{
-            .reg .pred now;
-            setp.ne.b32 now, $1, 0;
-            @now griddepcontrol.launch_dependents;
-        }"""
-        tl.inline_asm_elementwise(assembly, "=r,r", [now.to(tl.int32)], tl.int32, False, 1)
+        _predicated(now, "griddepcontrol.wait")
+
+
+@triton.jit
+def release_if(now: tl.tensor, DEPENDENT: tl.constexpr) -> None:
+    if DEPENDENT:
+        _predicated(now, "griddepcontrol.launch_dependents")
+
+
+@triton.jit
+def _predicated(now: tl.tensor, INSTRUCTION: tl.constexpr) -> None:
+    """With no branch, which would keep the compiler from overlapping what lies on either side."""
+    assembly: tl.constexpr = "{ .reg .pred now; setp.ne.b32 now, $1, 0; @now " + INSTRUCTION + "; }"
+    tl.inline_asm_elementwise(assembly, "=r,r", [now.to(tl.int32)], tl.int32, False, 1)
 
 
 @triton.jit
