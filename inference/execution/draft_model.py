@@ -25,6 +25,8 @@ _GRAPH_ROWS = 64
 class DraftModelProposer(Proposer):
     """It has a cache and a block table of its own, whose slots are the served model's."""
 
+    _graphs: Graphs[Tensor] | None
+
     def __init__(self, config: WorkerConfig, target: ModelSpec) -> None:
         self._config, self._dummy = config, config.load_format == "dummy"
         self._folder, self._spec = read_draft_model(config, target, weights=not self._dummy)

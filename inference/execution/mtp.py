@@ -61,7 +61,7 @@ class MtpProposer(Proposer):
     def capture_graphs(self, served_model_has_some: bool) -> None:
         if served_model_has_some:
             device, spare_slot = self._inputs.device, self.tables.layout.slots
-            self._graphs = Graphs(self._hidden, device, _MOST_ROWS, spare_slot)
+            self._graphs = Graphs(self._outputs, device, _MOST_ROWS, spare_slot)
 
     def observe(self, step: Step, slots: Tensor, positions: Tensor, hidden: Tensor) -> None:
         self._observed = step, slots, positions, hidden
@@ -75,7 +75,7 @@ class MtpProposer(Proposer):
         self._in_round, self._logits_ahead = False, None
         if follows_round and step.single_rows == len(slots) <= _MOST_ROWS:
             self._inputs[: len(slots)] = states
-            states, self._logits_ahead = self._mtp.outputs(self._run(slots, positions))
+            states, self._logits_ahead = self._run(slots, positions)
         else:
             rows = self._rows(slots, positions, step.single_rows, step.chunks.reshape(-1, 4))
             self._mtp.store_keys(states, *rows, self._cache.layers[self._first_layer])
@@ -97,20 +97,22 @@ class MtpProposer(Proposer):
             logits = self._logits_ahead.index_select(0, found)
         else:
             torch.index_select(self._last.rows, 0, found, out=self._inputs[:count])
-            states, logits = self._mtp.outputs(self._run(slots, positions)[:count])
+            states, logits = self._run(slots, positions)
+            logits = logits[:count]
         self._last = Computed(step.slots, step.positions + 1, states)
         self._in_round, self._logits_ahead = True, None
         return logits
 
-    def _run(self, slots: Tensor, positions: Tensor) -> Tensor:
-        """The block's output for `_inputs`. With graphs, the rows have been padded."""
-        return (self._graphs.replay if self._graphs else self._hidden)(slots, positions, slots[:0])
+    def _run(self, slots: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
+        """The states and logits that follow `_inputs`. With graphs, the rows have been padded."""
+        return (self._graphs.replay if self._graphs else self._outputs)(slots, positions, slots[:0])
 
-    def _hidden(self, slots: Tensor, positions: Tensor, spans: Tensor) -> Tensor:
+    def _outputs(self, slots: Tensor, positions: Tensor, spans: Tensor) -> tuple[Tensor, Tensor]:
+        """The LM head is in the graph too, or a pass would take the host longer than the device."""
         assert self._cache
         rows = self._rows(slots, positions, len(slots), NO_CHUNKS)
         cache = self._cache.layers[self._first_layer]
-        return self._mtp.forward(self._inputs[: len(slots)], *rows, cache)
+        return self._mtp.outputs(self._mtp.forward(self._inputs[: len(slots)], *rows, cache))
 
     def _rows(
         self, slots: Tensor, positions: Tensor, single_rows: int, chunks: Ints

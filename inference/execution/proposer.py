@@ -9,7 +9,7 @@ The next round's first pass then finds its rows among those, and has only to sam
 """
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor
@@ -54,7 +54,7 @@ class Proposer:
     """Theirs, by their index in that cache."""
     tables: DeviceTables
     """Those that its steps write to."""
-    _graphs: Graphs | None = None
+    _graphs: Graphs[Any] | None = None
 
     def load(self, target: Decoder, memory: MemoryBudget, context: int) -> None:
         return

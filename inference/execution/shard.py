@@ -109,7 +109,7 @@ class Shard:
         self.kernels.prepare(self.step_tokens)
         self._uses_graphs = device.type == "cuda" and config.cuda_graphs and group.capturable
         self._piecewise: PiecewiseGraphs | None = None
-        self._graphs: Graphs | None = self._capture_graphs()
+        self._graphs: Graphs[Tensor] | None = self._capture_graphs()
 
     @property
     def can_step(self) -> bool:
@@ -235,7 +235,7 @@ class Shard:
         self.proposer.attach(self.tables, cache)
         return cache
 
-    def _capture_graphs(self) -> Graphs | None:
+    def _capture_graphs(self) -> Graphs[Tensor] | None:
         self.proposer.release_graphs()
         self.proposer.capture_graphs(self._uses_graphs)
         if not self._uses_graphs:
