@@ -51,7 +51,8 @@ def report(worker: Worker, name: str) -> None:
     ends = sorted((each.time_range.end, each.name) for each in events)
     commits = [index for index, (_, kernel) in enumerate(ends) if kernel == LAST_KERNEL]
     last = output - 1 if output > 1 else len(commits) - 2
-    first, last = commits[last - STEPS], commits[last]
+    steps = min(STEPS, last)
+    first, last = commits[last - steps], commits[last]
 
     charges, calls = Counter(), Counter()
     products = cycle(product_names(worker.model))
@@ -59,8 +60,8 @@ def report(worker: Worker, name: str) -> None:
         label = kernel.strip("_") if kernel.isidentifier() else "copies and indexing"
         if "matmul" in kernel:
             label = next(products)
-        charges[label] += (end - before) / STEPS
-        calls[label] += 1 / STEPS
+        charges[label] += (end - before) / steps
+        calls[label] += 1 / steps
     print(f"{name}: {charges.total():,.0f} us a step")
     for label, charge in charges.most_common():
         print(f"{charge:>10,.0f} us {calls[label]:>5.0f} calls  {label}", flush=True)

@@ -10,6 +10,7 @@ from replique.inference.config import WorkerConfig
 from replique.inference.execution.cache import BlockLayout
 from replique.inference.models.lora import adapter_bytes
 from replique.inference.models.spec import ModelSpec
+from replique.inference.models.weights import ExpertProducts
 from replique.runtime.host import available_memory
 
 GIB = 2**30
@@ -21,6 +22,16 @@ _CPU_CACHE_BYTES = 4 * GIB
 """Host memory is shared with other jobs, so the cache takes more only if one context needs it."""
 _DRAFT_CACHE_SHARE, _DRAFT_CONTEXTS = 1 / 8, 64
 """A draft model serves few sequences at a time, so its cache is held to both."""
+
+
+def gpu_step_tokens(model: ModelSpec, processors: int, allowed: int, weights: int) -> int:
+    if allowed < 32 * GIB:
+        return 2048
+    tokens = 64 * processors  # A matmul's tiles then come in whole waves.
+    routings = [each.routing for each in model.weights if isinstance(each, ExpertProducts)]
+    # An expert with few rows does not repay reading its weights, and pads much of its last tile.
+    is_sparse = any(tokens * each.top_k < 1024 * each.experts for each in routings)
+    return 2 * tokens if is_sparse and allowed - weights >= 12 * GIB else tokens
 
 
 class MemoryBudget:
@@ -44,9 +55,8 @@ class MemoryBudget:
             sharers = config.tp_size if config.share_gpu else 1
             allowed = int(min(free, config.memory_fraction * total)) // sharers - _CUDA_OVERHEAD
             self._reserved_before = torch.cuda.memory_reserved(device)
-            # At 64 tokens a processor, a matmul's tiles come in whole waves.
             processors = torch.cuda.get_device_properties(device).multi_processor_count
-            default_step = 64 * processors if allowed >= 32 * GIB else 2048
+            default_step = gpu_step_tokens(model, processors, allowed, self._estimated_weights)
         else:
             allowed = int(config.memory_fraction * available_memory()) // config.tp_size
             default_step = 512
