@@ -81,7 +81,10 @@ class StockAttention(CudaAttention):
                 self.plan_replay(padding, np.zeros_like(padding))
             decode = self._graph_decoders[rows]
         else:
-            self._plan(decode, self.step.slots[:rows], self.step.positions[:rows], layout.chunks)
+            step, singles = self.step, np.arange(rows)
+            if len(layout.slots) < len(step.slots) and len(step.sampled_rows):  # The last layer's.
+                singles = step.sampled_rows
+            self._plan(decode, step.slots[singles], step.positions[singles], layout.chunks)
         return SimpleNamespace(layout=layout, shape=shape, decode=decode)
 
     def plan_replay(self, slots: np.ndarray, positions: np.ndarray) -> None:

@@ -128,6 +128,8 @@ class Attention(Layer):
         else:
             norms = (weights["query_norm"], weights["key_norm"]) if self.head_norm else None
             queries = kernels.attention.rotate_and_store(qkv, rotary, pages, plan, norms)
+        if step.keeps_few:
+            hidden, queries, qkv = step.narrow(hidden, queries, qkv)
         heads = step.attend(queries, cache, weights.get("sinks"))
         if self.gated:
             heads = kernels.attention.gate(heads, qkv, pages.spec)

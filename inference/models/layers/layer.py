@@ -98,8 +98,7 @@ class ForwardPass:
 
     def add_output(self, hidden: Tensor, inner: Tensor, weight: Packed) -> Tensor:
         """`hidden + inner @ weight.T`, given this rank's columns of `inner`."""
-        if self.keep is not None:
-            hidden, inner = self._narrow(self.keep, hidden, inner)
+        hidden, inner = self.narrow(hidden, inner)
         gather = self.group.gather
         return gather(self.multiply(gather(inner), weight, self.own_columns(hidden)))
 
@@ -107,8 +106,7 @@ class ForwardPass:
         self, hidden: Tensor, inner: Tensor, weight: Packed, weights: Weights
     ) -> Tensor:
         """The same with a norm before the addition."""
-        if self.keep is not None:
-            hidden, inner = self._narrow(self.keep, hidden, inner)
+        hidden, inner = self.narrow(hidden, inner)
         return self.add_normalized(hidden, self.output(inner, weight), weights)
 
     def add_normalized(self, hidden: Tensor, x: Tensor, weights: Weights) -> Tensor:
@@ -123,25 +121,28 @@ class ForwardPass:
     def own_columns(self, hidden: Tensor) -> Tensor:
         return hidden if self.group.size == 1 else hidden.chunk(self.group.size, 1)[self.group.rank]
 
-    def _narrow(self, rows: Tensor, hidden: Tensor, inner: Tensor) -> tuple[Tensor, Tensor]:
+    @property
+    def keeps_few(self) -> bool:
+        """Whether the rows to `keep` are better off attending one by one than with their chunks."""
+        singles, chunks = self.layout.single_rows, len(self.layout.chunks)
+        return self.keep is not None and chunks > 0 and len(self.keep) <= singles + chunks
+
+    def narrow(self, *tensors: Tensor) -> tuple[Tensor, ...]:
+        """Drop all rows but those to `keep`, here and for the rest of the pass."""
+        rows, self.keep = self.keep, None
+        if rows is None:
+            return tensors
         if self.adapters is not None:
             self.adapters = self.adapters.index_select(0, rows)
         if self.per_layer_inputs is not None:
             self.per_layer_inputs = self.per_layer_inputs.index_select(0, rows)
-        if self.shared_caches:  # The layers that read them attend for these rows alone, one by one.
-            whole = self.layout
-            slots, positions = (
-                each.index_select(0, rows) for each in (whole.slots, whole.positions)
-            )
-            self.layout = replace(
-                whole,
-                slots=slots,
-                positions=positions,
-                single_rows=len(rows),
-                chunks=whole.chunks[:0],
-            )
-            self._plans.clear()
-        return hidden.index_select(0, rows), inner.index_select(0, rows)
+        whole = self.layout
+        slots, positions = (each.index_select(0, rows) for each in (whole.slots, whole.positions))
+        self.layout = replace(
+            whole, slots=slots, positions=positions, single_rows=len(rows), chunks=whole.chunks[:0]
+        )
+        self._plans.clear()
+        return tuple(each.index_select(0, rows) for each in tensors)
 
 
 class Layer(Protocol):

@@ -8,6 +8,7 @@ from replique.runtime.hub import resolve_model
 from tests.support.checkpoints import ARCHITECTURES, write_checkpoint
 from tests.support.decoding import (
     DEVICES,
+    Conversation,
     assert_close,
     greedy,
     load,
@@ -52,6 +53,24 @@ def test_architecture_agrees_with_transformers(tmp_path, architecture, device):
     expected = transformers_logits(folder, tokens)
     for dtype in ("float32", "float16", "bfloat16") if device == "cpu" else ("bfloat16",):
         assert_close(logits_of(load(folder, dtype, device), tokens), expected, dtype)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(("rows", "attending"), [([69], 1), ([3, 40, 69], 70)])
+def test_the_last_layer_attends_for_a_lone_wanted_row_alone(
+    tmp_path, monkeypatch, device, rows, attending
+):
+    decoder, tokens = load(write_checkpoint(tmp_path, "llama"), device=device), random_tokens(70)
+    whole, counts = Conversation(decoder).feed(tokens), []
+    attend = decoder.kernels.attention.attend
+
+    def counted(queries, *others):
+        counts.append(len(queries))
+        return attend(queries, *others)
+
+    monkeypatch.setattr(decoder.kernels.attention, "attend", counted)
+    assert Conversation(decoder).feed(tokens, rows).equal(whole[rows])
+    assert counts[-2:] == [70, attending]
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
