@@ -12,6 +12,10 @@ from replique.runtime.progress import Progress
 
 Result = dict[str, Any]
 
+_WAVE, _WAVE_SECONDS = 64, 0.012
+"""Starting a wave takes about half that time. In the rest, the step loop has the interpreter, and
+launches these while the others wait their turn."""
+
 
 @dataclass(frozen=True, slots=True)
 class Call:
@@ -68,11 +72,12 @@ class Call:
     async def _run(self, on_change: Callable[[int], None], streams: bool) -> None:
         await self.model.check_constraints(self._queued_constraints())
         indices = iter(range(len(self.completions)))
-        tasks = [
-            asyncio.create_task(self._run_slot(indices, on_change, streams))
-            for _ in range(min(self.model.concurrency, len(self.completions)))
-        ]
+        tasks: list[asyncio.Task[None]] = []
         try:
+            for slot in range(min(self.model.concurrency, len(self.completions))):
+                if slot and slot % _WAVE == 0:
+                    await asyncio.sleep(_WAVE_SECONDS)
+                tasks.append(asyncio.create_task(self._run_slot(indices, on_change, streams)))
             await asyncio.gather(*tasks)
         finally:
             await _cancel(tasks)

@@ -5,6 +5,7 @@ import json
 import secrets
 from collections.abc import Callable, Sequence
 from copy import copy
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, Self
 
@@ -142,7 +143,7 @@ class Frontend:
         """The `system_fingerprint` of replies from that worker, or from the current ones."""
         if worker_fingerprint is None:
             worker_fingerprint = self.stream.info().fingerprint_for(self.adapter)
-        return "fp_" + _digest(self._digest, worker_fingerprint)[:20]
+        return _system_fingerprint(self._digest, worker_fingerprint)
 
     def prepare(
         self,
@@ -280,6 +281,11 @@ class Frontend:
 def _always_has_parts(folder: Path) -> bool:
     model_type = str(read_json(folder / "config.json").get("model_type"))
     return model_type.removesuffix("_text") in _FAMILIES_WITH_PARTS
+
+
+@lru_cache(64)
+def _system_fingerprint(frontend: str, worker: str) -> str:
+    return "fp_" + _digest(frontend, worker)[:20]
 
 
 def _digest(*parts: object) -> str:
