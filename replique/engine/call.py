@@ -74,10 +74,11 @@ class Call:
         indices = iter(range(len(self.completions)))
         tasks: list[asyncio.Task[None]] = []
         try:
-            for slot in range(min(self.model.concurrency, len(self.completions))):
-                if slot and slot % _WAVE == 0:
-                    await asyncio.sleep(_WAVE_SECONDS)
-                tasks.append(asyncio.create_task(self._run_slot(indices, on_change, streams)))
+            async with self.model.starting:
+                for slot in range(min(self.model.concurrency, len(self.completions))):
+                    if slot and slot % _WAVE == 0:
+                        await asyncio.sleep(_WAVE_SECONDS)
+                    tasks.append(asyncio.create_task(self._run_slot(indices, on_change, streams)))
             await asyncio.gather(*tasks)
         finally:
             await _cancel(tasks)

@@ -174,7 +174,7 @@ class Engine(OfflineModel):
 
     def release_memory_occupation(self, tags: Sequence[str] | None = None) -> None:
         """SGLang's `sleep`, for `weights`, `kv_cache` or both. It waits for running requests."""
-        self._change(lambda state: state.release(tags))
+        self._halt(lambda state: state.release(tags))
 
     def resume_memory_occupation(self, tags: Sequence[str] | None = None) -> None:
         self.wake_up(tags)

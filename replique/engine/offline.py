@@ -75,7 +75,7 @@ class OfflineModel:
 
     def pause(self, mode: PauseMode = "abort") -> None:
         """Stop generating. Running requests end now, are waited for, or are kept for `resume`."""
-        self._change(lambda state: state.pause(mode))
+        self._halt(lambda state: state.pause(mode))
 
     def resume(self) -> None:
         self._change(ControlState.resume)
@@ -85,7 +85,7 @@ class OfflineModel:
 
     def sleep(self, level: int = 1, mode: PauseMode = "abort") -> None:
         """Pause, free the cache and move the weights to the host. Level 0 only pauses."""
-        self._change(lambda state: state.sleep(level, mode))
+        self._halt(lambda state: state.sleep(level, mode))
 
     def wake_up(self, tags: Iterable[str] | None = None) -> bool:
         """Bring back `weights`, `kv_cache` or all, and return whether all is awake."""
@@ -108,6 +108,11 @@ class OfflineModel:
     @naming_keywords()
     def _change(self, transition: Callable[[ControlState], ControlState]) -> None:
         self._open_model().controller.change(transition)
+
+    def _halt(self, transition: Callable[[ControlState], ControlState]) -> None:
+        """Calls that are starting go first, or their later waves would outlast an abort."""
+        self._loop.run(self._open_model().calls_started())
+        self._change(transition)
 
     def _updated(self) -> tuple[bool, str]:
         return True, f"The fingerprint is now {self.fingerprint}."

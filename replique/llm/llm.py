@@ -223,7 +223,7 @@ class LLM(OfflineModel):
         return True
 
     def release_kv_cache_memory(self) -> None:
-        self._change(lambda state: state.release([KV_CACHE]))
+        self._halt(lambda state: state.release([KV_CACHE]))
 
     def reset_mm_cache(self) -> None:
         """Do nothing, since there is no such cache."""

@@ -122,6 +122,18 @@ def test_an_aborted_request_returns_what_it_has(engine):
     assert engine.get_server_info()["stats"]["pages_used"] == 0
 
 
+def test_an_abort_ends_all_of_a_call_that_is_still_starting(folders, monkeypatch):
+    monkeypatch.setattr("replique.engine.call._WAVE", 2)
+    monkeypatch.setattr("replique.engine.call._WAVE_SECONDS", 0.2)
+    with ThreadPoolExecutor(1) as pool, Engine(folders[0], device="cpu", **SIZES) as engine:
+        engine.pause("keep")
+        future = pool.submit(engine.generate, None, LONG, [PROMPT] * 8)
+        wait_until(lambda: engine.get_server_info()["stats"]["waiting"], interval=0.001)
+        engine.pause()
+        reasons = [each["meta_info"]["finish_reason"] for each in future.result(30)]
+    assert reasons == [{"type": "abort"}] * 8
+
+
 def test_an_aborted_prompt_is_not_passed_off_as_scored(engine):
     with (
         interrupted(engine, engine.pause, 1, logprob_start_len=0) as future,
