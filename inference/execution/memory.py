@@ -48,6 +48,11 @@ class MemoryBudget:
         """`drafting` is the size of the weights that only draft."""
         stored = None if config.load_format == "dummy" else folder
         self._estimated_weights = model.weight_bytes(config.tp_size, stored) + drafting
+        self._adapter_bytes = 0
+        if config.enable_lora:
+            slot = adapter_bytes(model, config.max_lora_rank, config.tp_size)
+            self._adapter_bytes = config.max_loras * slot
+        self._estimated_weights += self._adapter_bytes
         self._config, self._model, self._device = config, model, device
         if device.type == "cuda":
             torch.cuda.empty_cache()
@@ -62,11 +67,6 @@ class MemoryBudget:
             default_step = 512
         self.step_tokens = config.max_num_batched_tokens or default_step
         self._allowed = allowed
-        self._adapter_bytes = 0
-        if config.enable_lora:
-            slot = adapter_bytes(model, config.max_lora_rank, config.tp_size)
-            self._adapter_bytes = config.max_loras * slot
-        self._estimated_weights += self._adapter_bytes
 
     def check_weights(self) -> None:
         needed = self._estimated_weights + self._working_bytes()
