@@ -245,7 +245,7 @@ def _attend(
             job, kv_head = jobs + task // SHAPE.kv_heads * SIZE, task % SHAPE.kv_heads
             _prefetch_pages(job, kv_head, key_rows, value_rows, settings, SHAPE, WIDTH, DEPENDENT)
         queued = tasks > tl.num_programs(0)
-        wait_if(queued, DEPENDENT)  # The last layer resets the queue.
+        wait_if(queued, DEPENDENT)  # The layer before resets the queue.
         if queued:
             task = tl.atomic_add(counters + TAKEN, 1, sem="relaxed")
         while task < tasks:

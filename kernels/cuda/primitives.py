@@ -9,8 +9,9 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 def await_inputs(DEPENDENT: tl.constexpr) -> None:
     """Let the next kernel start, and wait for the previous one to end.
 
-    With programmatic dependent launch a kernel starts while the one before it still runs. Every
-    program calls this before it reads or writes memory.
+    With programmatic dependent launch a kernel starts while the one before it still runs. A
+    program waits before it touches an activation. At least one program of a launch must wait, or
+    the kernel could end ahead of the one before it.
     """
     release(DEPENDENT)
     wait(DEPENDENT)

@@ -18,6 +18,7 @@ from tests.support.kernels import Inputs, gains, kv_cache, pack, pack_gated, pro
 triton = pytest.importorskip("triton")
 
 from replique.kernels import cuda  # noqa: E402
+from replique.kernels.cuda import tiles  # noqa: E402
 from tests.support.chips import skip_compiling, without_a_gpu  # noqa: E402
 
 SHARED_KIB = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
@@ -157,13 +158,14 @@ def test_the_path_without_tma_compiles_within_shared_memory(capability):
     assert_fits(compile_for(capability, [plain_layers]), capability)
 
 
-@pytest.mark.parametrize("outputs", [512, 8])
+@pytest.mark.parametrize("outputs", [512, 520])
 def test_the_largest_hopper_tile_fits_with_every_ending(outputs):
     kernels = without_a_gpu(90)
     inputs = Inputs(kernels)
-    x, weight = inputs.values(1024, 512), inputs.weight(outputs, 512)
+    x, weight = inputs.values(4096, 512), inputs.weight(outputs, 512)
+    assert tiles.choose(tiles.HOPPER.dense, len(x), outputs) == tiles.HOPPER.dense[-1][-1]
     with kernels.gpu.launch.rehearsal():
-        product(kernels, x, weight, residual=inputs.values(1024, outputs))
+        product(kernels, x, weight, residual=inputs.values(4096, outputs))
         product(kernels, x, weight, float32=True)
     assert len(kernels.gpu.launch.compiled) == 2
     assert_fits(kernels.gpu.launch.compiled, 90)
