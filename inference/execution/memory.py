@@ -22,16 +22,9 @@ _CPU_CACHE_BYTES = 4 * GIB
 """Host memory is shared with other jobs, so the cache takes more only if one context needs it."""
 _DRAFT_CACHE_SHARE, _DRAFT_CONTEXTS = 1 / 8, 64
 """A draft model serves few sequences at a time, so its cache is held to both."""
-
-
-def gpu_step_tokens(model: ModelSpec, processors: int, allowed: int, weights: int) -> int:
-    if allowed < 32 * GIB:
-        return 2048
-    tokens = 64 * processors  # A matmul's tiles then come in whole waves.
-    routings = [each.routing for each in model.weights if isinstance(each, ExpertProducts)]
-    # An expert with few rows does not repay reading its weights, and pads much of its last tile.
-    is_sparse = any(tokens * each.top_k < 1024 * each.experts for each in routings)
-    return 2 * tokens if is_sparse and allowed - weights >= 12 * GIB else tokens
+_EXPERT_ROWS = 1024
+"""With fewer in a step, an expert does not repay reading its weights, and pads much of a tile."""
+_ROOMY_CACHE_BYTES = 8 * GIB
 
 
 class MemoryBudget:
@@ -48,11 +41,6 @@ class MemoryBudget:
         """`drafting` is the size of the weights that only draft."""
         stored = None if config.load_format == "dummy" else folder
         self._estimated_weights = model.weight_bytes(config.tp_size, stored) + drafting
-        self._adapter_bytes = 0
-        if config.enable_lora:
-            slot = adapter_bytes(model, config.max_lora_rank, config.tp_size)
-            self._adapter_bytes = config.max_loras * slot
-        self._estimated_weights += self._adapter_bytes
         self._config, self._model, self._device = config, model, device
         if device.type == "cuda":
             torch.cuda.empty_cache()
@@ -60,13 +48,19 @@ class MemoryBudget:
             sharers = config.tp_size if config.share_gpu else 1
             allowed = int(min(free, config.memory_fraction * total)) // sharers - _CUDA_OVERHEAD
             self._reserved_before = torch.cuda.memory_reserved(device)
+            # At 64 tokens a processor, a matmul's tiles come in whole waves.
             processors = torch.cuda.get_device_properties(device).multi_processor_count
-            default_step = gpu_step_tokens(model, processors, allowed, self._estimated_weights)
+            default_step = 64 * processors if allowed >= 32 * GIB else 2048
         else:
             allowed = int(config.memory_fraction * available_memory()) // config.tp_size
             default_step = 512
         self.step_tokens = config.max_num_batched_tokens or default_step
         self._allowed = allowed
+        self._adapter_bytes = 0
+        if config.enable_lora:
+            slot = adapter_bytes(model, config.max_lora_rank, config.tp_size)
+            self._adapter_bytes = config.max_loras * slot
+        self._estimated_weights += self._adapter_bytes
 
     def check_weights(self) -> None:
         needed = self._estimated_weights + self._working_bytes()
@@ -104,6 +98,21 @@ class MemoryBudget:
             return blocks * layout.block_bytes + self._table_bytes(layout, context)
 
         return min(limit, bisect_right(lengths, self._room(layout), key=needed) * page_size)
+
+    def lengthen_step(self, layout: BlockLayout, context: int) -> None:
+        """Double a large GPU's default step for many experts, unless that cramps the cache."""
+        config, tokens = self._config, self.step_tokens
+        if config.max_num_batched_tokens or self._device.type == "cpu" or self._allowed < 32 * GIB:
+            return
+        experts = (each.routing for each in self._model.weights if isinstance(each, ExpertProducts))
+        if all(tokens * each.top_k >= _EXPERT_ROWS * each.experts for each in experts):
+            return
+        wanted = config.kv_cache_tokens
+        blocks = 1 + (layout.blocks_for(wanted) if wanted else layout.blocks_to_run(context))
+        needed = blocks * layout.block_bytes + self._table_bytes(layout, context)
+        self.step_tokens = 2 * tokens
+        if self._room(layout) < max(needed, _ROOMY_CACHE_BYTES):
+            self.step_tokens = tokens
 
     def cache_blocks(self, layout: BlockLayout, context: int) -> int:
         """The size of the pool, without the block that pads graphs."""

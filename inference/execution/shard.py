@@ -79,7 +79,7 @@ class Shard:
         memory = MemoryBudget(config, model, folder, device, proposer.weight_bytes)
         memory.check_weights()
         # This is a barrier too: no rank loads weights before all have measured the free memory.
-        self.step_tokens = group.least(memory.step_tokens)
+        memory.step_tokens = group.least(memory.step_tokens)
 
         self.kernels = load_kernels(config, model.dtype, device)
         self._decoder = load_decoder(
@@ -100,6 +100,8 @@ class Shard:
         slots = config.max_num_seqs
         context = config.max_model_len or longest_that_fits(slots, longest, layout, memory, group)
         self.max_model_len = context
+        memory.lengthen_step(layout, context)
+        self.step_tokens = group.least(memory.step_tokens)
         blocks = 1 + group.least(memory.cache_blocks(layout, context))
         capacity = layout.capacity(blocks, slots, context, self.step_tokens, STEP_DRAFTS)
         self.capacity = replace(capacity, adapters=config.max_loras if self._lora else 0)
