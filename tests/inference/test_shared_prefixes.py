@@ -26,6 +26,7 @@ def prefix_tree(rng, vocab_size, segment, siblings):
         *(more(system, rng.randint(1, segment)) for _ in range(siblings)),
         *(more(document, rng.randint(1, segment // 2)) for _ in range(3)),
         *[more(document, segment // 2)] * 2,  # Samples of one prompt.
+        *[system] * 3,  # These end with a page that all share, and write its last row again.
         more(system[: segment + 7], 9),
         more([], 2 * segment),
     ]

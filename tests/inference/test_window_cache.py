@@ -88,6 +88,20 @@ def test_20_windows_keep_their_bits_in_a_cache_of_fewer_tokens(tmp_path, device)
     assert replies[0] == replies[1]
 
 
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("cache_dtype", ["auto", "fp8"])
+def test_choices_that_share_their_last_page_keep_their_bits(tmp_path, device, cache_dtype):
+    folder = write_checkpoint(tmp_path, "qwen2", **MIXED)
+    config = config_for(folder, device, max_model_len=512, kv_cache_dtype=cache_dtype)
+    sampling = {"max_tokens": 8, "temperature": 1, "ignore_eos": True, "logprobs": 0}
+    choices = [request(tokens(128), str(seed), seed=seed, **sampling) for seed in range(4)]
+    with Worker(replace(config, prefix_cache=False), progress=False) as worker:
+        expected = generate(worker, choices)
+    with Worker(config, progress=False) as worker:
+        assert generate(worker, choices) == expected
+        assert worker.stats().cached_tokens == 3 * 127
+
+
 def test_a_fixed_cache_gives_what_its_windows_leave_to_the_other_layers(mixed):
     config = config_for(mixed, kv_cache_tokens=640)
     longest = 3 * 640 - 2 * 320  # A window and a piece of 256 reach into 20 pages.

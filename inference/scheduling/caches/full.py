@@ -39,16 +39,20 @@ class Full(CacheGroup):
         self._held: dict[int, HeldPages] = {}
 
     def match(self, sequence: Sequence, limit: int) -> int:
-        cached = self._cached(sequence, 0, limit // self._page_size)
-        return len(cached) // self.tables * self._page_size
+        """A page that ends with position `limit` counts too, though that one is computed again.
+
+        It writes the bits that are there already, so the page's other readers see no change.
+        """
+        cached = self._cached(sequence, 0, (limit + 1) // self._page_size)
+        return min(len(cached) // self.tables * self._page_size, limit)
 
     def blocks_to_start(self, sequence: Sequence, hit: int) -> int:
-        first, end = self._first_page(hit), hit // self._page_size
+        first, end = self._first_page(hit), -(-hit // self._page_size)
         new_pages = self._end_page(first, len(sequence.tokens)) - end
         return new_pages * self.tables + self._pool.count_idle(self._cached(sequence, first, end))
 
     def start(self, sequence: Sequence, hit: int, plan: Plan) -> None:
-        first, end = self._first_page(hit), hit // self._page_size
+        first, end = self._first_page(hit), -(-hit // self._page_size)
         cached = self._cached(sequence, first, end)
         self._pool.share(cached)
         held = self._held[sequence.number] = HeldPages(sequence, first, first, [], end)

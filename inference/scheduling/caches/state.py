@@ -75,9 +75,9 @@ class State(CacheGroup):
             plan.copies.append((checkpoint, held.blocks))
         if self._hashes:
             branch = self._match_pages(sequence, sequence.reusable)
-            ending = (sequence.prompt_length - _MARGIN) // self._page_size * self._page_size
-            positions = (each for each in (branch, ending) if each > hit)
-            held.promised = {each: self._hash(sequence, each) for each in positions}
+            ending = sequence.prompt_length - _MARGIN
+            positions = (each - each % self._page_size for each in (branch, ending))
+            held.promised = {each: self._hash(sequence, each) for each in positions if each > hit}
             held.in_prompt = (hit, *held.promised)
         if held.promised:
             self._promising[sequence.number] = held

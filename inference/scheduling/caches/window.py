@@ -20,12 +20,12 @@ def reserved_pages(window: int, page_size: int) -> int:
 class Window(Full):
     def match(self, sequence: Sequence, limit: int) -> int:
         """A prefix needs only the pages of its last window."""
-        end = limit // self._page_size if self._hashes else 0
+        end = (limit + 1) // self._page_size if self._hashes else 0
         while True:
-            first = self._first_page(end * self._page_size)
+            first = self._first_page(hit := min(end * self._page_size, limit))
             missing = first + len(self._cached(sequence, first, end)) // self.tables
             if missing == end:
-                return end * self._page_size
+                return hit
             end = missing
 
     def slide(self) -> None:

@@ -32,8 +32,17 @@ def test_equal_prompts_share_pages_within_one_step():
     assert step(scheduler_with(range(10), range(10))) == [(0, 0, 10), (1, 8, 2)]
 
 
-def test_a_fully_cached_prompt_still_computes_its_last_page():
-    assert step(scheduler_with(range(8), range(8))) == [(0, 0, 8), (1, 4, 4)]
+def test_a_fully_cached_prompt_shares_its_last_page_and_computes_one_token():
+    scheduler = scheduler_with(range(8), range(8))
+    pool = scheduler.cache.pool
+    assert step(scheduler) == [(0, 0, 8), (1, 7, 1)]
+    assert pool.capacity - pool.available == 2
+    assert step(scheduler) == [(0, 8, 1), (1, 8, 1)]
+    assert pool.capacity - pool.available == 4
+
+
+def test_a_last_page_that_differs_in_its_last_token_is_not_shared():
+    assert step(scheduler_with(range(8), [*range(7), 9])) == [(0, 0, 8), (1, 4, 4)]
 
 
 def test_pages_are_shared_only_under_one_salt():

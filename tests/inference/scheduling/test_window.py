@@ -70,6 +70,7 @@ def test_pages_that_left_the_window_still_give_prefix_hits(groups):
     run(scheduler, range(1000))
     assert cached(scheduler, [*range(500), 0]) == 496
     assert cached(scheduler, range(1000)) == 992
+    assert cached(scheduler, range(496)) == 495
 
 
 def test_a_hit_needs_only_its_last_window():
