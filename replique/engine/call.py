@@ -7,14 +7,11 @@ from typing import Any
 
 from replique.core.constraints import Constraint
 from replique.engine.model import LocalModel
+from replique.engine.waves import Waves
 from replique.frontend import Completion, Frontend, sglang
 from replique.runtime.progress import Progress
 
 Result = dict[str, Any]
-
-_WAVE, _WAVE_SECONDS = 64, 0.012
-"""Starting a wave takes about half that time. In the rest, the step loop has the interpreter, and
-launches these while the others wait their turn."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,7 +25,7 @@ class Call:
     frontend: Frontend | None = None
     """The one that prepared them, if it has another template and so another fingerprint."""
 
-    async def finish(self, shows_progress: bool) -> None:
+    async def finish(self, shows_progress: bool, waves: Waves | None = None) -> None:
         shown = shows_progress and len(self.completions) > 1
         with Progress(len(self.completions), "outputs", shown) as progress:
 
@@ -39,7 +36,7 @@ class Call:
                     )
                     progress.advance(len(completion.token_ids) or scored)
 
-            await self._run(count, streams=False)
+            await self._run(count, streams=False, waves=waves)
 
     def results(self) -> Result | list[Result]:
         results = [self.result(completion) for completion in self.completions]
@@ -69,16 +66,23 @@ class Call:
         finally:
             await _cancel([running])
 
-    async def _run(self, on_change: Callable[[int], None], streams: bool) -> None:
+    async def _run(
+        self, on_change: Callable[[int], None], streams: bool, waves: Waves | None = None
+    ) -> None:
         await self.model.check_constraints(self._queued_constraints())
         indices = iter(range(len(self.completions)))
         tasks: list[asyncio.Task[None]] = []
+        slots = min(self.model.concurrency, len(self.completions))
+
+        def start_slot() -> None:
+            tasks.append(asyncio.create_task(self._run_slot(indices, on_change, streams)))
+
         try:
-            async with self.model.starting:
-                for slot in range(min(self.model.concurrency, len(self.completions))):
-                    if slot and slot % _WAVE == 0:
-                        await asyncio.sleep(_WAVE_SECONDS)
-                    tasks.append(asyncio.create_task(self._run_slot(indices, on_change, streams)))
+            if waves:
+                await waves.start(slots, start_slot)
+            else:
+                for _ in range(slots):
+                    start_slot()
             await asyncio.gather(*tasks)
         finally:
             await _cancel(tasks)

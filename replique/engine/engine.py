@@ -110,7 +110,7 @@ class Engine(OfflineModel):
         """
         asked = query, items, label_token_ids, apply_softmax, item_first, lora_path
         scoring = score_call(self._open_model(), *asked)
-        self._loop.run(scoring.call.finish(use_tqdm))
+        self._finish(scoring.call, use_tqdm)
         return scoring.scores()
 
     async def async_score(
@@ -182,7 +182,7 @@ class Engine(OfflineModel):
     def _run(self, call: Call, stream: bool, use_tqdm: bool) -> Any:
         if stream:
             return self._chunks(call)
-        self._loop.run(call.finish(use_tqdm))
+        self._finish(call, use_tqdm)
         return call.results()
 
     async def _run_async(self, call: Call, stream: bool, use_tqdm: bool) -> Any:

@@ -29,8 +29,6 @@ class LocalModel:
         self.config = config = build(WorkerConfig, settings, max_queued_requests=None)
         self.concurrency = 2 * config.max_num_seqs
         """Requests to keep in flight. Twice the batch, so that a freed slot is filled at once."""
-        self.starting = asyncio.Lock()
-        """Held while a call starts its first requests."""
 
         self.folder = config.model_folder(weights=False)
         self.tokenizer_source = TokenizerSource.of(config, self.folder)
@@ -87,10 +85,6 @@ class LocalModel:
 
         for start in range(0, len(constraints), self.concurrency):
             await asyncio.gather(*map(check, constraints[start : start + self.concurrency]))
-
-    async def calls_started(self) -> None:
-        async with self.starting:
-            await asyncio.sleep(0)  # Their last tasks have yet to run.
 
     def close(self) -> None:
         self.worker.close()

@@ -11,8 +11,10 @@ from typing import Any, Self
 from replique.core.adapters import AdapterReport
 from replique.core.control import ControlState, PauseMode
 from replique.engine.background import SHUT_DOWN, BackgroundLoop
+from replique.engine.call import Call
 from replique.engine.keywords import naming_keywords
 from replique.engine.model import LocalModel
+from replique.engine.waves import Waves
 from replique.errors import RequestError, UnavailableError
 
 
@@ -23,7 +25,7 @@ class OfflineModel:
             logging.getLogger("replique").setLevel(settings.log_level.upper())
         with naming_keywords():
             self._model = LocalModel(settings, settings.random_seed)
-        self._loop = BackgroundLoop()
+        self._loop, self._waves = BackgroundLoop(), Waves()
         self._process = os.getpid()
         self._shut_down = weakref.finalize(self, _close, self._loop, self._model, self._process)
 
@@ -105,13 +107,17 @@ class OfflineModel:
     def __exit__(self, *exception: object) -> None:
         self.shutdown()
 
+    def _finish(self, call: Call, shows_progress: bool) -> None:
+        self._loop.run(call.finish(shows_progress, self._waves))
+
     @naming_keywords()
     def _change(self, transition: Callable[[ControlState], ControlState]) -> None:
         self._open_model().controller.change(transition)
 
     def _halt(self, transition: Callable[[ControlState], ControlState]) -> None:
         """Calls that are starting go first, or their later waves would outlast an abort."""
-        self._loop.run(self._open_model().calls_started())
+        self._open_model()
+        self._loop.run(self._waves.all_started())
         self._change(transition)
 
     def _updated(self) -> tuple[bool, str]:

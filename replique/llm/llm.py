@@ -258,7 +258,7 @@ class LLM(OfflineModel):
         model = self._open_model()
         with naming_keywords(), self._adapters.for_call() as choose:
             completions, pooler = call.prepare(model, choose), pooler_of(model.frontend)
-            self._loop.run(Call(model, completions).finish(bool(use_tqdm)))
+            self._finish(Call(model, completions), bool(use_tqdm))
         request_output, outputs = shape
         return [
             request_output(
@@ -274,6 +274,6 @@ class LLM(OfflineModel):
     def _run(self, requests: list[PreparedRequest], use_tqdm: UseTqdm) -> list[RequestOutput]:
         completions = [completion for request in requests for completion in request.completions]
         frontend = requests[0].frontend if requests else None
-        self._loop.run(Call(self._model, completions, frontend=frontend).finish(bool(use_tqdm)))
+        self._finish(Call(self._model, completions, frontend=frontend), bool(use_tqdm))
         tokenizer = self._model.frontend.tokenizer
         return [request.output(str(next(self._request_ids)), tokenizer) for request in requests]

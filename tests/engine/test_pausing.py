@@ -1,5 +1,6 @@
 """Pauses, sleep, and requests that go on across an update."""
 
+import asyncio
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -122,16 +123,45 @@ def test_an_aborted_request_returns_what_it_has(engine):
     assert engine.get_server_info()["stats"]["pages_used"] == 0
 
 
-def test_an_abort_ends_all_of_a_call_that_is_still_starting(folders, monkeypatch):
-    monkeypatch.setattr("replique.engine.call._WAVE", 2)
-    monkeypatch.setattr("replique.engine.call._WAVE_SECONDS", 0.2)
+@pytest.fixture
+def slow_waves(monkeypatch):
+    monkeypatch.setattr("replique.engine.waves._WAVE", 2)
+    monkeypatch.setattr("replique.engine.waves._WAVE_SECONDS", 0.2)
+
+
+def waiting(engine):
+    return engine.get_server_info()["stats"]["waiting"]
+
+
+def finish_reasons(results):
+    return [each["meta_info"]["finish_reason"]["type"] for each in results]
+
+
+def test_an_abort_ends_all_of_a_call_that_is_still_starting(folders, slow_waves):
     with ThreadPoolExecutor(1) as pool, Engine(folders[0], device="cpu", **SIZES) as engine:
         engine.pause("keep")
         future = pool.submit(engine.generate, None, LONG, [PROMPT] * 8)
-        wait_until(lambda: engine.get_server_info()["stats"]["waiting"], interval=0.001)
+        wait_until(lambda: waiting(engine), interval=0.001)
         engine.pause()
-        reasons = [each["meta_info"]["finish_reason"] for each in future.result(30)]
-    assert reasons == [{"type": "abort"}] * 8
+        assert finish_reasons(future.result(30)) == ["abort"] * 8
+
+
+@pytest.mark.parametrize("on_a_thread", [False, True])
+def test_an_event_loop_can_abort_its_own_calls_as_they_start(engine, slow_waves, on_a_thread):
+    async def abort_two_calls():
+        engine.pause("keep")
+        calls = asyncio.gather(*(engine.async_generate(None, LONG, [PROMPT] * 8) for _ in "ab"))
+        while waiting(engine) <= 8:  # Then both have begun.
+            await asyncio.sleep(0.001)
+        if on_a_thread:
+            await asyncio.to_thread(engine.pause)
+        else:
+            engine.pause()
+        return await asyncio.wait_for(calls, 30)
+
+    for _ in range(2):  # Each has a new loop.
+        first, second = asyncio.run(abort_two_calls())
+        assert finish_reasons(first + second) == ["abort"] * 16
 
 
 def test_an_aborted_prompt_is_not_passed_off_as_scored(engine):
@@ -154,7 +184,7 @@ def test_requests_that_are_kept_or_arrive_during_sleep_keep_their_bits(engine):
         with interrupted(engine, lambda: engine.sleep(mode="keep"), 10) as kept:
             steps = engine.get_server_info()["stats"]["steps"]
             late = pool.submit(generate, engine)
-            wait_until(lambda: engine.get_server_info()["stats"]["waiting"] == 2)
+            wait_until(lambda: waiting(engine) == 2)
             assert not engine.wake_up(["weights"])
             assert engine.get_server_info()["stats"]["steps"] == steps
         assert logprobs(kept.result()) == logprobs(late.result()) == logprobs(generate(engine))
