@@ -101,7 +101,7 @@ class Shard:
         context = config.max_model_len or longest_that_fits(slots, longest, layout, memory, group)
         self.max_model_len = context
         memory.lengthen_step(layout, context)
-        self.step_tokens = group.least(memory.step_tokens)
+        self.step_tokens = memory.step_tokens = group.least(memory.step_tokens)
         blocks = 1 + group.least(memory.cache_blocks(layout, context))
         capacity = layout.capacity(blocks, slots, context, self.step_tokens, STEP_DRAFTS)
         self.capacity = replace(capacity, adapters=config.max_loras if self._lora else 0)
