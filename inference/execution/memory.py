@@ -25,6 +25,8 @@ _DRAFT_CACHE_SHARE, _DRAFT_CONTEXTS = 1 / 8, 64
 _EXPERT_ROWS = 1024
 """With fewer in a step, an expert does not repay reading its weights, and pads much of a tile."""
 _ROOMY_CACHE_BYTES = 8 * GIB
+"""A longer step must leave the cache at least this."""
+_LARGE_GPU_BYTES = 32 * GIB
 
 
 class MemoryBudget:
@@ -50,7 +52,7 @@ class MemoryBudget:
             self._reserved_before = torch.cuda.memory_reserved(device)
             # At 64 tokens a processor, a matmul's tiles come in whole waves.
             processors = torch.cuda.get_device_properties(device).multi_processor_count
-            default_step = 64 * processors if allowed >= 32 * GIB else 2048
+            default_step = 64 * processors if allowed >= _LARGE_GPU_BYTES else 2048
         else:
             allowed = int(config.memory_fraction * available_memory()) // config.tp_size
             default_step = 512
@@ -94,22 +96,20 @@ class MemoryBudget:
             return min(limit, pages * page_size - -wanted % page_size)
 
         def needed(context: int) -> int:
-            blocks = 1 + layout.blocks_to_run(context)
-            return blocks * layout.block_bytes + self._table_bytes(layout, context)
+            return self._cache_bytes(layout, layout.blocks_to_run(context), context)
 
         return min(limit, bisect_right(lengths, self._room(layout), key=needed) * page_size)
 
     def lengthen_step(self, layout: BlockLayout, context: int) -> None:
         """Double a large GPU's default step for many experts, unless that cramps the cache."""
         config, tokens = self._config, self.step_tokens
-        if config.max_num_batched_tokens or self._device.type == "cpu" or self._allowed < 32 * GIB:
+        is_large_gpu = self._device.type == "cuda" and self._allowed >= _LARGE_GPU_BYTES
+        if config.max_num_batched_tokens or not is_large_gpu:
             return
         experts = (each.routing for each in self._model.weights if isinstance(each, ExpertProducts))
         if all(tokens * each.top_k >= _EXPERT_ROWS * each.experts for each in experts):
             return
-        wanted = config.kv_cache_tokens
-        blocks = 1 + (layout.blocks_for(wanted) if wanted else layout.blocks_to_run(context))
-        needed = blocks * layout.block_bytes + self._table_bytes(layout, context)
+        needed = self._cache_bytes(layout, self._least_blocks(layout, context), context)
         self.step_tokens = 2 * tokens
         if self._room(layout) < max(needed, _ROOMY_CACHE_BYTES):
             self.step_tokens = tokens
@@ -126,7 +126,7 @@ class MemoryBudget:
                 Setting("--max-model-len"),
                 ".",
             )
-        if room < (layout.blocks_for(wanted) if wanted else one_sequence):
+        if room < self._least_blocks(layout, context):
             tokens = (
                 (room - layout.state_blocks) // layout.tables * layout.page_size
                 if wanted
@@ -160,6 +160,15 @@ class MemoryBudget:
     def _room(self, layout: BlockLayout) -> int:
         copied_state = layout.state_blocks * layout.block_bytes
         return self._allowed - self._weight_bytes() - self._working_bytes() - copied_state
+
+    def _least_blocks(self, layout: BlockLayout, context: int) -> int:
+        """Those of `--kv-cache-tokens`, or else of one whole context."""
+        wanted = self._config.kv_cache_tokens
+        return layout.blocks_for(wanted) if wanted else layout.blocks_to_run(context)
+
+    def _cache_bytes(self, layout: BlockLayout, blocks: int, context: int) -> int:
+        """With the block that pads graphs, and the tables."""
+        return (1 + blocks) * layout.block_bytes + self._table_bytes(layout, context)
 
     def _table_bytes(self, layout: BlockLayout, context: int) -> int:
         """Every slot's tokens and block table."""
