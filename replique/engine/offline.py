@@ -116,7 +116,7 @@ class OfflineModel:
 
     def _halt(self, transition: Callable[[ControlState], ControlState]) -> None:
         """Calls that are starting go first, or their later waves would outlast an abort."""
-        self._open_model()
+        self._open_model()  # A forked child has no loop to wait for.
         self._loop.run(self._waves.all_started())
         self._change(transition)
 

@@ -4,12 +4,14 @@ import asyncio
 from collections.abc import Callable
 
 _WAVE, _WAVE_SECONDS = 64, 0.012
-"""Starting a wave takes about half that time. In the rest, the step loop has the interpreter, and
-launches these while the others wait their turn."""
+"""Submitting a wave takes about half that time. The rest leaves the GIL to the step loop."""
 
 
 class Waves:
-    """Only for the background loop. A caller's own loop may block on a pause that awaits these."""
+    """Runs on the background loop only.
+
+    `pause()` blocks until all waves have started, so on a caller's own loop it would deadlock.
+    """
 
     def __init__(self) -> None:
         self._starting: set[asyncio.Event] = set()
