@@ -57,7 +57,8 @@ def _load_page(
 ) -> tl.tensor:
     """One head's page, from the cache's row `first`, with zeros for the rows not yet written.
 
-    `cache` is a pointer, or a descriptor from `_overlapping_pages`.
+    `cache` is a pointer, or a descriptor from `_overlapping_pages`. That reads the cache's very
+    first page whole, and the causal mask then hides its stale rows.
     """
     if isinstance(cache, tl.tensor):
         tokens = tl.arange(0, PAGE)[:, None]

@@ -34,9 +34,9 @@ def release(DEPENDENT: tl.constexpr) -> None:
 def prefetch(
     rows: tl.tensor, row_bytes: tl.tensor, BYTES: tl.constexpr, DEPENDENT: tl.constexpr
 ) -> None:
-    """Start the first BYTES of a weight's rows towards the L2 cache, ahead of `wait`.
+    """Start the first BYTES of each row towards the L2 cache, ahead of `wait`.
 
-    No kernel writes a weight, and memory is idle while the small kernels before a matmul run.
+    Memory is idle while small kernels run. They may still write these rows, as L2 is coherent.
     """
     if DEPENDENT:
         lines = tl.minimum(tl.arange(0, BYTES // 128) * 128, row_bytes - 1)
