@@ -351,4 +351,5 @@ def rotate_and_store(
 
 
 def _warps(queries: Tensor) -> int:
-    return min(max(power_of_two(queries.shape[1]) // 2048, 1), 8)
+    """With fewer than four, Triton moves heads of 128 through shared memory."""
+    return min(max(power_of_two(queries.shape[1]) // 2048, 4), 8)
