@@ -40,7 +40,7 @@ RULES: dict[tuple[str, bool], Rule] = {
     ("dense", False): Rule(0.9, 108, AT_ONCE),
     ("quantized", True): Rule(0.9, 76, 1, depth=1024),
     ("quantized", False): Rule(0.9, 200, AT_ONCE, warp_outputs=8),
-    ("wide quantized", True): Rule(1.5, 108, 3),
+    ("wide quantized", True): Rule(1.8, 108, 3),
     ("wide quantized", False): Rule(0.9, 200, 3),
     ("experts up", True): Rule(0.45, 108, 1),
     ("experts down", True): Rule(1.8, 140, AT_ONCE),
