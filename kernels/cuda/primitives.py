@@ -36,7 +36,7 @@ def prefetch(
 ) -> None:
     """Start the first BYTES of each row towards the L2 cache, ahead of `wait`.
 
-    Memory is idle while small kernels run. They may still write these rows, as L2 is coherent.
+    Memory is idle while small kernels run. L2 is coherent, so those kernels may write these rows.
     """
     if DEPENDENT:
         lines = tl.minimum(tl.arange(0, BYTES // 128) * 128, row_bytes - 1)
