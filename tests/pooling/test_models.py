@@ -21,7 +21,7 @@ from tests.support.pooling import (
     write_embedder,
     write_modules,
 )
-from tests.support.saved import QWEN3_5, SIZES, disturb
+from tests.support.saved import QWEN3_5, SIZES, random_model
 
 RAW = PoolingParams(use_activation=False)
 TOKENS = random_tokens()
@@ -80,7 +80,7 @@ def test_classifier_that_transformers_saved_agrees(tmp_path, model_type):
         vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2}
         sizes = {"text_config": sizes, "vision_config": vision | {"out_hidden_size": 128}}
     config = AutoConfig.for_model(model_type, **sizes, num_labels=7)
-    disturb(AutoModelForSequenceClassification.from_config(config)).save_pretrained(tmp_path)
+    random_model(AutoModelForSequenceClassification, config).save_pretrained(tmp_path)
     write_tokenizer(tmp_path)
     with start(tmp_path) as llm:
         scores = encode(llm, None, RAW)

@@ -43,6 +43,14 @@ def disturb(model):
     return model
 
 
+def random_model(auto_class, config):
+    """Seeded, because `disturb` keeps a vector's initial values and some of those are drawn."""
+    import torch
+
+    torch.manual_seed(0)
+    return disturb(auto_class.from_config(config))
+
+
 def save_checkpoint(folder, model_type, dtype="bfloat16", towers=None, **settings):
     """`towers` are the other configs of a multimodal wrapper, if the text model is in one."""
     import torch
@@ -52,9 +60,7 @@ def save_checkpoint(folder, model_type, dtype="bfloat16", towers=None, **setting
     config = AutoConfig.for_model(
         model_type, **{"text_config": settings, **towers} if towers else settings
     )
-    disturb(AutoModelForCausalLM.from_config(config)).to(getattr(torch, dtype)).save_pretrained(
-        folder
-    )
+    random_model(AutoModelForCausalLM, config).to(getattr(torch, dtype)).save_pretrained(folder)
     write_tokenizer(folder)
     return folder
 
@@ -98,12 +104,10 @@ def save_qwen3_5(folder, experts=False, *, wrapped=False, fused_experts=False, *
         config = AutoConfig.for_model(
             kind, text_config=text, vision_config=vision, tie_word_embeddings=tied
         )
-        model = AutoModelForImageTextToText.from_config(config)
+        model = random_model(AutoModelForImageTextToText, config)
     else:
-        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(f"{kind}_text", **text))
-    disturb(model).to(torch.bfloat16).save_pretrained(
-        folder, save_original_format=not fused_experts
-    )
+        model = random_model(AutoModelForCausalLM, AutoConfig.for_model(f"{kind}_text", **text))
+    model.to(torch.bfloat16).save_pretrained(folder, save_original_format=not fused_experts)
     write_tokenizer(folder)
     return folder
 
