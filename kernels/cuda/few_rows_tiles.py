@@ -33,14 +33,16 @@ class Rule:
     """With 8, twice the warps share the work of unpacking, and `mma` is half idle."""
     depth: int = 512
     """The most inputs of a step."""
+    stages: int = 16
+    """The most. A ring that fills early competes with the reads of the kernels ahead."""
 
 
 RULES: dict[tuple[str, bool], Rule] = {
     ("dense", True): Rule(1.8, 72, AT_ONCE),
     ("dense", False): Rule(0.9, 108, AT_ONCE),
-    ("quantized", True): Rule(0.9, 76, 1, depth=1024),
+    ("quantized", True): Rule(0.9, 108, 1, depth=1024, stages=2),
     ("quantized", False): Rule(0.9, 200, AT_ONCE, warp_outputs=8),
-    ("wide quantized", True): Rule(1.8, 108, 3),
+    ("wide quantized", True): Rule(1.8, 108, 3, depth=256, stages=3),
     ("wide quantized", False): Rule(0.9, 200, 3),
     ("experts up", True): Rule(0.45, 108, 1),
     ("experts down", True): Rule(1.8, 140, AT_ONCE),
@@ -79,9 +81,9 @@ def choose(matrix: Matrix, rows: int, fanout: int, processors: int) -> Tile | No
         stage = outputs * depth * (matrix.bits or 16) // 8
         stage += 4 * outputs * depth // matrix.group_size if matrix.bits else 0
         stages = (room - X_STAGES * height * depth * 2) // stage
-        if stages >= 3 and -matrix.inputs % depth <= matrix.inputs // 11:
+        if stages >= min(rule.stages, 3) and -matrix.inputs % depth <= matrix.inputs // 11:
             break
-    stages = max(2, min(stages, ceil_div(matrix.inputs, depth), 16))
+    stages = max(2, min(stages, ceil_div(matrix.inputs, depth), rule.stages))
     warps, transposed = outputs // rule.warp_outputs, rule.warp_outputs == 16
     return Tile(height, outputs, depth, stages, warps, transposed=transposed, streamed=True)
 
