@@ -1,6 +1,7 @@
 """Which products few_rows.py takes, and in which tile. The rules follow sizes alone.
 
-They were timed inside whole layers of six shapes on an H200.
+They were timed inside whole layers of six shapes on an H200, and a lone quantised row's in whole
+models on an H100. A tile that wins alone often loses there, as its neighbours share the processors.
 """
 
 from dataclasses import dataclass

@@ -34,6 +34,15 @@ def _multiply(x: tl.tensor, weight: tl.tensor, sums: tl.tensor, TILE: tl.constex
 
 
 @triton.jit
+def _await_product(sums: tl.tensor) -> tl.tensor:
+    """An empty use of the sums, so that no `wgmma` runs on into the next step.
+
+    ptxas before 13.3 would give that step the registers that the `wgmma` is still reading.
+    """
+    return tl.inline_asm_elementwise("", "=f,0", [sums], tl.float32, is_pure=True, pack=1)
+
+
+@triton.jit
 def zeros_tile(TILE: tl.constexpr) -> tl.tensor:
     HEIGHT: tl.constexpr = TILE.outputs if TILE.transposed else TILE.rows
     WIDTH: tl.constexpr = TILE.rows if TILE.transposed else TILE.outputs
@@ -194,6 +203,8 @@ def pointer_matmul(
         else:
             weight_tile = tl.load(weight[:, None] + columns)
         sums = _multiply(x_tile, weight_tile, sums, TILE)
+        if FORMAT.wgmma_registers:
+            sums = _await_product(sums)
     wait(DEPENDENT and EARLY)
     release(DEPENDENT)
     finish_tile(

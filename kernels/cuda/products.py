@@ -45,6 +45,8 @@ class Format:
     assembly: bool
     e4m3: bool
     e2m1: bool
+    wgmma_registers: bool
+    """Hopper's tensor cores read the unpacked weight from registers."""
 
 
 def _table(tiles: Tiles, matrix: Matrix, adapted: bool = False) -> Table:
@@ -55,7 +57,7 @@ def _table(tiles: Tiles, matrix: Matrix, adapted: bool = False) -> Table:
     if tiles is HOPPER and matrix.inputs % (ALIGNMENT // 2):
         tiles = PORTABLE  # The copy engine needs aligned rows.
     if tiles is HOPPER and matrix.routed and matrix.bits > 4:
-        tiles = PORTABLE  # Hopper's largest tile would not fit in shared memory.
+        tiles = PORTABLE  # Hopper's tiles were tuned for four bits.
     if not matrix.routed:
         return tiles.quantized if matrix.bits else tiles.dense
     table = tiles.quantized_experts if matrix.bits else tiles.dense_experts
@@ -328,6 +330,7 @@ def _dense(gpu: Gpu, matrix: Matrix) -> Matrix:
 
 def _format(gpu: Gpu, matrix: Matrix, tile: Tile) -> Format:
     group_size = 1 << 30 if matrix.group_size >= matrix.inputs else matrix.group_size
+    tensor_cores = gpu.dtype.itemsize == 2 and not gpu.launch.interpreted
     return Format(
         ragged=matrix.inputs % tile.depth != 0,
         bits=matrix.bits,
@@ -338,7 +341,8 @@ def _format(gpu: Gpu, matrix: Matrix, tile: Tile) -> Format:
         span=math.gcd(group_size, tile.depth // 2),  # A lone column would load badly.
         e4m3=matrix.e4m3,
         e2m1=matrix.e2m1,
-        assembly=matrix.bits == 4 and gpu.dtype.itemsize == 2 and not gpu.launch.interpreted,
+        assembly=matrix.bits == 4 and tensor_cores,
+        wgmma_registers=matrix.bits > 0 and tensor_cores and gpu.launch.chip.capability == 90,
     )
 
 

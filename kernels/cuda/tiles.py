@@ -210,8 +210,8 @@ HOPPER = Tiles(
         (8, ANY, Tile(16, 128, 128, 4, 8, transposed=True)),
         (20, ANY, Tile(32, 128, 128, 3, 8, transposed=True)),
         (160, ANY, Tile(64, 128, 128, 3, 8, transposed=True)),
-        (384, ANY, Tile(128, 256, 128, 3, 8, transposed=True)),
-        (ANY, ANY, Tile(256, 128, 128, 3, 8, transposed=True)),
+        # Two fit a processor, so one unpacks while the other multiplies.
+        (ANY, ANY, Tile(128, 128, 128, 2, transposed=True)),
     ),
     fp8_experts=(
         (8, ANY, Tile(16, 64, 128, 6, tma=True, transposed=True)),

@@ -8,8 +8,8 @@ from replique.kernels.cuda.backend import CudaKernels
 from replique.kernels.cuda.launch import Chip, Launcher
 
 
-def without_a_gpu(capability, dtype=torch.bfloat16):
-    return CudaKernels(torch.device("cpu"), dtype, chip=Chip("GPU", capability, 132))
+def without_a_gpu(capability, dtype=torch.bfloat16, tma=True):
+    return CudaKernels(torch.device("cpu"), dtype, tma, chip=Chip("GPU", capability, 132))
 
 
 def skip_compiling(monkeypatch):

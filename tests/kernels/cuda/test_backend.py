@@ -89,6 +89,17 @@ def test_tiles_pass_the_self_test_and_nothing_compiles_after_it():
 
 
 @pytest.mark.gpu
+def test_int4_experts_keep_their_bits_where_programs_crowd_a_processor():
+    """At Qwen3-30B-A3B's size, a `wgmma` waits long enough for the next step to overtake it."""
+    kernels = gpu.kernels(torch.bfloat16)
+    weight, chosen_tiles = Inputs(kernels).weight(768, 2048, 4, 128), kernels.gpu.tiles
+    experts = [pack_gated(kernels, weight, weight)] * 128
+    _alive = kernels.experts.pack(experts, Routing(128, 8, True))
+    kernels.prepare(8192)
+    assert kernels.gpu.tiles == chosen_tiles
+
+
+@pytest.mark.gpu
 def test_a_tile_that_changes_bits_is_dropped_for_the_fixed_one(caplog):
     kernels = gpu.kernels(torch.bfloat16)
     kv_cache(kernels, SPEC, 1)

@@ -20,6 +20,7 @@ triton = pytest.importorskip("triton")
 from replique.kernels import cuda  # noqa: E402
 from replique.kernels.cuda import tiles  # noqa: E402
 from tests.support.chips import skip_compiling, without_a_gpu  # noqa: E402
+from tests.support.wgmma import disassemble, overwritten_operands  # noqa: E402
 
 SHARED_KIB = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
 TENSOR_MEMORY_COLUMNS = 512
@@ -122,9 +123,9 @@ PARTS = (
 )
 
 
-def compile_for(capability, parts, dtype=torch.bfloat16):
+def compile_for(capability, parts, dtype=torch.bfloat16, tma=True):
     """The binaries, by keys that start with the kernel's function."""
-    kernels = without_a_gpu(capability, dtype)
+    kernels = without_a_gpu(capability, dtype, tma)
     _alive = [part(kernels, Inputs(kernels)) for part in parts]
     kernels.compile(8192)
     return kernels.gpu.launch.compiled
@@ -169,6 +170,33 @@ def test_the_largest_hopper_tile_fits_with_every_ending(outputs):
         product(kernels, x, weight, float32=True)
     assert len(kernels.gpu.launch.compiled) == 2
     assert_fits(kernels.gpu.launch.compiled, 90)
+
+
+def racing_kernels(compiled):
+    return [key for key, each in compiled.items() if overwritten_operands(disassemble(each))]
+
+
+@pytest.mark.parametrize(("pending", "found"), [("0x0", set()), ("0x1", {"LDS.64 R7, [R0]"})])
+def test_a_write_to_an_operand_in_flight_is_found_across_a_loop(pending, found):
+    loop = f""".L_x_0:
+        LDS.64 R7, [R0] ;
+        HGMMA.64x64x16.F32.BF16 R24, R8, gdesc[UR16], R24, gsb0 ;
+        WARPGROUP.DEPBAR.LE gsb0, {pending} ;
+        @P2 BRA `(.L_x_0) ;"""
+    assert overwritten_operands(loop) == found
+
+
+def test_no_unpacked_weight_is_overwritten_while_wgmma_reads_it():
+    def int4_experts(kernels, inputs):
+        return experts(kernels, pack(kernels, inputs.weight(256, 512, 4, 128)))
+
+    assert racing_kernels(compile_for(90, [int4_experts])) == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("tma", [True, False])
+def test_no_kernel_overwrites_what_wgmma_reads(tma):
+    assert racing_kernels(compile_for(90, PARTS, tma=tma)) == []
 
 
 @pytest.mark.slow
