@@ -45,6 +45,8 @@ def _written(line):
     if not (result := _RESULT.match(line)):
         return set()
     width = next(width for pattern, width in _WIDTHS.items() if re.search(pattern, result[1]))
+    if columns := re.match(r"[HQ]GMMA\.64x(\d+)", line):
+        width = int(columns[1]) // 2
     return set(range(int(result[2]), int(result[2]) + width))
 
 

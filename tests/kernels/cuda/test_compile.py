@@ -18,7 +18,7 @@ from tests.support.kernels import Inputs, gains, kv_cache, pack, pack_gated, pro
 triton = pytest.importorskip("triton")
 
 from replique.kernels import cuda  # noqa: E402
-from replique.kernels.cuda import tiles  # noqa: E402
+from replique.kernels.cuda import products, tiles  # noqa: E402
 from tests.support.chips import skip_compiling, without_a_gpu  # noqa: E402
 from tests.support.wgmma import disassemble, overwritten_operands  # noqa: E402
 
@@ -102,7 +102,8 @@ def narrow_experts(kernels, inputs):
 
 def adapters(kernels, inputs):
     dense, fp8 = inputs.weight(4352, 256), inputs.fp8_weight(256, 256, 128)
-    weights = [pack_gated(kernels, each, each) for each in (dense, fp8)]
+    int4 = inputs.weight(256, 256, 4, 128)
+    weights = [pack_gated(kernels, each, each) for each in (dense, fp8, int4)]
     weights.append(pack(kernels, inputs.weight(4096, 256), residual=True))
     for weight in weights:
         stack = LoraStack.empty([weight.outputs // 2] * 2, 256, 1, 16, kernels.dtype, "cpu")
@@ -186,17 +187,24 @@ def test_a_write_to_an_operand_in_flight_is_found_across_a_loop(pending, found):
     assert overwritten_operands(loop) == found
 
 
-def test_no_unpacked_weight_is_overwritten_while_wgmma_reads_it():
+def test_the_wait_keeps_an_unpacked_weight_whole_while_wgmma_reads_it(monkeypatch):
+    """Once no kernel races without it, ptxas has been fixed and the wait can go."""
+
     def int4_experts(kernels, inputs):
         return experts(kernels, pack(kernels, inputs.weight(256, 512, 4, 128)))
 
     assert racing_kernels(compile_for(90, [int4_experts])) == []
+    form = products._format
+    monkeypatch.setattr(products, "_format", lambda *of: replace(form(*of), wgmma_registers=False))
+    assert racing_kernels(compile_for(90, [int4_experts]))
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("tma", [True, False])
-def test_no_kernel_overwrites_what_wgmma_reads(tma):
-    assert racing_kernels(compile_for(90, PARTS, tma=tma)) == []
+@pytest.mark.parametrize(
+    ("dtype", "tma"), [("bfloat16", True), ("bfloat16", False), ("float16", True)]
+)
+def test_no_kernel_overwrites_what_wgmma_reads(dtype, tma):
+    assert racing_kernels(compile_for(90, PARTS, getattr(torch, dtype), tma)) == []
 
 
 @pytest.mark.slow
